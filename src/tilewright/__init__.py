@@ -1,0 +1,1 @@
+"""tilewright: a deep-learning compiler."""

@@ -1,0 +1,1 @@
+"""Translators from other formats into the operator library."""

@@ -1,0 +1,118 @@
+"""What an operator's handler is given, and the table of handlers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.ir import scalar
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Input, Tensor, reachable
+from tilewright.ir.indexing import unflatten
+from tilewright.ir.interpret import constant_value
+from tilewright.ir.program import NeedsFeeds
+from tilewright.ir.strings import StringTable
+
+_REQUIRED: Any = object()
+
+
+class Context(Protocol):
+    """What handlers may ask of the importer."""
+
+    strings: StringTable
+
+    def stored(self, array: np.ndarray) -> Tensor: ...
+
+    def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]: ...
+
+
+@dataclass
+class Call:
+    """One node. Attributes are plain values: numbers, str, lists, arrays for tensors, and protos for graphs and types."""
+
+    operator: str
+    opset: int
+    inputs: list[OnnxValue | None]
+    attributes: dict[str, Any]
+    wanted: list[bool]  # for each output, whether it has a name
+    context: Context
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        value = self.attributes.get(name, default)
+        if value is _REQUIRED:
+            raise ModelError(f"the attribute {name!r} is missing")
+        return value
+
+    def optional(self, position: int) -> Tensor | None:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if value is not None and not isinstance(value, Tensor):
+            raise ModelError(f"input {position} must be a tensor, not a sequence or an optional")
+        return value
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise ModelError(f"input {position} is missing")
+        return tensor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self[position] for position in range(len(self.inputs))]
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.wanted) and self.wanted[output]
+
+    def known_ints(self, position: int, attribute: str | None = None) -> list[int] | None:
+        """Integers needed at compile time, from an input or from the attribute that older opsets have instead."""
+        if attribute in self.attributes:
+            return [int(n) for n in np.ravel(self.attributes[attribute])]
+        tensor = self.optional(position)
+        return None if tensor is None else [int(n) for n in known_value(tensor).flat]
+
+    def indices(self, position: int, attribute: str | None = None) -> list[Expr] | None:
+        """Like `known_ints`, but they may be known only at run time. `bind_size` makes a size from them."""
+        if attribute in self.attributes:
+            return [scalar.const(n, INDEX) for n in np.ravel(self.attributes[attribute])]
+        tensor = self.optional(position)
+        return None if tensor is None else [scalar.cast(e, INDEX) for e in elements(tensor)]
+
+
+def elements(tensor: Tensor) -> list[Expr]:
+    """An expression for each element of a short tensor: a constant, a formula of sizes, or else a load."""
+    if tensor.contents is not None:
+        return list(tensor.contents)
+    if (array := constant_value(tensor)) is not None:
+        return [scalar.const(x, tensor.dtype) for x in array.flat]
+    if not isinstance(tensor.size, int):
+        return [scalar.const(x, tensor.dtype) for x in known_value(tensor).flat]
+    return [tensor[unflatten(n, tensor.shape)] for n in range(tensor.size)]
+
+
+def known_value(tensor: Tensor) -> np.ndarray:
+    """The value of a tensor that decides a rank or the like. If inputs decide it, the model is specialised on them."""
+    if (array := constant_value(tensor)) is not None:
+        return array
+    nodes = reachable([tensor.node], lambda node: [t.node for t in node.inputs])
+    raise NeedsFeeds(values=[node.definition.name for node in nodes if isinstance(node.definition, Input)])
+
+
+Handler: TypeAlias = Callable[[Call], OnnxValue | Sequence[OnnxValue | None]]
+HANDLERS: dict[str, Handler] = {}
+_H = TypeVar("_H", bound=Handler)
+
+
+def handles(*operators: str) -> Callable[[_H], _H]:
+    """Registers the translation of operators of the default domain."""
+
+    def register(handler: _H) -> _H:
+        HANDLERS.update(dict.fromkeys(operators, handler))
+        return handler
+
+    return register

@@ -1,0 +1,115 @@
+"""Operators that are defined by other operators: a model's own functions, and the bodies in ONNX's schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.ordering import label, subgraphs
+from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.graph import Tensor
+
+
+def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}::{node.op_type}" if domain_of(node) else str(node.op_type)
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"": onnx.defs.onnx_opset_version()} | {domain_of(entry): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class Body:
+    function: onnx.FunctionProto
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, onnx.AttributeProto]  # of the call, with the defaults filled in
+    is_local: bool
+
+
+class Functions:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._local = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+
+    def unknown_operators(
+        self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], handled: Container[str]
+    ) -> dict[str, str]:
+        """Each operator that cannot be translated, with the name of a node that uses it."""
+        unknown: dict[str, str] = {}
+        seen: set[tuple[str, str, str]] = set()
+        stack = list(nodes)[::-1]
+        while stack:
+            node = stack.pop()
+            stack += [inner for graph in subgraphs(node) for inner in graph.node]
+            if (key := (domain_of(node), node.op_type, node.overload)) not in seen:
+                seen.add(key)
+                if key in self._local:
+                    stack += self._local[key].node
+                elif (key[0] or node.op_type not in handled) and _schema_with_body(node, opsets) is None:
+                    unknown[operator_name(node)] = label(node)
+        return unknown
+
+    def body(
+        self,
+        node: onnx.NodeProto,
+        opsets: Mapping[str, int],
+        attributes: Mapping[str, onnx.AttributeProto],
+        inputs: Sequence[OnnxValue | None],
+    ) -> Body:
+        if (function := self._local.get((domain_of(node), node.op_type, node.overload))) is not None:
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            inner = {**opsets, **{domain_of(entry): entry.version for entry in function.opset_import}}
+            return Body(function, inner, {**defaults, **attributes}, True)
+        schema = _schema_with_body(node, opsets)
+        if schema is None:
+            raise UnsupportedError(f"the operator {operator_name(node)} is not supported")
+        defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+        function = _schema_body(schema, node, opsets[domain_of(node)], attributes, inputs)
+        return Body(function, opsets_of(function.opset_import), {**defaults, **attributes}, False)
+
+
+def _schema_with_body(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opsets[domain_of(node)], domain_of(node))
+    except (onnx.defs.SchemaError, KeyError, TypeError):
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
+
+
+def _schema_body(
+    schema: onnx.defs.OpSchema,
+    node: onnx.NodeProto,
+    opset: int,
+    attributes: Mapping[str, onnx.AttributeProto],
+    inputs: Sequence[OnnxValue | None],
+) -> onnx.FunctionProto:
+    native: Any = schema
+    versions = native.function_opset_versions or native.context_dependent_function_opset_versions
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if native.has_function:
+        data = native.get_function_with_opset_version(version)
+    else:
+        call = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+        for name, attribute in attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        types = [_type_proto(value).SerializeToString() for value in inputs]
+        data = native.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+    if not data:
+        raise ModelError("its attributes or input types are invalid")
+    return onnx.FunctionProto.FromString(data)
+
+
+def _type_proto(value: OnnxValue | None) -> onnx.TypeProto:
+    if not isinstance(value, Tensor):
+        return onnx.TypeProto()
+    code = onnx.TensorProto.STRING if value.dtype is STRING else onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
+    return onnx.helper.make_tensor_type_proto(code, [size if isinstance(size, int) else None for size in value.shape])

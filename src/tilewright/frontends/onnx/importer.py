@@ -1,0 +1,196 @@
+"""Translates an ONNX model, node by node: through a handler, a function of the model, or the operator's own body."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError
+from tilewright.frontends.onnx import operators, values  # noqa: F401  (importing the operators registers them)
+from tilewright.frontends.onnx.call import HANDLERS, Call
+from tilewright.frontends.onnx.functions import Functions, domain_of, operator_name, opsets_of
+from tilewright.frontends.onnx.interface import Shapes, declared_port, with_shapes
+from tilewright.frontends.onnx.ordering import MAX_NESTING, label, needed_nodes
+from tilewright.frontends.onnx.reader import TensorReader
+from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.ir import builder
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.graph import Graph, Origin, Tensor
+from tilewright.ir.program import NeedsFeeds, Port, Program
+from tilewright.ir.strings import StringTable
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to import a model."""
+
+    shapes: Shapes = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
+    pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
+
+
+def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
+    stored = set(default_names(model)) - set(request.overridden)
+    ports = [declared_port(info.name, info.type) for info in model.graph.input if info.name not in stored]
+    if len({port.name for port in ports}) < len(ports):
+        raise ModelError(f"two inputs share a name: {[port.name for port in ports]}")
+    return with_shapes(ports, request.shapes)
+
+
+def default_names(model: onnx.ModelProto) -> list[str]:
+    """The inputs that have a stored default."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return [info.name for info in model.graph.input if info.name in stored]
+
+
+def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request) -> Program:
+    ports = [port for port in input_ports(model, request) if port.name not in request.pinned]
+    names = [info.name for info in model.graph.output] if request.outputs is None else list(request.outputs)
+    if not names:
+        raise ModelError("the model has no outputs")
+    with builder.scope() as scope:
+        importer = _Importer(model, reader)
+        importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
+        if unranked := [port.name for port in ports if port.shape is None]:
+            raise NeedsFeeds(ranks=unranked)
+        received = [values.receive(port) for port in ports]
+        given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
+        given.update((name, importer.stored(array)) for name, array in request.pinned.items())
+        importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
+        sent = list(map(values.send, names, importer.graph(model.graph, given, names)))
+    graph = Graph(
+        tuple(t for _, tensors in received for t in tensors),
+        tuple(t for _, tensors in sent for t in tensors),
+        tuple(scope.effects),
+    )
+    return Program(graph, tuple(ports), tuple(port for port, _ in sent), tuple(importer.strings.strings))
+
+
+@dataclass
+class _Frame:
+    """What names mean in the graph or function being translated."""
+
+    values: ChainMap[str, OnnxValue | None]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    prefix: str | None = ""  # of the names of nodes; None inside an operator's own body, which keeps its origin
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, reader: TensorReader) -> None:
+        self.strings = StringTable()
+        self.pinnable: set[str] = set()
+        self._reader = reader
+        self._functions = Functions(model)
+        self._frames = [_Frame(ChainMap(), opsets_of(model.opset_import))]
+
+    def refuse_unknown(self, graph: onnx.GraphProto, outputs: Sequence[str], chosen: bool) -> None:
+        given = {value.name for value in (*graph.input, *graph.initializer)}
+        given.update(sparse.values.name for sparse in graph.sparse_initializer)
+        defined = given | {name for node in graph.node for name in node.output}
+        if chosen and (missing := [name for name in outputs if name not in defined]):
+            raise InputError(f"the model has no value named {', '.join(map(repr, missing))}")
+        nodes = needed_nodes(graph.node, outputs, given) if chosen else graph.node
+        if unknown := self._functions.unknown_operators(nodes, self._frames[0].opsets, HANDLERS):
+            listed = ", ".join(f"{operator} (node {name!r})" for operator, name in unknown.items())
+            raise UnsupportedError(f"these operators are not supported: {listed}")
+
+    def stored(self, array: np.ndarray) -> Tensor:
+        if array.dtype.kind in "OUS":
+            return builder.constant(self.strings.encode(array), STRING)
+        return builder.constant(array)
+
+    def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
+        if len(inputs) != len(graph.input):
+            raise ModelError(f"the subgraph {graph.name!r} takes {len(graph.input)} inputs, but gets {len(inputs)}")
+        given = {info.name: value for info, value in zip(graph.input, inputs, strict=True)}
+        return self.graph(graph, given, [info.name for info in graph.output])
+
+    def graph(self, graph: onnx.GraphProto, given: Mapping[str, OnnxValue], outputs: Sequence[str]) -> list[OnnxValue]:
+        local: dict[str, OnnxValue | None] = dict(given)
+        for tensor in graph.initializer:
+            if tensor.name not in given:
+                local[tensor.name] = self.stored(self._reader.dense(tensor))
+        for sparse in graph.sparse_initializer:
+            local[sparse.values.name] = self.stored(self._reader.sparse(sparse))
+        outer = self._frames[-1]
+        found = self._run(
+            _Frame(outer.values.new_child(local), outer.opsets, outer.attributes, outer.prefix), graph.node, outputs
+        )
+        if missing := [name for name, value in zip(outputs, found, strict=True) if value is None]:
+            raise ModelError(f"nothing gives the output {missing[0]!r} a value")
+        return [value for value in found if value is not None]
+
+    def _run(self, frame: _Frame, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[OnnxValue | None]:
+        if len(self._frames) > MAX_NESTING:
+            raise UnsupportedError(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
+        self._frames.append(frame)
+        try:
+            for node in needed_nodes(nodes, outputs, frame.values):
+                frame.values.update(zip(node.output, self._node(node, frame), strict=False))
+            return [frame.values.get(name) for name in outputs]
+        finally:
+            self._frames.pop()
+
+    def _node(self, node: onnx.NodeProto, frame: _Frame) -> Iterable[OnnxValue | None]:
+        if frame.prefix is None:
+            return self._translate(node, frame)
+        origin = Origin(frame.prefix + label(node), operator_name(node))
+        with builder.originating(origin):
+            try:
+                return self._translate(node, frame)
+            except NeedsFeeds as needs:
+                if needs.values and self.pinnable.issuperset(needs.values):
+                    raise
+                raise UnsupportedError(
+                    f"{origin}: a rank or an axis depends on a value known only at run time"
+                ) from None
+            except Error as error:
+                raise type(error)(f"{origin}: {error}") from None
+            except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+                # Handlers leave the plainer faults of a node, such as mixed types or a short list, to surface as these.
+                raise ModelError(f"{origin} is invalid: {error}") from error
+
+    def _translate(self, node: onnx.NodeProto, frame: _Frame) -> Iterable[OnnxValue | None]:
+        inputs = [frame.values.get(name) if name else None for name in node.input]
+        attributes = {a.name: a for a in node.attribute if not a.ref_attr_name}
+        attributes.update(
+            (a.name, frame.attributes[a.ref_attr_name]) for a in node.attribute if a.ref_attr_name in frame.attributes
+        )
+        if domain_of(node) == "" and node.op_type in HANDLERS:
+            plain = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+            call = Call(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
+            result = HANDLERS[node.op_type](call)
+            results = list(result) if isinstance(result, list | tuple) else [result]
+            if any(node.output[len(results) :]):
+                raise ModelError(f"the operator has {len(results)} outputs, but {len(node.output)} are named")
+            return results
+        body = self._functions.body(node, frame.opsets, attributes, inputs)
+        local = dict.fromkeys(body.function.input, None) | dict(zip(body.function.input, inputs, strict=False))
+        prefix = f"{frame.prefix}{label(node)}/" if body.is_local and frame.prefix is not None else None
+        wanted = [inner for inner, outer in zip(body.function.output, node.output, strict=False) if outer]
+        found = iter(
+            self._run(_Frame(ChainMap(local), body.opsets, body.attributes, prefix), body.function.node, wanted)
+        )
+        return [next(found, None) if name else None for name in node.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        return self._plain(onnx.helper.get_attribute_value(attribute))
+
+    def _plain(self, value: Any) -> Any:
+        match value:
+            case bytes():
+                return value.decode(errors="surrogateescape")
+            case onnx.TensorProto():
+                return self._reader.dense(value)
+            case onnx.SparseTensorProto():
+                return self._reader.sparse(value)
+            case list():
+                return [self._plain(item) for item in value]
+        return value

@@ -1,0 +1,129 @@
+"""Builds control flow from Python functions, which may use any tensor of the enclosing graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import ModelError
+from tilewright.ir import scalar
+from tilewright.ir.builder import Scope, compute, emit, fresh_symbol, placeholder, scope
+from tilewright.ir.definitions import Branch, Loop
+from tilewright.ir.dtypes import INDEX, INT64
+from tilewright.ir.expr import TRUE, Expr, Size, as_size, index, symbols_in
+from tilewright.ir.graph import Graph, Input, Node, Tensor, Type, copy, is_effect, reachable
+
+LoopBody = Callable[[Tensor, list[Tensor]], tuple[Expr, Sequence[Tensor], Sequence[Tensor]]]
+
+
+def branch(
+    condition: Expr, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """The results of one function or the other. They must agree in type and rank, but not in size."""
+    if condition.is_const:
+        return then() if condition.value else otherwise()
+    flag = compute((), lambda: condition)
+    regions, captured = [], []
+    for build in (then, otherwise):
+        with scope() as inner:
+            outputs = build()
+        region, outer = _region(inner, (), outputs)
+        regions.append(region)
+        captured += outer
+    first, second = (region.outputs for region in regions)
+    if [(t.rank, t.dtype) for t in first] != [(t.rank, t.dtype) for t in second]:
+        raise ModelError(
+            f"the branches must agree in type and rank, but give {[t.type for t in first]} "
+            f"and {[t.type for t in second]}"
+        )
+    fresh: dict[tuple[Size, Size], Expr] = {}
+
+    def either(a: Size, b: Size) -> Size:
+        if a != b and (a, b) not in fresh:
+            fresh[a, b] = fresh_symbol()
+        return a if a == b else fresh[a, b]
+
+    results = tuple(Type(tuple(map(either, a.shape, b.shape)), a.dtype) for a, b in zip(first, second, strict=True))
+    return emit(Branch(regions[0], regions[1], results, tuple(fresh.values())), [flag, *captured]).outputs
+
+
+def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs `body` at most `limit` times, while the condition holds; returns the carried values and the stacked ones.
+
+    `body(iteration, carried)` gives the next condition, the next carried values, and values to stack along a new
+    first axis. It is called again, with a symbol in its place, whenever it changes a size of a carried value.
+    """
+    limit = index(limit)
+    head = [compute((), lambda: scalar.cast(limit, INT64)), compute((), lambda: condition)]
+    shapes = [list(tensor.shape) for tensor in initial]
+    fresh: list[Expr] = []
+    settled = False
+    while not settled:
+        with scope() as inner:
+            iteration = placeholder("iteration", (), INT64)
+            carried = [placeholder("carried", shape, t.dtype) for shape, t in zip(shapes, initial, strict=True)]
+            proceed, updated, stacked = body(iteration, list(carried))
+            outputs = [compute((), lambda: proceed), *updated, *stacked]  # noqa: B023
+        if [(t.rank, t.dtype) for t in updated] != [(t.rank, t.dtype) for t in carried]:
+            raise ModelError(
+                f"a loop must keep the type and rank of what it carries, but turns "
+                f"{[t.type for t in carried]} into {[t.type for t in updated]}"
+            )
+        settled = True
+        for shape, tensor in zip(shapes, updated, strict=True):
+            for axis, size in enumerate(tensor.shape):
+                if size != shape[axis] and shape[axis] not in fresh:
+                    shape[axis] = new = fresh_symbol()
+                    fresh.append(new)
+                    settled = False
+    region, captured = _region(inner, [iteration, *carried], outputs)
+    inside = {*fresh, *(symbol for node in inner.effects for symbol in node.definition.binds)}
+
+    def outside(size: Size | None) -> Size:
+        if size is not None and inside.isdisjoint(symbols_in([size])):
+            return size
+        fresh.append(fresh_symbol())
+        return fresh[-1]
+
+    results = [tensor.type for tensor in carried]
+    if stacked:
+        counted = condition is TRUE and proceed is TRUE and not limit.sources and limit.lo < 2**31
+        count = outside(as_size(scalar.maximum(scalar.cast(limit, INDEX), 0)) if counted else None)
+        results += [Type((count, *map(outside, tensor.shape)), tensor.dtype) for tensor in stacked]
+    found = emit(Loop(region, len(carried), tuple(results), tuple(fresh)), [*head, *initial, *captured]).outputs
+    return list(found[: len(carried)]), list(found[len(carried) :])
+
+
+def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+    """A closed graph of what was built in a scope, and the outer tensors that its last inputs stand for.
+
+    Whatever follows from weights and sizes alone is copied in instead, so that the passes can see it.
+    """
+    roots = [tensor.node for tensor in outputs] + inner.effects
+    nodes = reachable(roots, lambda node: [tensor.node for tensor in node.inputs])
+    fixed: set[Node] = set()
+    for node in nodes:
+        plain = not (isinstance(node.definition, Input) or is_effect(node) or node.definition.regions)
+        if plain and all(tensor.node in fixed for tensor in node.inputs):
+            fixed.add(node)
+
+    def belongs(node: Node) -> bool:
+        return node.serial > inner.serial or node in fixed
+
+    new = {tensor: tensor for tensor in parameters}
+    captured: list[Tensor] = []
+
+    def inside(tensor: Tensor) -> Tensor:
+        if tensor not in new:
+            new[tensor] = Node(Input("captured", tensor.type), ()).output
+            captured.append(tensor)
+        return new[tensor]
+
+    effects = []
+    for node in reachable(roots, lambda node: [tensor.node for tensor in node.inputs] if belongs(node) else []):
+        if belongs(node) and not isinstance(node.definition, Input):
+            copied = copy(node, [inside(tensor) for tensor in node.inputs])
+            new.update(zip(node.outputs, copied.outputs, strict=True))
+            if is_effect(copied):
+                effects.append(copied)
+    results = tuple(inside(tensor) for tensor in outputs)
+    return Graph((*parameters, *(new[tensor] for tensor in captured)), results, tuple(effects)), captured

@@ -1,0 +1,195 @@
+"""The few kinds of work that a node can do. Every operator is built from these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.ir import loops
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import ZERO, Expr, Shape, Size, loads, variable
+from tilewright.ir.graph import Definition, Graph, Type
+from tilewright.ir.loops import Block, Buffer
+
+
+def axes_of(shape: Sequence[Size], prefix: str = "i") -> tuple[Expr, ...]:
+    """The variables of a definition over `shape`: "i0", "i1" and so on, with plain zero for a size of one."""
+    return tuple([ZERO if size == 1 else variable(f"{prefix}{n}", size) for n, size in enumerate(shape)])
+
+
+def operand(position: int, kind: Type) -> Buffer:
+    return Buffer(f"a{position}", kind.shape, kind.dtype)
+
+
+@dataclass(frozen=True)
+class Compute(Definition):
+    """A value for each index of `shape`: `body`, combined over `reduce_shape` if there is a combiner."""
+
+    operands: tuple[Buffer, ...]
+    shape: Shape
+    body: Expr
+    reduce_shape: Shape = ()
+    combiner: str | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.body.dtype
+
+    @functools.cached_property
+    def types(self) -> tuple[Type, ...]:
+        return (Type(self.shape, self.dtype),)
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return (self.body, *self.reduce_shape)
+
+    @functools.cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return axes_of(self.shape)
+
+    @functools.cached_property
+    def reduce_axes(self) -> tuple[Expr, ...]:
+        return axes_of(self.reduce_shape, "r")
+
+    @functools.cached_property
+    def loads(self) -> list[Expr]:
+        return loads(self.body)
+
+
+@dataclass(frozen=True)
+class Scatter(Definition):
+    """A copy of the first operand in which, for each point of `domain` in order where `condition` holds, the element
+    at `indices` is replaced by `value`, or combined with it."""
+
+    operands: tuple[Buffer, ...]
+    domain: Shape
+    indices: tuple[Expr, ...]
+    value: Expr
+    condition: Expr
+    combiner: str | None
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return (Type(self.operands[0].shape, self.operands[0].dtype),)
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return (*self.domain, *self.indices, self.value, self.condition)
+
+
+@dataclass(frozen=True)
+class Routine(Definition):
+    """Sequential loops that fill `results`: for sorting, scanning and the like."""
+
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    body: Block
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return tuple(Type(result.shape, result.dtype) for result in self.results)
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return loops.expressions(self.body)
+
+
+@dataclass(frozen=True)
+class Bind(Definition):
+    """Gives a symbol the value of an int64 scalar, which must not be negative."""
+
+    symbol: Expr
+
+    @property
+    def binds(self) -> Sequence[Expr]:
+        return (self.symbol,)
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall(Definition):
+    """Calls Python, for work on text and encoded images only. Each of `fresh` stands alone as a size of some result."""
+
+    function: Callable[..., Sequence[np.ndarray]]
+    results: tuple[Type, ...]
+    fresh: tuple[Expr, ...]
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return self.results
+
+    @property
+    def binds(self) -> Sequence[Expr]:
+        return self.fresh
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Definition):
+    """Runs one of two graphs. The inputs are a bool scalar, then those of `then`, then those of `otherwise`.
+
+    Each of `fresh` stands alone as a size of some result, where the two graphs disagree.
+    """
+
+    then: Graph
+    otherwise: Graph
+    results: tuple[Type, ...]
+    fresh: tuple[Expr, ...]
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return self.results
+
+    @functools.cached_property
+    def uses(self) -> Iterable[Size]:
+        return (*self.then.symbols, *self.otherwise.symbols)
+
+    @property
+    def binds(self) -> Sequence[Expr]:
+        return self.fresh
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.then, self.otherwise
+
+    def with_regions(self, regions: Sequence[Graph]) -> Definition:
+        return replace(self, then=regions[0], otherwise=regions[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Definition):
+    """Runs `body` while its condition holds, up to a limit.
+
+    inputs:        limit (int64), condition (bool), the carried values, the values that the body captures
+    body inputs:   iteration (int64), the carried values, the captured values
+    body outputs:  condition, the carried values, the values to stack
+    outputs:       the carried values, the stacks
+
+    Each of `fresh` stands alone as a size of some output: a carried size that changes, the number of iterations, or
+    a size of a stacked value that is known only inside the body (zero if the body never runs).
+    """
+
+    body: Graph
+    carried: int
+    results: tuple[Type, ...]
+    fresh: tuple[Expr, ...]
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return self.results
+
+    @functools.cached_property
+    def uses(self) -> Iterable[Size]:
+        return self.body.symbols
+
+    @property
+    def binds(self) -> Sequence[Expr]:
+        return self.fresh
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_regions(self, regions: Sequence[Graph]) -> Definition:
+        return replace(self, body=regions[0])

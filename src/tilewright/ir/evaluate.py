@@ -1,0 +1,164 @@
+"""Evaluates expressions and computes with NumPy, a whole grid of indices at a time. It never runs a compiled model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.ir import polynomial, scalar, semantics
+from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
+from tilewright.ir.indexing import is_in_range, offset_of
+from tilewright.ir.loops import Buffer
+from tilewright.ir.semantics import Array
+
+MAX_GRID = 1 << 22  # a larger reduction is taken in slices
+
+
+class Evaluator:
+    """Evaluates with `values` for the variables and symbols: numbers, or arrays that broadcast against each other."""
+
+    def __init__(self, values: Mapping[Expr, Array], arrays: Mapping[Buffer, np.ndarray] | None = None) -> None:
+        self._values = values
+        self._arrays = arrays or {}
+        self._done: dict[Expr, Array] = {}
+
+    def __call__(self, e: Expr) -> Array:
+        """The value of `e`. Raises InputError if it fails, and IndexError if it reads out of range."""
+        with np.errstate(all="ignore"):
+            if e.sources:
+                self._check(e, np.True_)
+            return self._value(e)
+
+    def size(self, size: Size) -> int:
+        return size if isinstance(size, int) else int(self(size))
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(self.size(size) for size in shape)
+
+    def _check(self, e: Expr, live: Array) -> None:
+        stack, seen = [(e, live)], {}
+        while stack:
+            e, live = stack.pop()
+            if not e.sources or (e, id(live)) in seen:
+                continue
+            seen[e, id(live)] = live
+            if e.op == "fail" and np.any(live):
+                raise InputError(e.value)
+            if e.op == "load" and not any(FAILURE in i.sources for i in e.args) and not is_in_range(e):
+                for i, size in zip(e.args, self._arrays[e.value].shape, strict=True):
+                    if np.any(live & ((self._value(i) < 0) | (self._value(i) >= size))):
+                        raise IndexError(f"{e} reads out of range")
+            if e.op == "select" and _is_risky(e):
+                condition = self._value(e.args[0])
+                stack += [(e.args[2], live & ~condition), (e.args[1], live & condition), (e.args[0], live)]
+            else:
+                stack += [(arg, live) for arg in e.args]
+
+    def _value(self, e: Expr) -> Array:
+        if e not in self._done:
+            self._done[e] = np.asarray(self._compute(e))
+        return self._done[e]
+
+    def _compute(self, e: Expr) -> Array:
+        match e.op:
+            case "const":
+                return e.dtype.numpy.type(e.value)
+            case "var" | "symbol":
+                return np.asarray(self._values[e], np.int64)
+            case "fail":
+                return np.zeros((), e.dtype.numpy)
+            case "load":
+                return self._load(e)
+        args = [self._value(arg) for arg in e.args]
+        match e.op:
+            case "sum":
+                return sum((arg * c for arg, c in zip(args, e.value[1], strict=True)), np.int64(e.value[0]))
+            case "product":
+                return functools.reduce(np.multiply, args)
+            case "floordiv":
+                return args[0] // np.maximum(args[1], 1)
+            case "mod":
+                return args[0] % np.maximum(args[1], 1)
+            case "min" | "max":
+                return functools.reduce(semantics.OPERATIONS[e.op], args)
+            case "select":
+                return np.where(*args)
+            case "choose":
+                return functools.reduce(
+                    lambda rest, n: np.where(args[0] >= n, args[n + 1], rest), range(1, len(args) - 1), args[1]
+                )
+        return semantics.apply(e.op, e.dtype, e.args[0].dtype, args)
+
+    def _load(self, e: Expr) -> Array:
+        array = self._arrays[e.value]
+        if not array.size:
+            return np.zeros((), array.dtype)
+        if array.size > 1024 and is_in_range(e) and (view := self._strided(e, array)) is not None:
+            return view
+        return array[tuple(np.clip(self._value(i), 0, size - 1) for i, size in zip(e.args, array.shape, strict=True))]
+
+    def _strided(self, e: Expr, array: np.ndarray) -> np.ndarray | None:
+        """A load as a view, if its address is linear in the axes of the grid: transposing weights copies nothing."""
+        if array.flags.c_contiguous:
+            address = offset_of(e) * array.itemsize
+        else:
+            address = sum((i * stride for i, stride in zip(e.args, array.strides, strict=True)), index(0))
+        terms = polynomial.terms(address)
+        start = terms.pop(ONE, 0)
+        if not terms or any(term.op != "var" for term in terms):
+            return None
+        rank = max(np.ndim(self._values[axis]) for axis in terms)
+        shape, strides = [1] * rank, [0] * rank
+        for axis, stride in terms.items():
+            grid = np.asarray(self._values[axis])
+            if grid.size == 1:
+                start += int(grid.item()) * stride
+            elif grid.size:
+                position = grid.shape.index(grid.size)
+                shape[position], strides[position] = grid.size, stride
+        raw = array.view(f"u{array.itemsize}")  # as_strided knows only NumPy's own types
+        first = np.lib.stride_tricks.as_strided(raw, (2, 1), (start, 0))[1]
+        return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=False).view(array.dtype)
+
+
+def _is_risky(select: Expr) -> bool:
+    return bool(select.args[1].sources or select.args[2].sources)
+
+
+def grids(axes: tuple[Expr, ...], sizes: tuple[int, ...]) -> dict[Expr, Any]:
+    """For each axis, its values along its own dimension."""
+    ranges = np.ix_(*(np.arange(size, dtype=np.int64) for size in sizes))
+    return {axis: values for axis, values in zip(axes, ranges, strict=True) if not axis.is_const}
+
+
+def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Mapping[Expr, int]) -> np.ndarray:
+    """The result, which may be a read-only view of an input."""
+    sizes = Evaluator(symbols)
+    shape, reduce_shape = sizes.shape(definition.shape), sizes.shape(definition.reduce_shape)
+    arrays = dict(zip(definition.operands, inputs, strict=True))
+    dtype = definition.dtype
+    if not math.prod(shape):
+        return np.zeros(shape, dtype.numpy)
+    if definition.combiner is None:
+        return np.broadcast_to(Evaluator({**symbols, **grids(definition.axes, shape)}, arrays)(definition.body), shape)
+    combine: Any = semantics.OPERATIONS[definition.combiner]
+    result = np.full(shape, scalar.identity(definition.combiner, dtype).value, dtype.numpy)
+    if not math.prod(reduce_shape):
+        return result
+    looped = next(
+        (n for n in range(len(reduce_shape)) if math.prod(shape + reduce_shape[n:]) <= MAX_GRID), len(reduce_shape)
+    )
+    grid_shape = shape + reduce_shape[looped:]
+    grid = grids(definition.axes + definition.reduce_axes[looped:], grid_shape)
+    with np.errstate(all="ignore"):
+        for point in np.ndindex(*reduce_shape[:looped]):
+            values = {**symbols, **grid, **dict(zip(definition.reduce_axes, point, strict=False))}
+            part = np.broadcast_to(Evaluator(values, arrays)(definition.body), grid_shape)
+            combine(result, combine.reduce(part, tuple(range(len(shape), len(grid_shape))), dtype.numpy), out=result)
+    return result

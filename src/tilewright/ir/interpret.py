@@ -1,0 +1,168 @@
+"""A plain, slow interpreter of graphs: the meaning that compiled code is tested against, and the constant folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.ir import semantics
+from tilewright.ir.definitions import Bind, Branch, Compute, HostCall, Loop, Routine, Scatter, axes_of
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.evaluate import Evaluator, evaluate_compute
+from tilewright.ir.expr import Expr, Shape
+from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, reachable
+from tilewright.ir.indexing import typical
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Store, When, While
+from tilewright.ir.strings import StringTable
+
+MAX_FOLDED_WORK = 1 << 28
+
+
+class Interpreter:
+    def __init__(self, strings: StringTable | None = None) -> None:
+        self._strings = strings or StringTable()
+        self._symbols: dict[Expr, int] = {}
+
+    def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        for tensor, array in zip(graph.inputs, inputs, strict=True):
+            self._bind([size for size in tensor.shape if isinstance(size, Expr)], tensor.shape, array.shape)
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            try:
+                values.update(zip(node.outputs, self.step(node, [values[t] for t in node.inputs]), strict=True))
+            except InputError as error:
+                if node.definition.regions:
+                    raise
+                raise InputError(f"{', '.join(map(str, node.origins))}: {error}") from None
+        return [values[tensor] for tensor in graph.outputs]
+
+    def step(self, node: Node, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
+        definition, sizes = node.definition, Evaluator(self._symbols)
+        match definition:
+            case Constant():
+                return [definition.array]
+            case Compute():
+                return [evaluate_compute(definition, inputs, self._symbols)]
+            case Scatter():
+                return [self._scatter(definition, inputs)]
+            case Routine():
+                results = [np.zeros(sizes.shape(result.shape), result.dtype.numpy) for result in definition.results]
+                arrays = dict(zip(definition.operands + definition.results, inputs + results, strict=True))
+                self._execute(definition.body, dict(self._symbols), arrays)
+                return results
+            case Check():
+                if not sizes(definition.condition):
+                    raise InputError(definition.message.format(*sizes.shape(definition.sizes)))
+                return []
+            case Bind():
+                if inputs[0] < 0:
+                    raise InputError(f"a size is negative: {inputs[0]}")
+                self._symbols[definition.symbol] = int(inputs[0])
+                return []
+            case HostCall():
+                results = self._call(definition, node, inputs)
+            case Branch():
+                split = 1 + len(definition.then.inputs)
+                taken = (definition.then, inputs[1:split]) if inputs[0] else (definition.otherwise, inputs[split:])
+                results = self.run(*taken)
+            case Loop():
+                results = self._loop(definition, inputs)
+            case _:
+                raise NotImplementedError(type(definition).__name__)
+        for tensor, array in zip(node.outputs, results, strict=True):
+            self._bind(definition.binds, tensor.shape, array.shape)
+        return results
+
+    def _bind(self, fresh: Sequence[Expr], shape: Shape, found: tuple[int, ...]) -> None:
+        for size, value in zip(shape, found, strict=True):
+            if isinstance(size, Expr) and size.op == "symbol" and size in fresh:
+                self._symbols[size] = value
+
+    def _call(self, call: HostCall, node: Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        given = [self._strings.decode(x) if t.dtype is STRING else x for t, x in zip(node.inputs, inputs, strict=True)]
+        return [
+            self._strings.encode(np.asarray(x, object)) if kind.dtype is STRING else np.asarray(x, kind.dtype.numpy)
+            for kind, x in zip(call.results, call.function(*given), strict=True)
+        ]
+
+    def _loop(self, loop: Loop, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        limit, proceed, *rest = inputs
+        carried, captured = rest[: loop.carried], rest[loop.carried :]
+        rows: list[list[np.ndarray]] = []
+        while proceed and len(rows) < limit:
+            proceed, *outputs = self.run(loop.body, [np.asarray(len(rows), np.int64), *carried, *captured])
+            carried = outputs[: loop.carried]
+            rows.append(outputs[loop.carried :])
+        if not rows:
+            sizes = Evaluator(self._symbols | dict.fromkeys(loop.fresh, 0))
+            return carried + [np.zeros(sizes.shape(k.shape), k.dtype.numpy) for k in loop.results[loop.carried :]]
+        if any(x.shape != first.shape for row in rows for x, first in zip(row, rows[0], strict=True)):
+            raise InputError("a value that a loop stacks must keep its shape")
+        return carried + [np.stack(column) for column in zip(*rows, strict=True)]
+
+    def _scatter(self, scatter: Scatter, inputs: list[np.ndarray]) -> np.ndarray:
+        result = np.array(inputs[0])
+        arrays = dict(zip(scatter.operands, inputs, strict=True))
+        axes = axes_of(scatter.domain)
+        for point in np.ndindex(*Evaluator(self._symbols).shape(scatter.domain)):
+            at = Evaluator(self._symbols | dict(zip(axes, point, strict=True)), arrays)
+            if at(scatter.condition):
+                _write(result, at.shape(scatter.indices), at(scatter.value), scatter.combiner)
+        return result
+
+    def _execute(self, block: Block, values: dict[Expr, int], arrays: dict[Buffer, np.ndarray]) -> None:
+        for statement in block:
+            now = Evaluator(values, arrays)
+            match statement:
+                case For():
+                    for i in range(now.size(statement.extent)):
+                        self._execute(statement.body, values | {statement.variable: i}, arrays)
+                case While():
+                    while Evaluator(values, arrays)(statement.condition):
+                        self._execute(statement.body, values, arrays)
+                case When():
+                    self._execute(statement.body if now(statement.condition) else statement.otherwise, values, arrays)
+                case Allocate(buffer):
+                    arrays[buffer] = np.zeros(now.shape(buffer.shape), buffer.dtype.numpy)
+                    self._execute(statement.body, values, arrays)
+                case Store():
+                    _write(
+                        arrays[statement.buffer],
+                        now.shape(statement.target.args),
+                        now(statement.value),
+                        statement.combiner,
+                    )
+
+
+def _write(array: np.ndarray, at: tuple[int, ...], value: np.ndarray, combiner: str | None) -> None:
+    if any(i < 0 for i in at):
+        raise IndexError(f"a write at {at} is out of range")
+    with np.errstate(all="ignore"):
+        array[at] = semantics.OPERATIONS[combiner](array[at], value) if combiner else value
+
+
+def constant_value(tensor: Tensor) -> np.ndarray | None:
+    """The values of a tensor, if they follow from stored ones at a modest cost."""
+    if tensor.array is not None:
+        return tensor.array
+    nodes = reachable([tensor.node], lambda node: [t.node for t in node.inputs])
+    for node in nodes:
+        definition = node.definition
+        if isinstance(definition, Input | HostCall) or definition.regions or node.symbols:
+            return None
+        if isinstance(definition, Compute) and work_of(definition) > MAX_FOLDED_WORK:
+            return None
+    try:
+        return Interpreter().run(Graph((), (tensor,)), [])[0]
+    except InputError:
+        return None  # the run will report it
+
+
+def work_of(definition: Compute) -> int:
+    """How many times the body is evaluated, typically."""
+    total = 1
+    for size in definition.shape + definition.reduce_shape:
+        total *= typical(size)
+    return total

@@ -1,0 +1,154 @@
+"""Statements: the form of routines, and of every kernel once its schedule is applied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+from tilewright.ir import scalar
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr, Shape, Size, index
+
+LoopKind = Literal["serial", "parallel", "unrolled", "vector"]
+# "global" memory is the caller's; "constant" is too, but holds weights, with room to read a vector past their end.
+# "thread" and "stack" memory belong to one task, the latter small enough to become registers.
+Scope = Literal["global", "constant", "thread", "stack"]
+
+
+class Buffer(NamedTuple):
+    """A row-major array, known by its name within one definition or kernel."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    scope: Scope = "global"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def at(self, *indices: Size) -> Expr:
+        return scalar.load(self, [index(i) for i in indices])
+
+    @property
+    def size(self) -> Size:
+        return scalar.product(self.shape)
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `variable` from 0 up to `extent`, which never exceeds the variable's own. A vector loop holds only stores."""
+
+    variable: Expr
+    extent: Expr
+    body: Block
+    kind: LoopKind = "serial"
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+    body: Block
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` to the element that the load `target` reads, or merges it in with `combiner`."""
+
+    target: Expr
+    value: Expr
+    combiner: str | None = None
+
+    @property
+    def buffer(self) -> Buffer:
+        buffer: Buffer = self.target.value
+        return buffer
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that the element at `offset` will be needed. It may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+Statement: TypeAlias = For | While | When | Allocate | Store | Prefetch
+Block: TypeAlias = tuple[Statement, ...]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, outer ones first."""
+    for statement in block:
+        yield statement
+        if not isinstance(statement, Store | Prefetch):
+            yield from statements(statement.body)
+        if isinstance(statement, When):
+            yield from statements(statement.otherwise)
+
+
+def expressions(block: Block) -> Iterator[Size]:
+    """Every expression that a block evaluates, with the sizes of what it allocates."""
+    for statement in statements(block):
+        match statement:
+            case For():
+                yield statement.extent
+            case While() | When():
+                yield statement.condition
+            case Allocate():
+                yield from statement.buffer.shape
+            case Store():
+                yield statement.target
+                yield statement.value
+            case Prefetch():
+                yield statement.offset
+
+
+def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with `change` applied to the blocks directly inside it."""
+    if isinstance(statement, When):
+        return When(statement.condition, change(statement.body), change(statement.otherwise))
+    return statement if isinstance(statement, Store | Prefetch) else replace(statement, body=change(statement.body))
+
+
+def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) -> Block:
+    """The block with `change` applied to each expression, less the branches and loops that this rules out."""
+    result: list[Statement] = []
+    for statement in block:
+        match statement:
+            case For():
+                if (extent := change(statement.extent)).hi > 0:
+                    result.append(replace(statement, extent=extent, body=map_expressions(statement.body, change)))
+            case While():
+                result.append(While(change(statement.condition), map_expressions(statement.body, change)))
+            case When():
+                if (condition := change(statement.condition)).is_const:
+                    result += map_expressions(statement.body if condition.value else statement.otherwise, change)
+                else:
+                    result.append(
+                        When(
+                            condition,
+                            map_expressions(statement.body, change),
+                            map_expressions(statement.otherwise, change),
+                        )
+                    )
+            case Allocate():
+                result.append(Allocate(statement.buffer, map_expressions(statement.body, change)))
+            case Store():
+                result.append(Store(change(statement.target), change(statement.value), statement.combiner))
+            case Prefetch():
+                result.append(Prefetch(statement.buffer, change(statement.offset)))
+    return tuple(result)

@@ -1,0 +1,436 @@
+"""Constructors of expressions. Each simplifies, but never in a way that changes a NaN, an infinity or a wrapped integer.
+
+A Python number takes the type of the expression beside it; a lone int is an index. Arithmetic on a narrow type is
+done in its working type and rounded back.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir import polynomial, semantics
+from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
+from tilewright.ir.expr import FAILURE, FALSE, TRUE, ZERO, Expr, Size, Value, as_size, index, intern
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    if dtype is INDEX:
+        return index(int(value))
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            return intern("const", dtype, (), float(dtype.numpy.type(float(value))))
+    if dtype is BOOL:
+        return TRUE if value else FALSE
+    lowest = int(dtype.lowest)
+    return intern("const", dtype, (), (int(value) - lowest) % (1 << dtype.bits) + lowest)
+
+
+def expression(value: Value, dtype: DType | None = None) -> Expr:
+    """`value` as an expression: of `dtype` if it is a plain number."""
+    if isinstance(value, Expr):
+        return value
+    if dtype is None:
+        dtype = (
+            BOOL if isinstance(value, bool | np.bool_) else INDEX if isinstance(value, int | np.integer) else FLOAT32
+        )
+    elif not dtype.is_float and isinstance(value, float | np.floating) and not float(value).is_integer():
+        raise TypeError(f"{value} is not a value of {dtype}")
+    return const(value, dtype)
+
+
+def load(source: Any, indices: Sequence[Expr]) -> Expr:
+    """An element of a tensor or buffer. It must be in range, unless a `where` around it discards it."""
+    return intern("load", source.dtype, tuple(indices), source)
+
+
+def fail(message: str, dtype: DType) -> Expr:
+    """Stops the run with an error, if a `where` selects it."""
+    return intern("fail", dtype, (), message)
+
+
+def add(a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    if a.dtype is INDEX:
+        return polynomial.add(a, b)
+    return a if _adds_nothing(b) else b if _adds_nothing(a) else binary("add", a, b)
+
+
+def sub(a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    if a.dtype is INDEX:
+        return polynomial.add(a, b, -1)
+    return a if _is(b, 0) and math.copysign(1, b.value) > 0 else binary("sub", a, b)
+
+
+def mul(a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    if a.dtype is INDEX:
+        return polynomial.multiply(a, b)
+    return a if _is(b, 1) else b if _is(a, 1) else binary("mul", a, b)
+
+
+def div(a: Value, b: Value) -> Expr:
+    """Division, which for integers rounds toward zero."""
+    a, b = _pair(a, b)
+    if _is(b, 1):
+        return a
+    if a.dtype is INDEX and a.lo >= 0 and b.lo >= 0 and (b.lo > 0 or polynomial.exact_quotient(a, b) is not None):
+        return polynomial.floordiv(a, b)
+    if a.dtype.is_float and a.dtype.bits >= 32 and b.is_const and math.frexp(b.value)[0] == 0.5 and b.value > 2**-64:
+        return mul(a, 1 / b.value)  # exact, for a power of two
+    return binary("div", a, b)
+
+
+def rem(a: Value, b: Value) -> Expr:
+    """The remainder of `div`, which has the sign of `a`."""
+    a, b = _pair(a, b)
+    return polynomial.mod(a, b) if a.dtype is INDEX and a.lo >= 0 and b.lo > 0 else binary("rem", a, b)
+
+
+def floordiv(a: Size, d: Size) -> Expr:
+    """The quotient of two indices, rounded down. The divisor must be positive."""
+    return polynomial.floordiv(_index_only(a), _index_only(d))
+
+
+def ceildiv(a: Size, d: Size) -> Expr:
+    return floordiv(index(a) + d - 1, d)
+
+
+def mod(a: Size, d: Size) -> Expr:
+    return polynomial.mod(_index_only(a), _index_only(d))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return as_size(total)
+
+
+def power(a: Value, b: Value) -> Expr:
+    """A float to the power of a float."""
+    a, b = _pair(a, b)
+    if b.is_const and b.value in (1, 2, 3, 4):
+        wide = cast(a, a.dtype.working)
+        return cast(functools.reduce(mul, [wide] * int(b.value)), a.dtype)
+    return binary("pow", a, b)
+
+
+def minimum(a: Value, b: Value) -> Expr:
+    return _extremum("min", *_pair(a, b))
+
+
+def maximum(a: Value, b: Value) -> Expr:
+    return _extremum("max", *_pair(a, b))
+
+
+def clamp(x: Value, lowest: Value, highest: Value) -> Expr:
+    return minimum(maximum(x, lowest), highest)
+
+
+def neg(x: Expr) -> Expr:
+    return polynomial.add(ZERO, x, -1) if x.dtype is INDEX else unary("neg", x)
+
+
+def absolute(x: Expr) -> Expr:
+    if x.dtype is INDEX:
+        return maximum(x, -x)
+    return x if x.dtype.kind in ("uint", "bool") else unary("abs", x)
+
+
+def lt(a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    if a.dtype is INDEX:
+        if polynomial.at_most(a, b, 1):
+            return TRUE
+        if polynomial.at_most(b, a):
+            return FALSE
+    return binary("lt", a, b)
+
+
+def le(a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    return invert(lt(b, a)) if a.dtype is INDEX else binary("le", a, b)
+
+
+def eq(a: Value, b: Value) -> Expr:
+    """Equality of values. Python's `==` asks whether two expressions are the same."""
+    a, b = _pair(a, b)
+    if a is b and not a.dtype.is_float and FAILURE not in a.sources:
+        return TRUE
+    if a.dtype is INDEX and (polynomial.at_most(a, b, 1) or polynomial.at_most(b, a, 1)):
+        return FALSE
+    return binary("eq", a, b)
+
+
+def ne(a: Value, b: Value) -> Expr:
+    return invert(eq(a, b))
+
+
+def is_nan(x: Expr) -> Expr:
+    return ne(x, x)
+
+
+def within(i: Size, size: Size) -> Expr:
+    """0 <= i < size"""
+    return le(0, i) & lt(i, size)
+
+
+def bitwise(op: str, a: Value, b: Value) -> Expr:
+    a, b = _pair(a, b)
+    if a.dtype is BOOL and op != "xor":
+        neutral = TRUE if op == "and" else FALSE
+        if a is b or b is neutral:
+            return a
+        if a is neutral or b.is_const:
+            return b
+        if a.is_const:
+            return a
+    return binary(op, a, b)
+
+
+def invert(x: Expr) -> Expr:
+    return x.args[0] if x.op == "not" else unary("not", x)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: a & b, conditions, TRUE)
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: a | b, conditions, FALSE)
+
+
+def where(condition: Value, then: Value, otherwise: Value) -> Expr:
+    """One of two values. The other is not evaluated, so it may read out of range or `fail`."""
+    condition = expression(condition, BOOL)
+    if condition.dtype is not BOOL:
+        raise TypeError(f"a condition must be bool, not {condition.dtype}")
+    a, b = _pair(then, otherwise)
+    if condition.is_const or a is b:
+        return b if condition is FALSE else a
+    if condition.op == "not":
+        condition, a, b = condition.args[0], b, a
+    if (sizes := _as_sizes(a, b)) is not None:
+        return cast(where(condition, *sizes), INT64)
+    return intern("select", a.dtype, (condition, a, b), None, min(a.lo, b.lo), max(a.hi, b.hi))
+
+
+def choose(position: Size, options: Sequence[Expr]) -> Expr:
+    """options[position]. All the options may be evaluated; unrolling the position leaves just one."""
+    position = index(position)
+    if position.is_const:
+        return options[min(max(position.value, 0), len(options) - 1)]
+    if all(option is options[0] for option in options):
+        return options[0]
+    return intern(
+        "choose",
+        options[0].dtype,
+        (position, *options),
+        None,
+        min(option.lo for option in options),
+        max(option.hi for option in options),
+    )
+
+
+def guard(condition: Expr, effect: Expr) -> Expr:
+    """A load or failure that happens only if `condition` holds, and is zero otherwise. Lowering puts these in."""
+    if condition.is_const:
+        return effect if condition is TRUE else const(0, effect.dtype)
+    return intern("guard", effect.dtype, (condition, effect))
+
+
+def cast(x: Value, dtype: DType) -> Expr:
+    x = expression(x)
+    source = x.dtype
+    if source is dtype:
+        return x
+    if x.is_const:
+        return _fold("cast", dtype, (x,))
+    if x.op == "cast" and _holds(source, x.args[0]):
+        return cast(x.args[0], dtype)
+    if dtype is BOOL:
+        return ne(x, 0)
+    if x.op == "fail":
+        return fail(x.value, dtype)
+    if source.working not in (source, dtype):
+        return cast(cast(x, source.working), dtype)
+    if dtype.working not in (dtype, source):
+        return intern("cast", dtype, (cast(x, dtype.working),))
+    if dtype is INDEX and not source.is_float and source.bits < 64:
+        return intern("cast", dtype, (x,), None, source.lowest, source.highest)
+    return intern("cast", dtype, (x,))
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    """The same bits as another type of the same width."""
+    if x.dtype.bytes != dtype.bytes:
+        raise TypeError(f"{x.dtype} and {dtype} differ in width")
+    if x.op == "bitcast":
+        x = x.args[0]
+    if x.dtype is dtype:
+        return x
+    if x.is_const and not math.isnan((folded := _fold("bitcast", dtype, (x,))).value):  # a NaN would lose its bits
+        return folded
+    return intern("bitcast", dtype, (x,))
+
+
+def unary(op: str, x: Expr) -> Expr:
+    """A function of one value: "neg", "abs", "not", or one of `semantics.MATH` on a float."""
+    if op in semantics.MATH and not x.dtype.is_float:
+        raise TypeError(f"{op} takes a float, not {x.dtype}")
+    if op == "not" and x.dtype.is_float:
+        raise TypeError(f"{op} takes an integer or bool, not {x.dtype}")
+    _refuse_strings(op, x)
+    if x.dtype.working is not x.dtype:
+        return cast(unary(op, cast(x, x.dtype.working)), x.dtype)
+    return _fold(op, x.dtype, (x,)) if x.is_const else intern(op, x.dtype, (x,))
+
+
+def binary(op: str, a: Value, b: Value) -> Expr:
+    """Any operation on two values, with only the simplifications that all of them share."""
+    a, b = _pair(a, b)
+    compares = op in ("lt", "le", "eq")
+    if op != "eq":
+        _refuse_strings(op, a)
+    if op in ("and", "or", "xor", "shl", "shr") and a.dtype.is_float:
+        raise TypeError(f"{op} takes integers, not {a.dtype}")
+    if op in ("add", "sub", "mul", "div", "rem", "pow", "shl", "shr") and a.dtype is BOOL:
+        raise TypeError(f"{op} takes numbers, not bool")
+    if a.dtype.working is not a.dtype:
+        wide = BINARY.get(op, functools.partial(binary, op))(cast(a, a.dtype.working), cast(b, a.dtype.working))
+        return wide if compares else cast(wide, a.dtype)
+    if a.is_const and b.is_const:
+        return _fold(op, BOOL if compares else a.dtype, (a, b))
+    if op in BINARY and (sizes := _as_sizes(a, b)) is not None:
+        return BINARY[op](*sizes) if compares else cast(BINARY[op](*sizes), INT64)
+    return intern(op, BOOL if compares else a.dtype, (a, b))
+
+
+def exp(x: Expr) -> Expr:
+    return unary("exp", x)
+
+
+def log(x: Expr) -> Expr:
+    return unary("log", x)
+
+
+def sqrt(x: Expr) -> Expr:
+    return unary("sqrt", x)
+
+
+def tanh(x: Expr) -> Expr:
+    return unary("tanh", x)
+
+
+def erf(x: Expr) -> Expr:
+    return unary("erf", x)
+
+
+def floor(x: Expr) -> Expr:
+    return unary("floor", x)
+
+
+def ceil(x: Expr) -> Expr:
+    return unary("ceil", x)
+
+
+def round_even(x: Expr) -> Expr:
+    return unary("round", x)
+
+
+def identity(combiner: str, dtype: DType) -> Expr:
+    """What a reduction by "add", "mul", "min" or "max" starts from."""
+    return const({"add": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner], dtype)
+
+
+BINARY = {
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "div": div,
+    "rem": rem,
+    "min": minimum,
+    "max": maximum,
+    "lt": lt,
+    "le": le,
+    "eq": eq,
+}
+
+
+def _pair(a: Value, b: Value) -> tuple[Expr, Expr]:
+    if not isinstance(a, Expr):
+        a = expression(a, b.dtype if isinstance(b, Expr) else FLOAT32 if isinstance(b, float) else None)
+    if not isinstance(b, Expr):
+        b = expression(b, a.dtype)
+    if a.dtype is not b.dtype:
+        raise TypeError(f"the operands must have one type, but are {a.dtype} and {b.dtype}")
+    return a, b
+
+
+def _is(e: Expr, number: int) -> bool:
+    return e.op == "const" and e.value == number
+
+
+def _adds_nothing(e: Expr) -> bool:
+    return _is(e, 0) and (not e.dtype.is_float or math.copysign(1, e.value) < 0)  # -0.0 + 0.0 is 0.0
+
+
+def _index_only(value: Size) -> Expr:
+    e = index(value)
+    if e.dtype is not INDEX:
+        raise TypeError(f"// and % take indices, not {e.dtype}")
+    return e
+
+
+def _refuse_strings(op: str, x: Expr) -> None:
+    if x.dtype.kind == "string":
+        raise TypeError(f"{op} takes numbers, not strings")
+
+
+def _extremum(op: str, a: Expr, b: Expr) -> Expr:
+    if a.dtype is INDEX:
+        return polynomial.extremum(op, a, b)
+    if a.dtype is BOOL:
+        return a & b if op == "min" else a | b
+    if a.is_const:
+        a, b = b, a
+    return a if a is b or b is identity(op, a.dtype) else binary(op, a, b)
+
+
+def _fold(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    operands = [
+        np.asarray(np.int64(_wrapped(arg.value)) if arg.dtype is INDEX else arg.dtype.numpy.type(arg.value))
+        for arg in args
+    ]
+    return const(semantics.apply(op, dtype, args[0].dtype, operands), dtype)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _holds(wide: DType, x: Expr) -> bool:
+    """Whether a cast of `x` to `wide` loses nothing."""
+    narrow = x.dtype
+    if narrow is BOOL:
+        return wide.working is wide
+    if narrow.is_float or wide.is_float:
+        return narrow.is_float and wide.is_float and wide.bits >= max(32, narrow.bits)
+    if narrow is INDEX and wide.lowest <= x.lo and x.hi <= wide.highest:
+        return True
+    return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+
+
+def _as_sizes(a: Expr, b: Expr) -> tuple[Expr, Expr] | None:
+    """Two int64 values as indices, if they come from sizes alone: so a model's own shape arithmetic stays canonical."""
+    if a.dtype is not INT64 or a.sources or b.sources:
+        return None
+    if all(e.is_const or (e.op == "cast" and e.args[0].dtype is INDEX) for e in (a, b)):
+        return cast(a, INDEX), cast(b, INDEX)
+    return None

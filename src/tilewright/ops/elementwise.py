@@ -1,0 +1,45 @@
+"""Operators that work on each element alone, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.ir import scalar
+from tilewright.ir.builder import compute
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Tensor
+from tilewright.ops.sizes import broadcast_read, broadcast_shapes
+
+
+def elementwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return compute(shape, lambda *i: function(*(broadcast_read(x, i) for x in tensors)))
+
+
+def widened(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    """Like `elementwise`, but a narrow float is rounded once, at the end, to the type of the first tensor."""
+
+    def element(*values: Expr) -> Expr:
+        return scalar.cast(function(*(scalar.cast(v, v.dtype.working) for v in values)), tensors[0].dtype)
+
+    return elementwise(element, *tensors)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else elementwise(lambda v: scalar.cast(v, dtype), x)
+
+
+def unless_zero(divisor: Expr, result: Expr) -> Expr:
+    """`result`, but an error if an integer divisor is zero."""
+    if divisor.dtype.is_float:
+        return result
+    return scalar.where(scalar.eq(divisor, 0), scalar.fail("integer division by zero", result.dtype), result)
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return elementwise(lambda x, y: unless_zero(y, x / y), a, b)
+
+
+def relu(x: Tensor) -> Tensor:
+    return elementwise(lambda v: scalar.maximum(v, 0), x)

@@ -1,0 +1,1 @@
+"""Loads compiled code and calls it."""
