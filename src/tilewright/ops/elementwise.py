@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
@@ -10,6 +11,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.sizes import broadcast_read, broadcast_shapes
+
+FOLD_WIDTH = 8
 
 
 def elementwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
@@ -43,3 +46,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 def relu(x: Tensor) -> Tensor:
     return elementwise(lambda v: scalar.maximum(v, 0), x)
+
+
+def fold(function: Callable[[Expr, Expr], Expr], tensors: Sequence[Tensor]) -> Tensor:
+    """Any number of tensors combined in order, a few to a node so that no expression grows deep."""
+    result = cast(tensors[0], tensors[0].dtype.working)
+    for start in range(1, len(tensors), FOLD_WIDTH):
+        result = widened(lambda *v: functools.reduce(function, v), result, *tensors[start : start + FOLD_WIDTH])
+    return cast(result, tensors[0].dtype)

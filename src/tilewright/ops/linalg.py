@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, total
+from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import cast
-from tilewright.ops.sizes import broadcast_indices, broadcast_shapes, require_rank, same_size
+from tilewright.ops.elementwise import cast, elementwise
+from tilewright.ops.sizes import (
+    broadcast_indices,
+    broadcast_read,
+    broadcast_shapes,
+    require_broadcasts_to,
+    require_rank,
+    same_size,
+)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -24,3 +33,17 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return total(left * y[[*broadcast_indices(b.shape[:-2], outer), k, *column]], [k])
 
     return cast(compute((*batch, *rows, *columns), element), a.dtype)
+
+
+def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1) -> Tensor:
+    """alpha * a @ b + beta * c, rounded once."""
+    y = matmul(cast(a, a.dtype.working), cast(b, b.dtype.working))
+    if not (float(alpha).is_integer() and float(beta).is_integer()) and y.dtype.is_integer:
+        y = cast(y, FLOAT64)
+    if alpha != 1:
+        y = elementwise(lambda v: v * alpha, y)
+    if c is not None and beta != 0:
+        require_broadcasts_to(c, y.shape, "the addend")
+        product = y
+        y = compute(y.shape, lambda *i: product[i] + scalar.cast(broadcast_read(c, i), product.dtype) * beta)
+    return cast(y, a.dtype)

@@ -1,0 +1,24 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.ir.graph import Tensor
+from tilewright.ops import linalg
+from tilewright.ops.sizes import require_rank
+from tilewright.ops.views import transpose
+
+
+@handles("MatMul")
+def matmul(call: Call) -> Tensor:
+    return linalg.matmul(call[0], call[1])
+
+
+@handles("Gemm")
+def gemm(call: Call) -> Tensor:
+    def factor(position: int, name: str) -> Tensor:
+        require_rank(call[position], f"the matrix {name}", 2, 2)
+        return transpose(call[position], (1, 0)) if call.attribute(f"trans{name}", 0) else call[position]
+
+    alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
+    return linalg.gemm(factor(0, "A"), factor(1, "B"), call.optional(2), alpha, beta)

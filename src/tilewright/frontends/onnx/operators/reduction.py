@@ -1,0 +1,27 @@
+"""Reductions along axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.ir.graph import Tensor
+from tilewright.ops import reduction
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
+    "ReduceSum": functools.partial(reduction.reduce, "add"),
+    "ReduceProd": functools.partial(reduction.reduce, "mul"),
+    "ReduceMin": functools.partial(reduction.reduce, "min"),
+    "ReduceMax": functools.partial(reduction.reduce, "max"),
+    "ReduceMean": reduction.mean,
+}
+
+
+@handles(*_REDUCTIONS)
+def reduce(call: Call) -> Tensor:
+    given = call.optional(1)
+    axes = None if given is not None and given.size == 0 else call.known_ints(1, "axes")
+    if not axes:
+        axes = [] if call.attribute("noop_with_empty_axes", 0) else list(range(call[0].rank))
+    return _REDUCTIONS[call.operator](call[0], axes, bool(call.attribute("keepdims", 1)))
