@@ -41,6 +41,10 @@ class Window:
         )
         return as_size(scalar.floordiv(padded - self.span, self.stride) + 1)
 
+    def covered(self, positions: Size) -> Size:
+        """The inverse of `positions`: the least length, without the padding, that holds so many."""
+        return as_size((positions - 1) * self.stride + self.span - self.before - self.after)
+
 
 def padded(x: Tensor, windows: Sequence[Window], fill: Value) -> Tensor:
     """`x` with its last axes padded for the windows."""
