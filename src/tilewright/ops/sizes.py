@@ -25,6 +25,16 @@ def normalize_axes(axes: Iterable[int], rank: int) -> list[int]:
     return found
 
 
+def from_end(position: Expr, size: Size) -> Expr:
+    """A position along an axis, where a negative one counts from the end."""
+    return scalar.where(position < 0, position + size, position)
+
+
+def replaced(items: Sequence[Size], axis: int, *new: Size) -> list[Size]:
+    """A shape or indices, with others in place of the one at `axis`."""
+    return [*items[:axis], *new, *items[axis + 1 :]]
+
+
 def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:
     if x.rank < least or (most is not None and x.rank > most):
         wanted = f"at least {least}" if most is None else str(least) if least == most else f"{least} to {most}"

@@ -1,4 +1,4 @@
-"""Stored values."""
+"""Stored values, and tensors made from a few numbers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.operands import single, sizes_from
+from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir.graph import Tensor
+from tilewright.ops import creation
+from tilewright.ops.sizes import require_rank
 
 _CONSTANT_FORMS = {
     "value": None,
@@ -26,3 +30,24 @@ def constant(call: Call) -> Tensor:
         if name in call.attributes:
             return call.context.stored(np.asarray(call.attributes[name], dtype))
     raise ModelError("the attribute 'value' is missing")
+
+
+@handles("ConstantOfShape")
+def constant_of_shape(call: Call) -> Tensor:
+    value = call.context.stored(call.attribute("value", np.zeros(1, np.float32)))
+    return creation.full(sizes_from(call, 0), single(value, "the value"))
+
+
+@handles("Range")
+def range_(call: Call) -> Tensor:
+    start, limit, delta = single(call[0], "the start"), single(call[1], "the limit"), single(call[2], "the step")
+    is_narrow = start.dtype.working is not start.dtype
+    return creation.arange(start, limit, delta, element_type(call.attribute("stash_type", 1)) if is_narrow else None)
+
+
+@handles("EyeLike")
+def eye_like(call: Call) -> Tensor:
+    x = call[0]
+    require_rank(x, "the data", 2, 2)
+    dtype = element_type(call.attribute("dtype")) if "dtype" in call.attributes else x.dtype
+    return creation.eye(x.shape[0], x.shape[1], call.attribute("k", 0), dtype)

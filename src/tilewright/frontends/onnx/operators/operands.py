@@ -1,0 +1,33 @@
+"""Reads the operands that describe a shape or a position, whether attributes or inputs give them."""
+
+from __future__ import annotations
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.call import Call, elements
+from tilewright.ir import scalar
+from tilewright.ir.builder import bind_size, require
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import Expr, Size
+from tilewright.ir.graph import Tensor
+from tilewright.ops.views import reshape
+
+
+def required_indices(call: Call, position: int, attribute: str | None = None) -> list[Expr]:
+    found = call.indices(position, attribute)
+    if found is None:
+        raise ModelError(f"input {position} is missing")
+    return found
+
+
+def sizes_from(call: Call, position: int, attribute: str | None = None) -> list[Size]:
+    return [bind_size(e) for e in required_indices(call, position, attribute)]
+
+
+def single(tensor: Tensor, what: str) -> Expr:
+    """The one element of a tensor, whatever its rank."""
+    require(scalar.eq(tensor.size, 1), what + " must be a single value, but has {} elements", tensor.size)
+    return elements(reshape(tensor, ()))[0]
+
+
+def single_index(tensor: Tensor, what: str) -> Expr:
+    return scalar.cast(single(tensor, what), INDEX)

@@ -1,0 +1,131 @@
+"""Shapes, and the operators that only rearrange elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.operands import required_indices, sizes_from
+from tilewright.ir import scalar
+from tilewright.ir.builder import bind_size, literal, require
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import ONE, Expr, Shape, Size, as_size, index
+from tilewright.ir.graph import Tensor
+from tilewright.ops import joining, views
+from tilewright.ops.sizes import normalize_axes, normalize_axis
+
+
+@handles("Shape")
+def shape(call: Call) -> Tensor:
+    return literal(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)])
+
+
+@handles("Size")
+def size(call: Call) -> Tensor:
+    return literal([call[0].size], ())
+
+
+@handles("Reshape")
+def reshape(call: Call) -> Tensor:
+    x, wanted = call[0], required_indices(call, 1, "shape")
+    if not call.attribute("allowzero", 0):
+        wanted = [_copied_if_zero(e, x.shape, axis) for axis, e in enumerate(wanted)]
+    return views.reshape(x, _completed(wanted, x.shape))
+
+
+def _copied_if_zero(e: Expr, shape: Shape, axis: int) -> Expr:
+    """A size that the model worked out from other sizes is taken at its word, even if it comes to zero."""
+    if not (e.is_const or e.sources):
+        return e
+    if axis < len(shape):
+        return scalar.where(scalar.eq(e, 0), index(shape[axis]), e)
+    if e.is_const and not e:
+        raise ModelError(f"size {axis} is to be copied from the data, whose shape is {list(shape)}")
+    return e
+
+
+def _completed(wanted: Sequence[Expr], shape: Shape) -> list[Size]:
+    """The sizes, with the one that is -1 inferred."""
+    if open_axes := [axis for axis, e in enumerate(wanted) if e is index(-1)]:
+        if len(open_axes) > 1:
+            raise ModelError(f"only one size can be -1, but the shape is {list(wanted)}")
+        given = [bind_size(e) for e in wanted if e is not index(-1)]
+        given.insert(open_axes[0], views.missing_size(shape, given))
+        return given
+    is_open = [scalar.eq(e, -1) & bool(e.sources) for e in wanted]
+    known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_open, wanted, strict=True))
+    valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_open), 1) & scalar.lt(0, known)
+    rest = scalar.where(
+        valid,
+        scalar.floordiv(scalar.product(shape), scalar.maximum(known, 1)),
+        scalar.fail("a size of -1 can be inferred only if all the others are positive", INDEX),
+    )
+    return [bind_size(scalar.where(flag, rest, e)) for flag, e in zip(is_open, wanted, strict=True)]
+
+
+@handles("Flatten")
+def flatten(call: Call) -> Tensor:
+    return views.flatten_at(call[0], call.attribute("axis", 1))
+
+
+@handles("Squeeze")
+def squeeze(call: Call) -> Tensor:
+    x, axes = call[0], call.known_ints(1, "axes")
+    if not axes:
+        axes = [axis for axis, n in enumerate(x.shape) if n == 1]
+        for axis, n in enumerate(x.shape):
+            if isinstance(n, Expr):
+                advice = "name the axes to remove, or compile for a fixed shape"
+                require(scalar.ne(n, 1), f"the rank of the result changes when axis {axis} has size 1: {advice}")
+    return views.squeeze(x, axes)
+
+
+@handles("Unsqueeze")
+def unsqueeze(call: Call) -> Tensor:
+    axes = call.known_ints(1, "axes")
+    if axes is None:
+        raise ModelError("the axes are missing")
+    return views.unsqueeze(call[0], axes)
+
+
+@handles("Transpose")
+def transpose(call: Call) -> Tensor:
+    return views.transpose(call[0], call.attribute("perm", None) or range(call[0].rank)[::-1])
+
+
+@handles("Expand")
+def expand(call: Call) -> Tensor:
+    return views.expand(call[0], sizes_from(call, 1))
+
+
+@handles("Concat")
+def concat(call: Call) -> Tensor:
+    return joining.concat(call.tensors, call.attribute("axis"))
+
+
+@handles("Split")
+def split(call: Call) -> list[Tensor]:
+    x, count = call[0], len(call.wanted)
+    axis = normalize_axis(call.attribute("axis", 0), x.rank)
+    if given := call.indices(1, "split"):
+        lengths = [bind_size(e) for e in given]
+    elif call.opset < 18:
+        lengths = [x.shape[axis] // count] * count
+    else:
+        longest, parts = scalar.ceildiv(x.shape[axis], count), call.attribute("num_outputs", count)
+        lengths = [as_size(longest)] * (parts - 1) + [bind_size(x.shape[axis] - longest * (count - 1))]
+    if len(lengths) != count:
+        raise ModelError(f"there are {len(lengths)} parts, but {count} outputs")
+    return views.split(x, axis, lengths)
+
+
+@handles("Slice")
+def slice_(call: Call) -> Tensor:
+    x, starts, stops = call[0], required_indices(call, 1, "starts"), required_indices(call, 2, "ends")
+    axes = normalize_axes(call.known_ints(3, "axes") or range(len(starts)), x.rank)
+    steps = call.indices(4) or [ONE] * len(starts)
+    if len(set(counts := [len(starts), len(stops), len(axes), len(steps)])) > 1:
+        raise ModelError(f"starts, ends, axes and steps must be equally many, but number {counts}")
+    spans = map(views.slice_span, (x.shape[axis] for axis in axes), starts, stops, steps)
+    return views.take_spans(x, dict(zip(axes, spans, strict=True)))
