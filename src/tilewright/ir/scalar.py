@@ -252,7 +252,7 @@ def cast(x: Value, dtype: DType) -> Expr:
         return x
     if x.is_const:
         return _fold("cast", dtype, (x,))
-    if x.op == "cast" and _holds(source, x.args[0]):
+    if x.op == "cast" and _holds(source, x.args[0]) and x.args[0].dtype in (dtype, x.args[0].dtype.working):
         return cast(x.args[0], dtype)
     if dtype is BOOL:
         return ne(x, 0)
