@@ -10,6 +10,7 @@ from tilewright.ir.builder import MAX_ELEMENTS, bind_size, compute
 from tilewright.ir.dtypes import FLOAT64, INDEX, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ops.sizes import from_end, normalize_axis, replaced
 
 
 def full(shape: Sequence[Size], value: Expr) -> Tensor:
@@ -29,6 +30,17 @@ def arange(start: Expr, stop: Expr, step: Expr, working: DType | None = None) ->
 def eye(rows: Size, columns: Size, diagonal: int, dtype: DType) -> Tensor:
     one, zero = scalar.const(1, dtype), scalar.const(0, dtype)
     return compute([rows, columns], lambda i, j: scalar.where(scalar.eq(j - i, diagonal), one, zero))
+
+
+def one_hot(indices: Tensor, depth: Size, axis: int, off: Expr, on: Expr) -> Tensor:
+    """A new axis, `on` at each index. A negative index counts from the end, and one out of range marks nothing."""
+    axis = normalize_axis(axis, indices.rank + 1)
+
+    def element(*i: Expr) -> Expr:
+        hot = from_end(scalar.cast(indices[replaced(i, axis)], INDEX), depth)
+        return scalar.where(scalar.eq(i[axis], hot), on, off)
+
+    return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element)
 
 
 def _steps(start: Expr, stop: Expr, step: Expr) -> Expr:

@@ -55,7 +55,7 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
-    """The slices of `x` at the coordinates along the last axis of `indices`. Both start with `batch_rank` batch axes."""
+    """The slices of `x` at the coordinates along the last axis of `indices`. Both start with the batch axes."""
     sizes = addressed_sizes(x, indices, batch_rank)
     batch = [same_size(x.shape[n], indices.shape[n], "the batches of data and indices") for n in range(batch_rank)]
     outer = indices.rank - 1

@@ -47,6 +47,12 @@ def same_size(a: Size, b: Size, what: str) -> Size:
     return as_size(min(index(a), index(b), key=lambda size: (not size.is_const, size.depth)))
 
 
+def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    require_rank(x, what, len(shape), len(shape))
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+        require(scalar.eq(size, wanted), f"axis {axis} of {what} must have size {{}}, but has {{}}", wanted, size)
+
+
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank

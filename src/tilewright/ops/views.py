@@ -80,7 +80,15 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     order = normalize_axes(order, x.rank)
     if len(order) != x.rank:
         raise ModelError(f"{order} is not a permutation of {x.rank} axes")
+    if order == sorted(order):
+        return x
     return compute([x.shape[axis] for axis in order], lambda *i: x[[i[order.index(axis)] for axis in range(x.rank)]])
+
+
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank)))
+    return transpose(x, order)
 
 
 class Span(NamedTuple):

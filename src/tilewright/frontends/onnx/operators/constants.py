@@ -6,11 +6,13 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
-from tilewright.frontends.onnx.operators.operands import single, sizes_from
+from tilewright.frontends.onnx.operators.operands import single, single_index, sizes_from
 from tilewright.frontends.onnx.reader import element_type
+from tilewright.ir.builder import bind_size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import creation
 from tilewright.ops.sizes import require_rank
+from tilewright.ops.views import reshape
 
 _CONSTANT_FORMS = {
     "value": None,
@@ -43,6 +45,12 @@ def range_(call: Call) -> Tensor:
     start, limit, delta = single(call[0], "the start"), single(call[1], "the limit"), single(call[2], "the step")
     is_narrow = start.dtype.working is not start.dtype
     return creation.arange(start, limit, delta, element_type(call.attribute("stash_type", 1)) if is_narrow else None)
+
+
+@handles("OneHot")
+def one_hot(call: Call) -> Tensor:
+    depth, values = bind_size(single_index(call[1], "the depth")), reshape(call[2], [2])
+    return creation.one_hot(call[0], depth, call.attribute("axis", -1), values[0], values[1])
 
 
 @handles("EyeLike")

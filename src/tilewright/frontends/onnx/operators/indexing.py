@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
-from tilewright.ops import gathering
+from tilewright.ops import gathering, scattering
 
 
 @handles("Gather")
@@ -20,3 +21,26 @@ def gather_elements(call: Call) -> Tensor:
 @handles("GatherND")
 def gather_nd(call: Call) -> Tensor:
     return gathering.gather_nd(call[0], call[1], call.attribute("batch_dims", 0))
+
+
+@handles("Scatter", "ScatterElements")
+def scatter_elements(call: Call) -> Tensor:
+    return scattering.scatter_elements(call[0], call[1], call[2], call.attribute("axis", 0), _reduction(call))
+
+
+@handles("ScatterND")
+def scatter_nd(call: Call) -> Tensor:
+    return scattering.scatter_nd(call[0], call[1], call[2], _reduction(call))
+
+
+@handles("TensorScatter")
+def tensor_scatter(call: Call) -> Tensor:
+    mode = call.attribute("mode", "linear")
+    if mode not in ("linear", "circular"):
+        raise ModelError(f"the mode cannot be {mode!r}")
+    return scattering.update_cache(call[0], call[1], call.optional(2), call.attribute("axis", -2), mode == "circular")
+
+
+def _reduction(call: Call) -> str | None:
+    reduction: str = call.attribute("reduction", "none")
+    return None if reduction == "none" else reduction

@@ -29,5 +29,11 @@ def single(tensor: Tensor, what: str) -> Expr:
     return elements(reshape(tensor, ()))[0]
 
 
+def optional_single(call: Call, position: int, what: str) -> Expr | None:
+    """Some exporters give an empty tensor for an operand that they leave out."""
+    tensor = call.optional(position)
+    return None if tensor is None or tensor.size == 0 else single(tensor, what)
+
+
 def single_index(tensor: Tensor, what: str) -> Expr:
     return scalar.cast(single(tensor, what), INDEX)

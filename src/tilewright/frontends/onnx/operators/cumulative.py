@@ -1,0 +1,24 @@
+"""Running sums and the like."""
+
+from __future__ import annotations
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.call import Call, handles, known_value
+from tilewright.ir.graph import Tensor
+from tilewright.ops import cumulative
+
+
+@handles("CumSum", "CumProd")
+def accumulate(call: Call) -> Tensor:
+    axis = known_value(call[1])
+    if axis.size != 1:
+        raise ModelError(f"the axis must be a single value, but has {axis.size} elements")
+    exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))
+    return cumulative.cumulative(
+        "add" if call.operator == "CumSum" else "mul", call[0], int(axis.item()), exclusive, reverse
+    )
+
+
+@handles("LogCumSumExp")
+def log_cum_sum_exp(call: Call) -> Tensor:
+    return cumulative.log_cumulative_sum_exp(call[0], call.attribute("axis", 0))

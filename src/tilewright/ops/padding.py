@@ -1,0 +1,60 @@
+"""Padding. A negative amount crops, and does so before anything is added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import ModelError
+from tilewright.ir import scalar
+from tilewright.ir.builder import bind_size, compute, require
+from tilewright.ir.expr import TRUE, Expr, Size, index
+from tilewright.ir.graph import Tensor
+
+Margins = Sequence[tuple[Size, Size]]  # before and after, for each axis; they may be known only at run time
+
+
+def pad(x: Tensor, margins: Margins, fill: Expr) -> Tensor:
+    def element(*i: Expr) -> Expr:
+        inner = [j - before for j, (before, _) in zip(i, margins, strict=True)]
+        return scalar.where(scalar.all_of(map(scalar.within, inner, x.shape)), x[inner], fill)
+
+    return compute(_padded_shape(x, margins), element)
+
+
+def pad_from_data(x: Tensor, margins: Margins, mode: str) -> Tensor:
+    """Pads by repeating the "edge", by going on from the other side ("wrap"), or by turning back ("reflect")."""
+    if mode not in ("edge", "wrap", "reflect"):
+        raise ModelError(f"the mode of padding cannot be {mode!r}")
+    shape = _padded_shape(x, margins)
+    sources = [
+        _source(mode, size, padded, index(before), index(after))
+        for size, padded, (before, after) in zip(x.shape, shape, margins, strict=True)
+    ]
+    return compute(shape, lambda *i: x[[source(j) for source, j in zip(sources, i, strict=True)]])
+
+
+def _padded_shape(x: Tensor, margins: Margins) -> list[Size]:
+    return [bind_size(index(size) + before + after) for size, (before, after) in zip(x.shape, margins, strict=True)]
+
+
+def _source(mode: str, size: Size, padded: Size, before: Expr, after: Expr) -> Callable[[Expr], Expr]:
+    """For a position along a padded axis, the position that it copies."""
+    if before.hi <= 0 and after.hi <= 0 and not before.sources:
+        return lambda i: i - before
+    first = scalar.maximum(-before, 0)
+    # The upper bound changes nothing, unless amounts from a feed are so large that they wrap.
+    kept = bind_size(scalar.minimum(size - first + scalar.minimum(after, 0), size))
+    require(scalar.lt(0, kept) | scalar.eq(padded, 0), f"an empty axis cannot be padded in the mode {mode!r}")
+    last, added = index(kept) - 1, scalar.maximum(before, 0)
+    if mode == "edge":
+        return lambda i: first + scalar.clamp(i - added, 0, last)
+    if mode == "reflect" and (before <= last) & (after <= last) is TRUE:
+        return lambda i: first + last - scalar.absolute(last - scalar.absolute(i - added))
+
+    def folded(i: Expr) -> Expr:
+        if mode == "wrap":
+            return (i - added) % kept
+        return last - scalar.absolute(last - (i - added) % scalar.maximum(2 * last, 1))
+
+    table = compute([padded], lambda i: first + folded(i))  # keeps divisions out of the loop over the elements
+    return lambda i: table[i]

@@ -1,0 +1,96 @@
+"""Operators whose data decides how many elements they return."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.ir import builder, scalar
+from tilewright.ir.builder import bind_size, compute, constant, reduce_axis, scatter
+from tilewright.ir.dtypes import BOOL, INDEX, INT64
+from tilewright.ir.expr import Expr, index
+from tilewright.ir.graph import Tensor
+from tilewright.ir.indexing import unflatten
+from tilewright.ir.interpret import constant_value
+from tilewright.ir.routine import RoutineBuilder
+from tilewright.ops.creation import full
+from tilewright.ops.cumulative import cumulative
+from tilewright.ops.elementwise import cast
+from tilewright.ops.gathering import gather
+from tilewright.ops.sizes import normalize_axis, require_rank
+from tilewright.ops.sorting import lexical_order, sort_keys, top_k
+from tilewright.ops.views import flatten_at, move_axis, reshape
+
+
+def true_offsets(mask: Tensor) -> Tensor:
+    """The row-major offsets at which a mask holds."""
+    if (known := constant_value(mask)) is not None:
+        return constant(np.flatnonzero(known), INT64)
+    flags = reshape(mask, [mask.size])
+    r = RoutineBuilder()
+    found, total = r.result(flags.shape, INT64), r.result((), INT64)
+    count = r.variable(0)
+    with r.loop(mask.size) as n:
+        found[n] = 0
+        found[count.value] = n  # overwritten unless the flag holds, which is cheaper than a branch
+        count.set(count.value + scalar.cast(flags[n], INDEX))
+    total.set(count.value)
+    offsets, length = r.finish()
+    return compute([bind_size(length[()])], lambda n: offsets[n])
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """A row for each axis, with the coordinates of the elements that are not zero."""
+    offsets = true_offsets(cast(x, BOOL))
+
+    def element(axis: Expr, n: Expr) -> Expr:
+        return scalar.choose(axis, unflatten(scalar.cast(offsets[n], INDEX), x.shape or (1,)))
+
+    return compute([x.rank, offsets.size], element)
+
+
+def compress(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """The slices along an axis for which the mask holds. A short mask leaves out the rest."""
+    require_rank(mask, "the condition", 1, 1)
+    return gather(x, true_offsets(cast(mask, BOOL)), axis)
+
+
+class Unique(NamedTuple):
+    values: Tensor
+    first_positions: Tensor
+    inverse: Tensor  # for each slice of the data, its position in `values`
+    counts: Tensor
+
+
+def unique(x: Tensor, axis: int, ascending: bool) -> Unique:
+    """The distinct slices along an axis, ascending or else in order of appearance. NaN equals NaN."""
+    axis = normalize_axis(axis, x.rank)
+    keys = flatten_at(move_axis(sort_keys(x), axis, 0), 1)
+    order = lexical_order(keys)
+    opens_run = _differs_from_previous(keys, order)
+    starts = true_offsets(opens_run)
+    firsts = gather(order, starts, 0)
+    total = scalar.cast(index(order.size), INT64)
+    counts = compute(starts.shape, lambda n: scalar.where(n + 1 < starts.size, starts[n + 1], total) - starts[n])
+    runs, ranks = cumulative("add", cast(opens_run, INT64), 0), _inverted(order)
+    inverse = compute(order.shape, lambda n: runs[ranks[n]] - 1)
+    if not ascending:
+        firsts, appearance = top_k(firsts, firsts.size, 0, largest=False)
+        counts, inverse = gather(counts, appearance, 0), gather(_inverted(appearance), inverse, 0)
+    return Unique(gather(x, firsts, axis), firsts, inverse, counts)
+
+
+def _differs_from_previous(keys: Tensor, order: Tensor) -> Tensor:
+    column = reduce_axis(keys.shape[1])
+
+    def element(n: Expr) -> Expr:
+        differs = scalar.ne(keys[order[n], column], keys[order[scalar.maximum(n - 1, 0)], column])
+        return scalar.eq(n, 0) | builder.reduce("max", differs, [column])
+
+    return compute(order.shape, element)
+
+
+def _inverted(permutation: Tensor) -> Tensor:
+    blank = full(permutation.shape, scalar.const(0, INT64))
+    return scatter(blank, permutation.shape, lambda n: ([permutation[n]], scalar.cast(n, INT64), True))
