@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute
-from tilewright.ir.dtypes import DType
+from tilewright.ir.builder import compute, require
+from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops.sizes import broadcast_read, broadcast_shapes
+from tilewright.ops.sizes import broadcast_read, broadcast_shapes, require_broadcasts_to
 
 FOLD_WIDTH = 8
 
@@ -27,6 +27,23 @@ def widened(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
         return scalar.cast(function(*(scalar.cast(v, v.dtype.working) for v in values)), tensors[0].dtype)
 
     return elementwise(element, *tensors)
+
+
+def onto(function: Callable[..., Expr], x: Tensor, *others: Tensor, what: str) -> Tensor:
+    """Like `elementwise`, but the result has the shape of `x`, which the others must broadcast to."""
+    for other in others:
+        require_broadcasts_to(other, x.shape, what)
+    return compute(x.shape, lambda *i: function(x[i], *(broadcast_read(other, i) for other in others)))
+
+
+def as_real(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A function of floats, which integers also pass through: as doubles, truncated at the end."""
+    return cast(function(cast(x, FLOAT64 if x.dtype.is_integer else x.dtype.working)), x.dtype)
+
+
+def only_element(x: Tensor, what: str) -> Expr:
+    require(scalar.eq(x.size, 1), what + " must hold one value, but holds {}", x.size)
+    return x[[0] * x.rank]
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -46,6 +63,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 def relu(x: Tensor) -> Tensor:
     return elementwise(lambda v: scalar.maximum(v, 0), x)
+
+
+def average(tensors: Sequence[Tensor]) -> Tensor:
+    sums = fold(scalar.add, [cast(x, x.dtype.working) for x in tensors])
+    return elementwise(lambda v: scalar.cast(v / len(tensors), tensors[0].dtype), sums)
 
 
 def fold(function: Callable[[Expr, Expr], Expr], tensors: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import cast, elementwise
+from tilewright.ir.indexing import unflatten
+from tilewright.ir.routine import RoutineBuilder
+from tilewright.ops.elementwise import cast, elementwise, onto
 from tilewright.ops.sizes import (
     broadcast_indices,
-    broadcast_read,
     broadcast_shapes,
-    require_broadcasts_to,
     require_rank,
     same_size,
 )
@@ -43,7 +43,35 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float =
     if alpha != 1:
         y = elementwise(lambda v: v * alpha, y)
     if c is not None and beta != 0:
-        require_broadcasts_to(c, y.shape, "the addend")
-        product = y
-        y = compute(y.shape, lambda *i: product[i] + scalar.cast(broadcast_read(c, i), product.dtype) * beta)
+        y = onto(lambda v, addend: v + scalar.cast(addend, v.dtype) * beta, y, c, what="the addend")
     return cast(y, a.dtype)
+
+
+def determinant(x: Tensor) -> Tensor:
+    """Of each matrix in the last two axes, by elimination with partial pivoting."""
+    require_rank(x, "the matrices", 2)
+    n, batch = same_size(x.shape[-2], x.shape[-1], "the sides of a square matrix"), x.shape[:-2]
+    r = RoutineBuilder()
+    result = r.result(batch, x.dtype)
+    with r.loop(scalar.product(batch), parallel=True) as matrix:
+        at = unflatten(matrix, batch)
+        a = r.scratch((n, n), x.dtype.working)
+        with r.loop(n) as i, r.loop(n) as j:
+            a[i, j] = scalar.cast(x[[*at, i, j]], x.dtype.working)
+        product = r.variable(scalar.const(1, x.dtype.working))
+        with r.loop(n) as k:
+            best = r.variable(k)
+            with r.loop(n - k) as i, r.when(scalar.absolute(a[k + i, k]) > scalar.absolute(a[best.value, k])):
+                best.set(k + i)
+            with r.loop(n) as j:
+                displaced = r.let(a[k, j])
+                a[k, j] = a[best.value, j]
+                a[best.value, j] = displaced
+            pivot = r.let(a[k, k])
+            product.set(product.value * scalar.where(scalar.eq(best.value, k), pivot, -pivot))
+            with r.when(scalar.ne(pivot, 0)), r.loop(n - k - 1) as i:
+                factor = r.let(a[k + 1 + i, k] / pivot)
+                with r.loop(n - k) as j:
+                    a[k + 1 + i, k + j] -= factor * a[k, k + j]
+        result[at] = scalar.cast(product.value, x.dtype)
+    return r.finish()[0]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.errors import ModelError
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute
+from tilewright.ir.builder import compute, reduce_axis, require, total
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.reduction import mean, reduce
-from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank, same_size
+from tilewright.ops.arithmetic import is_finite
+from tilewright.ops.elementwise import cast, elementwise, onto, widened
+from tilewright.ops.reduction import l1_norm, l2_norm, mean, reduce
+from tilewright.ops.sizes import require_rank, same_size
+from tilewright.ops.views import reshape
+from tilewright.ops.windows import Window, padded
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -29,22 +33,83 @@ def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
     """`x` with mean 0 and variance 1 along the axes, its mean, and its inverse deviation, all in the working type."""
     wide = cast(x, x.dtype.working)
     center = mean(wide, axes, keep=True)
-    centered = elementwise(scalar.sub, wide, center)
-    scale = elementwise(lambda v: 1 / scalar.sqrt(v + epsilon), mean(centered, axes, keep=True, of=lambda v: v * v))
-    return elementwise(scalar.mul, centered, scale), center, scale
+    y, scale = _over_rms(elementwise(scalar.sub, wide, center), axes, epsilon)
+    return y, center, scale
 
 
 def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
     """x * scale + bias, in the type and shape of `x`."""
-    for what, operand in (("the scale", scale), ("the bias", bias)):
-        if operand is not None:
-            require_broadcasts_to(operand, x.shape, what)
+    if scale is not None:
+        x = onto(scalar.mul, x, cast(scale, x.dtype), what="the scale")
+    return x if bias is None else onto(scalar.add, x, cast(bias, x.dtype), what="the bias")
 
-    def element(*i: Expr) -> Expr:
-        value = x[i] if scale is None else x[i] * scalar.cast(broadcast_read(scale, i), x.dtype)
-        return value if bias is None else value + scalar.cast(broadcast_read(bias, i), x.dtype)
 
-    return compute(x.shape, element)
+def rms_norm(x: Tensor, scale: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return cast(affine(_over_rms(cast(x, x.dtype.working), axes, epsilon)[0], scale, None), scale.dtype)
+
+
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    require_rank(x, "the data", 2)
+    return cast(channel_affine(standardize(x, range(2, x.rank), epsilon)[0], scale, bias), x.dtype)
+
+
+def group_norm(x: Tensor, scale: Tensor, bias: Tensor, groups: int, epsilon: float, per_group: bool = False) -> Tensor:
+    """The scale and bias have a value for each channel, or else for each group."""
+    require_rank(x, "the data", 2)
+    if groups < 1:
+        raise ModelError(f"the number of groups must be positive, but is {groups}")
+    batch, channels, *rest = x.shape
+    require(scalar.eq(channels % groups, 0), "{} channels do not divide into {} groups", channels, groups)
+    grouped = reshape(x, (batch, groups, channels // groups, *rest))
+    if per_group:
+        return reshape(instance_norm(grouped, scale, bias, epsilon), x.shape)
+    y = standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    return cast(channel_affine(reshape(y, x.shape), scale, bias), x.dtype)
+
+
+def mean_variance_norm(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """Like `standardize`, but `epsilon` is added to the deviation rather than to the variance."""
+    center, variance = moments(x, axes)
+    return widened(lambda v, m, s: (v - m) / (scalar.sqrt(s) + epsilon), x, center, variance)
+
+
+def lp_norm(x: Tensor, axis: int, p: int) -> Tensor:
+    """`x` over its 1-norm or 2-norm along an axis, or zero where that is zero."""
+    if p not in (1, 2):
+        raise ModelError(f"the order of the norm must be 1 or 2, but is {p}")
+    wide = cast(x, x.dtype.working)
+    peak = reduce("max", wide, [axis], keep=True, of=scalar.absolute)  # scaled by this, no power leaves the range
+    scaled = elementwise(scalar.div, wide, elementwise(lambda v: scalar.where((v > 0) & is_finite(v), v, 1), peak))
+    norm = (l1_norm if p == 1 else l2_norm)(scaled, [axis], keep=True)
+    return cast(elementwise(lambda v, n: v / scalar.where(scalar.eq(n, 0), 1, n), scaled, norm), x.dtype)
+
+
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    """Divides by a power of the mean square of `size` neighbouring channels."""
+    require_rank(x, "the data", 2)
+    window = Window(size, before=(size - 1) // 2, after=size // 2)
+    squares = padded(elementwise(lambda v: v * v, cast(x, x.dtype.working)), [window, *[Window(1)] * (x.rank - 2)], 0)
+    k = reduce_axis(size)
+    sums = compute(x.shape, lambda n, c, *rest: total(squares[[n, c + k, *rest]], [k]))
+    return widened(lambda v, s: v / scalar.power(s * (alpha / size) + bias, beta), x, sums)
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the population variance, in the working type. The axes stay, with size one."""
+    wide = cast(x, x.dtype.working)
+    center = mean(wide, axes, keep=True)
+    return center, mean(elementwise(scalar.sub, wide, center), axes, keep=True, of=lambda v: v * v)
+
+
+def batch_statistics(x: Tensor, channel_axes: int = 1) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each channel over the batch."""
+    center, variance = moments(x, [0, *range(1 + channel_axes, x.rank)])
+    channels = x.shape[1 : 1 + channel_axes] or (1,)
+    return reshape(center, channels), reshape(variance, channels)
+
+
+def moving_average(running: Tensor, latest: Tensor, momentum: float) -> Tensor:
+    return widened(lambda old, new: old * momentum + scalar.cast(new, old.dtype) * (1 - momentum), running, latest)
 
 
 def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, center: Tensor, variance: Tensor, epsilon: float) -> Tensor:
@@ -74,6 +139,12 @@ def require_channels(values: Tensor, x: Tensor, what: str) -> None:
     require_rank(values, what, 1, len(channels))
     for size, wanted in zip(values.shape, channels, strict=False):
         same_size(size, wanted, f"{what} and the channels of the data")
+
+
+def _over_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square, and the factor that this took."""
+    factor = elementwise(lambda v: 1 / scalar.sqrt(v + epsilon), mean(x, axes, keep=True, of=lambda v: v * v))
+    return elementwise(scalar.mul, x, factor), factor
 
 
 def _below_peak(x: Tensor, axes: Sequence[int]) -> Tensor:

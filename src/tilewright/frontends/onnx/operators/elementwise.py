@@ -6,51 +6,95 @@ import functools
 import operator
 from collections.abc import Callable
 
-import onnx
-
+from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir import scalar
-from tilewright.ir.dtypes import BY_NAME
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import cast, divide, elementwise, fold, relu, widened
+from tilewright.ops import arithmetic
+from tilewright.ops.elementwise import as_real, average, divide, elementwise, fold, only_element
 
-_MATH = ["Sqrt", "Erf", "Tanh", "Exp", "Log", "Sin", "Cos", "Floor", "Ceil"]
 _PLAIN: dict[str, Callable[..., Expr]] = {
     "Add": scalar.add,
     "Sub": scalar.sub,
     "Mul": scalar.mul,
+    "Pow": arithmetic.power,
+    "Reciprocal": lambda x: 1 / x,
     "Neg": scalar.neg,
     "Abs": scalar.absolute,
+    "Sign": arithmetic.sign,
+    "IsNaN": scalar.is_nan,
     "And": operator.and_,
     "Or": operator.or_,
     "Xor": operator.xor,
     "Not": scalar.invert,
-    "Where": scalar.where,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "BitwiseNot": scalar.invert,
     "Equal": scalar.eq,
-    "Less": scalar.lt,
-    "LessOrEqual": scalar.le,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
-    "Pow": lambda a, b: scalar.power(a, scalar.cast(b, a.dtype)),
-} | {name: functools.partial(scalar.unary, name.lower()) for name in _MATH}
+    "Where": scalar.where,
+}
+_VARIADIC = {"Sum": scalar.add, "Min": scalar.minimum, "Max": scalar.maximum}
+_SHIFTS = {"LEFT": arithmetic.shift_left, "RIGHT": arithmetic.shift_right}
 
-handles(*_PLAIN)(lambda call: elementwise(_PLAIN[call.operator], *call.tensors))
-handles("Div")(lambda call: divide(call[0], call[1]))
-handles("Relu")(lambda call: relu(call[0]))
-handles("Identity")(lambda call: call.inputs[:1])
-handles("Sum", "Min", "Max")(
-    lambda call: fold(scalar.BINARY[call.operator.lower().replace("sum", "add")], call.tensors)
-)
-handles("CastLike")(lambda call: cast(call[0], call[1].dtype))
-handles("Cast")(lambda call: cast(call[0], BY_NAME[onnx.helper.tensor_dtype_to_np_dtype(call.attribute("to")).name]))
+
+@handles(*_PLAIN)
+def plain(call: Call) -> Tensor:
+    return elementwise(_PLAIN[call.operator], *call.tensors)
+
+
+@handles("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Floor", "Ceil", "Round")
+@handles("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
+def math_function(call: Call) -> Tensor:
+    function = functools.partial(scalar.unary, call.operator.lower())
+    return as_real(lambda x: elementwise(function, x), call[0])
+
+
+@handles(*_VARIADIC)
+def variadic(call: Call) -> Tensor:
+    return fold(_VARIADIC[call.operator], call.tensors)
+
+
+@handles("Mean")
+def mean(call: Call) -> Tensor:
+    return average(call.tensors)
+
+
+@handles("Div")
+def div(call: Call) -> Tensor:
+    return divide(call[0], call[1])
+
+
+@handles("Mod")
+def mod(call: Call) -> Tensor:
+    return elementwise(arithmetic.remainder if call.attribute("fmod", 0) else arithmetic.modulo, call[0], call[1])
+
+
+@handles("BitShift")
+def bit_shift(call: Call) -> Tensor:
+    if (direction := call.attribute("direction")) not in _SHIFTS:
+        raise ModelError(f"the direction must be LEFT or RIGHT, but is {direction!r}")
+    return elementwise(_SHIFTS[direction], call[0], call[1])
+
+
+@handles("IsInf")
+def is_inf(call: Call) -> Tensor:
+    signs = [bool(call.attribute(name, 1)) for name in ("detect_positive", "detect_negative")]
+    return elementwise(lambda v: arithmetic.is_infinite(v, *signs), call[0])
 
 
 @handles("Clip")
 def clip(call: Call) -> Tensor:
-    x = call[0]
-    low, high = (
-        call.attribute(name, default) if (t := call.optional(n)) is None else t[[0] * t.rank]
-        for n, name, default in ((1, "min", x.dtype.lowest), (2, "max", x.dtype.highest))
-    )
-    return widened(lambda v: scalar.clamp(v, low, high), x)
+    def bounded(value: Expr) -> Expr:
+        for position, name, limit in ((1, "min", scalar.maximum), (2, "max", scalar.minimum)):
+            given = call.optional(position)
+            bound: Value | None = call.attribute(name, None) if given is None else only_element(given, name)
+            value = value if bound is None else limit(value, bound)
+        return value
+
+    return elementwise(bounded, call[0])

@@ -1,10 +1,11 @@
-"""Matrix products."""
+"""Matrix products, Einstein summation and determinants."""
 
 from __future__ import annotations
 
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
 from tilewright.ops import linalg
+from tilewright.ops.einsum import einsum
 from tilewright.ops.sizes import require_rank
 from tilewright.ops.views import transpose
 
@@ -22,3 +23,13 @@ def gemm(call: Call) -> Tensor:
 
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     return linalg.gemm(factor(0, "A"), factor(1, "B"), call.optional(2), alpha, beta)
+
+
+@handles("Einsum")
+def einstein_sum(call: Call) -> Tensor:
+    return einsum(call.attribute("equation"), call.tensors)
+
+
+@handles("Det")
+def det(call: Call) -> Tensor:
+    return linalg.determinant(call[0])

@@ -1,18 +1,24 @@
-"""Softmax and the norms."""
+"""Softmax, the norms, and the losses built on them."""
 
 from __future__ import annotations
 
 from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.conversion import numeric_type
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
-from tilewright.ops import normalization
+from tilewright.ops import losses, normalization, reduction
 from tilewright.ops.elementwise import cast
 from tilewright.ops.sizes import normalize_axis
 
-_SOFTMAXES = {"Softmax": normalization.softmax, "LogSoftmax": normalization.log_softmax}
+_SOFTMAXES = {"Softmax": normalization.softmax, "LogSoftmax": normalization.log_softmax, "Hardmax": reduction.hardmax}
 
 
 def _axes_from(call: Call, default: int) -> range:
     return range(normalize_axis(call.attribute("axis", default), call[0].rank), call[0].rank)
+
+
+def _epsilon(call: Call) -> float:
+    return float(call.attribute("epsilon", 1e-5))
 
 
 @handles(*_SOFTMAXES)
@@ -23,10 +29,71 @@ def softmax(call: Call) -> Tensor:
 
 @handles("LayerNormalization")
 def layer_norm(call: Call) -> list[Tensor]:
-    y, *statistics = normalization.standardize(call[0], _axes_from(call, -1), call.attribute("epsilon", 1e-5))
-    return [cast(normalization.affine(y, call[1], call.optional(2)), call[0].dtype), *statistics]
+    y, *statistics = normalization.standardize(call[0], _axes_from(call, -1), _epsilon(call))
+    stash = numeric_type(call, "stash_type", FLOAT32)
+    y = cast(normalization.affine(y, call[1], call.optional(2)), call[0].dtype)
+    return [y, *(cast(statistic, stash) for statistic in statistics)]
+
+
+@handles("RMSNormalization")
+def rms_norm(call: Call) -> Tensor:
+    return normalization.rms_norm(call[0], call[1], _axes_from(call, -1), _epsilon(call))
 
 
 @handles("BatchNormalization")
-def batch_norm(call: Call) -> Tensor:
-    return normalization.batch_norm(call[0], call[1], call[2], call[3], call[4], call.attribute("epsilon", 1e-5))
+def batch_norm(call: Call) -> list[Tensor]:
+    x, scale, bias, center, variance = call.tensors
+    if not (call.attribute("training_mode", 0) if call.opset >= 14 else any(call.wanted[1:])):
+        return [normalization.batch_norm(x, scale, bias, center, variance, _epsilon(call))]
+    latest = normalization.batch_statistics(x, scale.rank)
+    running = [
+        normalization.moving_average(old, new, call.attribute("momentum", 0.9))
+        for old, new in zip((center, variance), latest, strict=True)
+    ]
+    y = normalization.batch_norm(x, scale, bias, *latest, _epsilon(call))
+    return [y, *running, *(cast(statistic, x.dtype) for statistic in latest)]
+
+
+@handles("InstanceNormalization")
+def instance_norm(call: Call) -> Tensor:
+    return normalization.instance_norm(call[0], call[1], call[2], _epsilon(call))
+
+
+@handles("GroupNormalization")
+def group_norm(call: Call) -> Tensor:
+    groups = call.attribute("num_groups")
+    return normalization.group_norm(call[0], call[1], call[2], groups, _epsilon(call), per_group=call.opset < 21)
+
+
+@handles("MeanVarianceNormalization")
+def mean_variance_norm(call: Call) -> Tensor:
+    axes = call.attribute("axes", [0, 2, 3]) or range(call[0].rank)
+    return normalization.mean_variance_norm(call[0], axes, call.attribute("epsilon", 1e-9))
+
+
+@handles("LpNormalization")
+def lp_norm(call: Call) -> Tensor:
+    return normalization.lp_norm(call[0], call.attribute("axis", -1), call.attribute("p", 2))
+
+
+@handles("LRN")
+def local_response_norm(call: Call) -> Tensor:
+    alpha, beta, bias = call.attribute("alpha", 1e-4), call.attribute("beta", 0.75), call.attribute("bias", 1.0)
+    return normalization.local_response_norm(call[0], call.attribute("size"), alpha, beta, bias)
+
+
+def _loss(call: Call, scores: Tensor) -> Tensor:
+    ignored, combined = call.attribute("ignore_index", None), call.attribute("reduction", "mean")
+    return losses.negative_log_likelihood(scores, call[1], call.optional(2), ignored, combined)
+
+
+@handles("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(call: Call) -> Tensor:
+    return _loss(call, call[0])
+
+
+@handles("SoftmaxCrossEntropyLoss")
+def cross_entropy(call: Call) -> list[Tensor]:
+    dtype = call[0].dtype
+    scores = normalization.log_softmax(cast(call[0], dtype.working), [1])
+    return [cast(_loss(call, scores), dtype), cast(scores, dtype)]

@@ -15,6 +15,11 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
     "ReduceMin": functools.partial(reduction.reduce, "min"),
     "ReduceMax": functools.partial(reduction.reduce, "max"),
     "ReduceMean": reduction.mean,
+    "ReduceL1": reduction.l1_norm,
+    "ReduceL2": reduction.l2_norm,
+    "ReduceSumSquare": reduction.sum_of_squares,
+    "ReduceLogSum": reduction.log_sum,
+    "ReduceLogSumExp": reduction.log_sum_exp,
 }
 
 
@@ -25,3 +30,10 @@ def reduce(call: Call) -> Tensor:
     if not axes:
         axes = [] if call.attribute("noop_with_empty_axes", 0) else list(range(call[0].rank))
     return _REDUCTIONS[call.operator](call[0], axes, bool(call.attribute("keepdims", 1)))
+
+
+@handles("ArgMax", "ArgMin")
+def arg_extremum(call: Call) -> Tensor:
+    combiner = call.operator.removeprefix("Arg").lower()
+    keep, last = bool(call.attribute("keepdims", 1)), bool(call.attribute("select_last_index", 0))
+    return reduction.arg_extremum(combiner, call[0], call.attribute("axis", 0), keep, last)

@@ -1,0 +1,54 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Tensor
+from tilewright.ops import activations
+from tilewright.ops.elementwise import as_real, elementwise, onto, relu, widened
+
+_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    "Sigmoid": activations.sigmoid,
+    "HardSigmoid": activations.hard_sigmoid,
+    "Swish": activations.swish,
+    "HardSwish": activations.hard_swish,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Mish": activations.mish,
+    "LeakyRelu": activations.leaky_relu,
+    "Elu": activations.elu,
+    "Selu": activations.selu,
+    "Celu": activations.celu,
+    "ThresholdedRelu": activations.thresholded_relu,
+    "Shrink": activations.shrink,
+}
+_GELUS = {"none": activations.gelu, "tanh": activations.tanh_gelu}
+
+
+@handles(*_ACTIVATIONS)
+def activation(call: Call) -> Tensor:
+    """The parameters of these functions have the names and defaults of ONNX's attributes."""
+    function = functools.partial(_ACTIVATIONS[call.operator], **call.attributes)
+    return as_real(lambda x: elementwise(function, x), call[0])
+
+
+@handles("Relu")
+def rectify(call: Call) -> Tensor:
+    return relu(call[0])
+
+
+@handles("PRelu")
+def prelu(call: Call) -> Tensor:
+    return onto(activations.leaky_relu, call[0], call[1], what="the slope")
+
+
+@handles("Gelu")
+def gelu(call: Call) -> Tensor:
+    if (approximation := call.attribute("approximate", "none")) not in _GELUS:
+        raise ModelError(f"the approximation must be none or tanh, but is {approximation!r}")
+    return widened(_GELUS[approximation], call[0])

@@ -1,0 +1,36 @@
+"""Changes of type, and the lack of one."""
+
+from __future__ import annotations
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.reader import element_type
+from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.ir.dtypes import STRING, DType
+from tilewright.ir.graph import Tensor
+from tilewright.ops.conversion import convert, reinterpret
+
+
+def numeric_type(call: Call, attribute: str, default: DType) -> DType:
+    """The type that an optional attribute names."""
+    code = call.attribute(attribute, 0)
+    dtype = element_type(code) if code else default
+    if dtype is STRING:
+        raise ModelError(f"the {attribute} must be a type of number, not string")
+    return dtype
+
+
+@handles("Identity")
+def identity(call: Call) -> list[OnnxValue | None]:
+    return call.inputs[:1]
+
+
+@handles("Cast", "CastLike")
+def cast(call: Call) -> Tensor:
+    dtype = element_type(call.attribute("to")) if call.operator == "Cast" else call[1].dtype
+    return convert(call[0], dtype, bool(call.attribute("saturate", 1)), call.attribute("round_mode", "up"))
+
+
+@handles("BitCast")
+def bit_cast(call: Call) -> Tensor:
+    return reinterpret(call[0], element_type(call.attribute("to")))

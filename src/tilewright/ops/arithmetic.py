@@ -1,0 +1,71 @@
+"""Functions of single values that the IR lacks as primitives. `elementwise` makes operators of them."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.ir import scalar
+from tilewright.ir.dtypes import FLOAT64, INT64
+from tilewright.ir.expr import Expr
+from tilewright.ops.elementwise import unless_zero
+
+EXPONENT_BITS = 7  # a longer exponent overflows every integer but -1, 0 and 1
+
+
+def power(base: Expr, exponent: Expr) -> Expr:
+    """In the type of the base, whatever that of the exponent."""
+    if base.dtype.is_integer and exponent.dtype.is_integer:
+        return _integer_power(base, scalar.cast(exponent, INT64))
+    real = base.dtype.working if base.dtype.is_float else FLOAT64
+    return scalar.cast(scalar.power(scalar.cast(base, real), scalar.cast(exponent, real)), base.dtype)
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    """What truncating division leaves, which has the sign of `a`."""
+    return unless_zero(b, scalar.rem(a, b))
+
+
+def modulo(a: Expr, b: Expr) -> Expr:
+    """What flooring division leaves, which has the sign of `b`."""
+    left = scalar.rem(a, b)
+    result = scalar.where(((left < 0) & (b > 0)) | ((left > 0) & (b < 0)), left + b, left)
+    if a.dtype.is_float:
+        return scalar.where(scalar.eq(left, 0), scalar.where(b < 0, -0.0, scalar.const(0, a.dtype)), result)
+    return unless_zero(b, result)
+
+
+def shift_left(x: Expr, count: Expr) -> Expr:
+    return scalar.where(_is_shift(count), x << count, 0)
+
+
+def shift_right(x: Expr, count: Expr) -> Expr:
+    """A count that is negative or too large leaves only the sign."""
+    return scalar.where(_is_shift(count), x >> count, x >> x.dtype.bits - 1 if x.dtype.is_signed else 0)
+
+
+def sign(x: Expr) -> Expr:
+    return scalar.where(x > 0, 1, scalar.where(x < 0, -1, x))
+
+
+def is_finite(x: Expr) -> Expr:
+    return scalar.absolute(x) < math.inf
+
+
+def is_infinite(x: Expr, positive: bool = True, negative: bool = True) -> Expr:
+    wide = scalar.cast(x, x.dtype.working)
+    return (scalar.eq(wide, math.inf) & positive) | (scalar.eq(wide, -math.inf) & negative)
+
+
+def _is_shift(count: Expr) -> Expr:
+    return (count >= 0) & (count < count.dtype.bits)
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    limit = 1 << EXPONENT_BITS - 1
+    short = scalar.where((exponent >= 0) & (exponent < limit), exponent, (exponent & 1) + limit)
+    result, square = scalar.const(1, base.dtype), base
+    for bit in range(EXPONENT_BITS):
+        result *= scalar.where(scalar.eq(short & 1 << bit, 0), 1, square)
+        square *= square
+    reciprocal = unless_zero(base, scalar.where(scalar.eq(scalar.absolute(base), 1), result, 0))
+    return scalar.where(exponent < 0, reciprocal, result)

@@ -1,0 +1,91 @@
+"""Conversions that a plain cast cannot do: saturating, to powers of two, of bits, and to and from text."""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.errors import InputError, ModelError
+from tilewright.ir import scalar
+from tilewright.ir.builder import host_call
+from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT64, INT64, STRING, UINT8, UINT64, DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Tensor
+from tilewright.ops.elementwise import cast, elementwise
+
+_FRACTION_BITS = 52  # of a double
+_CARRIES = {"down": 0, "nearest": 1 << _FRACTION_BITS - 1, "up": (1 << _FRACTION_BITS) - 1}
+
+
+def convert(x: Tensor, dtype: DType, saturate: bool = True, rounding: str = "up") -> Tensor:
+    """`saturate` applies to floats of eight bits or fewer, and `rounding` to the type of powers of two."""
+    if x.dtype is dtype:
+        return x
+    if dtype is STRING:
+        return _to_text(x)
+    if x.dtype is STRING:
+        x = _from_text(x, FLOAT64 if not dtype.is_integer else INT64)
+    if dtype is FLOAT8_E8M0:
+        return elementwise(lambda v: _power_of_two(v, saturate, rounding), x)
+    if saturate and dtype.is_float and dtype.bits <= 8:
+        return elementwise(lambda v: saturated(v, dtype), x)
+    return cast(x, dtype)
+
+
+def saturated(x: Expr, dtype: DType) -> Expr:
+    """`x` cast to a type, with values beyond its finite range brought to the nearest end."""
+    real = scalar.cast(x, x.dtype.working if x.dtype.is_float else FLOAT64)
+    if dtype.is_float:
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        return scalar.cast(scalar.clamp(real, -largest, largest), dtype)
+    return scalar.cast(scalar.clamp(real, dtype.lowest, dtype.highest), dtype)
+
+
+def reinterpret(x: Tensor, dtype: DType) -> Tensor:
+    """The same bits as another type. A bool is a byte that is 0 or 1."""
+    source, target = (UINT8 if kind is BOOL else kind for kind in (x.dtype, dtype))
+    if source.bits != target.bits or STRING in (source, target):
+        raise ModelError(f"the bits of {x.dtype} cannot be read as {dtype}: both must be numbers of one width")
+    return elementwise(lambda v: scalar.cast(scalar.bitcast(scalar.cast(v, source), target), dtype), x)
+
+
+def _power_of_two(x: Expr, saturate: bool, rounding: str) -> Expr:
+    """Rounds by carrying into the exponent of a double, in which every value that matters is normal."""
+    if rounding not in _CARRIES:
+        raise ModelError(f"the rounding must be one of {', '.join(_CARRIES)}, but is {rounding!r}")
+    magnitude = scalar.absolute(scalar.cast(x, FLOAT64))
+    bounded = scalar.clamp(magnitude, 2.0**-127, 2.0**127) if saturate else magnitude
+    code = (scalar.bitcast(bounded, UINT64) + _CARRIES[rounding] >> _FRACTION_BITS) - (1023 - 127)
+    not_a_number = 255  # a code below zero has wrapped, so it too is larger
+    return scalar.bitcast(scalar.cast(scalar.minimum(code, not_a_number), UINT8), FLOAT8_E8M0)
+
+
+def _to_text(x: Tensor) -> Tensor:
+    def written(number: np.number) -> str:
+        if math.isfinite(number):
+            return str(number)
+        return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
+
+    def write(numbers: np.ndarray) -> list[np.ndarray]:
+        return [np.array([written(number) for number in numbers.flat], object).reshape(numbers.shape)]
+
+    plain = UINT8 if x.dtype is BOOL else x.dtype if x.dtype is FLOAT16 else x.dtype.working
+    return host_call(write, [cast(x, plain)], [(x.shape, STRING)])[0]
+
+
+def _from_text(x: Tensor, dtype: DType) -> Tensor:
+    def parsed(text: str) -> int | float:
+        try:
+            if dtype.is_float:
+                return float(text)
+            whole = int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))
+        except (ValueError, OverflowError):
+            raise InputError(f"the string {text!r} is not {'a number' if dtype.is_float else 'an integer'}") from None
+        return (whole + 2**63) % 2**64 - 2**63
+
+    def parse(texts: np.ndarray) -> list[np.ndarray]:
+        return [np.array([parsed(text) for text in texts.flat], dtype.numpy).reshape(texts.shape)]
+
+    return host_call(parse, [x], [(x.shape, dtype)])[0]
