@@ -21,15 +21,16 @@ class Interpreted:
         self.model = model
 
     def run(self, feeds):
-        shapes, pinned = {}, {}
+        shapes, pinned, sizes = {}, {}, {}
         while True:
-            request = Request(shapes, None, set(default_names(self.model)) & set(feeds), pinned)
+            request = Request(shapes, None, set(default_names(self.model)) & set(feeds), pinned, sizes)
             try:
                 program = import_model(self.model, TensorReader(None), request)
                 break
             except NeedsFeeds as needs:
                 shapes |= {name: containers.open_shape(name, feeds[name]) for name in needs.ranks}
                 pinned |= {name: np.asarray(feeds[name]) for name in needs.values}
+                sizes |= {(name, axis): np.shape(feeds[name])[axis] for name, axis in needs.sizes}
         strings = StringTable(program.strings)
 
         def as_array(port, value):

@@ -57,6 +57,10 @@ def scope() -> Iterator[Scope]:
         _scope.reset(token)
 
 
+def current_scope() -> Scope:
+    return _scope.get()
+
+
 @contextlib.contextmanager
 def originating(*origins: Origin) -> Iterator[None]:
     """Marks the nodes built inside as coming from these."""

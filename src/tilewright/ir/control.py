@@ -2,17 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from tilewright.errors import ModelError
+from tilewright.errors import UnsupportedError
 from tilewright.ir import scalar
-from tilewright.ir.builder import Scope, compute, emit, fresh_symbol, placeholder, scope
+from tilewright.ir.builder import (
+    Scope,
+    bind_size,
+    compute,
+    current_scope,
+    emit,
+    fresh_symbol,
+    placeholder,
+    require,
+    scope,
+)
 from tilewright.ir.definitions import Branch, Loop
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import TRUE, Expr, Size, as_size, index, symbols_in
 from tilewright.ir.graph import Graph, Input, Node, Tensor, Type, copy, is_effect, reachable
 
 LoopBody = Callable[[Tensor, list[Tensor]], tuple[Expr, Sequence[Tensor], Sequence[Tensor]]]
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+_lessons: ContextVar[dict[Hashable, Any]] = ContextVar("lessons")
+
+
+def require_of_data(condition: Expr, message: str, *sizes: Size) -> None:
+    """Like `require`, for a condition that may read tensors."""
+    require(scalar.eq(bind_size(scalar.cast(condition, INDEX)), 1) if condition.sources else condition, message, *sizes)
+
+
+@dataclass(frozen=True)
+class Arm(Generic[_T]):
+    """One side of a branch, built apart, so that the two can be compared before either joins the graph."""
+
+    scope: Scope
+    value: _T
+
+    @staticmethod
+    def of(build: Callable[[], _U]) -> Arm[_U]:
+        with scope() as inner:
+            return Arm(inner, build())
+
+    def extended(self, build: Callable[[_T], _U]) -> Arm[_U]:
+        rest = Arm.of(lambda: build(self.value))
+        return Arm(replace(self.scope, effects=self.scope.effects + rest.scope.effects), rest.value)
+
+    def inline(self) -> _T:
+        """Makes the arm run unconditionally."""
+        current_scope().effects.extend(self.scope.effects)
+        current_scope().known.update(self.scope.known)
+        return self.value
 
 
 def branch(
@@ -21,17 +67,20 @@ def branch(
     """The results of one function or the other. They must agree in type and rank, but not in size."""
     if condition.is_const:
         return then() if condition.value else otherwise()
+    return join_arms(condition, Arm.of(then), Arm.of(otherwise))
+
+
+def join_arms(condition: Expr, then: Arm[Sequence[Tensor]], otherwise: Arm[Sequence[Tensor]]) -> Sequence[Tensor]:
+    """`branch`, for arms that are already built."""
     flag = compute((), lambda: condition)
     regions, captured = [], []
-    for build in (then, otherwise):
-        with scope() as inner:
-            outputs = build()
-        region, outer = _region(inner, (), outputs)
+    for arm in (then, otherwise):
+        region, outer = _region(arm.scope, (), arm.value)
         regions.append(region)
         captured += outer
     first, second = (region.outputs for region in regions)
     if [(t.rank, t.dtype) for t in first] != [(t.rank, t.dtype) for t in second]:
-        raise ModelError(
+        raise UnsupportedError(
             f"the branches must agree in type and rank, but give {[t.type for t in first]} "
             f"and {[t.type for t in second]}"
         )
@@ -46,6 +95,20 @@ def branch(
     return emit(Branch(regions[0], regions[1], results, tuple(fresh.values())), [flag, *captured]).outputs
 
 
+@contextlib.contextmanager
+def lessons(subject: Hashable) -> Iterator[dict[Hashable, Any]]:
+    """Notes on a loop that last while an enclosing loop builds it again.
+
+    A body is built until what it carries settles. Starting afresh each time would be exponential in the nesting.
+    """
+    notes = _lessons.get({}).setdefault((current_scope().origins, subject), {})
+    token = _lessons.set(notes)
+    try:
+        yield notes
+    finally:
+        _lessons.reset(token)
+
+
 def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody) -> tuple[list[Tensor], list[Tensor]]:
     """Runs `body` at most `limit` times, while the condition holds; returns the carried values and the stacked ones.
 
@@ -54,27 +117,22 @@ def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody
     """
     limit = index(limit)
     head = [compute((), lambda: scalar.cast(limit, INT64)), compute((), lambda: condition)]
-    shapes = [list(tensor.shape) for tensor in initial]
-    fresh: list[Expr] = []
-    settled = False
-    while not settled:
-        with scope() as inner:
-            iteration = placeholder("iteration", (), INT64)
-            carried = [placeholder("carried", shape, t.dtype) for shape, t in zip(shapes, initial, strict=True)]
-            proceed, updated, stacked = body(iteration, list(carried))
-            outputs = [compute((), lambda: proceed), *updated, *stacked]  # noqa: B023
-        if [(t.rank, t.dtype) for t in updated] != [(t.rank, t.dtype) for t in carried]:
-            raise ModelError(
-                f"a loop must keep the type and rank of what it carries, but turns "
-                f"{[t.type for t in carried]} into {[t.type for t in updated]}"
-            )
-        settled = True
-        for shape, tensor in zip(shapes, updated, strict=True):
-            for axis, size in enumerate(tensor.shape):
-                if size != shape[axis] and shape[axis] not in fresh:
-                    shape[axis] = new = fresh_symbol()
-                    fresh.append(new)
-                    settled = False
+    with lessons(tuple((t.rank, t.dtype) for t in initial)) as notes:
+        changing: set[tuple[int, int]] = notes.setdefault("changing", set())
+        while True:
+            open_sizes = {place: fresh_symbol() for place in sorted(changing)}
+            with scope() as inner:
+                iteration = placeholder("iteration", (), INT64)
+                carried = [
+                    placeholder("carried", [open_sizes.get((n, a), size) for a, size in enumerate(t.shape)], t.dtype)
+                    for n, t in enumerate(initial)
+                ]
+                proceed, updated, stacked = body(iteration, list(carried))
+                outputs = [compute((), lambda: proceed), *updated, *stacked]  # noqa: B023
+            changing |= _changed_sizes(carried, updated)
+            if len(changing) == len(open_sizes):
+                break
+    fresh = list(open_sizes.values())
     region, captured = _region(inner, [iteration, *carried], outputs)
     inside = {*fresh, *(symbol for node in inner.effects for symbol in node.definition.binds)}
 
@@ -93,15 +151,33 @@ def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody
     return list(found[: len(carried)]), list(found[len(carried) :])
 
 
+def _changed_sizes(carried: Sequence[Tensor], updated: Sequence[Tensor]) -> set[tuple[int, int]]:
+    """The position and axis of each size that an iteration may change."""
+    if [(t.rank, t.dtype) for t in updated] != [(t.rank, t.dtype) for t in carried]:
+        raise UnsupportedError(
+            f"a loop must keep the type and rank of what it carries, but turns "
+            f"{[t.type for t in carried]} into {[t.type for t in updated]}"
+        )
+    return {
+        (n, axis)
+        for n, (old, new) in enumerate(zip(carried, updated, strict=True))
+        for axis in range(old.rank)
+        if old.shape[axis] != new.shape[axis]
+    }
+
+
 def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
     """A closed graph of what was built in a scope, and the outer tensors that its last inputs stand for.
 
     Whatever follows from weights and sizes alone is copied in instead, so that the passes can see it.
     """
     roots = [tensor.node for tensor in outputs] + inner.effects
-    nodes = reachable(roots, lambda node: [tensor.node for tensor in node.inputs])
     fixed: set[Node] = set()
-    for node in nodes:
+
+    def worth_following(node: Node) -> bool:
+        return node.serial > inner.serial or not node.definition.regions
+
+    for node in reachable(roots, lambda node: [tensor.node for tensor in node.inputs] if worth_following(node) else []):
         plain = not (isinstance(node.definition, Input) or is_effect(node) or node.definition.regions)
         if plain and all(tensor.node in fixed for tensor in node.inputs):
             fixed.add(node)

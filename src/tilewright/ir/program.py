@@ -14,7 +14,8 @@ class Port:
     """A named input or output, carried by one or more consecutive tensors of the graph.
 
     An optional starts with a bool scalar that says whether it is present. A sequence is two tensors: the elements of
-    all its items in one vector, and their shapes as an int64 matrix with a row for each item.
+    all its items in one vector, and their shapes as an int64 matrix with a row for each item. Where items differ in
+    rank, the shorter rows end in -1.
     """
 
     name: str
@@ -39,7 +40,10 @@ class Program:
 class NeedsFeeds(Exception):  # noqa: N818  (a request, not a fault)
     """A rank depends on what some inputs are fed, so the model must be specialised when they arrive."""
 
-    def __init__(self, values: Iterable[str] = (), ranks: Iterable[str] = ()) -> None:
+    def __init__(
+        self, values: Iterable[str] = (), ranks: Iterable[str] = (), sizes: Iterable[tuple[str, int]] = ()
+    ) -> None:
         super().__init__()
         self.values = tuple(values)
         self.ranks = tuple(ranks)
+        self.sizes = tuple(sizes)  # each an input and one of its axes

@@ -16,7 +16,7 @@ from tilewright.ir.strings import StringTable
 
 def open_shape(name: str, feed: Any) -> tuple[str, ...]:
     """A shape with the rank of a feed, and every size left open."""
-    if isinstance(feed, list):
+    if isinstance(feed, list | tuple):
         feed = feed[0] if feed else None
     return tuple(f"{name}.{axis}" for axis in range(1 if feed is None else len(getattr(feed, "shape", ()))))
 
@@ -33,9 +33,12 @@ def pack(port: Port, feed: Any, as_array: Callable[[Port, Any], np.ndarray]) -> 
         raise InputError(f"the input {port.name!r} is a sequence and must be a list, not {type(feed).__name__}")
     items = [as_array(port, item) for item in feed or ()]
     for item in items:
-        if item.ndim != len(port.shape):
+        if item.ndim != len(port.shape) or any(
+            isinstance(size, int) and size != found for size, found in zip(port.shape, item.shape, strict=True)
+        ):
             raise InputError(
-                f"each item of the input {port.name!r} must have rank {len(port.shape)}, but one has shape {item.shape}"
+                f"each item of the input {port.name!r} must have shape {list(port.shape)}, "
+                f"but one has shape {list(item.shape)}"
             )
     elements = np.concatenate([item.ravel() for item in items]) if items else np.zeros(0, port.dtype.numpy)
     return [*present, elements, np.array([item.shape for item in items], np.int64).reshape(len(items), len(port.shape))]
@@ -45,7 +48,7 @@ def unpack(port: Port, tensors: Iterator[np.ndarray], strings: StringTable) -> A
     """An output, from the next few tensors."""
     present = bool(next(tensors)) if port.optional else True
     elements = next(tensors)
-    shapes = next(tensors).tolist() if port.sequence else []
+    shapes = [[size for size in row if size >= 0] for row in next(tensors).tolist()] if port.sequence else []
     if not present:
         return None
     if port.dtype is STRING:

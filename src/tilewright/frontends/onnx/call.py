@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -27,6 +27,7 @@ class Context(Protocol):
     """What handlers may ask of the importer."""
 
     strings: StringTable
+    open_sizes: Mapping[str, tuple[str, int]]  # for each named size of the inputs, an input and axis that have it
 
     def stored(self, array: np.ndarray) -> Tensor: ...
 
@@ -65,6 +66,16 @@ class Call:
     @property
     def tensors(self) -> list[Tensor]:
         return [self[position] for position in range(len(self.inputs))]
+
+    def value(self, position: int) -> OnnxValue:
+        """An input that may be a sequence or an optional."""
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if value is None:
+            raise ModelError(f"input {position} is missing")
+        return value
+
+    def values(self, first: int = 0) -> list[OnnxValue]:
+        return [self.value(position) for position in range(first, len(self.inputs))]
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]

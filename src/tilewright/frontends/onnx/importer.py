@@ -14,7 +14,7 @@ from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.onnx import operators, values  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.onnx.call import HANDLERS, Call
 from tilewright.frontends.onnx.functions import Functions, domain_of, operator_name, opsets_of
-from tilewright.frontends.onnx.interface import Shapes, declared_port, with_shapes
+from tilewright.frontends.onnx.interface import Shapes, declared_port, with_shapes, with_sizes
 from tilewright.frontends.onnx.ordering import MAX_NESTING, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.values import OnnxValue
@@ -33,6 +33,7 @@ class Request:
     outputs: Sequence[str] | None = None
     overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
     pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
+    sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
 
 
 def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
@@ -40,7 +41,7 @@ def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
     ports = [declared_port(info.name, info.type) for info in model.graph.input if info.name not in stored]
     if len({port.name for port in ports}) < len(ports):
         raise ModelError(f"two inputs share a name: {[port.name for port in ports]}")
-    return with_shapes(ports, request.shapes)
+    return with_sizes(with_shapes(ports, request.shapes), request.sizes)
 
 
 def default_names(model: onnx.ModelProto) -> list[str]:
@@ -63,6 +64,12 @@ def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request)
         given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
         given.update((name, importer.stored(array)) for name, array in request.pinned.items())
         importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
+        importer.open_sizes = {
+            size: (port.name, axis)
+            for port in ports
+            for axis, size in enumerate(port.shape or ())
+            if isinstance(size, str) and port.name in importer.pinnable
+        }
         sent = list(map(values.send, names, importer.graph(model.graph, given, names)))
     graph = Graph(
         tuple(t for _, tensors in received for t in tensors),
@@ -86,6 +93,7 @@ class _Importer:
     def __init__(self, model: onnx.ModelProto, reader: TensorReader) -> None:
         self.strings = StringTable()
         self.pinnable: set[str] = set()
+        self.open_sizes: Mapping[str, tuple[str, int]] = {}
         self._reader = reader
         self._functions = Functions(model)
         self._frames = [_Frame(ChainMap(), opsets_of(model.opset_import))]
@@ -146,7 +154,7 @@ class _Importer:
             try:
                 return self._translate(node, frame)
             except NeedsFeeds as needs:
-                if needs.values and self.pinnable.issuperset(needs.values):
+                if needs.sizes or (needs.values and self.pinnable.issuperset(needs.values)):
                     raise
                 raise UnsupportedError(
                     f"{origin}: a rank or an axis depends on a value known only at run time"

@@ -55,6 +55,16 @@ def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:
     ]
 
 
+def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> list[Port]:
+    """Settles the named sizes on some axes of some inputs, wherever those names appear."""
+    shapes = {port.name: port.shape for port in ports}
+    settled = {shape[axis]: size for (name, axis), size in sizes.items() if (shape := shapes.get(name))}
+    return [
+        port if port.shape is None else replace(port, shape=tuple(settled.get(size, size) for size in port.shape))
+        for port in ports
+    ]
+
+
 def _declared_size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
