@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import Call, elements, handles
 from tilewright.ir import scalar
+from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import convolution
+from tilewright.ops import convolution, sampling, transposed_convolution
 from tilewright.ops.sizes import require_rank
 from tilewright.ops.windows import Window
 
@@ -19,6 +21,10 @@ def per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
     if len(values) != count:
         raise ModelError(f"the attribute {name!r} must have {count} values, but is {values}")
     return values
+
+
+def sizes_from(tensor: Tensor) -> list[Size]:
+    return [bind_size(element) for element in elements(tensor)]
 
 
 def windows_of(call: Call, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:
@@ -42,9 +48,46 @@ def _same(window: Window, length: Size, more_before: bool) -> Window:
     return Window(window.size, window.stride, window.dilation, as_size(before), as_size(padding - before))
 
 
+def _kernel_windows(call: Call) -> list[Window]:
+    require_rank(call[0], "the data", 3)
+    return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape", None) or call[1].shape[2:])
+
+
 @handles("Conv")
 def conv(call: Call) -> Tensor:
-    x, weights = call[0], call[1]
-    require_rank(x, "the data", 3)
-    windows = windows_of(call, x.shape[2:], call.attribute("kernel_shape", None) or weights.shape[2:])
-    return convolution.conv(x, weights, call.optional(2), windows, call.attribute("group", 1))
+    return convolution.conv(call[0], call[1], call.optional(2), _kernel_windows(call), call.attribute("group", 1))
+
+
+@handles("ConvTranspose")
+def conv_transpose(call: Call) -> Tensor:
+    windows, lengths, mode = _kernel_windows(call), call[0].shape[2:], call.attribute("auto_pad", "")
+    targets = call.attribute("output_shape", [])[-len(windows) :]  # some exporters list the batch and channels too
+    if not targets and mode.startswith("SAME"):
+        targets = [length * window.stride for window, length in zip(windows, lengths, strict=True)]
+
+    def fitted(axis: int, extra: int) -> Window:
+        window = windows[axis]
+        if not targets:
+            return replace(window, after=window.after - extra)
+        excess = (lengths[axis] - 1) * window.stride + window.span - targets[axis]
+        before = (scalar.maximum(excess + extra, 0) + int(mode != "SAME_UPPER")) // 2
+        return replace(window, before=as_size(before), after=as_size(excess - before))
+
+    windows = [fitted(axis, extra) for axis, extra in enumerate(per_axis(call, "output_padding", len(windows), 0))]
+    return transposed_convolution.conv_transpose(
+        call[0], call[1], call.optional(2), windows, call.attribute("group", 1)
+    )
+
+
+@handles("DeformConv")
+def deform_conv(call: Call) -> Tensor:
+    bias, mask, groups = call.optional(3), call.optional(4), call.attribute("group", 1)
+    return sampling.deform_conv(
+        call[0], call[1], call[2], bias, mask, _kernel_windows(call), groups, call.attribute("offset_group", 1)
+    )
+
+
+@handles("Col2Im")
+def col2im(call: Call) -> Tensor:
+    lengths, block = sizes_from(call[1]), sizes_from(call[2])
+    return convolution.col2im(call[0], lengths, windows_of(call, lengths, block))
