@@ -1,4 +1,4 @@
-"""Convolutions, over any number of spatial axes. Data is [batch, channels, ...]; the layout pass picks its own order."""
+"""Convolutions over any number of axes. Data is [batch, channels, ...]; the layout pass picks its own order."""
 
 from __future__ import annotations
 

@@ -151,7 +151,7 @@ def max_roi_pool(x: Tensor, boxes: Tensor, images: Tensor, bins: Sequence[int], 
             return clamped_index(rounding(scalar.cast(number, real) * width) + corners[box, column], length + 1)
 
         starts = compute((images.size, count), lambda box, i: edge(box, i, scalar.floor))
-        extents = compute(starts.shape, lambda b, i: edge(b, i + 1, scalar.ceil) - edge(b, i, scalar.floor))
+        extents = compute(starts.shape, lambda b, i: edge(b, i + 1, scalar.ceil) - scalar.cast(starts[b, i], INDEX))
         return starts, extents, reduce_axis(bind_size(scalar.maximum(reduction.reduce("max", extents, (0, 1))[()], 0)))
 
     (tops, heights, p), (lefts, widths, q) = map(cut, (1, 0), bins, x.shape[2:])

@@ -154,7 +154,8 @@ def _nearest_source(stretch: Stretch, transform: Transform, rounding: Rounding) 
 
     if stretch.scale.is_const and stretch.scale.value.is_integer() and transform is not align_corners:
         factor = int(stretch.scale.value)
-        if factor and scalar.eq(source(0), 0) & scalar.eq(source(factor - 1), 0) is TRUE:
+        repeats = scalar.eq(source(0), 0) & scalar.eq(source(factor - 1), 0)
+        if factor and repeats & scalar.eq(stretch.size, stretch.length * factor) is TRUE:
             return lambda i: i // factor
     return compute([stretch.size], lambda i: clamped_index(source(i), stretch.length)).__getitem__
 

@@ -99,7 +99,7 @@ def deform_conv(
     groups: int = 1,
     offset_groups: int = 1,
 ) -> Tensor:
-    """A convolution whose taps are moved by `offsets`, [batch, offset group * tap * axis, ...], and scaled by `mask`."""
+    """A convolution with taps moved by `offsets`, [batch, offset group * tap * axis, ...], and scaled by `mask`."""
     check_weights(x, weights, windows, groups)
     require_rank(x, "the data", 3, MAX_SAMPLED_AXES + 2)
     if offset_groups < 1:

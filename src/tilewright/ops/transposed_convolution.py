@@ -1,4 +1,4 @@
-"""Transposed convolution, as one dense convolution that gives every phase of the output, and a view that interleaves."""
+"""Transposed convolution: one dense convolution that gives every phase of the output, and a view that interleaves."""
 
 from __future__ import annotations
 

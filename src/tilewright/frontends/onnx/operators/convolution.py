@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, elements, handles
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.operands import sizes_from
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import convolution, sampling, transposed_convolution
@@ -21,10 +21,6 @@ def per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
     if len(values) != count:
         raise ModelError(f"the attribute {name!r} must have {count} values, but is {values}")
     return values
-
-
-def sizes_from(tensor: Tensor) -> list[Size]:
-    return [bind_size(element) for element in elements(tensor)]
 
 
 def windows_of(call: Call, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:
@@ -89,5 +85,5 @@ def deform_conv(call: Call) -> Tensor:
 
 @handles("Col2Im")
 def col2im(call: Call) -> Tensor:
-    lengths, block = sizes_from(call[1]), sizes_from(call[2])
+    lengths, block = sizes_from(call, 1), sizes_from(call, 2)
     return convolution.col2im(call[0], lengths, windows_of(call, lengths, block))

@@ -4,41 +4,35 @@ from __future__ import annotations
 
 import onnx
 
-from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, elements, handles
+from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.operands import optional_single, single
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir.builder import bind_size
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import fourier
 
 
-def _number(call: Call, position: int) -> Expr:
-    values = elements(call[position])
-    if len(values) != 1:
-        raise ModelError(f"input {position} must be a single number, but has shape {list(call[position].shape)}")
-    return values[0]
-
-
-def _optional_size(call: Call, position: int) -> Size | None:
-    return None if call.optional(position) is None else bind_size(_number(call, position))
+def _optional_size(call: Call, position: int, what: str) -> Size | None:
+    value = optional_single(call, position, what)
+    return None if value is None else bind_size(value)
 
 
 @handles("DFT")
 def dft(call: Call) -> Tensor:
     (axis,) = call.known_ints(2, "axis") or [1 if call.opset < 20 else -2]
     inverse, onesided = bool(call.attribute("inverse", 0)), bool(call.attribute("onesided", 0))
-    return fourier.dft(call[0], axis, _optional_size(call, 1), inverse, onesided)
+    return fourier.dft(call[0], axis, _optional_size(call, 1, "the length"), inverse, onesided)
 
 
 @handles("STFT")
 def stft(call: Call) -> Tensor:
-    step, onesided = bind_size(_number(call, 1)), bool(call.attribute("onesided", 1))
-    return fourier.stft(call[0], step, call.optional(2), _optional_size(call, 3), onesided)
+    step, onesided = bind_size(single(call[1], "the step")), bool(call.attribute("onesided", 1))
+    return fourier.stft(call[0], step, call.optional(2), _optional_size(call, 3, "the length of a frame"), onesided)
 
 
 @handles("MelWeightMatrix")
 def mel_weight_matrix(call: Call) -> Tensor:
-    bands, length, sample_rate, lowest, highest = (_number(call, position) for position in range(5))
+    bands, length, sample_rate, lowest, highest = (single(call[n], f"input {n}") for n in range(5))
     dtype = element_type(call.attribute("output_datatype", onnx.TensorProto.FLOAT))
     return fourier.mel_weights(bind_size(bands), bind_size(length), sample_rate, lowest, highest, dtype)

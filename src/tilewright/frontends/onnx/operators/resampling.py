@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, elements, handles
-from tilewright.frontends.onnx.operators.convolution import sizes_from
+from tilewright.frontends.onnx.operators.operands import sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant, require
 from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import regions, resize, sampling
 from tilewright.ops.interpolation import LINEAR, Filter, cubic
@@ -51,9 +52,9 @@ def _kernel(call: Call, default: str) -> Filter | None:
     return _option(call, "mode", default, options)
 
 
-def _stretches(call: Call, scales: Tensor | None, sizes: Tensor | None) -> dict[int, Stretch]:
+def _stretches(call: Call, scales: Tensor | None, targets: Sequence[Size] = ()) -> dict[int, Stretch]:
     axes = normalize_axes(call.attribute("axes", range(call[0].rank)), call[0].rank)
-    factors, targets = [] if scales is None else elements(scales), [] if sizes is None else sizes_from(sizes)
+    factors = [] if scales is None else elements(scales)
     if sorted([len(factors), len(targets)]) != [0, len(axes)]:
         raise ModelError(
             f"expected {len(axes)} scales or else as many sizes, but got {len(factors)} and {len(targets)}"
@@ -78,7 +79,7 @@ def _cropped(stretches: Mapping[int, Stretch], roi: Tensor | None) -> dict[int, 
 def upsample(call: Call) -> Tensor:
     """Also the first version of Resize, whose nearest mode rounds up when it shrinks."""
     scales = constant(call.attribute("scales"), FLOAT32) if "scales" in call.attributes else call[1]
-    stretches, kernel = _stretches(call, scales, None), _kernel(call, "nearest")
+    stretches, kernel = _stretches(call, scales), _kernel(call, "nearest")
     if kernel is not None:
         return resize.resize_filtered(call[0], stretches, resize.asymmetric, kernel)
     return resize.resize_nearest(
@@ -90,7 +91,8 @@ def upsample(call: Call) -> Tensor:
 def resize_(call: Call) -> Tensor:
     if call.opset < 11:
         return upsample(call)
-    stretches, kernel = _stretches(call, call.optional(2), call.optional(3)), _kernel(call, "nearest")
+    sizes = [] if call.optional(3) is None else sizes_from(call, 3)
+    stretches, kernel = _stretches(call, call.optional(2), sizes), _kernel(call, "nearest")
     transform = _option(call, "coordinate_transformation_mode", "half_pixel", _TRANSFORMS)
     if call.attribute("coordinate_transformation_mode", None) == "tf_crop_and_resize":
         stretches = _cropped(stretches, call.optional(1))
@@ -110,7 +112,7 @@ def grid_sample(call: Call) -> Tensor:
 
 @handles("AffineGrid")
 def affine_grid(call: Call) -> Tensor:
-    batch, _, *lengths = sizes_from(call[1])
+    batch, _, *lengths = sizes_from(call, 1)
     return sampling.affine_grid(call[0], batch, lengths, bool(call.attribute("align_corners", 0)))
 
 
