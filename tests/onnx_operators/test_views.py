@@ -26,6 +26,23 @@ def test_shape_arithmetic_vanishes():
     assert not any(isinstance(node.definition, Bind | Check) for node in program.graph.nodes)
 
 
+def shapes(text):
+    return [port.shape for port in import_model(parse(text), TensorReader(None), Request()).outputs]
+
+
+def test_one_fed_size_leaves_the_others_known():
+    a, b = shapes("""(int64[1] n) => (float[] a, float[] b) <int64[1] width = {8}>
+        { s = Concat<axis=0>(n, width)  t = Concat<axis=0>(width, n)
+          a = ConstantOfShape(s)  b = ConstantOfShape(t) }""")
+    assert a == b[::-1]
+    assert a[1] == 8
+
+
+def test_one_mask_selects_one_size():
+    a, b = shapes("(bool[n] m, float[n] x) => (int64[] a, float[] b) { a = NonZero(m)  b = Compress(x, m) }")
+    assert a[1:] == b
+
+
 @pytest.mark.parametrize(
     ("start", "stop", "step"), [(-1, LOWEST, -2), (LOWEST, HIGHEST, 3), (HIGHEST, 1, LOWEST), (4, 2, 1)]
 )

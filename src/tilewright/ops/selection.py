@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import bind_size, compute, constant, reduce_axis, scatter
 from tilewright.ir.dtypes import BOOL, INDEX, INT64
-from tilewright.ir.expr import Expr, index
+from tilewright.ir.expr import Expr, Size, as_size, index, variable
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.interpret import constant_value
@@ -23,26 +23,33 @@ from tilewright.ops.sorting import lexical_order, sort_keys, top_k
 from tilewright.ops.views import flatten_at, move_axis, reshape
 
 
-def true_offsets(mask: Tensor) -> Tensor:
-    """The row-major offsets at which a mask holds."""
-    if (known := constant_value(mask)) is not None:
-        return constant(np.flatnonzero(known), INT64)
-    flags = reshape(mask, [mask.size])
+def true_offsets(x: Tensor) -> Tensor:
+    """The row-major offsets of the elements that are not zero."""
+    if (known := constant_value(x)) is not None:
+        return constant(np.flatnonzero(known != 0), INT64)
+    length, flat = _count_true(x), reshape(x, [x.size])
     r = RoutineBuilder()
-    found, total = r.result(flags.shape, INT64), r.result((), INT64)
-    count = r.variable(0)
-    with r.loop(mask.size) as n:
-        found[n] = 0
-        found[count.value] = n  # overwritten unless the flag holds, which is cheaper than a branch
-        count.set(count.value + scalar.cast(flags[n], INDEX))
-    total.set(count.value)
-    offsets, length = r.finish()
-    return compute([bind_size(length[()])], lambda n: offsets[n])
+    offsets, count = r.result([length], INT64), r.variable(0)
+    # A mask that is computed twice may round two ways, so the count is not trusted to keep the writes in range.
+    with r.loop(length) as n:
+        offsets[n] = 0
+    with r.loop(x.size) as n, r.when(scalar.cast(flat[n], BOOL) & (count.value < length)):
+        offsets[count.value] = n
+        count.set(count.value + 1)
+    return r.finish()[0]
+
+
+def _count_true(x: Tensor) -> Size:
+    if x.contents is not None:
+        return as_size(sum(scalar.cast(scalar.cast(e, BOOL), INDEX) for e in x.contents))
+    # With fixed names for the axes, all that one mask selects shares one size.
+    axes = [variable(f"m{axis}", size) for axis, size in enumerate(x.shape)]
+    return bind_size(builder.total(scalar.cast(scalar.cast(x[axes], BOOL), INT64), axes))
 
 
 def nonzero(x: Tensor) -> Tensor:
     """A row for each axis, with the coordinates of the elements that are not zero."""
-    offsets = true_offsets(cast(x, BOOL))
+    offsets = true_offsets(x)
 
     def element(axis: Expr, n: Expr) -> Expr:
         return scalar.choose(axis, unflatten(scalar.cast(offsets[n], INDEX), x.shape or (1,)))
@@ -53,7 +60,7 @@ def nonzero(x: Tensor) -> Tensor:
 def compress(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     """The slices along an axis for which the mask holds. A short mask leaves out the rest."""
     require_rank(mask, "the condition", 1, 1)
-    return gather(x, true_offsets(cast(mask, BOOL)), axis)
+    return gather(x, true_offsets(mask), axis)
 
 
 class Unique(NamedTuple):

@@ -8,8 +8,9 @@ from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Expr, Shape, Size, as_size, index
+from tilewright.ir.expr import Expr, Shape, Size, as_size, index, symbol
 from tilewright.ir.graph import Tensor
+from tilewright.ir.rewrite import substitute
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -51,6 +52,16 @@ def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
     require_rank(x, what, len(shape), len(shape))
     for axis, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
         require(scalar.eq(size, wanted), f"axis {axis} of {what} must have size {{}}, but has {{}}", wanted, size)
+
+
+def simplified_given(size: Size, e: Expr) -> Expr:
+    """`e`, simplified by the fact that a size is not negative: a size of 2n - 1 shows that n is at least 1."""
+    size = index(size)
+    if size.lo >= 0 or size.op != "sum" or len(size.args) != 1 or size.value[1][0] < 0:
+        return e
+    (term,), (offset, (factor,)) = size.args, size.value
+    least, excess = -(offset // factor), symbol("?excess")
+    return substitute(substitute(e, {term: excess + least}), {excess: term - least})
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
@@ -107,7 +118,7 @@ def _broadcast_size(a: Size, b: Size) -> Size:
         return a
     if a == 1 or _alternatives(a) <= _alternatives(b):
         return b
+    if _is_capped(a, b) or _is_capped(b, a):
+        return same_size(a, b, "sizes that broadcast")
     require(scalar.eq(a, b) | scalar.eq(a, 1) | scalar.eq(b, 1), "sizes {} and {} do not broadcast", a, b)
-    if isinstance(a, int) or _is_capped(b, a):
-        return a
-    return b if isinstance(b, int) or _is_capped(a, b) else as_size(scalar.where(scalar.eq(a, 1), b, a))
+    return a if isinstance(a, int) else b if isinstance(b, int) else as_size(scalar.where(scalar.eq(a, 1), b, a))

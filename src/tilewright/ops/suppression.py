@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size, compute
+from tilewright.ir.builder import MAX_ELEMENTS, bind_size, compute
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
@@ -27,7 +27,7 @@ def non_max_suppression(
     require_rank(scores, "the scores", 3, 3)
     images, classes, count = scores.shape
     require_shape(boxes, [images, count, 4], "the boxes")
-    most = bind_size(scalar.clamp(limit, 0, count))
+    most = count if limit.lo >= MAX_ELEMENTS else bind_size(scalar.clamp(limit, 0, count))
     chosen = _choose(_corners(boxes, centered), scores, most, max_overlap, min_score)
     offsets = true_offsets(elementwise(lambda box: box >= 0, chosen))
 

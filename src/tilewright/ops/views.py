@@ -9,10 +9,19 @@ from typing import NamedTuple
 from tilewright.errors import ModelError
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import MAX_ELEMENTS, bind_size, checked_shape, compute, require
-from tilewright.ir.expr import ONE, Expr, Shape, Size, as_size, index
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten, unflatten
-from tilewright.ops.sizes import broadcast_read, broadcast_shapes, from_end, normalize_axes, normalize_axis, same_size
+from tilewright.ops.sizes import (
+    broadcast_read,
+    broadcast_shapes,
+    from_end,
+    normalize_axes,
+    normalize_axis,
+    same_size,
+    simplified_given,
+)
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -113,15 +122,15 @@ def take_spans(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
 
 def slice_span(size: Size, start: Size, stop: Size, step: Size = 1) -> Span:
     """What start:stop:step selects of `size` elements. A negative bound counts from the end, and bounds are clamped."""
-    last = index(size) - 1
     stride = scalar.clamp(index(step), -MAX_ELEMENTS, MAX_ELEMENTS)  # so that nothing below overflows
-    if stride.is_const and not stride:
+    if stride is ZERO:
         raise ModelError("the step of a slice cannot be 0")
-    forward = stride > 0
+    forward, last = stride > 0, index(size) - 1
     first = scalar.where(forward, _bound(start, size, 0, size), _bound(start, size, 0, last))
     distance = scalar.where(forward, _bound(stop, size, 0, size) - first, first - _bound(stop, size, -1, last))
-    length = scalar.ceildiv(scalar.maximum(distance, 0), scalar.maximum(scalar.absolute(stride), ONE))
-    length = scalar.where(scalar.eq(stride, 0), scalar.fail("the step of a slice cannot be 0", length.dtype), length)
+    length = scalar.ceildiv(scalar.maximum(distance, 0), scalar.maximum(scalar.absolute(stride), 1))
+    length = scalar.where(scalar.eq(stride, 0), scalar.fail("the step of a slice cannot be 0", INDEX), length)
+    first, length = simplified_given(size, first), simplified_given(size, length)
     return Span(
         bind_size(scalar.maximum(first, 0)) if first.sources else as_size(first), bind_size(length), as_size(stride)
     )

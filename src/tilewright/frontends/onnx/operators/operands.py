@@ -9,6 +9,7 @@ from tilewright.ir.builder import bind_size, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ops.tracing import traced
 from tilewright.ops.views import reshape
 
 
@@ -16,7 +17,7 @@ def required_indices(call: Call, position: int, attribute: str | None = None) ->
     found = call.indices(position, attribute)
     if found is None:
         raise ModelError(f"input {position} is missing")
-    return found
+    return [traced(e) for e in found]
 
 
 def sizes_from(call: Call, position: int, attribute: str | None = None) -> list[Size]:
@@ -26,7 +27,7 @@ def sizes_from(call: Call, position: int, attribute: str | None = None) -> list[
 def single(tensor: Tensor, what: str) -> Expr:
     """The one element of a tensor, whatever its rank."""
     require(scalar.eq(tensor.size, 1), what + " must be a single value, but has {} elements", tensor.size)
-    return elements(reshape(tensor, ()))[0]
+    return traced(elements(reshape(tensor, ()))[0])
 
 
 def optional_single(call: Call, position: int, what: str) -> Expr | None:

@@ -53,7 +53,7 @@ def _completed(wanted: Sequence[Expr], shape: Shape) -> list[Size]:
         given = [bind_size(e) for e in wanted if e is not index(-1)]
         given.insert(open_axes[0], views.missing_size(shape, given))
         return given
-    is_open = [scalar.eq(e, -1) & bool(e.sources) for e in wanted]
+    is_open = [scalar.eq(e, -1) & bool(e.sources or e.op == "select") for e in wanted]
     known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_open, wanted, strict=True))
     valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_open), 1) & scalar.lt(0, known)
     rest = scalar.where(
@@ -110,6 +110,8 @@ def split(call: Call) -> list[Tensor]:
     axis = normalize_axis(call.attribute("axis", 0), x.rank)
     if given := call.indices(1, "split"):
         lengths = [bind_size(e) for e in given]
+        for length in (length for e, length in zip(given, lengths, strict=True) if e.sources):  # lest their sum wrap
+            require(scalar.le(length, x.shape[axis]), "a part of {} does not fit in {}", length, x.shape[axis])
     elif call.opset < 18:
         lengths = [x.shape[axis] // count] * count
     else:
