@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import InputError, ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import host_call
-from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT64, INT64, STRING, UINT8, UINT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT64, INT32, INT64, STRING, UINT8, UINT64, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.elementwise import cast, elementwise
@@ -26,11 +26,13 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True, rounding: str = "up"
     if dtype is STRING:
         return _to_text(x)
     if x.dtype is STRING:
-        x = _from_text(x, FLOAT64 if not dtype.is_integer else INT64)
+        x = _from_text(x, INT64 if dtype.is_integer else FLOAT64)
     if dtype is FLOAT8_E8M0:
         return elementwise(lambda v: _power_of_two(v, saturate, rounding), x)
     if saturate and dtype.is_float and dtype.bits <= 8:
         return elementwise(lambda v: saturated(v, dtype), x)
+    if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
+        return elementwise(lambda v: _zero_outside(v, dtype), x)
     return cast(x, dtype)
 
 
@@ -38,7 +40,7 @@ def saturated(x: Expr, dtype: DType) -> Expr:
     """`x` cast to a type, with values beyond its finite range brought to the nearest end."""
     real = scalar.cast(x, x.dtype.working if x.dtype.is_float else FLOAT64)
     if dtype.is_float:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         return scalar.cast(scalar.clamp(real, -largest, largest), dtype)
     return scalar.cast(scalar.clamp(real, dtype.lowest, dtype.highest), dtype)
 
@@ -49,6 +51,12 @@ def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     if source.bits != target.bits or STRING in (source, target):
         raise ModelError(f"the bits of {x.dtype} cannot be read as {dtype}: both must be numbers of one width")
     return elementwise(lambda v: scalar.cast(scalar.bitcast(scalar.cast(v, source), target), dtype), x)
+
+
+def _zero_outside(x: Expr, dtype: DType) -> Expr:
+    """A float that an integer of a few bits cannot hold becomes zero, as in NumPy."""
+    whole = scalar.cast(x, INT32)
+    return scalar.cast(scalar.where((whole >= dtype.lowest) & (whole <= dtype.highest), whole, 0), dtype)
 
 
 def _power_of_two(x: Expr, saturate: bool, rounding: str) -> Expr:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, require
-from tilewright.ir.dtypes import FLOAT64, DType
+from tilewright.ir.builder import compute
+from tilewright.ir.dtypes import FLOAT64, STRING, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.sizes import broadcast_read, broadcast_shapes, require_broadcasts_to
@@ -41,13 +41,12 @@ def as_real(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return cast(function(cast(x, FLOAT64 if x.dtype.is_integer else x.dtype.working)), x.dtype)
 
 
-def only_element(x: Tensor, what: str) -> Expr:
-    require(scalar.eq(x.size, 1), what + " must hold one value, but holds {}", x.size)
-    return x[[0] * x.rank]
-
-
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else elementwise(lambda v: scalar.cast(v, dtype), x)
+    if x.dtype is dtype:
+        return x
+    if STRING in (x.dtype, dtype):
+        raise TypeError(f"{x.dtype} cannot serve as {dtype}")
+    return elementwise(lambda v: scalar.cast(v, dtype), x)
 
 
 def unless_zero(divisor: Expr, result: Expr) -> Expr:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.operators.operands import optional_single
 from tilewright.ir import scalar
-from tilewright.ir.expr import Expr, Value
+from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops import arithmetic
-from tilewright.ops.elementwise import as_real, average, divide, elementwise, fold, only_element
+from tilewright.ops.elementwise import as_real, average, divide, elementwise, fold
 
 _PLAIN: dict[str, Callable[..., Expr]] = {
     "Add": scalar.add,
@@ -92,8 +93,7 @@ def is_inf(call: Call) -> Tensor:
 def clip(call: Call) -> Tensor:
     def bounded(value: Expr) -> Expr:
         for position, name, limit in ((1, "min", scalar.maximum), (2, "max", scalar.minimum)):
-            given = call.optional(position)
-            bound: Value | None = call.attribute(name, None) if given is None else only_element(given, name)
+            bound = call.attribute(name, optional_single(call, position, f"the bound {name!r}"))
             value = value if bound is None else limit(value, bound)
         return value
 

@@ -17,12 +17,12 @@ def matmul(call: Call) -> Tensor:
 
 @handles("Gemm")
 def gemm(call: Call) -> Tensor:
-    def factor(position: int, name: str) -> Tensor:
-        require_rank(call[position], f"the matrix {name}", 2, 2)
-        return transpose(call[position], (1, 0)) if call.attribute(f"trans{name}", 0) else call[position]
+    def factor(x: Tensor, flag: str) -> Tensor:
+        return transpose(x, (*range(x.rank - 2), -1, -2)) if call.attribute(flag, 0) and x.rank > 1 else x
 
+    require_rank(call[1], "the second factor", 2, 2)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
-    return linalg.gemm(factor(0, "A"), factor(1, "B"), call.optional(2), alpha, beta)
+    return linalg.gemm(factor(call[0], "transA"), factor(call[1], "transB"), call.optional(2), alpha, beta)
 
 
 @handles("Einsum")

@@ -20,8 +20,7 @@ from tilewright.ops.sizes import require_rank
 
 
 def _granularity(call: Call) -> Granularity:
-    block = call.attribute("block_size", 0)
-    return Granularity(call.attribute("axis", 1 if call[0].rank > 1 else 0), block)
+    return Granularity(call.attribute("axis", 1 if call[0].rank > 1 else 0), call.attribute("block_size", 0))
 
 
 def _precision_of(scale: Tensor) -> DType:

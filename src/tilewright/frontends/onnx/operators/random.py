@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.frontends.onnx.call import Call, Context, handles
 from tilewright.frontends.onnx.operators.conversion import numeric_type
+from tilewright.frontends.onnx.operators.operands import optional_single
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.expr import FALSE, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import random
-from tilewright.ops.elementwise import cast, only_element
+from tilewright.ops.elementwise import cast
 
 _spare_seeds: weakref.WeakKeyDictionary[Context, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -55,11 +56,11 @@ def multinomial(call: Call) -> Tensor:
 
 @handles("Dropout")
 def dropout(call: Call) -> list[Tensor]:
-    ratio, training = call.optional(1), call.optional(2)
+    ratio, training = optional_single(call, 1, "the ratio"), optional_single(call, 2, "the training mode")
     y, mask = random.dropout(
         call[0],
-        scalar.const(0.5, FLOAT32) if ratio is None else only_element(ratio, "the ratio"),
+        scalar.const(0.5, FLOAT32) if ratio is None else ratio,
         _seed(call),
-        FALSE if training is None else only_element(training, "the training mode"),
+        FALSE if training is None else training,
     )
     return [y, mask if call.opset >= 10 else cast(mask, y.dtype)]
