@@ -101,10 +101,10 @@ def lessons(subject: Hashable) -> Iterator[dict[Hashable, Any]]:
 
     A body is built until what it carries settles. Starting afresh each time would be exponential in the nesting.
     """
-    notes = _lessons.get({}).setdefault((current_scope().origins, subject), {})
-    token = _lessons.set(notes)
+    here = _lessons.get({}).setdefault(("at", current_scope().origins), {})
+    token = _lessons.set(here)
     try:
-        yield notes
+        yield here.setdefault(("about", subject), {})
     finally:
         _lessons.reset(token)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
@@ -13,6 +14,10 @@ from tilewright.frontends.onnx.ordering import label, subgraphs
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.graph import Tensor
+
+MAX_EXPANDED_NODES = 2_000_000
+
+_Key = tuple[str, str, str]  # a domain, a name and an overload
 
 
 def domain_of(node: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
@@ -38,18 +43,31 @@ class Body:
 class Functions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._local = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+        self._refuse_endless(model.graph)
+
+    def _refuse_endless(self, graph: onnx.GraphProto) -> None:
+        """Refuses recursion, and a few functions that would expand into a vast graph."""
+        calls = {key: [_key(node) for node in _all_nodes(function.node)] for key, function in self._local.items()}
+        sizes: dict[_Key, int] = {}
+        try:
+            for key in TopologicalSorter(calls).static_order():
+                sizes[key] = min(1 + sum(sizes[callee] for callee in calls.get(key, ())), MAX_EXPANDED_NODES + 1)
+        except CycleError as cycle:
+            raise ModelError(f"the function {cycle.args[1][0][1]!r} calls itself") from None
+        if calls and sum(sizes.get(_key(node), 1) for node in _all_nodes(graph.node)) > MAX_EXPANDED_NODES:
+            raise UnsupportedError(f"the model's functions expand to more than {MAX_EXPANDED_NODES} nodes")
 
     def unknown_operators(
         self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], handled: Container[str]
     ) -> dict[str, str]:
         """Each operator that cannot be translated, with the name of a node that uses it."""
         unknown: dict[str, str] = {}
-        seen: set[tuple[str, str, str]] = set()
+        seen: set[_Key] = set()
         stack = list(nodes)[::-1]
         while stack:
             node = stack.pop()
             stack += [inner for graph in subgraphs(node) for inner in graph.node]
-            if (key := (domain_of(node), node.op_type, node.overload)) not in seen:
+            if (key := _key(node)) not in seen:
                 seen.add(key)
                 if key in self._local:
                     stack += self._local[key].node
@@ -64,7 +82,12 @@ class Functions:
         attributes: Mapping[str, onnx.AttributeProto],
         inputs: Sequence[OnnxValue | None],
     ) -> Body:
-        if (function := self._local.get((domain_of(node), node.op_type, node.overload))) is not None:
+        if (function := self._local.get(_key(node))) is not None:
+            if any(node.input[len(function.input) :]) or any(node.output[len(function.output) :]):
+                raise ModelError(
+                    f"the function has {len(function.input)} inputs and {len(function.output)} outputs, "
+                    f"but is called with {len(node.input)} and {len(node.output)}"
+                )
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             inner = {**opsets, **{domain_of(entry): entry.version for entry in function.opset_import}}
             return Body(function, inner, {**defaults, **attributes}, True)
@@ -74,6 +97,18 @@ class Functions:
         defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
         function = _schema_body(schema, node, opsets[domain_of(node)], attributes, inputs)
         return Body(function, opsets_of(function.opset_import), {**defaults, **attributes}, False)
+
+
+def _key(node: onnx.NodeProto) -> _Key:
+    return domain_of(node), node.op_type, node.overload
+
+
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes and those of their subgraphs."""
+    stack = list(nodes)
+    while stack:
+        yield (node := stack.pop())
+        stack += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
 def _schema_with_body(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:

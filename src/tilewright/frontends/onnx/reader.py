@@ -75,7 +75,8 @@ class TensorReader:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         try:
             dense = np.full(tensor.dims, "" if values.dtype == object else 0, values.dtype)
-            dense.reshape(-1)[np.ravel_multi_index(indices.T, dense.shape) if indices.ndim > 1 else indices] = values
+            at, shape = (indices.T, dense.shape) if indices.ndim > 1 else (indices[None], (dense.size,))
+            dense.reshape(-1)[np.ravel_multi_index(tuple(at), shape)] = values
         except (ValueError, TypeError, IndexError, MemoryError) as error:
             raise ModelError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
         return dense

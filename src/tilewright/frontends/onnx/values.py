@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -71,7 +71,7 @@ class Form:
         return tuple(map(len, self.outlines))
 
     @property
-    def layout(self) -> Hashable:
+    def layout(self) -> tuple[object, ...]:
         """All that `rebuild` relies on."""
         return self.container, self.optional, self.absent, self.outlines if self.container is Packed else self.ranks
 
