@@ -69,6 +69,11 @@ def test_unstack_and_stack():
     )
 
 
+def test_unbind_as_pytorch_exports_it():
+    text = "(float[2,3] x) => (seq(float[]) s) <int64 one = {1}> { s = SplitToSequence <keepdims = 0> (x, one) }"
+    check(text, {"x": ramp(2, 3)})
+
+
 def test_bad_splits_and_joins():
     text = "(float[4] x, int64[k] split) => (seq(float[]) s) { s = SplitToSequence(x, split) }"
     for split in ([5, -1], [1, 1], [2**63 - 1, 2**63 - 1, 6]):

@@ -72,9 +72,13 @@ def sequence_erase(call: Call) -> TensorSequence:
 @handles("SplitToSequence")
 def split_to_sequence(call: Call) -> TensorSequence:
     x, split, axis = call[0], call.optional(1), call.attribute("axis", 0)
-    if split is None:
-        return sequences.split_evenly(x, axis, 1) if call.attribute("keepdims", 1) else sequences.unstack(x, axis)
-    return sequences.split(x, axis, split) if split.rank else sequences.split_evenly(x, axis, bind_size(split[()]))
+    if split is not None and split.rank:
+        return sequences.split(x, axis, split)
+    chunk = 1 if split is None else bind_size(single_index(split, "split"))
+    # The schema ignores keepdims beside any split, but PyTorch exports unbind with a split of 1 and relies on it.
+    if chunk == 1 and not call.attribute("keepdims", 1):
+        return sequences.unstack(x, axis)
+    return sequences.split_evenly(x, axis, chunk)
 
 
 @handles("ConcatFromSequence")
