@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.ir import scalar
+from tilewright.ir import polynomial, scalar
 from tilewright.ir.definitions import Bind, Compute, HostCall, Scatter, axes_of, operand
-from tilewright.ir.dtypes import BY_NAME, INDEX, INT64, DType, dtype_of
+from tilewright.ir.dtypes import BY_NAME, FLOAT64, INDEX, INT64, DType, dtype_of
 from tilewright.ir.expr import FALSE, TRUE, Expr, Shape, Size, Value, as_size, index, intern, symbol, variable, walk
 from tilewright.ir.graph import Check, Constant, Definition, Input, Node, Origin, Tensor, Type, is_effect, next_serial
 from tilewright.ir.indexing import flatten
@@ -203,14 +203,30 @@ def checked_shape(shape: Sequence[Size]) -> Shape:
             require(scalar.le(0, size), "a size is negative: {}", size)
     if math.prod(size for size in sizes if isinstance(size, int) and size) > MAX_ELEMENTS:
         raise ModelError(f"a tensor of shape {list(sizes)} is too large to address")
+    current = _scope.get(None)
+    if current and sizes not in current.known and not all(isinstance(size, int) for size in sizes):
+        current.known[sizes] = True
+        count = math.prod(
+            (scalar.maximum(_magnitude(index(size)), 1.0) for size in sizes), start=scalar.const(1, FLOAT64)
+        )
+        require(count <= float(MAX_ELEMENTS), "a tensor is too large to address")
     return sizes
+
+
+def _magnitude(size: Expr) -> Expr:
+    """A size worked out in floating point, where it cannot wrap around."""
+    total = scalar.const(0, FLOAT64)
+    for monomial, coefficient in polynomial.terms(size).items():
+        factors = [scalar.cast(factor, FLOAT64) for factor in polynomial.factors(monomial)]
+        total += math.prod(factors, start=scalar.const(coefficient, FLOAT64))
+    return total
 
 
 class Operands:
     """Closes expressions: replaces the tensors that they read by operands, numbered in order of first use."""
 
     def __init__(self, first: Sequence[Tensor] = (), replace: dict[Expr, Expr] | None = None) -> None:
-        self._buffers = {tensor: operand(n, tensor.type) for n, tensor in enumerate(first)}
+        self._buffers = {tensor: operand(n, tensor) for n, tensor in enumerate(first)}
         self.close = Rewriter(replace, self._read)
 
     @property
@@ -224,7 +240,7 @@ class Operands:
     def _read(self, source: Tensor | Buffer, indices: list[Expr]) -> Expr:
         if isinstance(source, Tensor):
             if source not in self._buffers:
-                self._buffers[source] = operand(len(self._buffers), source.type)
+                self._buffers[source] = operand(len(self._buffers), source)
             source = self._buffers[source]
         return scalar.load(source, indices)
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir import loops
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, loads, variable
-from tilewright.ir.graph import Definition, Graph, Type
+from tilewright.ir.graph import Definition, Graph, Tensor, Type
 from tilewright.ir.loops import Block, Buffer
 
 
@@ -20,8 +20,8 @@ def axes_of(shape: Sequence[Size], prefix: str = "i") -> tuple[Expr, ...]:
     return tuple([ZERO if size == 1 else variable(f"{prefix}{n}", size) for n, size in enumerate(shape)])
 
 
-def operand(position: int, kind: Type) -> Buffer:
-    return Buffer(f"a{position}", kind.shape, kind.dtype)
+def operand(position: int, tensor: Tensor) -> Buffer:
+    return Buffer(f"a{position}", tensor.shape, tensor.dtype, "global" if tensor.array is None else "constant")
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,11 @@ class Expr:
         extent: Size = self.value[1]
         return extent
 
+    @property
+    def typical(self) -> int:
+        """The value of a symbol to plan for."""
+        return int(self.value[1])
+
     def __repr__(self) -> str:
         return text.expression(self)
 
@@ -136,6 +141,7 @@ Shape: TypeAlias = tuple[Size, ...]
 Value: TypeAlias = Expr | int | float | bool
 
 FAILURE = "failure"
+TYPICAL_SIZE = 96
 _NOTHING: frozenset[Any] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
@@ -191,9 +197,9 @@ def variable(name: str, extent: Size) -> Expr:
     return intern("var", INDEX, (), (name, extent), 0, max(index(extent).hi - 1, 0))
 
 
-def symbol(name: str) -> Expr:
-    """A size that is bound at run time. It may be zero."""
-    return intern("symbol", INDEX, (), (name,), 0, math.inf)
+def symbol(name: str, typical: int = TYPICAL_SIZE) -> Expr:
+    """A size that is bound at run time. It may be anything from zero up, but schedules plan for `typical`."""
+    return intern("symbol", INDEX, (), (name, typical), 0, math.inf)
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:

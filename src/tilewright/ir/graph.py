@@ -227,23 +227,19 @@ def is_effect(node: Node) -> bool:
     return isinstance(node.definition, Check) or bool(node.definition.binds)
 
 
-def transform(
-    graph: Graph, visit: Callable[[Node, list[Tensor]], Sequence[Tensor] | None], inputs: Sequence[Tensor] | None = None
-) -> Graph:
+def transform(graph: Graph, visit: Callable[[Node, list[Tensor]], Sequence[Tensor] | None]) -> Graph:
     """A new graph, built node by node. `visit` gets each node with its new inputs, and returns its new outputs, or
-    None to copy it. Checks and nodes that bind symbols are always copied."""
-    inputs = graph.inputs if inputs is None else inputs
-    new = dict(zip(graph.inputs, inputs, strict=True))
+    None to copy it. A node that checks or binds sizes must be copied, or become one node that does the same."""
+    new = {tensor: tensor for tensor in graph.inputs}
     effects = []
     for node in graph.nodes:
-        operands = [new[tensor] for tensor in node.inputs]
-        outputs = None if is_effect(node) else visit(node, operands)
-        if outputs is None:
-            outputs = (copied := copy(node, operands)).outputs
-            if is_effect(node):
-                effects.append(copied)
-        new.update(zip(node.outputs, outputs, strict=True))
-    return Graph(tuple(inputs), tuple(new[tensor] for tensor in graph.outputs), tuple(effects))
+        inputs = [new[tensor] for tensor in node.inputs]
+        outputs = visit(node, inputs)
+        replacement = copy(node, inputs) if outputs is None else outputs[0].node
+        if is_effect(node):
+            effects.append(replacement)
+        new.update(zip(node.outputs, replacement.outputs if outputs is None else outputs, strict=True))
+    return Graph(graph.inputs, tuple(new[tensor] for tensor in graph.outputs), tuple(effects))
 
 
 def copy(node: Node, inputs: Sequence[Tensor]) -> Node:

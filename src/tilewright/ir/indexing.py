@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.expr import ONE, TRUE, ZERO, Expr, Size, index
+from tilewright.ir.expr import ONE, TRUE, TYPICAL_SIZE, ZERO, Expr, Size, index
 from tilewright.ir.rewrite import substitute
 
 
@@ -117,12 +117,10 @@ _INTERVAL_RULES = {
     "max": _extremum,
 }
 
-TYPICAL_SIZE = 96
-
 
 def typical(size: Size) -> int:
     """A size to plan for: exact if it is known, else with every symbol at a typical value and every loop at its start."""
     if isinstance(size, int):
         return size
-    guess = substitute(size, {v: TYPICAL_SIZE if v.op == "symbol" else 0 for v in size.variables})
+    guess = substitute(size, {v: v.typical if v.op == "symbol" else 0 for v in size.variables})
     return max(int(guess.value), 1) if guess.is_const else TYPICAL_SIZE

@@ -14,6 +14,7 @@ from tilewright.ir.evaluate import Evaluator, evaluate_compute
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, reachable
 from tilewright.ir.indexing import typical
+from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Store, When, While
 from tilewright.ir.strings import StringTable
 
@@ -33,8 +34,6 @@ class Interpreter:
             try:
                 values.update(zip(node.outputs, self.step(node, [values[t] for t in node.inputs]), strict=True))
             except InputError as error:
-                if node.definition.regions:
-                    raise
                 raise InputError(f"{', '.join(map(str, node.origins))}: {error}") from None
         return [values[tensor] for tensor in graph.outputs]
 
@@ -52,6 +51,13 @@ class Interpreter:
                 arrays = dict(zip(definition.operands + definition.results, inputs + results, strict=True))
                 self._execute(definition.body, dict(self._symbols), arrays)
                 return results
+            case Alias():
+                return [inputs[0].reshape(sizes.shape(definition.type.shape))]
+            case Kernel():
+                arrays = dict(zip(definition.operands, inputs, strict=True))
+                for buffer, compute in definition.stages:
+                    arrays[buffer] = evaluate_compute(compute, [arrays[b] for b in compute.operands], self._symbols)
+                return [arrays[result] for result in definition.results]
             case Check():
                 if not sizes(definition.condition):
                     raise InputError(definition.message.format(*sizes.shape(definition.sizes)))

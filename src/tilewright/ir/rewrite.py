@@ -91,6 +91,11 @@ class Rewriter:
         return e if tuple(args) == e.args else rebuild(e, args)
 
 
+def renaming(old: Sequence[Expr], new: Sequence[Expr]) -> Rewriter:
+    """Replaces the axes of a definition, of which those of size one are plain zeros."""
+    return Rewriter({a: b for a, b in zip(old, new, strict=True) if a is not b and not a.is_const})
+
+
 def substitute(e: Size, values: Mapping[Expr, Size]) -> Expr:
     return Rewriter({old: index(new) for old, new in values.items()})(index(e))
 

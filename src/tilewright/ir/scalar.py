@@ -250,6 +250,9 @@ def cast(x: Value, dtype: DType) -> Expr:
     source = x.dtype
     if source is dtype:
         return x
+    _refuse_strings("a cast", x)
+    if dtype.kind == "string":
+        raise TypeError("a cast gives numbers, not strings")
     if x.is_const:
         return _fold("cast", dtype, (x,))
     if x.op == "cast" and _holds(source, x.args[0]) and x.args[0].dtype in (dtype, x.args[0].dtype.working):

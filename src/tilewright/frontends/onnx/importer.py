@@ -14,12 +14,12 @@ from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.onnx import operators, values  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.onnx.call import HANDLERS, Call
 from tilewright.frontends.onnx.functions import Functions, domain_of, operator_name, opsets_of
-from tilewright.frontends.onnx.interface import Shapes, declared_port, with_shapes, with_sizes
+from tilewright.frontends.onnx.interface import Shapes, batch_names, declared_port, with_shapes, with_sizes
 from tilewright.frontends.onnx.ordering import MAX_NESTING, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import builder
-from tilewright.ir.dtypes import STRING
+from tilewright.ir.dtypes import FLOAT32, STRING
 from tilewright.ir.graph import Graph, Origin, Tensor
 from tilewright.ir.program import NeedsFeeds, Port, Program
 from tilewright.ir.strings import StringTable
@@ -44,6 +44,18 @@ def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
     return with_sizes(with_shapes(ports, request.shapes), request.sizes)
 
 
+def output_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
+    """As the model declares them, for one that cannot be imported until it is fed."""
+    declared = {info.name: info.type for info in (*model.graph.value_info, *model.graph.input, *model.graph.output)}
+    names = [info.name for info in model.graph.output] if request.outputs is None else request.outputs
+    return [
+        declared_port(name, declared[name])
+        if name in declared and declared[name].WhichOneof("value")
+        else Port(name, FLOAT32, None)
+        for name in names
+    ]
+
+
 def default_names(model: onnx.ModelProto) -> list[str]:
     """The inputs that have a stored default."""
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -60,7 +72,7 @@ def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request)
         importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
         if unranked := [port.name for port in ports if port.shape is None]:
             raise NeedsFeeds(ranks=unranked)
-        received = [values.receive(port) for port in ports]
+        received = [values.receive(port, batch_names(ports)) for port in ports]
         given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
         given.update((name, importer.stored(array)) for name, array in request.pinned.items())
         importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}

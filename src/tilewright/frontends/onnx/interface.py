@@ -65,6 +65,13 @@ def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> l
     ]
 
 
+def batch_names(ports: Sequence[Port]) -> set[str]:
+    """The sizes that seem to count a batch: they lead a shape with other open sizes or of an image, and no more."""
+    shapes = [port.shape for port in ports if port.shape]
+    leading = {shape[0] for shape in shapes if len(shape) > 2 or any(isinstance(size, str) for size in shape[1:])}
+    return {size for size in leading if isinstance(size, str) and all(size not in shape[1:] for shape in shapes)}
+
+
 def _declared_size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)

@@ -84,7 +84,7 @@ class TensorReader:
     def _external(self, tensor: onnx.TensorProto, length: int | None) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        file = self._locate(location)
+        file = self.locate(location)
         offset, length = int(entries.get("offset") or 0), math.prod(tensor.dims) if length is None else length
         try:
             if offset < 0 or offset + length > file.stat().st_size:
@@ -96,7 +96,7 @@ class TensorReader:
         except OSError as error:
             raise ModelError(f"cannot read the external data {location!r}: {error.strerror}") from None
 
-    def _locate(self, location: str) -> Path:
+    def locate(self, location: str) -> Path:
         if self.path is None:
             raise ModelError(f"the model keeps weights in {location!r}: pass its path, so that they can be found")
         if location not in self.external_files:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -11,7 +11,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import compute, placeholder
 from tilewright.ir.control import require_of_data
 from tilewright.ir.dtypes import BOOL, INT64, DType
-from tilewright.ir.expr import FALSE, TRUE, Expr, symbol
+from tilewright.ir.expr import FALSE, TRUE, TYPICAL_SIZE, Expr, symbol
 from tilewright.ir.graph import Tensor
 from tilewright.ir.program import Port
 from tilewright.ops.sequences import Listed, Outline, Packed, by_rank, common_outline, outline, pack
@@ -124,8 +124,9 @@ class Form:
         )
 
 
-def receive(port: Port) -> tuple[OnnxValue, Sequence[Tensor]]:
-    """The value of an input whose rank is known, and the placeholders that carry it."""
+def receive(port: Port, batches: Container[str]) -> tuple[OnnxValue, Sequence[Tensor]]:
+    """The value of an input whose rank is known, and the placeholders that carry it. Schedules expect the sizes named
+    in `batches` to be one."""
     assert port.shape is not None
     name, tensors = port.name, [placeholder(port.name, (), BOOL)] if port.optional else []
     if port.sequence:
@@ -134,7 +135,9 @@ def receive(port: Port) -> tuple[OnnxValue, Sequence[Tensor]]:
     else:
         # An absent optional has sizes of zero, so it cannot share them with other inputs.
         shape = [
-            symbol(f"{name}.{axis}" if port.optional else size) if isinstance(size, str) else size
+            symbol(f"{name}.{axis}" if port.optional else size, 1 if size in batches else TYPICAL_SIZE)
+            if isinstance(size, str)
+            else size
             for axis, size in enumerate(port.shape)
         ]
         tensors.append(placeholder(name, shape, port.dtype))

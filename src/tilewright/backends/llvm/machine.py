@@ -1,0 +1,77 @@
+"""From LLVM text to object code. The text is already vectorised, unrolled and hoisted, so the pipeline is short."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.backends.llvm.host import host_text
+from tilewright.backends.llvm.kernels import kernel_text
+from tilewright.lower.host import HostProgram
+from tilewright.lower.kernels import Function
+from tilewright.target import Target
+
+
+class Modules:
+    """The text of a model: its kernels, which are optimised, and its host program, which is not."""
+
+    def __init__(self, program: HostProgram, names: dict[Function, str], target: Target) -> None:
+        self._target = target
+        self.messages: dict[str, int] = {}  # by the number that a failure reports
+        declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
+        bodies = [kernel_text(name, function, target, declarations, self._number) for function, name in names.items()]
+        self.kernels = self._module(bodies, declarations)
+        declarations = {}
+        self.host = self._module([host_text(program, names, declarations, self._number)], declarations)
+
+    def objects(self) -> list[bytes]:
+        return self._emit(lambda machine, module: machine.emit_object(module))
+
+    def assembly(self) -> str:
+        return "\n".join(self._emit(lambda machine, module: machine.emit_assembly(module)))
+
+    def _number(self, message: str) -> int:
+        return self.messages.setdefault(message, len(self.messages) + 1)
+
+    def _module(self, bodies: Iterable[str], declarations: Iterable[str]) -> str:
+        tuning = f'"tune-cpu"="{self._target.processor}" "prefer-vector-width"="{8 * self._target.isa.vector_bytes}"'
+        return "\n\n".join(
+            [
+                f'target triple = "{self._target.triple}"',
+                *bodies,
+                "\n".join(declarations),
+                f"attributes #0 = {{ nounwind uwtable {tuning} }}\n",
+            ]
+        )
+
+    def _emit(self, emit: Callable[[Any, Any], Any]) -> list[Any]:
+        _initialize()
+        results = []
+        for text, level in ((self.kernels, 2), (self.host, 0)):
+            machine = llvm.Target.from_triple(self._target.triple).create_target_machine(
+                self._target.isa.baseline, opt=level, reloc="pic", codemodel="small"
+            )
+            with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+                module.data_layout = str(machine.target_data)
+                module.verify()
+                if level:
+                    _optimize(module, machine)
+                results.append(emit(machine, module))
+        return results
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

@@ -1,0 +1,109 @@
+"""The whole pipeline, from an imported program to an executable. Each stage is done when first asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.llvm.machine import Modules
+from tilewright.errors import InputError
+from tilewright.ir.definitions import HostCall
+from tilewright.ir.graph import Graph, Node, Tensor
+from tilewright.ir.printer import graph_text
+from tilewright.ir.program import Program
+from tilewright.ir.verify import verify_block, verify_graph
+from tilewright.lower.host import HostProgram, lower_graph
+from tilewright.lower.kernels import Function
+from tilewright.lower.library import Library
+from tilewright.lower.printer import program_text
+from tilewright.passes.pipeline import passes, run_passes
+from tilewright.runtime.executable import Executable, Site, TensorKind, TextCall
+from tilewright.target import Target
+
+STAGES = ("graph", "schedule", "loops", "llvm", "asm")
+Progress = Callable[[str], None]
+
+
+class Build:
+    def __init__(
+        self, program: Program, target: Target, debug: bool = False, progress: Progress = lambda _: None
+    ) -> None:
+        self._program, self._target, self._debug, self._progress = program, target, debug, progress
+        self.library = Library(target, debug)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        self._progress("optimising the graph")
+        graph = run_passes(self._program.graph, passes(self._target))
+        if self._debug:
+            verify_graph(graph)
+        return graph
+
+    @functools.cached_property
+    def host(self) -> HostProgram:
+        graph = self.graph
+        self._progress("scheduling kernels")
+        return lower_graph(graph, self.library)
+
+    @functools.cached_property
+    def functions(self) -> dict[Function, str]:
+        self.host  # noqa: B018  (lowering fills the library)
+        names = {
+            function: f"{entry.name}_{n}" if n else entry.name
+            for entry in self.library.entries.values()
+            for n, function in enumerate(entry.lowered.functions)
+        }
+        for function in names if self._debug else ():
+            verify_block(function.body, function.buffers, function.grid)
+        return names
+
+    @functools.cached_property
+    def modules(self) -> Modules:
+        return Modules(self.host, self.functions, self._target)
+
+    def executable(self) -> Executable:
+        program, target, host = self._program, self._target, self.host
+        self._progress("generating machine code")
+        objects = tuple(self.modules.objects())
+        self._progress("packing weights")
+        return Executable(
+            target.triple,
+            target.isa.name,
+            target.threads,
+            program.inputs,
+            program.outputs,
+            _kinds(program.graph.outputs),
+            program.strings,
+            tuple(self.modules.messages),
+            tuple(Site(site.kernel, tuple((name, operator) for name, operator in site.origins)) for site in host.sites),
+            tuple(map(_text_call, host.calls)),
+            host.memory.block_count,
+            objects,
+            host.weights.blob(),
+        )
+
+    def text(self, stage: str) -> str:
+        match stage:
+            case "graph":
+                return graph_text(self.graph)
+            case "schedule":
+                self.host  # noqa: B018
+                return "\n\n".join(f"# {e.name}\n{e.schedule}" for e in self.library.entries.values() if e.schedule)
+            case "loops":
+                return program_text(self.host, self.functions)
+            case "llvm":
+                return f"{self.modules.kernels}\n{self.modules.host}"
+            case "asm":
+                return self.modules.assembly()
+        raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(STAGES)}")
+
+
+def _kinds(tensors: Sequence[Tensor]) -> tuple[TensorKind, ...]:
+    return tuple(TensorKind(t.dtype.name, tuple(n if isinstance(n, int) else None for n in t.shape)) for t in tensors)
+
+
+def _text_call(node: Node) -> TextCall:
+    assert isinstance(node.definition, HostCall)
+    given = node.definition.function
+    function, keywords = (given.func, given.keywords) if isinstance(given, functools.partial) else (given, {})
+    return TextCall(function.__module__, function.__name__, keywords, _kinds(node.inputs), _kinds(node.outputs))

@@ -1,0 +1,90 @@
+"""Compiled models on disk, by a digest of everything that went into them.
+
+An entry appears by an atomic rename and carries a checksum, so processes need no lock, and a damaged entry is just a
+miss. The cache is a convenience: whatever goes wrong with it, the model is compiled instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import llvmlite
+import onnx
+import platformdirs
+import xxhash
+
+from tilewright.errors import InputError, ModelError
+from tilewright.runtime.executable import Executable
+
+DEFAULT_MEGABYTES = 4096
+_PREFIX = "model-"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright")).expanduser() / "models"
+
+
+def key(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii((_compiler_digest(), parts)).encode())
+
+
+def load(name: str) -> Executable | None:
+    path = folder() / f"{_PREFIX}{name}"
+    try:
+        with path.open("rb") as file:
+            executable = Executable.read(file)
+    except (OSError, ModelError):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # so that it is the last to go
+    return executable
+
+
+def store(name: str, executable: Executable) -> None:
+    limit = _limit()
+    if executable.weights.size >= limit:
+        return
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(".partial", _PREFIX, folder())
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                executable.write(file)
+            os.replace(partial, folder() / f"{_PREFIX}{name}")
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _trim(limit)
+
+
+def _trim(limit: int) -> None:
+    """Keeps the entries used most lately that fit."""
+    entries = []
+    for entry in os.scandir(folder()):
+        with contextlib.suppress(OSError):
+            if entry.name.startswith(_PREFIX):
+                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(entries, reverse=True):
+        limit -= size
+        if limit < 0:
+            Path(path).unlink(missing_ok=True)
+
+
+def _limit() -> int:
+    megabytes = os.environ.get("TILEWRIGHT_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise InputError(f"TILEWRIGHT_CACHE_MB must be a whole number of megabytes, but is {megabytes!r}")
+    return int(megabytes) << 20
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """Covers the compiler's own source, so that an edited checkout never gets stale code."""
+    digest = xxhash.xxh3_128(f"{llvmlite.__version__} {onnx.__version__}".encode())
+    package = Path(__file__).parent.parent
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.h")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,75 @@
+"""Where a model comes from: a file, or bytes. It can be imported any number of times, and knows its own digest."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+import xxhash
+from google.protobuf.message import EncodeError
+
+from tilewright.errors import InputError, ModelError
+from tilewright.frontends.onnx.reader import TensorReader, parse_model
+
+_CHUNK = 1 << 20
+
+
+class Source:
+    def __init__(self, given: object) -> None:
+        self.path: Path | None = None
+        self._data: bytes | None = None
+        self.label = "the model"
+        if isinstance(given, str | os.PathLike):
+            self.label = os.fsdecode(given)
+            self.path = Path(self.label).expanduser().absolute()
+        elif isinstance(given, bytes | bytearray | memoryview):
+            self._data = bytes(given)
+        elif isinstance(given, onnx.ModelProto):
+            try:
+                self._data = given.SerializeToString()
+            except (EncodeError, ValueError):
+                raise ModelError("the model is over 2 GB: save it with external data, and pass its path") from None
+        else:
+            raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
+        if self.path is not None and os.path.isfile(self.path):
+            self.digest = file_digest(self.path, self.label)
+        else:  # which may be a pipe, and so readable only once
+            self._data = self._data if self.path is None else self._read(self.path)
+            self.digest = xxhash.xxh3_128_hexdigest(self._data or b"")
+
+    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        """The files of external data, each with a digest of what it holds now."""
+        reader = TensorReader(self.path)
+        return tuple((location, file_digest(reader.locate(location), location)) for location in locations)
+
+    def parse(self) -> tuple[onnx.ModelProto, TensorReader]:
+        data = self._data
+        if data is None:
+            assert self.path is not None
+            data = self._read(self.path)
+            if xxhash.xxh3_128_hexdigest(data) != self.digest:
+                raise ModelError(f"{self.label} has changed since it was first read: compile it again")
+        return parse_model(data, self.label), TensorReader(self.path)
+
+    def _read(self, path: Path) -> bytes:
+        try:
+            return path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise _unreadable(self.label, error) from None
+
+
+def file_digest(path: Path, label: str) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb", buffering=0) as file:
+            while chunk := file.read(_CHUNK):
+                digest.update(chunk)
+    except (OSError, ValueError) as error:
+        raise _unreadable(label, error) from None
+    return digest.hexdigest()
+
+
+def _unreadable(label: str, error: Exception) -> ModelError:
+    return ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}")

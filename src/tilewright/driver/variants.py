@@ -1,0 +1,118 @@
+"""Finds the executable for some feeds.
+
+Most models have just one. Another is compiled when a stored default is overridden, or when a rank depends on the
+feeds: on their values, their own ranks, or their sizes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.driver.compiler import Compiler
+from tilewright.errors import InputError, ResourceError, UnsupportedError
+from tilewright.frontends.onnx.importer import Request, default_names, input_ports, output_ports
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.program import NeedsFeeds, Port
+from tilewright.ir.strings import StringTable
+from tilewright.runtime.containers import open_shape
+from tilewright.runtime.feeds import check_names, dense_array
+from tilewright.runtime.runner import Runner
+from tilewright.target import why_not_runnable
+
+MAX_VARIANTS = 64
+
+
+class Variants:
+    def __init__(self, compiler: Compiler, request: Request) -> None:
+        self.compiler, self.request = compiler, request
+        self.usual: Runner | None = None  # for feeds that override no default
+        self._needs = NeedsFeeds()
+        self._runners: dict[object, Runner] = {}
+        self._compiling = threading.Lock()
+        self._obstacle = why_not_runnable(compiler.target.triple, compiler.target.isa)
+        try:
+            executable = compiler.executable(request)
+        except NeedsFeeds as needs:
+            model = compiler.source.parse()[0]
+            self._needs = needs
+            self.inputs, self.outputs = tuple(input_ports(model, request)), tuple(output_ports(model, request))
+            self.defaults = frozenset(default_names(model))
+        else:
+            self.inputs, self.outputs, self.defaults = (
+                executable.inputs,
+                executable.outputs,
+                frozenset(executable.defaults),
+            )
+            self.usual = None if self._obstacle else Runner(executable)
+
+    def select(self, feeds: Mapping[str, Any]) -> tuple[Runner, Mapping[str, Any]]:
+        """The runner, and the feeds that are not compiled into it."""
+        if self._obstacle:
+            raise ResourceError(f"the model cannot run here: {self._obstacle}")
+        check_names(
+            feeds,
+            [port.name for port in self.inputs if not port.optional],
+            {*self.defaults, *(p.name for p in self.inputs)},
+        )
+        if self.usual is not None and self.defaults.isdisjoint(feeds):
+            return self.usual, feeds
+        with self._compiling:
+            while True:
+                request = self._request_for(feeds)
+                try:
+                    return self._runner(request), {name: x for name, x in feeds.items() if name not in request.pinned}
+                except NeedsFeeds as needs:
+                    self._learn(needs)
+
+    def _runner(self, request: Request) -> Runner:
+        key = repr(
+            (
+                request.shapes,
+                request.overridden,
+                request.sizes,
+                [(n, x.shape, x.tolist()) for n, x in request.pinned.items()],
+            )
+        )
+        runner = self._runners[key] = self._runners.pop(key, None) or Runner(self.compiler.executable(request))
+        if len(self._runners) > MAX_VARIANTS:
+            del self._runners[next(iter(self._runners))]
+        return runner
+
+    def _learn(self, more: NeedsFeeds) -> None:
+        old = self._needs
+        new = [tuple(dict.fromkeys(getattr(old, kind) + getattr(more, kind))) for kind in ("values", "ranks", "sizes")]
+        if new == [old.values, old.ranks, old.sizes]:
+            raise UnsupportedError("a rank depends on something that the feeds do not settle")
+        self._needs = NeedsFeeds(*new)
+
+    def _request_for(self, feeds: Mapping[str, Any]) -> Request:
+        needs = self._needs
+        shapes = {name: open_shape(name, feeds.get(name)) for name in needs.ranks}
+        return dataclasses.replace(
+            self.request,
+            shapes={**self.request.shapes, **shapes},
+            overridden=sorted(self.defaults.intersection(feeds)),
+            pinned={name: self._array(name, feeds) for name in needs.values if name in feeds},
+            sizes={(name, axis): self._array(name, feeds).shape[axis] for name, axis in needs.sizes if name in feeds},
+        )
+
+    def _array(self, name: str, feeds: Mapping[str, Any]) -> np.ndarray:
+        port, strings = self._ports[name], StringTable()
+        array = np.array(dense_array(port, feeds[name], strings))
+        for size, found in zip(port.shape or (), array.shape, strict=False):
+            if isinstance(size, int) and size != found:
+                raise InputError(
+                    f"the input {name!r} must have shape {list(port.shape or ())}, but has shape {list(array.shape)}"
+                )
+        return strings.decode(array) if port.dtype is STRING else array
+
+    @functools.cached_property
+    def _ports(self) -> dict[str, Port]:
+        request = dataclasses.replace(self.request, overridden=self.defaults)
+        return {port.name: port for port in input_ports(self.compiler.source.parse()[0], request)}

@@ -1,0 +1,59 @@
+"""Recognises a contraction by how it reads, whatever operator it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir import polynomial
+from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import Expr
+from tilewright.ir.indexing import offset_of
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of left * right, where each element of `left` serves every column and each of `right` every row."""
+
+    left: Expr
+    right: Expr  # the weights, if either is
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]  # never empty
+
+    @property
+    def has_weights(self) -> bool:
+        return is_weight(self.right)
+
+
+def is_weight(load: Expr) -> bool:
+    return bool(load.value.scope == "constant")
+
+
+def as_contraction(compute: Compute) -> Contraction | None:
+    body = compute.body
+    if compute.combiner != "add" or body.op != "mul":
+        return None
+    left, right = (factor.args[0] if factor.op == "cast" else factor for factor in body.args)
+    if left.op != "load" or right.op != "load" or left is right or any(i.sources for i in left.args + right.args):
+        return None
+    axes = [axis for axis in compute.axes if not axis.is_const]
+    own = [axis for axis in axes if (axis in left.variables) != (axis in right.variables)]
+    if not own:
+        return None
+    if is_weight(left) if is_weight(left) != is_weight(right) else own[-1] in left.variables:
+        left, right = right, left
+    columns = tuple(axis for axis in own if axis in right.variables)
+    if not columns:
+        return None
+    return Contraction(
+        left,
+        right,
+        tuple(axis for axis in axes if axis not in own),
+        tuple(axis for axis in own if axis not in columns),
+        columns,
+    )
+
+
+def stride(load: Expr, axis: Expr) -> Expr | None:
+    """How far a load moves in memory for a step along an axis, or None if that varies."""
+    return polynomial.coefficient_of(offset_of(load), axis)

@@ -1,0 +1,138 @@
+"""What the graph holds once its computes are grouped: kernels, and views of memory that cost nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import loops, scalar
+from tilewright.ir.definitions import Compute, Routine
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.expr import Expr, Shape, Size, as_size, symbol, variable
+from tilewright.ir.graph import Definition, Type
+from tilewright.ir.indexing import typical
+from tilewright.ir.loops import Buffer
+from tilewright.ir.rewrite import Rewriter, rebuild
+
+
+@dataclass(frozen=True)
+class Alias(Definition):
+    """The memory of its input, under another shape."""
+
+    type: Type
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return (self.type,)
+
+
+@dataclass(frozen=True)
+class Kernel(Definition):
+    """Computes that are scheduled together. Each stage fills a buffer, and reads operands and earlier stages."""
+
+    operands: tuple[Buffer, ...]
+    stages: tuple[tuple[Buffer, Compute], ...]
+    results: tuple[Buffer, ...]
+
+    @functools.cached_property
+    def types(self) -> tuple[Type, ...]:
+        return tuple(Type(result.shape, result.dtype) for result in self.results)
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return [size for buffer, compute in self.stages for size in (*buffer.shape, *compute.uses)]
+
+
+def reading(compute: Compute, buffers: Sequence[Buffer]) -> Compute:
+    """The compute with other buffers, of the same types, as its operands."""
+    new = dict(zip(compute.operands, buffers, strict=True))
+    body = Rewriter(read=lambda source, indices: scalar.load(new[source], indices))(compute.body)
+    return Compute(tuple(dict.fromkeys(buffers)), compute.shape, body, compute.reduce_shape, compute.combiner)
+
+
+class SizeParameters:
+    """Renames the sizes in a definition to s0, s1 and so on, so that kernels alike but for their symbols share code."""
+
+    def __init__(self) -> None:
+        self.arguments: dict[Expr, Expr] = {}  # by parameter
+        self._done: dict[Expr, Expr] = {}
+
+    def kernel(self, kernel: Kernel) -> Kernel:
+        operands = self._buffers(kernel.operands)
+        stages = tuple(
+            (
+                self._buffer(buffer),
+                Compute(
+                    self._buffers(c.operands),
+                    self._shape(c.shape),
+                    self._expr(c.body),
+                    self._shape(c.reduce_shape),
+                    c.combiner,
+                ),
+            )
+            for buffer, c in kernel.stages
+        )
+        return Kernel(operands, stages, self._buffers(kernel.results))
+
+    def routine(self, routine: Routine) -> Routine:
+        return Routine(self._buffers(routine.operands), self._buffers(routine.results), self._block(routine.body))
+
+    def _block(self, block: loops.Block) -> loops.Block:
+        def declarations(block: loops.Block) -> loops.Block:
+            renamed = []
+            for statement in block:
+                if isinstance(statement, loops.For):
+                    statement = loops.For(
+                        self._expr(statement.variable), statement.extent, statement.body, statement.kind
+                    )
+                elif isinstance(statement, loops.Allocate):
+                    statement = loops.Allocate(self._buffer(statement.buffer), statement.body)
+                renamed.append(loops.map_blocks(statement, declarations))
+            return tuple(renamed)
+
+        return loops.map_expressions(declarations(block), self._expr)
+
+    def _buffers(self, buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
+        return tuple(map(self._buffer, buffers))
+
+    def _buffer(self, buffer: Buffer) -> Buffer:
+        return buffer._replace(shape=self._shape(buffer.shape))
+
+    def _shape(self, shape: Shape) -> Shape:
+        return tuple(as_size(self._expr(size)) if isinstance(size, Expr) else size for size in shape)
+
+    def _expr(self, e: Expr) -> Expr:
+        if e not in self._done:
+            self._done[e] = self._rename(e)
+        return self._done[e]
+
+    def _rename(self, e: Expr) -> Expr:
+        if e.op == "var":
+            return variable(e.name, *self._shape((e.extent,)))
+        if _is_opaque_size(e):
+            parameter = symbol(f"s{len(self.arguments)}", typical(e - int(e.lo)))
+            self.arguments[parameter] = e - int(e.lo)  # a symbol is known only to be at least zero
+            return parameter + int(e.lo)
+        args = [self._expr(arg) for arg in e.args]
+        if e.op == "load":
+            return scalar.load(self._buffer(e.value), args)
+        return rebuild(e, args) if args else e
+
+
+def _is_opaque_size(e: Expr) -> bool:
+    """Whether `e` is a size that says nothing a kernel could use, beyond its least value."""
+    if e.dtype is not INDEX or e.op in ("const", "sum", "product") or e.sources or e.lo < -(2**31):
+        return False
+    return not is_flag(e) and all(v.op == "symbol" for v in e.variables)
+
+
+def is_flag(e: Expr) -> bool:
+    """Whether `e` is a 0 or 1 that sizes decide, such as the step along an axis that may be broadcast."""
+    return (
+        e.op == "cast"
+        and e.dtype is INDEX
+        and e.args[0].dtype is BOOL
+        and not e.sources
+        and all(v.op == "symbol" for v in e.variables)
+    )

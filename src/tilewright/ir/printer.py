@@ -1,0 +1,98 @@
+"""Graphs and loops as text, for people to read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilewright.ir import loops
+from tilewright.ir.definitions import Bind, Compute, Routine, Scatter, axes_of
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Check, Definition, Graph, Input, Origin, Tensor, Type
+from tilewright.ir.kernel import Kernel
+
+INDENT = "    "
+MAX_SHOWN_ORIGINS = 6
+
+
+def graph_text(graph: Graph) -> str:
+    return "\n".join(_graph(graph, itertools.count()))
+
+
+def block_lines(block: loops.Block) -> Iterator[str]:
+    for statement in block:
+        match statement:
+            case loops.For():
+                yield f"for {statement.variable} in {'range' if statement.kind == 'serial' else statement.kind}({statement.extent}):"
+                yield from indented(block_lines(statement.body))
+            case loops.While() | loops.When():
+                yield f"{'while' if isinstance(statement, loops.While) else 'if'} {statement.condition}:"
+                yield from indented(block_lines(statement.body))
+                if isinstance(statement, loops.When) and statement.otherwise:
+                    yield "else:"
+                    yield from indented(block_lines(statement.otherwise))
+            case loops.Allocate(buffer):
+                yield f"{buffer}: {Type(buffer.shape, buffer.dtype)} = {buffer.scope}_memory()"
+                yield from block_lines(statement.body)
+            case loops.Store():
+                yield f"{statement.target} {statement.combiner or ''}= {statement.value}"
+            case loops.Prefetch():
+                yield f"prefetch({statement.buffer} + {statement.offset})"
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (INDENT + line for line in lines)
+
+
+def brief(origins: Sequence[Origin]) -> str:
+    """Names of nodes, quoted so that they stay one line of text whatever they hold."""
+    names = [f"{origin.operator!r}"[1:-1] + f" {origin.name!r}" for origin in origins[:MAX_SHOWN_ORIGINS]]
+    return ", ".join(names) + (f" and {more} more" if (more := len(origins) - len(names)) else "")
+
+
+def _graph(graph: Graph, numbers: Iterator[int]) -> Iterator[str]:
+    names: dict[Tensor, str] = {}
+
+    def declare(tensors: Sequence[Tensor]) -> str:
+        names.update((tensor, f"%{next(numbers)}") for tensor in tensors)
+        return ", ".join(f"{names[tensor]}: {tensor.type}" for tensor in tensors)
+
+    for tensor in graph.inputs:
+        assert isinstance(tensor.node.definition, Input)
+        yield f"{declare([tensor])} = input({tensor.node.definition.name!r})"
+    for node in graph.nodes:
+        call = f"{type(node.definition).__name__.lower()}({', '.join(names[tensor] for tensor in node.inputs)})"
+        comment = f"  # {brief(node.origins)}" if node.origins else ""
+        yield (f"{declare(node.outputs)} = {call}" if node.outputs else call) + comment
+        yield from indented(_details(node.definition))
+        for region in node.definition.regions:
+            yield from indented(_graph(region, numbers))
+    yield f"return {', '.join(names[tensor] for tensor in graph.outputs)}"
+
+
+def _details(definition: Definition) -> Iterator[str]:
+    match definition:
+        case Compute():
+            yield _formula("y", definition)
+        case Kernel():
+            yield from (_formula(buffer.name, compute) for buffer, compute in definition.stages)
+        case Scatter():
+            yield (
+                f"y{list(definition.indices)} {definition.combiner or ''}= {definition.value} "
+                f"if {definition.condition}, for {_ranges(axes_of(definition.domain))}"
+            )
+        case Routine():
+            yield from block_lines(definition.body)
+        case Check():
+            yield f"{definition.condition}, or else {definition.message!r}"
+        case Bind():
+            yield str(definition.symbol)
+
+
+def _formula(name: str, compute: Compute) -> str:
+    axes = _ranges(compute.axes + compute.reduce_axes)
+    return f"{name}{list(compute.axes)} {compute.combiner or ''}= {compute.body}" + (f"  for {axes}" if axes else "")
+
+
+def _ranges(axes: Sequence[Expr]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes if not axis.is_const)

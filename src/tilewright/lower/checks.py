@@ -1,0 +1,111 @@
+"""The checked mode: every read and write is tested against its buffer's shape, and every read for having been written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tilewright.ir import loops, scalar
+from tilewright.ir.definitions import axes_of
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import FALSE, TRUE, Expr, index
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store, When
+from tilewright.ir.rewrite import rebuild
+
+_SINK = Buffer("sink", (), BOOL, "stack")
+
+
+def checked(
+    blocks: Sequence[Block], written: Sequence[Buffer], results: Sequence[Buffer]
+) -> tuple[list[Block], list[Buffer]]:
+    """The blocks with checks, and the buffers that record which elements of `written` have been."""
+    tracked = {*written, *(s.buffer for block in blocks for s in loops.statements(block) if isinstance(s, Allocate))}
+    checker = _Checker(tracked)
+    before = tuple(statement for buffer in written for statement in _forget(buffer))
+    after = tuple(
+        statement
+        for result in results
+        for statement in _every(
+            result,
+            lambda at, r=result: _trap(~scalar.load(_shadow(r), at), "an element of the result is never written"),
+        )
+    )  # type: ignore[misc]
+    return [before, *map(checker.block, blocks), after], list(map(_shadow, written))
+
+
+def _shadow(buffer: Buffer) -> Buffer:
+    return buffer._replace(name=f"{buffer.name}_written", dtype=BOOL)
+
+
+def _every(buffer: Buffer, action: Callable[[Sequence[Expr]], Statement]) -> Block:
+    axes = axes_of(buffer.shape, f"{buffer.name}_")
+    block: Block = (action(axes),)
+    for axis in reversed(axes):
+        block = block if axis.is_const else (For(axis, index(axis.extent), block),)
+    return block
+
+
+def _forget(buffer: Buffer) -> Block:
+    return _every(buffer, lambda at: Store(scalar.load(_shadow(buffer), at), FALSE))
+
+
+def _trap(condition: Expr, message: str) -> Statement:
+    return Allocate(_SINK, (Store(_SINK.at(), scalar.guard(condition, scalar.fail(message, BOOL))),))
+
+
+def _inside(load: Expr) -> Expr:
+    """Built without simplifying, since the ranges that the simplifier trusts are what is being checked."""
+    return scalar.all_of(
+        scalar.binary("lt", index(-1), i) & scalar.binary("lt", i, index(size))
+        for i, size in zip(load.args, load.value.shape, strict=True)
+    )
+
+
+class _Checker:
+    def __init__(self, tracked: set[Buffer]) -> None:
+        self._tracked = tracked
+        self._done: dict[Expr, Expr] = {}
+
+    def block(self, block: Block) -> Block:
+        return tuple(new for statement in block for new in self._statement(statement))
+
+    def _statement(self, statement: Statement) -> Iterator[Statement]:
+        statement = loops.map_blocks(statement, self.block)
+        match statement:
+            case For():
+                kind = "parallel" if statement.kind == "parallel" else "serial"
+                yield replace(statement, extent=self._value(statement.extent), kind=kind)
+            case loops.While() | When():
+                yield replace(statement, condition=self._value(statement.condition))
+            case Allocate(buffer):
+                yield Allocate(buffer, (Allocate(_shadow(buffer), _forget(buffer) + statement.body),))
+            case Store():
+                target = scalar.load(statement.buffer, [self._value(i) for i in statement.target.args])
+                write: Block = (Store(target, self._value(statement.value), statement.combiner),)
+                if statement.buffer in self._tracked:
+                    flag = scalar.load(_shadow(statement.buffer), target.args)
+                    unwritten = (
+                        (_trap(~flag, "an element is updated before it is written"),) if statement.combiner else ()
+                    )
+                    write = (*unwritten, *write, Store(flag, TRUE))
+                yield When(_inside(target), write, (_trap(TRUE, "a write is out of range"),))
+
+    def _value(self, e: Expr) -> Expr:
+        if e.sources and e not in self._done:
+            live, effect = (self._value(e.args[0]), e.args[1]) if e.op == "guard" else (TRUE, e)
+            if effect.op == "load":
+                self._done[e] = self._read(scalar.load(effect.value, [self._value(i) for i in effect.args]), live)
+            else:
+                self._done[e] = rebuild(e, [self._value(arg) for arg in e.args]) if e.args else e
+        return self._done.get(e, e)
+
+    def _read(self, load: Expr, live: Expr) -> Expr:
+        inside = _inside(load)
+        faults = {"a read is out of range": live & ~inside}
+        if load.value in self._tracked:
+            is_written = scalar.guard(live & inside, scalar.load(_shadow(load.value), load.args))
+            faults["an element is read before it is written"] = live & inside & ~is_written
+        value = scalar.guard(live & inside, load)
+        for message, condition in faults.items():
+            value = scalar.where(condition, scalar.guard(condition, scalar.fail(message, load.dtype)), value)
+        return value

@@ -1,0 +1,114 @@
+"""Writes exp, log, erf and tanh of float32, and conversions of narrow types, as arithmetic that vectorises.
+
+exp and log are within 2 units in the last place, and erf and tanh within 6. exp gives zero for results under 1.7e-38.
+`tools/fit_functions.py` finds the coefficients.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir import loops, scalar
+from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.expr import Expr
+from tilewright.ir.loops import Block, Store
+from tilewright.ir.rewrite import expand
+from tilewright.lower import narrow
+
+_EXP = (0.499999996, 0.166665772, 0.0416668536, 0.00836316214, 0.00139012939)
+_LOG = (
+    -0.499999976,
+    0.333333254,
+    -0.250007787,
+    0.200016363,
+    -0.166270934,
+    0.141961457,
+    -0.131140373,
+    0.127773348,
+    -0.0777803916,
+)
+_ERF = (
+    (1.12837914, 0.193547198, 0.0531020018, 0.00388342504, 0.000284566085, 1.98674737e-06),
+    (1.0, 0.504859294, 0.115350858, 0.0152074189, 0.00118558745, 3.74198149e-05),
+)
+_TANH = (
+    (0.999999979, 0.13381026, 0.00349558856, 2.06090888e-05, 1.33546689e-08),
+    (1.0, 0.467143416, 0.0258769839, 0.00032856355, 7.77656167e-07),
+)
+_LN2_HIGH = 0.693359375  # so short that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_FRACTION_BITS = 23
+
+
+def with_plain_arithmetic(block: Block) -> Block:
+    done: dict[Expr, Expr] = {}
+    return loops.map_expressions(_without_narrow_combiners(block), lambda e: expand(e, _plain, done))
+
+
+def plain_arithmetic(e: Expr) -> Expr:
+    return expand(e, _plain, {}) if e.args else e
+
+
+def _without_narrow_combiners(block: Block) -> Block:
+    return tuple(
+        Store(s.target, scalar.BINARY[s.combiner](s.target, s.value))
+        if isinstance(s, Store) and s.combiner and s.value.dtype.working is not s.value.dtype
+        else loops.map_blocks(s, _without_narrow_combiners)
+        for s in block
+    )
+
+
+def _plain(e: Expr) -> Expr:
+    if e.op in _FUNCTIONS and e.dtype is FLOAT32:
+        return _FUNCTIONS[e.op](e.args[0])
+    if e.op == "cast":
+        (x,) = e.args
+        if x.dtype.working is not x.dtype:
+            return narrow.decode(scalar.bitcast(x, narrow.storage(x.dtype)), x.dtype)
+        if e.dtype.working is not e.dtype:
+            return scalar.bitcast(narrow.encode(x, e.dtype), e.dtype)
+    return e
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = scalar.const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _exp(x: Expr) -> Expr:
+    """2 ** (n - 1) * 2 * exp(r), so that the scale is zero at the low end and still finite at the high end."""
+    x = scalar.clamp(x, -87.5, 89.0)
+    rounder = 1.5 * 2**_FRACTION_BITS + 126  # adding it leaves the biased exponent of the scale in the low bits
+    shifted = x * (1 / math.log(2)) + rounder
+    n = shifted - rounder
+    r = n * -_LN2_LOW + (n * -_LN2_HIGH + x)
+    scale = scalar.bitcast(scalar.bitcast(shifted, INT32) << _FRACTION_BITS, FLOAT32)
+    return _polynomial(r, [2 * c for c in (1, 1, *_EXP)]) * scale
+
+
+def _log(x: Expr) -> Expr:
+    is_subnormal = x < 2.0**-126
+    bits = scalar.bitcast(scalar.where(is_subnormal, x * 2.0**_FRACTION_BITS, x), INT32)
+    exponent = (bits - scalar.bitcast(scalar.const(math.sqrt(0.5), FLOAT32), INT32)) >> _FRACTION_BITS
+    f = scalar.bitcast(bits - (exponent << _FRACTION_BITS), FLOAT32) - 1.0
+    n = scalar.cast(exponent, FLOAT32) - scalar.where(is_subnormal, float(_FRACTION_BITS), 0.0)
+    value = n * _LN2_HIGH + (f * f * _polynomial(f, _LOG) + n * _LN2_LOW + f)
+    special = scalar.where(scalar.eq(x, 0), -math.inf, scalar.where(x < 0, math.nan, x))
+    return scalar.where((x > 0) & (x < math.inf), value, special)
+
+
+def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+    """An odd ratio of polynomials, which passes 1 just beyond the range that it was fitted to, and stops there."""
+    x = scalar.clamp(x, -limit, limit)
+    return scalar.clamp(x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), -1.0, 1.0)
+
+
+_FUNCTIONS = {
+    "exp": _exp,
+    "log": _log,
+    "erf": lambda x: _saturating(x, 4.5, *_ERF),
+    "tanh": lambda x: _saturating(x, 10.0, *_TANH),
+}

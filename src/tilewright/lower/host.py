@@ -1,0 +1,308 @@
+"""Lowers a graph of kernels to the host program."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import scalar
+from tilewright.ir.builder import MAX_ELEMENTS
+from tilewright.ir.definitions import Bind, Branch, HostCall, Loop, Routine, Scatter
+from tilewright.ir.dtypes import BOOL, INT64, DType
+from tilewright.ir.expr import ZERO, Expr, Shape, Size, index, symbol
+from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Origin, Tensor, Type
+from tilewright.ir.indexing import typical
+from tilewright.ir.kernel import Alias, Kernel
+from tilewright.ir.loops import Buffer
+from tilewright.lower import steps
+from tilewright.lower.library import Instance, Library
+from tilewright.lower.memory import Memory, MemoryPlan
+from tilewright.lower.steps import Place, Step
+from tilewright.lower.weights import Weights
+
+
+@dataclass(frozen=True)
+class Site:
+    origins: tuple[Origin, ...]
+    kernel: str = ""
+
+
+@dataclass
+class HostProgram:
+    steps: list[Step]
+    sites: list[Site]
+    calls: list[Node]
+    memory: MemoryPlan
+    weights: Weights
+
+
+def lower_graph(graph: Graph, library: Library) -> HostProgram:
+    lowering = _Lowering(library)
+    lowering.bind_inputs(graph.inputs)
+    inputs = [Memory(Place("input", n)) for n in range(len(graph.inputs))]
+    lowering.graph(graph, inputs, {n: Memory(Place("output", n)) for n in range(len(graph.outputs))})
+    for n, tensor in enumerate(graph.outputs):
+        lowering.steps += [
+            steps.Write(Place("output shape", n, 8 * axis), index(size)) for axis, size in enumerate(tensor.shape)
+        ]
+    return HostProgram(lowering.steps, lowering.sites, lowering.calls, lowering.plan, lowering.weights)
+
+
+def size_in_bytes(value: Tensor | Type | Buffer) -> Expr:
+    return index(scalar.product(value.shape)) * value.dtype.bytes
+
+
+class _Lowering:
+    def __init__(self, library: Library) -> None:
+        self.steps: list[Step] = []
+        self.sites = [Site(())]
+        self.calls: list[Node] = []
+        self.plan, self.weights = MemoryPlan(), Weights()
+        self._library = library
+        self._numbers = itertools.count()
+
+    def bind_inputs(self, inputs: Sequence[Tensor]) -> None:
+        """Reads each input's sizes, and checks those that the model or an earlier input settles."""
+        first_seen: dict[Size, str] = {}
+        for n, tensor in enumerate(inputs):
+            assert isinstance(tensor.node.definition, Input)
+            name = _literally(repr(tensor.node.definition.name))
+            for axis, size in enumerate(tensor.shape):
+                place = Place("input shape", n, 8 * axis)
+                if isinstance(size, Expr) and size not in first_seen:
+                    first_seen[size] = f"axis {axis} of {name}"
+                    self.steps.append(steps.Read(size, place, INT64))
+                    continue
+                found = self._read(place)
+                why = (
+                    f"to match {first_seen[size]}"
+                    if size in first_seen
+                    else f"in its shape {_literally(list(tensor.shape))}"
+                )
+                self.steps.append(
+                    steps.Require(
+                        0,
+                        scalar.eq(found, size),
+                        f"the input {name} has a size of {{}} on axis {axis}, where {{}} is expected {why}",
+                        (found, index(size)),
+                    )
+                )
+
+    def graph(self, graph: Graph, inputs: Sequence[Memory], targets: Mapping[int, Memory]) -> list[Memory]:
+        """Leaves the outputs with a target in that memory, and returns the others' for the caller to release."""
+        held = dict(zip(graph.inputs, inputs, strict=True))
+        last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
+        kept = {*graph.inputs, *graph.outputs}
+        direct = {_original(graph.outputs[n]): target for n, target in reversed(targets.items())}
+
+        def memory_of(tensor: Tensor) -> Memory:
+            # Weights are placed when first used, as a kernel may want only a packed copy.
+            return (
+                held[tensor]
+                if tensor.array is None
+                else Memory(Place("weights", 0, self.weights.place([tensor.array])))
+            )
+
+        for node in graph.nodes:
+            if not isinstance(node.definition, Constant):
+                held.update(zip(node.outputs, self._node(node, memory_of, direct), strict=True))
+                for tensor in dict.fromkeys(node.inputs + node.outputs):
+                    if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node:
+                        self.plan.release(held[tensor])
+        outputs = [memory_of(tensor) for tensor in graph.outputs]
+        for n, target in targets.items():
+            if outputs[n] is not target:
+                self._copy(self._site(graph.outputs[n].node), target, outputs[n], graph.outputs[n])
+        rest = [self._shared(memory) for n, memory in enumerate(outputs) if n not in targets]
+        for tensor in dict.fromkeys(graph.outputs):
+            if tensor.array is None and not isinstance(tensor.node.definition, Input):
+                self.plan.release(held[tensor])
+        return rest
+
+    def _node(
+        self, node: Node, memory_of: Callable[[Tensor], Memory], direct: Mapping[Tensor, Memory]
+    ) -> Sequence[Memory]:
+        match definition := node.definition:
+            case Alias():
+                return [self._shared(memory_of(node.inputs[0]))]
+            case Kernel() | Routine() | Scatter():
+                return self._launch(node, self._library.instance(definition), memory_of, direct)
+            case Check():
+                self.steps.append(
+                    steps.Require(
+                        self._site(node), definition.condition, definition.message, tuple(map(index, definition.sizes))
+                    )
+                )
+                return []
+            case Bind():
+                self.steps.append(steps.Read(size := definition.symbol, memory_of(node.inputs[0]).place, INT64))
+                # The simplifier takes a symbol's range on trust, so this asks without it.
+                is_size = scalar.binary("lt", -1, size) & scalar.binary("lt", size, MAX_ELEMENTS)
+                self.steps.append(
+                    steps.Require(self._site(node), is_size, "a size is negative or too large: {}", (size,))
+                )
+                return []
+            case HostCall():
+                return self._call_host(node, definition, list(map(memory_of, node.inputs)))
+            case Branch():
+                return self._branch(node, definition, list(map(memory_of, node.inputs)))
+            case Loop():
+                return self._loop(node, definition, list(map(memory_of, node.inputs)))
+        raise NotImplementedError(type(definition).__name__)
+
+    def _launch(
+        self, node: Node, instance: Instance, memory_of: Callable[[Tensor], Memory], direct: Mapping[Tensor, Memory]
+    ) -> list[Memory]:
+        lowered, site = instance.lowered, self._site(node, instance.name)
+        results = [
+            self._reserve(site, self._shared(direct[t]) if t in direct else self._memory_for(t), t)
+            for t in node.outputs
+        ]
+        if isinstance(node.definition, Scatter):
+            self.steps.append(
+                steps.Copy(results[0].place, ZERO, memory_of(node.inputs[0]).place, size_in_bytes(node.output))
+            )
+        kinds = [Type(instance.actual.shape(buffer.shape), buffer.dtype) for buffer in lowered.temporaries]
+        temporaries = [self._reserve(site, self._memory_for(kind), kind) for kind in kinds]
+        places = {
+            buffer: memory.place
+            for buffer, memory in zip(lowered.results + lowered.temporaries, results + temporaries, strict=True)
+        }
+        operands = dict(zip(lowered.operands, node.inputs, strict=True))
+        for packing in lowered.packings:
+            arrays = [array for source in packing.compute.operands if (array := operands[source].array) is not None]
+            places[packing.buffer] = Place("weights", 0, self.weights.place(arrays, packing))
+        for function, (sizes, *counts) in zip(lowered.functions, instance.launches, strict=True):
+            pointers = tuple(places[b] if b in places else memory_of(operands[b]).place for b in function.buffers)
+            self.steps.append(steps.Launch(site, function, pointers, sizes, *counts))
+        for memory in temporaries:
+            self.plan.release(memory)
+        return results
+
+    def _call_host(self, node: Node, call: HostCall, inputs: Sequence[Memory]) -> list[Memory]:
+        """Calls twice: for the shapes of the results, and then to have them written."""
+        site, number = self._site(node), 2 * len(self.calls)
+        self.calls.append(node)
+        found = [size for kind in call.results for size in kind.shape]
+        given = [index(size) for tensor in node.inputs for size in tensor.shape]
+        self.steps.append(steps.CallHost(site, number, tuple(m.place for m in inputs), (*given, *[ZERO] * len(found))))
+        for n, size in enumerate(found, len(inputs) + len(given)):
+            if isinstance(size, Expr) and size in call.fresh:
+                self.steps.append(steps.Read(size, Place("arguments", 0, 8 * n), INT64))
+        results = [self._reserve(site, self._memory_for(kind), kind) for kind in call.results]
+        self.steps.append(steps.CallHost(site, number + 1, tuple(m.place for m in results), tuple(map(index, found))))
+        return results
+
+    def _branch(self, node: Node, branch: Branch, inputs: Sequence[Memory]) -> list[Memory]:
+        condition = scalar.ne(self._read(inputs[0].place, BOOL), 0)
+        results = [self._memory_for(kind) for kind in branch.results]
+        split, arms = 1 + len(branch.then.inputs), []
+        for region, given in ((branch.then, inputs[1:split]), (branch.otherwise, inputs[split:])):
+            with self._nested() as arm:
+                self.graph(region, given, dict(enumerate(results)))
+                self._bind(branch.fresh, [kind.shape for kind in branch.results], [t.shape for t in region.outputs])
+            arms.append(arm)
+        self.steps.append(steps.Either(condition, *arms))
+        return results
+
+    def _loop(self, node: Node, loop: Loop, inputs: Sequence[Memory]) -> list[Memory]:
+        site, body, carried = self._site(node), loop.body, loop.carried
+        kinds, stacked_kinds = loop.results[:carried], loop.results[carried:]
+        updated, stacked = body.outputs[1 : 1 + carried], body.outputs[1 + carried :]
+        limit, proceed, count = self._read(inputs[0].place), self._read(inputs[1].place, BOOL), self._variable()
+        self.steps.append(steps.Assign((count, *loop.fresh), (ZERO,) * (1 + len(loop.fresh))))
+        self._bind(loop.fresh, [kind.shape for kind in kinds], [t.shape for t in node.inputs[2 : 2 + carried]])
+        current, following, stacks = (
+            [self._growing(kind) for kind in group] for group in (kinds, kinds, stacked_kinds)
+        )
+        for memory, initial, kind in zip(current, inputs[2:], kinds, strict=False):
+            self._copy(site, memory, initial, kind)
+        self.steps += [steps.Reserve(site, stack.place, ZERO, ZERO) for stack in stacks]
+        iteration = self.plan.fixed(8)
+        changed = [n for n, tensor in enumerate(updated) if tensor is not body.inputs[1 + n]]
+        with self._nested() as repeated:
+            self.steps.append(steps.Write(iteration.place, count))
+            rest = self.graph(
+                body, [iteration, *current, *inputs[2 + carried :]], {1 + n: following[n] for n in changed}
+            )
+            self.steps.append(steps.Read(proceed, rest[0].place, BOOL))
+            for stack, kind, tensor, memory in zip(
+                stacks, stacked_kinds, stacked, rest[len(rest) - len(stacks) :], strict=True
+            ):
+                same = scalar.all_of(map(scalar.eq, kind.shape[1:], tensor.shape))
+                self.steps.append(
+                    steps.Require(site, same | scalar.eq(count, 0), "a value that a loop stacks must keep its shape")
+                )
+                self._bind(loop.fresh, [kind.shape[1:]], [tensor.shape])
+                row = size_in_bytes(tensor)
+                self.steps.append(steps.Reserve(site, stack.place, row * (count + 1), row * count))
+                self.steps.append(steps.Copy(stack.place, row * count, memory.place, row))
+            self._bind(loop.fresh, [kind.shape for kind in kinds], [tensor.shape for tensor in updated])
+            self.steps += [steps.Swap(current[n].place, following[n].place) for n in changed]
+            self.steps.append(steps.Assign((count,), (count + 1,)))
+        self.steps.append(steps.Repeat(site, scalar.ne(proceed, 0) & scalar.binary("lt", count, limit), repeated))
+        self._bind(loop.fresh, [kind.shape[:1] for kind in stacked_kinds], [(count,)] * len(stacks))
+        for memory in (iteration, *following, *rest):
+            self.plan.release(memory)
+        return current + stacks
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[list[Step]]:
+        outer, self.steps = self.steps, []
+        yield self.steps
+        self.steps = outer
+
+    def _bind(self, fresh: Sequence[Expr], shapes: Sequence[Shape], actual: Sequence[Shape]) -> None:
+        values = {
+            size: index(value)
+            for shape, found in zip(shapes, actual, strict=True)
+            for size, value in zip(shape, found, strict=True)
+            if isinstance(size, Expr) and size in fresh
+        }
+        if values:
+            self.steps.append(steps.Assign(tuple(values), tuple(values.values())))
+
+    def _site(self, node: Node, kernel: str = "") -> int:
+        self.sites.append(Site(node.origins, kernel))
+        return len(self.sites) - 1
+
+    def _variable(self) -> Expr:
+        return symbol(f"?host{next(self._numbers)}")
+
+    def _read(self, place: Place, dtype: DType = INT64) -> Expr:
+        self.steps.append(steps.Read(variable := self._variable(), place, dtype))
+        return variable
+
+    def _shared(self, memory: Memory) -> Memory:
+        memory.users += 1
+        return memory
+
+    def _memory_for(self, value: Tensor | Type) -> Memory:
+        size = size_in_bytes(value)
+        return self.plan.fixed(size.value) if size.is_const else self._growing(value)
+
+    def _growing(self, value: Tensor | Type) -> Memory:
+        return self.plan.growing(typical(size_in_bytes(value)))
+
+    def _reserve(self, site: int, memory: Memory, value: Tensor | Type) -> Memory:
+        if memory.grows:
+            self.steps.append(steps.Reserve(site, memory.place, size_in_bytes(value), ZERO))
+        return memory
+
+    def _copy(self, site: int, target: Memory, source: Memory, value: Tensor | Type) -> None:
+        self.steps.append(
+            steps.Copy(self._reserve(site, target, value).place, ZERO, source.place, size_in_bytes(value))
+        )
+
+
+def _original(tensor: Tensor) -> Tensor:
+    while isinstance(tensor.node.definition, Alias):
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _literally(text: object) -> str:
+    """Text that stands for itself in a message whose `{}` are filled in later."""
+    return str(text).replace("{", "{{").replace("}", "}}")

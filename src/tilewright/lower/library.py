@@ -1,0 +1,80 @@
+"""The distinct kernels of a model. Each is scheduled and lowered once, however many nodes use it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.ir.cost import operations
+from tilewright.ir.definitions import Routine, Scatter
+from tilewright.ir.expr import ZERO, Expr, index
+from tilewright.ir.kernel import Kernel, SizeParameters
+from tilewright.ir.rewrite import Rewriter
+from tilewright.lower.kernels import Lowered, lower_routine, lower_schedule, scatter_routine
+from tilewright.schedule.default import default_schedule
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import Target
+
+
+class LaunchSizes(NamedTuple):
+    sizes: tuple[Expr, ...]
+    tasks: Expr
+    scratch_bytes: Expr
+    flops: Expr
+    traffic_bytes: Expr
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    schedule: Schedule | None
+    lowered: Lowered
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An entry, with the sizes of one of its uses."""
+
+    name: str
+    lowered: Lowered
+    actual: Rewriter  # from the entry's parameters to the graph's sizes
+    launches: tuple[LaunchSizes, ...]
+
+
+class Library:
+    def __init__(self, target: Target, debug: bool) -> None:
+        self.entries: dict[tuple[Kernel | Routine, bool], Entry] = {}
+        self._instances: dict[Kernel | Routine | Scatter, Instance] = {}
+        self._target, self._debug = target, debug
+
+    def instance(self, definition: Kernel | Routine | Scatter) -> Instance:
+        if (found := self._instances.get(definition)) is None:
+            found = self._instances[definition] = self._instantiate(definition)
+        return found
+
+    def _instantiate(self, definition: Kernel | Routine | Scatter) -> Instance:
+        parameters, updates = SizeParameters(), isinstance(definition, Scatter)
+        plain = scatter_routine(definition) if isinstance(definition, Scatter) else definition
+        general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
+        if (general, updates) not in self.entries:
+            self.entries[general, updates] = self._lower(general, updates)
+        entry, actual = self.entries[general, updates], Rewriter(parameters.arguments)
+        flops = sum((operations(compute) for _, compute in plain.stages), ZERO) if isinstance(plain, Kernel) else ZERO
+        traffic = sum((index(b.size) * b.dtype.bytes for b in plain.operands + plain.results), ZERO)
+        launches = tuple(
+            LaunchSizes(
+                tuple(map(actual, function.symbols)),
+                actual(index(function.tasks)),
+                actual(function.scratch[1]),
+                *((flops, traffic) if n == 0 else (ZERO, ZERO)),
+            )
+            for n, function in enumerate(entry.lowered.functions)
+        )
+        return Instance(entry.name, entry.lowered, actual, launches)
+
+    def _lower(self, definition: Kernel | Routine, updates: bool) -> Entry:
+        name = f"kernel{len(self.entries)}"
+        if isinstance(definition, Routine):
+            return Entry(name, None, lower_routine(definition, self._target, self._debug, updates))
+        schedule = default_schedule(definition, self._target)
+        return Entry(name, schedule, lower_schedule(schedule, self._target, self._debug))

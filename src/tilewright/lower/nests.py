@@ -1,0 +1,178 @@
+"""Turns each stage at the top of a schedule into a nest of loops, with the stages computed inside it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import ScheduleError
+from tilewright.ir import scalar
+from tilewright.ir.expr import ZERO, Expr, index, loads, variable
+from tilewright.ir.indexing import offset_of, typical
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
+from tilewright.ir.rewrite import Rewriter, substitute
+from tilewright.lower.guards import guarded
+from tilewright.lower.storage import Storage, local_buffer
+from tilewright.schedule.bounds import Bounds, Nest
+from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
+from tilewright.target import Target
+
+CACHE_LINE = 64
+MAX_UNROLLED = 4096
+MAX_PREFETCHES = 8
+
+
+class Nests:
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self._schedule, self._target = schedule, target
+        self._bounds = Bounds(schedule)
+        self.storage = {stage.buffer: Storage(stage, self._bounds.stored[stage], target) for stage in schedule.stages}
+
+    def produce(self, stage: Stage) -> Block:
+        nest = self._bounds.nests[stage]
+        self._check_marks(nest)
+        compute, position = stage.compute, nest.position()
+        axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
+        value = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)(guarded(compute.body))
+        target = self.storage[stage.buffer].load(position[: len(stage.axes)])
+        if compute.combiner is None:
+            return self._loops(nest, stage.loops, (), (Store(target, value),))
+        return self._reduction(nest, target, value, compute.combiner)
+
+    def _read(self, source: Buffer, indices: list[Expr]) -> Expr:
+        return self.storage[source].load(indices) if source in self.storage else scalar.load(source, indices)
+
+    def _reduction(self, nest: Nest, target: Expr, value: Expr, combiner: str) -> Block:
+        """The innermost loops that are reductions, or short and fixed, accumulate in registers."""
+        loops = nest.stage.loops
+        start = len(loops)
+        while start and (loops[start - 1].is_reduction or loops[start - 1].kind in ("unrolled", "vector")):
+            start -= 1
+        first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
+        start = next((n for n in range(start, len(loops)) if loops[n].is_reduction), len(loops))
+        identity = scalar.identity(combiner, target.dtype)
+        if start == len(loops):
+            update: Block = (Store(target, value, combiner),)
+        else:
+            update = self._accumulate(nest, start, target, value, combiner, is_first=start == first)
+        if start == first < len(loops):
+            return self._loops(nest, loops[:start], (), update)
+        spatial = [loop for loop in loops[first:] if not loop.is_reduction]
+        clear = self._loops(nest, spatial, loops[:first], (Store(target, identity),), attach=False)
+        return self._loops(
+            nest, loops[:first], (), clear + self._loops(nest, loops[first:start], loops[:first], update)
+        )
+
+    def _accumulate(self, nest: Nest, start: int, target: Expr, value: Expr, combiner: str, is_first: bool) -> Block:
+        outer, block = nest.stage.loops[:start], nest.stage.loops[start:]
+        tile = [loop for loop in block if not loop.is_reduction]
+        partial = block[-1:] if block[-1].is_reduction and block[-1].kind == "vector" else []
+        shape = tuple(nest.bounds[loop] for loop in tile + partial)
+        sums = local_buffer(Buffer(f"{nest.stage.name}_sums", shape, target.dtype), self._target)
+        at = [nest.variables[loop] for loop in tile + partial]
+        cell, identity = sums.at(*at), scalar.identity(combiner, target.dtype)
+        if partial:
+            every_lane = variable("partial", max(typical(sums.shape[-1]), 1))
+            clear: Block = (
+                For(every_lane, index(every_lane.extent), (Store(sums.at(*at[:-1], every_lane), identity),), "vector"),
+            )
+            finish = (*([Store(target, identity)] if is_first else []), self._fold(sums, at[:-1], target, combiner))
+        else:
+            clear, finish = (Store(cell, identity if is_first else target),), (Store(target, cell),)
+        body = (Store(cell, scalar.BINARY[combiner](cell, value)),)
+        return (
+            Allocate(
+                sums,
+                self._loops(nest, tile, outer, clear, attach=False)
+                + self._loops(nest, block, outer, body, prefetches=self._prefetches(nest, value))
+                + self._loops(nest, tile, outer, finish, attach=False),
+            ),
+        )
+
+    def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, combiner: str) -> For:
+        """Combines the vectors of partial results, and then the lanes of the one that is left."""
+        count = max(typical(sums.shape[-1]), 1)
+        lane = variable("partial", min(count, self._target.lanes(sums.dtype.bytes)))
+        vectors = [sums.at(*at, lane + first) for first in range(0, count, typical(lane.extent))]
+        return For(
+            lane,
+            index(lane.extent),
+            (Store(target, functools.reduce(scalar.BINARY[combiner], vectors), combiner),),
+            "vector",
+        )
+
+    def _loops(
+        self,
+        nest: Nest,
+        loops: Sequence[Axis],
+        outer: Sequence[Axis],
+        body: Block,
+        attach: bool = True,
+        prefetches: Callable[[Axis], Block] = lambda _: (),
+    ) -> Block:
+        for n, loop in reversed(list(enumerate(loops))):
+            if attach:
+                body = self._attached(Level(nest.stage, loop), prefetches(loop) + body)
+            i, extent = nest.variables[loop], nest.extent(loop, [*outer, *loops[:n]])
+            if extent.hi <= 0 or nest.bounds[loop] == 0:
+                body = ()
+            elif i is not ZERO:
+                body = (For(i, extent, body, loop.kind),)
+            elif not (is_entered := extent > 0).is_const:
+                body = (When(is_entered, body),)
+        return body
+
+    def _attached(self, level: Level, body: Block) -> Block:
+        for stage in reversed(self._schedule.stages):
+            if stage.compute_level == level:
+                body = self.produce(stage) + body
+            if (stage.store_level or stage.compute_level) == level:
+                body = (Allocate(self.storage[stage.buffer].buffer, body),)
+        return body
+
+    def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
+        """Spreads each prefetch evenly over the steps of the innermost loop that stays a loop."""
+        around = self._bounds.loops_around(nest.stage)
+        rolled = [
+            level for level in around if level.axis.kind in ("serial", "parallel") and self._variable(level) is not ZERO
+        ]
+        found: list[Prefetch] = []
+        for source, level in nest.stage.prefetches:
+            buffer = self.storage[source.buffer].buffer
+            reads = [load for load in loads(value) if load.value == buffer]
+            if level not in around or not reads:
+                raise ScheduleError(f"{nest.stage} can prefetch only what it reads, at one of the levels {around}")
+            inside = around[around.index(level) + 1 :]
+            offset = offset_of(reads[0])
+            first = substitute(offset, {v: 0 for v in map(self._variable, inside) if v is not ZERO})
+            span = (offset - first).hi + 1
+            step_number, steps = ZERO, 1
+            for inner in (one for one in inside if one in rolled):
+                count = typical(self._variable(inner).extent)
+                step_number, steps = step_number * count + self._variable(inner), steps * count
+            if math.isfinite(span) and steps > 1:
+                pace, line = math.ceil(span / steps), CACHE_LINE // buffer.dtype.bytes
+                found += [
+                    Prefetch(buffer, first + int(span) + step_number * pace + n * line)
+                    for n in range(min(math.ceil(pace / line), MAX_PREFETCHES))
+                ]
+        return lambda loop: tuple(found) if found and loop is rolled[-1].axis else ()
+
+    def _variable(self, level: Level) -> Expr:
+        return self._bounds.nests[level.stage].variables[level.axis]
+
+    def _check_marks(self, nest: Nest) -> None:
+        stage = nest.stage
+        copies: float = 1
+        for loop in stage.loops:
+            if loop.kind == "vector" and loop is not stage.loops[-1]:
+                raise ScheduleError(
+                    f"only the innermost loop of {stage} can be vectorised, which is {stage.loops[-1]}, not {loop}"
+                )
+            if loop.kind in ("vector", "unrolled"):
+                copies *= index(nest.bounds[loop]).hi / (self._target.lanes(4) if loop.kind == "vector" else 1)
+                if not copies <= MAX_UNROLLED:
+                    raise ScheduleError(
+                        f"{loop} has up to {nest.bounds[loop]} steps, too many to unroll or vectorise: split it"
+                    )

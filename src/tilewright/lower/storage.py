@@ -1,0 +1,80 @@
+"""Where the elements of a stage lie in its buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir import scalar
+from tilewright.ir.expr import ZERO, Expr, Size, as_size
+from tilewright.ir.loops import Buffer
+from tilewright.schedule.bounds import Region, largest
+from tilewright.schedule.schedule import Axis, Stage
+from tilewright.target import Target
+
+MAX_STACK_BYTES = 2048
+
+
+class Storage:
+    """Holds one region of a stage, counted from the region's corner and laid out as its schedule says."""
+
+    def __init__(self, stage: Stage, region: Region, target: Target) -> None:
+        self._stage = stage
+        self._sizes = [
+            largest(interval.extent, size) for interval, size in zip(region, stage.buffer.shape, strict=True)
+        ]
+        self._corner = [
+            ZERO if kept == size else interval.first
+            for interval, kept, size in zip(region, self._sizes, stage.buffer.shape, strict=True)
+        ]
+        shape = self._sizes
+        if stage.storage is not None:
+            extents = {
+                leaf: extent
+                for axis, size in zip(stage.axes, shape, strict=True)
+                for leaf, extent in _leaf_extents(axis, size)
+            }
+            shape = [extents[leaf] for leaf in stage.storage]
+        self.buffer = stage.buffer._replace(shape=tuple(shape))
+        if stage.compute_level is not None:
+            self.buffer = local_buffer(self.buffer, target)
+
+    def load(self, indices: Sequence[Expr]) -> Expr:
+        inside = [
+            ZERO if size == 1 else i - first for i, first, size in zip(indices, self._corner, self._sizes, strict=True)
+        ]
+        if self._stage.storage is not None:
+            digits = {
+                leaf: digit
+                for axis, i in zip(self._stage.axes, inside, strict=True)
+                for leaf, digit in _digits(axis, i)
+            }
+            inside = [digits[leaf] for leaf in self._stage.storage]
+        return scalar.load(self.buffer, inside)
+
+
+def local_buffer(buffer: Buffer, target: Target) -> Buffer:
+    """A task's own buffer. Its rows are whole vectors, so that they are aligned, and small ones can be registers."""
+    shape = list(buffer.shape)
+    if shape and not isinstance(shape[-1], int):
+        shape[-1] = as_size(scalar.ceildiv(shape[-1], lanes := target.lanes(buffer.dtype.bytes)) * lanes)
+    elif shape and shape[-1] > 1:
+        width = min(target.lanes(buffer.dtype.bytes), 1 << (shape[-1] - 1).bit_length())
+        shape[-1] = math.ceil(shape[-1] / width) * width
+    size = scalar.product(shape)
+    is_small = isinstance(size, int) and size * buffer.dtype.bytes <= MAX_STACK_BYTES
+    return buffer._replace(shape=tuple(shape), scope="stack" if is_small else "thread")
+
+
+def _leaf_extents(axis: Axis, size: Size) -> list[tuple[Axis, Size]]:
+    if axis.parts is None:
+        return [(axis, size)]
+    return _leaf_extents(axis.parts[0], as_size(scalar.ceildiv(size, axis.factor))) + _leaf_extents(
+        axis.parts[1], axis.factor
+    )
+
+
+def _digits(axis: Axis, i: Expr) -> list[tuple[Axis, Expr]]:
+    if axis.parts is None:
+        return [(axis, i)]
+    return _digits(axis.parts[0], i // axis.factor) + _digits(axis.parts[1], i % axis.factor)

@@ -1,0 +1,192 @@
+"""Chooses the order of each tensor in memory.
+
+A contraction puts its columns last, which makes convolutions channels-last, and joins the rows that it can walk as
+one. What follows it element by element takes its shape, and anything else the order of its largest input. So a
+transpose only renames axes, and data moves only where something other than a compute needs its declared order.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.ir import polynomial, scalar
+from tilewright.ir.contraction import Contraction, as_contraction, is_weight, stride
+from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.expr import Expr, Shape, index
+from tilewright.ir.graph import Graph, Node, Tensor, Type, copy, is_effect
+from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
+from tilewright.ir.kernel import Alias
+from tilewright.ir.loops import Buffer
+from tilewright.ir.rewrite import Rewriter, renaming
+from tilewright.passes.reindex import Reindexed, refined, with_reduce_axes
+
+SHORT_AXIS = 64  # an innermost axis below this is joined with the next, to fill vectors
+
+
+class _Layout(NamedTuple):
+    shape: Shape
+    position: tuple[Expr, ...]  # of an element in memory, over the tensor's declared axes
+    is_reduced: bool = False
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    plan, restore = functools.cache(_plan), functools.cache(_restore)
+    placed = {tensor: (tensor, _as_declared(tensor)) for tensor in graph.inputs}
+    declared = {tensor: tensor for tensor in graph.inputs}
+
+    def in_declared_order(tensor: Tensor) -> Tensor:
+        if tensor not in declared:
+            stored, layout = placed[tensor]
+            declared[tensor] = Node(restore(tensor.type, layout), [stored], stored.node.origins).output
+        return declared[tensor]
+
+    effects = []
+    for node in graph.nodes:
+        if isinstance(node.definition, Compute):
+            compute, layout = plan(node.definition, tuple(placed[t][1] for t in node.inputs))
+            inputs = [placed[t][0] for t in node.inputs]
+            placed[node.output] = (Node(compute, inputs, node.origins).output if compute else inputs[0]), layout
+        else:
+            made = copy(node, [in_declared_order(t) for t in node.inputs])
+            effects += [made] if is_effect(made) else []
+            for old, new in zip(node.outputs, made.outputs, strict=True):
+                placed[old], declared[old] = (new, _as_declared(new)), new
+    return Graph(graph.inputs, tuple(map(in_declared_order, graph.outputs)), tuple(effects))
+
+
+def _as_declared(tensor: Tensor) -> _Layout:
+    return _Layout(tensor.shape, axes_of(tensor.shape))
+
+
+def _restore(kind: Type, layout: _Layout) -> Alias | Compute:
+    if flatten(layout.position, layout.shape) is flatten(axes_of(kind.shape), kind.shape):
+        return Alias(kind)
+    source = Buffer("a0", layout.shape, kind.dtype)
+    return Compute((source,), kind.shape, scalar.load(source, layout.position))
+
+
+def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | None, _Layout]:
+    """The compute over its inputs as they are stored, and its own layout. None if it only renames its input."""
+    stored = {
+        old: (old._replace(shape=layout.shape), layout) for old, layout in zip(compute.operands, layouts, strict=True)
+    }
+
+    def read(source: Buffer, indices: list[Expr]) -> Expr:
+        buffer, layout = stored[source]
+        return scalar.load(buffer, list(map(renaming(axes_of(source.shape), indices), layout.position)))
+
+    body = Rewriter(read=read)(compute.body)
+    operands = tuple(buffer for buffer, _ in stored.values())
+    start = Reindexed(Compute(operands, compute.shape, body, compute.reduce_shape, compute.combiner), compute.axes)
+    if not compute.combiner:
+        if body.op == "load" and len(operands) == 1 and _adopt(start, body.value):
+            return None, layouts[0]._replace(position=body.args)
+        reduced = [buffer for buffer, layout in stored.values() if layout.is_reduced]
+        chosen = next(filter(None, (_adopt(start, buffer) for buffer in reduced)), None) or _follow_input(start)
+    else:
+        split = refined(start, lambda c: c.loads)
+        contraction = as_contraction(split.compute)
+        chosen = _arrange_contraction(split, contraction) if contraction else _follow_input(start)
+    return chosen.compute, _Layout(chosen.compute.shape, chosen.position, bool(compute.combiner))
+
+
+def _adopt(start: Reindexed, source: Buffer) -> Reindexed | None:
+    """The compute over the axes of `source`, if it reads each element of that exactly once."""
+
+    def reads(compute: Compute) -> list[Expr]:
+        return [load for load in compute.loads if load.value == source]
+
+    if len(reads(start.compute)) != 1 or scalar.product(start.compute.shape) != source.size or source.size == 0:
+        return None
+    split = refined(start, reads)
+    (load,) = reads(split.compute)
+    rest = [axis for axis in split.compute.axes if not axis.is_const]
+    digits: list[Expr] = []  # the axes, from the fastest in memory
+    while rest:
+        step = index(scalar.product(axis.extent for axis in digits))
+        following = [axis for axis in rest if stride(load, axis) is step]
+        if not following:
+            return None
+        digits.append(following[0])
+        rest.remove(following[0])
+    shape = [axis.extent for axis in reversed(digits)]
+    if offset_of(load) is not flatten(digits[::-1], shape):
+        return None
+    axes = axes_of(source.shape)
+    old = dict(zip(reversed(digits), unflatten(flatten(axes, source.shape), shape), strict=True))
+    moved = split.over(source.shape, [old.get(axis, axis) for axis in split.compute.axes], load.args)
+    plain = Rewriter(read=lambda buffer, at: scalar.load(buffer, axes if buffer == source else at))
+    return Reindexed(replace(moved.compute, body=plain(moved.compute.body)), reads(start.compute)[0].args)
+
+
+def _arrange_contraction(start: Reindexed, contraction: Contraction) -> Reindexed:
+    outer = [axis for axis in start.compute.axes if axis in contraction.batch + contraction.rows]
+    chosen = _order_reduction(start, contraction.left)
+    chosen = chosen.permuted(_in_memory_order(outer, contraction.left) + list(contraction.columns))
+    for at in reversed(range(len(chosen.compute.shape) - 1)):
+        found = as_contraction(chosen.compute)
+        pair = set(chosen.compute.axes[at : at + 2])
+        if found and (pair <= set(found.rows) or pair <= set(found.columns)) and _can_merge(chosen.compute, at):
+            chosen = chosen.merged(at)
+    return chosen
+
+
+def _follow_input(start: Reindexed) -> Reindexed:
+    axes = [axis for axis in start.compute.axes if not axis.is_const]
+    if start.compute.loads:
+        main = max(
+            start.compute.loads,
+            key=lambda load: (
+                sum(axis in load.variables for axis in axes),
+                not is_weight(load),
+                typical(load.value.size),
+            ),
+        )
+        start, axes = _order_reduction(start, main), _in_memory_order(axes, main)
+    chosen = start.permuted(axes)
+    while (
+        not chosen.compute.combiner
+        and len(shape := chosen.compute.shape) > 1
+        and typical(shape[-1]) < SHORT_AXIS
+        and _can_merge(chosen.compute, len(shape) - 2)
+    ):
+        chosen = chosen.merged(len(shape) - 2)
+    return chosen
+
+
+def _order_reduction(start: Reindexed, load: Expr) -> Reindexed:
+    axes = start.compute.reduce_axes
+    order = _in_memory_order([axis for axis in axes if not axis.is_const], load)
+    shape = tuple(axis.extent for axis in order)
+    new = dict(zip(order, axes_of(shape, "r"), strict=True))
+    return Reindexed(with_reduce_axes(start.compute, shape, [new.get(axis, axis) for axis in axes]), start.position)
+
+
+def _in_memory_order(axes: Sequence[Expr], load: Expr) -> list[Expr]:
+    """The axes from the slowest to the fastest in a load. Those that it does not use keep their places."""
+
+    def key(axis: Expr) -> tuple[int, int]:
+        dimension = max(n for n, i in enumerate(load.args) if axis in i.variables)
+        steps = [
+            abs(c) * typical(scalar.product(f for f in polynomial.factors(m) if axis not in f.variables))
+            for m, c in polynomial.terms(load.args[dimension]).items()
+            if axis in m.variables
+        ]
+        return dimension, -min(steps)
+
+    used = iter(sorted((axis for axis in axes if axis in load.variables), key=key))
+    return [next(used) if axis in load.variables else axis for axis in axes]
+
+
+def _can_merge(compute: Compute, at: int) -> bool:
+    """Whether the body uses two neighbouring axes only to walk memory as one axis would."""
+    outer, inner = compute.axes[at : at + 2]
+    for load in compute.loads:
+        step = stride(load, inner)
+        if step is None or stride(load, outer) is not step * inner.extent:
+            return False
+    blind = Rewriter(read=lambda source, _: scalar.load(source, ()))(compute.body)
+    return blind.variables.isdisjoint((outer, inner))

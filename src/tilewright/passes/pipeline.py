@@ -1,0 +1,50 @@
+"""The graph passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tilewright.ir.graph import Definition, Graph, Node, transform
+from tilewright.passes.group import group_kernels
+from tilewright.passes.inline import inline
+from tilewright.passes.layout import choose_layouts
+from tilewright.passes.scales import fold_scales
+from tilewright.passes.simplify import simplify
+from tilewright.passes.winograd import use_winograd
+from tilewright.target import Target
+
+Pass = Callable[[Graph], Graph]
+
+
+def passes(target: Target) -> Sequence[Pass]:
+    return (
+        simplify,
+        inline,
+        fold_scales,
+        partial(use_winograd, target=target),
+        simplify,
+        inline,
+        choose_layouts,
+        partial(group_kernels, target=target),
+    )
+
+
+def run_passes(graph: Graph, steps: Sequence[Pass]) -> Graph:
+    """Runs the passes on a graph and on every graph nested in it."""
+    graph = _with_regions(graph, lambda region: run_passes(region, steps))
+    for step in steps:
+        graph = step(graph)
+    return graph
+
+
+def _with_regions(graph: Graph, change: Pass) -> Graph:
+    def definition(node: Node) -> Definition:
+        return node.definition.with_regions([change(region) for region in node.definition.regions])
+
+    if not any(node.definition.regions for node in graph.nodes):
+        return graph
+    return transform(
+        graph,
+        lambda node, inputs: Node(definition(node), inputs, node.origins).outputs if node.definition.regions else None,
+    )

@@ -1,0 +1,171 @@
+"""Rewrites 3x3 convolutions by Winograd's method, F(m x m, 3 x 3), where that is expected to be faster.
+
+Each (m + 2) x (m + 2) patch of the input and each filter is transformed, the two are multiplied point by point and
+summed over channels, and each result is transformed into m x m outputs. That takes 2.25 (m = 2) or 4 (m = 4) times
+fewer multiplications, and 1.8 or 4 times the weights. An infinity in the input spreads as NaN over its whole patch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tilewright.ir import builder, polynomial, scalar
+from tilewright.ir.builder import compute, constant, reduce_axis, total
+from tilewright.ir.contraction import as_contraction
+from tilewright.ir.definitions import Compute
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.expr import Expr, Size, as_size
+from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.indexing import typical
+from tilewright.ir.rewrite import substitute
+from tilewright.schedule.tiles import register_tile
+from tilewright.target import Target
+
+TAPS = 3
+MIN_CHANNELS = 16
+MEMORY_BYTES_PER_CYCLE = 5  # for each core, when weights come from main memory
+Row = Sequence[Expr]
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """y[*outer, f, h, w] = sum of x[*outer, c, h + i, w + j] * weights[f, c, i, j]"""
+
+    data: int  # operand positions
+    weights: int
+    tile: int
+
+
+def use_winograd(graph: Graph, target: Target) -> Graph:
+    match = functools.cache(functools.partial(_match, target=target))
+
+    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if not isinstance(node.definition, Compute) or (found := match(node.definition)) is None:
+            return None
+        weights = inputs[found.weights].array
+        if weights is None or not np.isfinite(weights).all():
+            return None
+        with builder.originating(*node.origins):
+            return [_convolve(inputs[found.data], weights, node.output.shape, found.tile)]
+
+    with builder.scope():
+        return transform(graph, visit)
+
+
+def _match(definition: Compute, target: Target) -> _Convolution | None:
+    found = as_contraction(definition) if len(definition.shape) == 4 and definition.dtype is FLOAT32 else None
+    if (
+        found is None
+        or not found.has_weights
+        or definition.body.args not in ((found.left, found.right), (found.right, found.left))
+    ):
+        return None
+    n, f, h, w = definition.axes
+    if (
+        len(found.right.args) != 4
+        or found.right.args[0] is not f
+        or set(found.right.args[1:]) != set(definition.reduce_axes)
+    ):
+        return None
+    c, i, j = found.right.args[1:]
+    if found.left.args != (n, c, h + i, w + j) or (i.extent, j.extent) != (TAPS, TAPS) or h.is_const or w.is_const:
+        return None
+    if (
+        found.right.value.shape != (f.extent, c.extent, TAPS, TAPS)
+        or min(typical(f.extent), typical(c.extent)) < MIN_CHANNELS
+    ):
+        return None
+    costs = {tile: _cycles(definition.shape, typical(c.extent), tile, target) for tile in (1, 2, 4)}
+    tile = min(costs, key=costs.__getitem__)
+    operands = definition.operands
+    return (
+        None if tile == 1 else _Convolution(operands.index(found.left.value), operands.index(found.right.value), tile)
+    )
+
+
+def _cycles(shape: Sequence[Size], channels: int, tile: int, target: Target) -> float:
+    """An estimate for one core, where a tile of 1 stands for the direct method."""
+    batch, filters, height, width = map(typical, shape)
+    points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
+    products = points * register_tile(patches, filters, channels, 4, target).cycles
+    streaming = points * channels * filters * 4 / MEMORY_BYTES_PER_CYCLE
+    transforms = 0 if tile == 1 else points * patches * (channels + filters) / target.lanes(4) * 5
+    return max(products, streaming) + 0.2 * min(products, streaming) + transforms
+
+
+def _convolve(x: Tensor, weights: np.ndarray, shape: Sequence[Size], tile: int) -> Tensor:
+    batch, filters, height, width = shape
+    channels, side = weights.shape[1], tile + TAPS - 1
+    transform_input, filter_matrix, transform_output = _METHODS[tile]
+
+    def patch(a: Expr, b: Expr, n: Expr, y: Expr, z: Expr, c: Expr) -> Expr:
+        def element(i: int, j: int) -> Expr:
+            h, w = y * tile + i, z * tile + j
+            return scalar.where((h < height + TAPS - 1) & (w < width + TAPS - 1), x[n, c, h, w], 0.0)
+
+        return _both_ways(transform_input, element, side, a, b)
+
+    rows, columns = (as_size(scalar.ceildiv(size, tile)) for size in (height, width))
+    patches = compute((side, side, batch, rows, columns, channels), patch)
+    pairs = np.kron(filter_matrix, filter_matrix).astype(np.float32)
+    flat = pairs @ np.ascontiguousarray(weights.transpose(2, 3, 1, 0)).reshape(TAPS * TAPS, -1)
+    filtered = constant(flat.reshape(side, side, channels, -1))
+    k = reduce_axis(channels)
+    sums = compute(
+        (side, side, batch, rows, columns, filters),
+        lambda a, b, n, y, z, f: total(patches[a, b, n, y, z, k] * filtered[a, b, k, f], [k]),
+    )
+    return compute(
+        shape,
+        lambda n, f, h, w: _both_ways(
+            transform_output, lambda a, b: sums[a, b, n, h // tile, w // tile, f], side, h % tile, w % tile
+        ),
+    )
+
+
+def _both_ways(step: Callable[[Row], Row], element: Callable[[int, int], Expr], side: int, a: Expr, b: Expr) -> Expr:
+    """Element (a, b) of a square that `step` has transformed along each of its axes."""
+    columns = [scalar.choose(a, step([element(i, j) for i in range(side)])) for j in range(side)]
+    return scalar.choose(b, step(columns))
+
+
+def _input_2(d: Row) -> Row:
+    return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
+
+
+def _output_2(m: Row) -> Row:
+    return m[0] + m[1] + m[2], m[1] - m[2] + m[3]
+
+
+def _input_4(d: Row) -> Row:
+    even, odd = d[4] - d[2] * 4, d[3] - d[1] * 4
+    near, far = d[4] - d[2], d[3] - d[1]
+    return (d[0] - d[2]) * 4 + near, even + odd, even - odd, near + far * 2, near - far * 2, (d[5] - d[3]) - far * 4
+
+
+def _output_4(m: Row) -> Row:
+    sum1, difference1, sum2, difference2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return m[0] + sum1 + sum2, difference1 + difference2 * 2, sum1 + sum2 * 4, difference1 + difference2 * 8 + m[5]
+
+
+def _filter_matrix(points: Sequence[int]) -> np.ndarray:
+    """Evaluates a filter at each point and at infinity, over the denominators of Lagrange's interpolation."""
+    scales = [
+        abs(math.prod(p - q for q in points if q != p)) if p == 0 else math.prod(p - q for q in points if q != p)
+        for p in points
+    ]
+    return np.array(
+        [[p**k / scale for k in range(TAPS)] for p, scale in zip(points, scales, strict=True)] + [[0, 0, 1]]
+    )
+
+
+_METHODS = {
+    2: (_input_2, _filter_matrix((0, 1, -1)), _output_2),
+    4: (_input_4, _filter_matrix((0, 1, -1, 2, -2)), _output_4),
+}

@@ -1,0 +1,191 @@
+/* The runtime as a Python module, on the stable ABI. It is private: `_native.pyi` describes it. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <stdlib.h>
+
+#include "runtime.h"
+
+typedef struct {
+    PyObject_HEAD
+    tw_block block;
+} Memory;
+
+static PyTypeObject *memory_type;
+
+static int memory_buffer(PyObject *self, Py_buffer *view, int flags) {
+    tw_block *block = &((Memory *)self)->block;
+    return PyBuffer_FillInfo(view, self, block->data, block->bytes, 0, flags);
+}
+
+static void memory_free(PyObject *self) {
+    tw_free(((Memory *)self)->block.data);
+    PyObject_Free(self);
+    Py_DECREF(memory_type);
+}
+
+static PyType_Slot memory_slots[] = {{Py_bf_getbuffer, memory_buffer}, {Py_tp_dealloc, memory_free}, {0, 0}};
+static PyType_Spec memory_spec = {"tilewright.runtime._native.Memory", sizeof(Memory), 0,
+                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, memory_slots};
+
+/* An object that owns memory from tw_allocate. */
+static PyObject *own(void *data, int64_t bytes) {
+    Memory *memory = data ? PyObject_New(Memory, memory_type) : 0;
+    if (!memory) {
+        tw_free(data);
+        return PyErr_NoMemory();
+    }
+    memory->block = (tw_block){data, bytes};
+    return (PyObject *)memory;
+}
+
+static PyObject *allocate(PyObject *module, PyObject *argument) {
+    int64_t bytes = PyLong_AsLongLong(argument);
+    return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes);
+}
+
+static PyObject *create_pool(PyObject *module, PyObject *argument) {
+    int threads = (int)PyLong_AsLong(argument);
+    if (PyErr_Occurred()) return 0;
+    tw_pool *pool = tw_pool_create(threads);
+    return pool ? PyLong_FromVoidPtr(pool) : PyErr_NoMemory();
+}
+
+typedef struct {
+    tw_run *run;
+    tw_entry *entry;
+    const void *weights;
+    Py_ssize_t input_count, output_count;
+    Py_buffer *views;
+    tw_tensor tensors[];
+} Session;
+
+static void destroy_session(PyObject *capsule) {
+    Session *session = PyCapsule_GetPointer(capsule, 0);
+    if (session->run) tw_run_destroy(session->run);
+    free(session->views);
+    free(session);
+}
+
+static PyObject *create_session(PyObject *module, PyObject *arguments) {
+    unsigned long long entry, weights, pool;
+    Py_ssize_t inputs, outputs, blocks;
+    if (!PyArg_ParseTuple(arguments, "KKKnnn", &entry, &weights, &pool, &inputs, &outputs, &blocks)) return 0;
+    Session *session = calloc(1, sizeof(Session) + (size_t)(inputs + outputs) * sizeof(tw_tensor));
+    if (!session) return PyErr_NoMemory();
+    *session = (Session){tw_run_create(blocks), (tw_entry *)entry, (void *)weights, inputs, outputs,
+                         calloc((size_t)(inputs + outputs), sizeof(Py_buffer))};
+    PyObject *capsule = PyCapsule_New(session, 0, destroy_session);
+    if (!session->run || !session->views) {
+        Py_XDECREF(capsule);
+        return PyErr_NoMemory();
+    }
+    session->run->pool = (tw_pool *)pool;
+    return capsule;
+}
+
+static int signal_arrived(void *context) {
+    PyThreadState **thread = context;
+    PyEval_RestoreThread(*thread);
+    int raised = PyErr_CheckSignals();
+    *thread = PyEval_SaveThread();
+    return raised;
+}
+
+static PyObject *integers(const int64_t *values, Py_ssize_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t n = 0; tuple && n < count; n++) PyTuple_SetItem(tuple, n, PyLong_FromLongLong(values[n]));
+    return tuple;
+}
+
+/* Points the tensors at the arrays, and returns how many it got through. An output given as a rank has no data yet. */
+static Py_ssize_t borrow(Session *session, PyObject *arrays) {
+    Py_ssize_t n = 0;
+    for (; n < session->input_count + session->output_count; n++) {
+        PyObject *array = PyList_GetItem(arrays, n);
+        Py_buffer *view = &session->views[n];
+        int is_input = n < session->input_count;
+        *view = (Py_buffer){0};
+        if (!array) break;
+        if ((is_input || !PyLong_Check(array)) && PyObject_GetBuffer(array, view, is_input ? PyBUF_ND : PyBUF_CONTIG))
+            break;
+        session->tensors[n].data = view->buf;
+        session->tensors[n].bytes = view->len;
+        for (int axis = 0; axis < view->ndim && axis < TW_MAX_RANK; axis++)
+            session->tensors[n].shape[axis] = view->shape[axis];
+    }
+    return n;
+}
+
+static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "call takes 4 arguments");
+    Session *session = PyCapsule_GetPointer(arguments[0], 0);
+    if (!session) return 0;
+    PyObject *arrays = arguments[1];
+    tw_run *run = session->run;
+    run->host = PyLong_AsVoidPtr(arguments[2]);
+    run->tallies = PyLong_AsVoidPtr(arguments[3]);
+    Py_ssize_t borrowed = borrow(session, arrays);
+    if (!PyErr_Occurred()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        run->interrupted = signal_arrived;
+        run->context = &thread;
+        tw_call(session->entry, run, session->weights, session->tensors, session->tensors + session->input_count);
+        PyEval_RestoreThread(thread);
+    }
+    for (Py_ssize_t n = 0; n < borrowed; n++) {
+        tw_tensor *tensor = &session->tensors[n];
+        if (session->views[n].obj) {
+            PyBuffer_Release(&session->views[n]);
+        } else if (run->failure || PyErr_Occurred()) {
+            tw_free(tensor->data);
+        } else {
+            PyObject *shape = integers(tensor->shape, PyLong_AsSsize_t(PyList_GetItem(arrays, n)));
+            PyObject *result = Py_BuildValue("NN", own(tensor->data, tensor->bytes), shape);
+            if (result) PyList_SetItem(arrays, n, result);
+        }
+    }
+    if (PyErr_Occurred()) return 0;
+    if (run->failure)
+        return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, integers(run->details, TW_MAX_DETAILS));
+    Py_RETURN_NONE;
+}
+
+static PyObject *output_shape(PyObject *module, PyObject *arguments) {
+    PyObject *capsule;
+    Py_ssize_t output, rank;
+    if (!PyArg_ParseTuple(arguments, "Onn", &capsule, &output, &rank)) return 0;
+    Session *session = PyCapsule_GetPointer(capsule, 0);
+    return session ? integers(session->tensors[session->input_count + output].shape, rank) : 0;
+}
+
+static PyObject *usable_cores(PyObject *module, PyObject *unused) { return PyLong_FromLong(tw_usable_cores()); }
+
+static PyObject *cache_bytes(PyObject *module, PyObject *level) {
+    return PyLong_FromLongLong(tw_cache_bytes((int)PyLong_AsLong(level)));
+}
+
+static PyObject *symbols(PyObject *module, PyObject *unused) {
+#define SYMBOL(name) #name, (unsigned long long)(uintptr_t)name
+    return Py_BuildValue("{sKsKsKsKsK}", SYMBOL(tw_launch), SYMBOL(tw_reserve), SYMBOL(tw_reserve_output),
+                         SYMBOL(tw_poll), SYMBOL(tw_call_host));
+}
+
+static PyMethodDef methods[] = {
+    {"allocate", allocate, METH_O, 0},
+    {"create_pool", create_pool, METH_O, 0},
+    {"create_session", create_session, METH_VARARGS, 0},
+    {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
+    {"output_shape", output_shape, METH_VARARGS, 0},
+    {"usable_cores", usable_cores, METH_NOARGS, 0},
+    {"cache_bytes", cache_bytes, METH_O, 0},
+    {"symbols", symbols, METH_NOARGS, 0},
+    {0, 0, 0, 0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", 0, -1, methods, 0, 0, 0, 0};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec);
+    return memory_type ? PyModule_Create(&definition) : 0;
+}

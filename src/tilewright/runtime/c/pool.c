@@ -1,0 +1,157 @@
+/* A pool of threads that spin briefly between kernels, then sleep.
+ *
+ * Each thread starts on its own share of the tasks, so that the same rows stay on the same core from kernel to kernel,
+ * and then takes what is left from the far end of the others' shares. A kernel ends when its tasks are done, not when
+ * every thread has reported, so a thread that is asleep or descheduled holds nothing up.
+ */
+#include "runtime.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+enum { CHUNKS_PER_THREAD = 64, YIELD_NANOSECONDS = 20 * 1000, SLEEP_NANOSECONDS = 1000 * 1000 };
+
+typedef struct {
+    _Alignas(2 * TW_ALIGNMENT) _Atomic uint64_t share; /* the chunks left: from the low half up to the high half */
+    tw_pool *pool;
+    int number;
+    unsigned seen; /* the last kernel that this thread looked at */
+} member;
+
+struct tw_pool {
+    int threads;
+    int started;
+    atomic_int fork_count;
+    atomic_int busy;
+    tw_signal *wake;
+
+    /* The kernel being run. A thread reads it only after claiming a chunk, which keeps it from changing. */
+    _Alignas(TW_ALIGNMENT) atomic_uint epoch;
+    atomic_int sleepers;
+    tw_kernel *kernel;
+    const int64_t *arguments;
+    int64_t tasks, chunk;
+    char *scratch;
+    int64_t scratch_stride;
+    tw_run *run;
+
+    _Alignas(TW_ALIGNMENT) _Atomic int64_t unfinished;
+    member members[];
+};
+
+tw_pool *tw_pool_create(int threads) {
+    size_t bytes = sizeof(tw_pool) + (size_t)threads * sizeof(member);
+    tw_pool *pool = tw_allocate((int64_t)bytes);
+    if (!pool) return 0;
+    memset(pool, 0, bytes);
+    pool->threads = threads;
+    pool->fork_count = tw_fork_count();
+    return pool;
+}
+
+int tw_pool_threads(const tw_pool *pool) { return pool->threads; }
+
+static int64_t claim(member *owner, int from_front) {
+    uint64_t share = atomic_load(&owner->share);
+    for (;;) {
+        uint32_t front = (uint32_t)share, back = (uint32_t)(share >> 32);
+        if (front >= back) return -1;
+        if (atomic_compare_exchange_weak(&owner->share, &share, from_front ? share + 1 : share - (1ull << 32)))
+            return from_front ? front : back - 1;
+    }
+}
+
+static void work(tw_pool *pool, int number) {
+    int64_t finished = 0;
+    for (int step = 0; step < pool->threads; step++) {
+        member *owner = &pool->members[(number + step) % pool->threads];
+        for (int64_t chunk; (chunk = claim(owner, step == 0)) >= 0; finished++) {
+            int64_t begin = chunk * pool->chunk, end = begin + pool->chunk;
+            pool->kernel(pool->arguments, begin, end < pool->tasks ? end : pool->tasks,
+                         pool->scratch + number * pool->scratch_stride, pool->run);
+        }
+    }
+    if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+}
+
+/* Spins until `ready`, giving way to other threads once that takes a while. Returns 0 if it takes too long. */
+static int spin(int (*ready)(void *), void *argument) {
+    for (int64_t start = 0;;) {
+        for (int turn = 0; turn < 32; turn++) {
+            if (ready(argument)) return 1;
+            tw_pause();
+        }
+        int64_t now = tw_now();
+        if (!start) start = now;
+        if (now - start > SLEEP_NANOSECONDS) return 0;
+        if (now - start > YIELD_NANOSECONDS) tw_yield();
+    }
+}
+
+static int has_news(void *argument) {
+    member *self = argument;
+    return atomic_load(&self->pool->epoch) != self->seen;
+}
+
+static int is_finished(void *argument) { return !atomic_load(&((tw_pool *)argument)->unfinished); }
+
+static void *serve(void *argument) {
+    member *self = argument;
+    tw_pool *pool = self->pool;
+    for (;;) {
+        if (!spin(has_news, self)) {
+            atomic_fetch_add(&pool->sleepers, 1);
+            tw_signal_wait(pool->wake, has_news, self);
+            atomic_fetch_sub(&pool->sleepers, 1);
+        }
+        self->seen = atomic_load(&pool->epoch);
+        work(pool, self->number);
+    }
+    return 0;
+}
+
+int tw_pool_acquire(tw_pool *pool) {
+    int forks = tw_fork_count(), known = atomic_load(&pool->fork_count);
+    if (known != forks && atomic_compare_exchange_strong(&pool->fork_count, &known, forks)) {
+        /* A forked child has the pool's memory but none of its threads, not even the one that may have held it. */
+        pool->started = 0;
+        atomic_store(&pool->busy, 0);
+    }
+    if (atomic_exchange(&pool->busy, 1)) return 0;
+    if (!pool->started) {
+        pool->started = 1;
+        pool->sleepers = 0;
+        pool->wake = tw_signal_create();
+        for (int number = 0; number < pool->threads; number++)
+            pool->members[number] = (member){.pool = pool, .number = number, .seen = pool->epoch};
+        /* If a thread cannot start, the others take its share. */
+        for (int number = 1; pool->wake && number < pool->threads; number++)
+            tw_start_thread(serve, &pool->members[number]);
+    }
+    return 1;
+}
+
+void tw_pool_release(tw_pool *pool) { atomic_store(&pool->busy, 0); }
+
+void tw_pool_run(tw_pool *pool, tw_kernel *kernel, const int64_t *arguments, int64_t tasks, char *scratch,
+                 int64_t scratch_stride, tw_run *run) {
+    int64_t threads = pool->threads;
+    int64_t chunk = (tasks - 1) / (threads * CHUNKS_PER_THREAD) + 1, chunks = (tasks - 1) / chunk + 1;
+    pool->kernel = kernel;
+    pool->arguments = arguments;
+    pool->tasks = tasks;
+    pool->chunk = chunk;
+    pool->scratch = scratch;
+    pool->scratch_stride = scratch_stride;
+    pool->run = run;
+    atomic_store_explicit(&pool->unfinished, chunks, memory_order_relaxed);
+    for (int64_t number = 0; number < threads; number++) {
+        uint64_t front = (uint64_t)((chunks * number + threads - 1) / threads);
+        uint64_t back = (uint64_t)((chunks * (number + 1) + threads - 1) / threads);
+        atomic_store_explicit(&pool->members[number].share, back << 32 | front, memory_order_release);
+    }
+    atomic_fetch_add(&pool->epoch, 1);
+    if (atomic_load(&pool->sleepers)) tw_signal_raise(pool->wake);
+    work(pool, 0);
+    while (!spin(is_finished, pool)) tw_yield();
+}

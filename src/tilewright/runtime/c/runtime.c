@@ -1,0 +1,103 @@
+/* One call of a model: its memory, its kernel launches and its failures. */
+#include "runtime.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { POLL_NANOSECONDS = 50 * 1000 * 1000 };
+
+tw_run *tw_run_create(int64_t block_count) {
+    tw_run *run = calloc(1, sizeof(tw_run) + (size_t)block_count * sizeof(tw_block));
+    if (run) {
+        run->blocks = (tw_block *)(run + 1);
+        run->block_count = block_count;
+    }
+    return run;
+}
+
+void tw_run_destroy(tw_run *run) {
+    for (int64_t block = 0; block < run->block_count; block++) tw_free(run->blocks[block].data);
+    tw_free(run->scratch.data);
+    free(run);
+}
+
+int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs) {
+    run->failure = TW_OK;
+    run->next_poll = 0;
+    entry(run, weights, inputs, outputs);
+    if (run->holds_pool) tw_pool_release(run->pool);
+    run->holds_pool = 0;
+    return run->failure;
+}
+
+static int64_t fail(tw_run *run, int64_t site, int64_t failure, int64_t detail) {
+    run->site = site;
+    run->details[0] = detail;
+    return run->failure = failure;
+}
+
+/* A block that keeps its contents grows by doubling, so that appending to it stays linear. */
+static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
+    if (block->data && bytes <= block->bytes) return 1;
+    if (!kept_bytes) {
+        tw_free(block->data);
+        *block = (tw_block){0};
+    } else if (bytes < 2 * block->bytes) {
+        bytes = 2 * block->bytes;
+    }
+    void *data = tw_allocate(bytes);
+    if (!data) return 0;
+    if (kept_bytes) memcpy(data, block->data, (size_t)kept_bytes);
+    tw_free(block->data);
+    *block = (tw_block){data, bytes};
+    return 1;
+}
+
+int64_t tw_reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes) {
+    return grow(&run->blocks[block], bytes, kept_bytes) ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
+}
+
+int64_t tw_reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes) {
+    if (output->data) return output->bytes == bytes ? TW_OK : fail(run, site, TW_WRONG_OUTPUT, bytes);
+    output->data = tw_allocate(bytes);
+    output->bytes = bytes;
+    return output->data ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
+}
+
+int64_t tw_launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
+                  int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes) {
+    if (tasks <= 0) return TW_OK;
+    int64_t start = run->tallies ? tw_now() : 0;
+    /* While another call holds the pool, this one works alone rather than wait. */
+    if (tasks > 1 && run->pool && !run->holds_pool) run->holds_pool = tw_pool_acquire(run->pool);
+    int threads = tasks > 1 && run->holds_pool ? tw_pool_threads(run->pool) : 1;
+    if (scratch_bytes > INT64_MAX / threads || !grow(&run->scratch, scratch_bytes * threads, 0))
+        return fail(run, site, TW_OUT_OF_MEMORY, scratch_bytes);
+    if (threads > 1) {
+        /* A fixed share keeps each thread's scratch in its own cache from one kernel to the next. */
+        int64_t share = run->scratch.bytes / threads / TW_ALIGNMENT * TW_ALIGNMENT;
+        tw_pool_run(run->pool, kernel, arguments, tasks, run->scratch.data, share, run);
+    } else {
+        kernel(arguments, 0, tasks, run->scratch.data, run);
+    }
+    if (run->tallies) {
+        run->tallies[site].nanoseconds += tw_now() - start;
+        run->tallies[site].flops += flops;
+        run->tallies[site].traffic_bytes += traffic_bytes;
+    }
+    if (run->failure) run->site = site;
+    return run->failure;
+}
+
+int64_t tw_poll(tw_run *run, int64_t site) {
+    if (!run->interrupted) return TW_OK;
+    int64_t now = tw_now();
+    if (now < run->next_poll) return TW_OK;
+    int first = !run->next_poll;
+    run->next_poll = now + POLL_NANOSECONDS;
+    return !first && run->interrupted(run->context) ? fail(run, site, TW_INTERRUPTED, 0) : TW_OK;
+}
+
+int64_t tw_call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame) {
+    return run->host && !run->host(call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
+}

@@ -1,0 +1,56 @@
+"""Checks what a caller feeds, and brings it into the dense form that generated code reads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.program import Port
+from tilewright.ir.strings import StringTable
+
+
+def check_names(feeds: Any, required: Collection[str], allowed: Collection[str]) -> None:
+    if not isinstance(feeds, Mapping):
+        raise InputError(
+            f"the feeds must be a dict by name, such as {{{next(iter(required), 'x')!r}: array}}, not {type(feeds).__name__}"
+        )
+    problems = [f"there is no input named {name!r}" for name in feeds if name not in allowed]
+    problems += [f"the input {name!r} is missing" for name in required if name not in feeds]
+    if problems:
+        raise InputError(f"{'; '.join(problems)} (the model takes {', '.join(map(repr, required)) or 'nothing'})")
+
+
+def dense_array(port: Port, feed: Any, strings: StringTable) -> np.ndarray:
+    array = _as_array(port, feed)
+    if port.dtype is STRING:
+        if array.dtype.kind not in "OUST" or not all(isinstance(item, str | bytes) for item in array.flat):
+            raise InputError(f"the input {port.name!r} must hold strings, but holds {array.dtype}")
+        array = strings.encode(array)
+    elif array.dtype.name != port.dtype.name:
+        raise InputError(f"the input {port.name!r} must be {port.dtype}, but is {array.dtype.name}")
+    if port.shape is not None and array.ndim != len(port.shape):
+        raise InputError(
+            f"the input {port.name!r} must have shape {list(port.shape)}, but has shape {list(array.shape)}"
+        )
+    return np.require(array, port.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+
+def _as_array(port: Port, feed: Any) -> np.ndarray:
+    try:
+        if isinstance(feed, np.ndarray | np.generic):
+            return np.asarray(feed)
+        if hasattr(feed, "__dlpack__"):
+            return np.from_dlpack(feed.detach() if getattr(feed, "requires_grad", False) else feed)
+        array = np.asarray(feed, object if port.dtype is STRING else None)
+        if port.dtype is STRING or array.dtype.kind not in "biuf":
+            return array
+        # Plain numbers and lists have no type of their own, so they take the input's if they fit it.
+        with np.errstate(all="ignore"):
+            converted = array.astype(port.dtype.numpy)
+        return converted if port.dtype.is_float or np.array_equal(converted, array) else array
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InputError(f"the input {port.name!r} cannot be read as an array: {error}") from None

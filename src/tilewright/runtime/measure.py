@@ -1,0 +1,133 @@
+"""Timing a model as a whole, and kernel by kernel."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.runtime.runner import Runner
+
+SECONDS = 1.0
+MIN_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Latency in seconds. `delta` is (T(2N) - T(N)) / N, which leaves out any fixed cost of timing."""
+
+    median: float
+    p10: float
+    p90: float
+    delta: float
+
+    def __str__(self) -> str:
+        return f"{duration(self.median)} (p10 {duration(self.p10)}, p90 {duration(self.p90)})"
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One use of a kernel. Its rates count the arithmetic that it really does, and each operand once."""
+
+    name: str
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...]
+    seconds: float
+    gflops: float
+    gbytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Profile(Sequence[KernelProfile]):
+    """The kernels in the order that they run. It prints as a table, with the uses of each kernel together."""
+
+    kernels: tuple[KernelProfile, ...]
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.kernels[at]
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        uses: dict[str, list[KernelProfile]] = {}
+        for kernel in self.kernels:
+            uses.setdefault(kernel.name, []).append(kernel)
+        total = sum(kernel.seconds for kernel in self.kernels)
+        yield f"{'kernel':10} {'uses':>4} {'time':>10} {'share':>6} {'GFLOP/s':>8} {'GB/s':>6}  nodes (of the first use)"
+        for name, group in sorted(uses.items(), key=lambda item: -sum(kernel.seconds for kernel in item[1])):
+            seconds = sum(kernel.seconds for kernel in group)
+            gflops = sum(kernel.gflops * kernel.seconds for kernel in group) / seconds
+            gbytes = sum(kernel.gbytes_per_second * kernel.seconds for kernel in group) / seconds
+            operators = "+".join(repr(operator)[1:-1] for operator in dict.fromkeys(group[0].operators))
+            nodes = ", ".join(map(repr, group[0].nodes[:2])) + ", ..." * (len(group[0].nodes) > 2)
+            yield (
+                f"{name:10} {len(group):4} {duration(seconds):>10} {seconds / total:6.1%} {gflops:8.1f} {gbytes:6.1f}  "
+                f"{operators}: {nodes}"
+            )
+        yield f"{'total':10} {len(self.kernels):4} {duration(total):>10}"
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.2f} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.2f} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.1f} us"
+    )
+
+
+def benchmark(run: Callable[[], object], seconds: float = SECONDS) -> Benchmark:
+    times = list(_repeated(lambda: _timed(run, 1), 0.7 * seconds))
+    p10, median, p90 = map(float, np.percentile(times, [10, 50, 90]))
+    count = max(len(times) // 7, 1)
+    return Benchmark(median, p10, p90, (_timed(run, 2 * count) - _timed(run, count)) / count)
+
+
+def profile(runner: Runner, feeds: Mapping[str, Any], seconds: float = SECONDS) -> Profile:
+    sites = runner.executable.sites
+
+    def tally() -> np.ndarray:
+        tallies = np.zeros((len(sites), 3), np.int64)  # of tw_tally
+        runner.run(feeds, tallies=tallies.ctypes.data)
+        return tallies
+
+    medians = np.median(list(itertools.islice(_repeated(tally, seconds), 1000)), axis=0).tolist()
+    return Profile(
+        tuple(
+            KernelProfile(
+                site.kernel,
+                tuple(name for name, _ in site.nodes),
+                tuple(operator for _, operator in site.nodes),
+                nanoseconds * 1e-9,
+                flops / nanoseconds,
+                traffic / nanoseconds,
+            )
+            for site, (nanoseconds, flops, traffic) in zip(sites, medians, strict=True)
+            if nanoseconds
+        )
+    )
+
+
+def _timed(run: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        run()
+    return time.perf_counter() - start
+
+
+def _repeated(sample: Callable[[], Any], seconds: float) -> Iterator[Any]:
+    """Samples for a while, after one that only warms up."""
+    sample()
+    count, end = 0, time.perf_counter() + seconds
+    while count < MIN_RUNS or time.perf_counter() < end:
+        yield sample()
+        count += 1

@@ -1,0 +1,16 @@
+"""Memory for weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilewright.errors import ResourceError
+from tilewright.runtime import _native
+
+
+def aligned_bytes(count: int, purpose: str) -> np.ndarray:
+    """Uninitialised bytes that start on a cache line, and lie on huge pages if they are many."""
+    try:
+        return np.frombuffer(_native.allocate(count), np.uint8)
+    except (MemoryError, OverflowError):
+        raise ResourceError(f"cannot allocate {count:,} bytes for {purpose}") from None

@@ -1,0 +1,163 @@
+"""Calls an executable: one native call runs the whole model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright.errors import Error, InputError, ResourceError
+from tilewright.ir.dtypes import BY_NAME, STRING
+from tilewright.ir.strings import StringTable
+from tilewright.runtime import _native, containers
+from tilewright.runtime.executable import ENTRY, Executable
+from tilewright.runtime.feeds import check_names, dense_array
+from tilewright.runtime.linker import Linked
+from tilewright.runtime.text_calls import TextCalls
+
+_OUT_OF_MEMORY, _INTERRUPTED, _WRONG_OUTPUT = -1, -2, -3
+_MAX_NAMED_NODES = 8
+
+# Models with the same number of threads share them, so that one's idle threads never spin against another's.
+_pool = functools.cache(_native.create_pool)
+
+
+class Runner:
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self._linked = Linked(executable.objects, ENTRY)
+        self._idle: list[object] = []  # sessions; each concurrent call takes its own
+        ports = executable.inputs + executable.outputs
+        self._is_plain = not executable.calls and not any(p.sequence or p.optional or p.dtype is STRING for p in ports)
+        self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
+        self._outputs: list[tuple[Any, np.dtype[Any], bool]] = [
+            (kind.shape, BY_NAME[kind.dtype].numpy, None in kind.shape) for kind in executable.output_tensors
+        ]
+        self._has_open_outputs = any(is_open for _, _, is_open in self._outputs)
+        self._input_count = sum(port.tensor_count for port in executable.inputs)
+
+    def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
+        if self._is_plain and out is None and type(feeds) is dict and len(feeds) == len(self._inputs):
+            arrays = []
+            for name, dtype, rank in self._inputs:  # feeds that need no conversion, as a small model's call is short
+                array = feeds.get(name)
+                if (
+                    type(array) is not np.ndarray
+                    or array.dtype is not dtype
+                    or array.ndim != rank
+                    or not (array.flags.c_contiguous and array.flags.aligned)
+                ):
+                    break
+                arrays.append(array)
+            else:
+                return self._call(arrays, None, None, tallies)
+        executable = self.executable
+        check_names(
+            feeds, [port.name for port in executable.inputs if not port.optional], [p.name for p in executable.inputs]
+        )
+        strings = StringTable(executable.strings)
+        convert = functools.partial(dense_array, strings=strings)
+        arrays = [array for port in executable.inputs for array in containers.pack(port, feeds.get(port.name), convert)]
+        if out is not None:
+            return self._run_into(arrays, out, tallies)
+        results = iter(
+            self._call(arrays, None, TextCalls(executable.calls, strings) if executable.calls else None, tallies)
+        )
+        return [containers.unpack(port, results, strings) for port in executable.outputs]
+
+    def _run_into(self, inputs: list[np.ndarray], out: Sequence[Any], tallies: int) -> list[Any]:
+        ports = self.executable.outputs
+        if not self._is_plain:
+            raise InputError("out= is only for models of plain tensors, without strings, sequences or optionals")
+        if not isinstance(out, list | tuple) or len(out) != len(ports):
+            raise InputError(f"out= must be a list of {len(ports)} arrays, for {[port.name for port in ports]}")
+        targets = [
+            array if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__") else np.from_dlpack(array)
+            for array in out
+        ]
+        for port, array, (shape, dtype, _) in zip(ports, targets, self._outputs, strict=True):
+            if not isinstance(array, np.ndarray) or array.dtype != dtype or not array.flags.writeable:
+                raise InputError(
+                    f"out= needs a writable {port.dtype} array for {port.name!r}, not {getattr(array, 'dtype', type(array).__name__)}"
+                )
+            if array.ndim != len(shape) or any(
+                size not in (None, found) for size, found in zip(shape, array.shape, strict=True)
+            ):
+                raise InputError(
+                    f"out= needs shape {list(port.shape or ())} for {port.name!r}, not {list(array.shape)}"
+                )
+        # Generated code writes straight into an array only if it is dense and apart from all the others.
+        direct = [
+            array
+            if array.flags.c_contiguous
+            and array.flags.aligned
+            and not any(np.may_share_memory(array, other) for other in inputs + targets[:n])
+            else np.empty(array.shape, array.dtype)
+            for n, array in enumerate(targets)
+        ]
+        for target, result in zip(targets, self._call(inputs, direct, None, tallies), strict=True):
+            if target is not result:
+                target[...] = result
+        return list(out)
+
+    def _call(
+        self, arrays: list[Any], out: list[np.ndarray] | None, calls: TextCalls | None, tallies: int
+    ) -> list[Any]:
+        try:
+            for shape, dtype, is_open in self._outputs if out is None else ():
+                arrays.append(len(shape) if is_open else np.empty(shape, dtype))
+        except (MemoryError, ValueError):
+            raise ResourceError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes for an output") from None
+        arrays += out or ()
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = self._new_session()
+        try:
+            if failure := _native.call(session, arrays, calls.address if calls else 0, tallies):
+                self._raise(*failure, calls)
+            results = arrays[self._input_count :]
+            return self._with_open_shapes(results, session) if self._has_open_outputs else results
+        finally:
+            self._idle.append(session)
+
+    def _with_open_shapes(self, results: list[Any], session: object) -> list[Any]:
+        for n, (shape, dtype, is_open) in enumerate(self._outputs):
+            if type(results[n]) is tuple:
+                results[n] = np.ndarray(results[n][1], dtype, results[n][0])
+            elif is_open and (found := _native.output_shape(session, n, len(shape))) != results[n].shape:
+                raise InputError(
+                    f"out= needs shape {list(found)} for {self.executable.outputs[n].name!r}, not {list(results[n].shape)}"
+                )
+        return results
+
+    def _new_session(self) -> object:
+        executable = self.executable
+        pool = _pool(executable.threads) if executable.threads > 1 else 0
+        return _native.create_session(
+            self._linked.address,
+            executable.weights.ctypes.data,
+            pool,
+            self._input_count,
+            len(self._outputs),
+            executable.block_count,
+        )
+
+    def _raise(self, failure: int, site: int, details: tuple[int, ...], calls: TextCalls | None) -> NoReturn:
+        nodes = [f"{operator} node {name!r}" for name, operator in self.executable.sites[site].nodes]
+        where = f"{', '.join(nodes[:_MAX_NAMED_NODES])}: " if nodes else ""
+        if failure == _OUT_OF_MEMORY:
+            raise ResourceError(f"{where}cannot allocate {details[0]:,} bytes")
+        if failure == _WRONG_OUTPUT:
+            raise InputError(f"{where}an array in out= has the wrong size: the output takes {details[0]:,} bytes")
+        if failure == _INTERRUPTED:
+            assert calls is not None and calls.error is not None
+            if not isinstance(calls.error, Exception):
+                raise calls.error
+            raise (type(calls.error) if isinstance(calls.error, Error) else InputError)(
+                f"{where}{calls.error}"
+            ) from calls.error
+        raise InputError(where + self.executable.messages[failure - 1].format(*details))

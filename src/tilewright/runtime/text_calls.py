@@ -1,0 +1,65 @@
+"""Answers generated code when it calls Python for work on text (see `lower.steps.CallHost`)."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.dtypes import BY_NAME, STRING
+from tilewright.ir.strings import StringTable
+from tilewright.runtime.executable import TensorKind, TextCall
+
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+
+
+class TextCalls:
+    """Serves one run. An exception stops the run, and waits in `error`."""
+
+    def __init__(self, calls: Sequence[TextCall], strings: StringTable) -> None:
+        self.error: BaseException | None = None
+        self._calls, self._strings = calls, strings
+        self._results: list[np.ndarray] = []
+        self._callback = _CALLBACK(self._answer)
+        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+
+    def _answer(self, number: int, frame: Any) -> int:
+        call, is_second = self._calls[number // 2], number % 2
+        try:
+            if is_second:
+                for target, result in zip(_arrays(call.outputs, frame), self._results, strict=True):
+                    target[...] = result
+            else:
+                self._compute(call, frame)
+        except BaseException as error:
+            self.error = error
+        return self.error is not None
+
+    def _compute(self, call: TextCall, frame: Any) -> None:
+        inputs = [
+            self._strings.decode(array) if kind.dtype == STRING.name else array
+            for kind, array in zip(call.inputs, _arrays(call.inputs, frame), strict=True)
+        ]
+        found = getattr(importlib.import_module(call.module), call.name)(*inputs, **call.keywords)
+        self._results = [
+            self._strings.encode(np.asarray(result, object)) if kind.dtype == STRING.name else np.asarray(result)
+            for kind, result in zip(call.outputs, found, strict=True)
+        ]
+        first = sum(1 + len(kind.shape) for kind in call.inputs)
+        for n, size in enumerate((size for result in self._results for size in result.shape), first):
+            frame[n] = size
+
+
+def _arrays(kinds: Sequence[TensorKind], frame: Any) -> list[np.ndarray]:
+    """Views of the tensors whose addresses, and then sizes, are in the frame."""
+    arrays, at = [], len(kinds)
+    for n, kind in enumerate(kinds):
+        shape, dtype = frame[at : at + len(kind.shape)], BY_NAME[kind.dtype]
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.bytes)).from_address(frame[n])
+        arrays.append(np.frombuffer(memory, dtype.numpy).reshape(shape))
+        at += len(kind.shape)
+    return arrays

@@ -1,0 +1,157 @@
+"""Bound inference: what each stage must compute where it runs, and how far each of its loops goes.
+
+Consumers come before producers. A producer computes the hull of what its consumers read within one step of its
+compute level, clipped to its shape. Loops are cut short at the end of that region, while buffers get the largest
+size that the region can have.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+from tilewright.errors import ScheduleError
+from tilewright.ir import scalar
+from tilewright.ir.expr import ONE, ZERO, Expr, Size, as_size, index, variable
+from tilewright.ir.indexing import Interval, interval_of, whole
+from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
+
+Region = tuple[Interval, ...]
+
+
+class Nest:
+    """The loops of one stage over the region that it computes."""
+
+    def __init__(self, stage: Stage, region: Region) -> None:
+        self.stage = stage
+        self.region = region
+        self._roots = dict(
+            zip(stage.axes + stage.reduce_axes, (*region, *map(whole, stage.compute.reduce_shape)), strict=True)
+        )
+        self._extents: dict[Axis, Expr] = {}
+        self.bounds: dict[Axis, Size] = {}  # the most that each extent can be, in terms of sizes alone
+        for root, interval in self._roots.items():
+            self._measure(root, interval.extent, largest(interval.extent, root.extent))
+        self.variables = {
+            loop: ZERO if self.bounds[loop] in (0, 1) else variable(loop.name, self.bounds[loop])
+            for loop in stage.loops
+        }
+
+    def position(self) -> list[Expr]:
+        """The value of each axis of the definition, spatial and then reduced, inside all the loops."""
+        return [interval.first + self._reached(root, self.stage.loops) for root, interval in self._roots.items()]
+
+    def extent(self, loop: Axis, outer: Collection[Axis]) -> Expr:
+        """How many steps a loop takes inside the loops `outer`: as many as keep each axis that it is part of in range."""
+        extent, axis, stride = self._extents[loop], loop, 1
+        while axis.parent is not None and axis.parent.parts is not None:
+            stride *= axis.parent.factor if axis is axis.parent.parts[0] else 1
+            axis = axis.parent
+            extent = scalar.minimum(extent, scalar.ceildiv(self._extents[axis] - self._reached(axis, outer), stride))
+        return extent
+
+    def ranges(self, outer: Collection[Axis]) -> dict[Expr, Interval]:
+        """What each axis of the definition covers during one step of the loops `outer`."""
+        compute, found = self.stage.compute, {}
+        for axis, (root, interval) in zip(compute.axes + compute.reduce_axes, self._roots.items(), strict=True):
+            if not axis.is_const:
+                first = interval.first + self._reached(root, outer)
+                found[axis] = Interval(first, first + self._span(root, outer) - 1)
+        return found
+
+    def _measure(self, axis: Axis, extent: Expr, bound: Size) -> None:
+        self._extents[axis], self.bounds[axis] = extent, bound
+        if axis.parts:
+            self._measure(
+                axis.parts[0], scalar.ceildiv(extent, axis.factor), as_size(scalar.ceildiv(bound, axis.factor))
+            )
+            self._measure(
+                axis.parts[1], index(axis.factor), min(axis.factor, bound) if isinstance(bound, int) else axis.factor
+            )
+
+    def _reached(self, axis: Axis, outer: Collection[Axis]) -> Expr:
+        return sum((self.variables[leaf] * stride for leaf, stride in axis.leaves() if leaf in outer), ZERO)
+
+    def _span(self, axis: Axis, outer: Collection[Axis]) -> Expr:
+        inside = [leaf not in outer for leaf, _ in axis.leaves()]
+        if not any(inside):
+            return ONE
+        if all(inside) or axis.parts is None:
+            return self._extents[axis]
+        spread = (self._span(axis.parts[0], outer) - 1) * axis.factor + self._span(axis.parts[1], outer)
+        return scalar.minimum(spread, self._extents[axis] - self._reached(axis, outer))
+
+
+def largest(extent: Expr, limit: Size) -> Size:
+    """A bound on an extent that is at most `limit`: a number if there is one, and free of loop variables."""
+    most = min(extent.hi, index(limit).hi)
+    return max(int(most), 0) if most < 2**31 else limit
+
+
+class Bounds:
+    """The nest of every stage, and the region that its memory holds. Building one checks that the levels are legal."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self.nests: dict[Stage, Nest] = {}
+        self.stored: dict[Stage, Region] = {}
+        self._paths: dict[Stage, list[Level]] = {}
+        for stage in reversed(schedule.stages):
+            self._paths[stage] = self._path_to(stage, stage.compute_level)
+            region = self.stored[stage] = self._needed(stage, self._paths[stage])
+            if stage.store_level is not None:
+                self.stored[stage] = self._needed(stage, self._store_path(stage, stage.store_level))
+            self.nests[stage] = Nest(stage, region)
+
+    def loops_around(self, stage: Stage) -> list[Level]:
+        """Every loop around the body of a stage, from the outermost."""
+        return self._paths[stage] + [Level(stage, loop) for loop in stage.loops]
+
+    def _path_to(self, stage: Stage, level: Level | None) -> list[Level]:
+        if level is None:
+            return []
+        consumers = self._schedule.consumers(stage)
+        around = [self.loops_around(consumer) for consumer in consumers]
+        legal = [
+            one
+            for one in (around[0] if around else ())
+            if all(one in others for others in around) and one.axis.kind != "vector"
+        ]
+        if level not in legal:
+            raise ScheduleError(
+                f"{stage} cannot be computed at {level}, which must enclose all of its consumers "
+                f"{consumers} and not be vectorised; the legal levels are {legal} and the root"
+            )
+        return legal[: legal.index(level) + 1]
+
+    def _store_path(self, stage: Stage, level: Level) -> list[Level]:
+        path = self._paths[stage]
+        last_parallel = max((n for n, one in enumerate(path) if one.axis.kind == "parallel"), default=0)
+        if level not in path[last_parallel:]:
+            raise ScheduleError(
+                f"{stage} cannot be stored at {level}, which must enclose where it is computed, with "
+                f"no parallel loop between; the legal levels are {path[last_parallel:]}"
+            )
+        return path[: path.index(level) + 1]
+
+    def _needed(self, stage: Stage, path: Sequence[Level]) -> Region:
+        shape = stage.buffer.shape
+        if not path:
+            return tuple(map(whole, shape))
+        needs: list[dict[Interval, None]] = [{} for _ in shape]
+        exact = [True] * len(shape)
+        for consumer in self._schedule.consumers(stage):
+            ranges = self._ranges(consumer, path)
+            reads = [load.args for load in consumer.compute.loads if load.value == stage.buffer]
+            for n, size in enumerate(shape):
+                for i in dict.fromkeys(read[n] for read in reads):
+                    needs[n][interval_of(i, ranges) or whole(size)] = None
+                    exact[n] &= (i.op == "var" and i.extent == size) or (i is ZERO and size == 1)
+        hulls = [functools.reduce(Interval.hull, need) for need in needs]
+        return tuple(hull if fits else hull.clipped(size) for hull, fits, size in zip(hulls, exact, shape, strict=True))
+
+    def _ranges(self, consumer: Stage, path: Sequence[Level]) -> dict[Expr, Interval]:
+        """What a consumer covers in one step of the last loop of `path`."""
+        if len(self._paths[consumer]) > len(path):  # it runs many times in that step
+            return Nest(consumer, self._needed(consumer, path)).ranges(())
+        return self.nests[consumer].ranges([level.axis for level in path if level.stage is consumer])

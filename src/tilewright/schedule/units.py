@@ -1,0 +1,61 @@
+"""The pieces that the default schedule works with: a stage alone, or a reduction with its epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.definitions import Compute
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.loops import Buffer
+from tilewright.schedule.schedule import Axis, Stage
+
+
+@dataclass
+class Unit:
+    host: Stage  # owns the outer loops
+    anchor: Stage  # the reduction that `host` is the epilogue of, or else `host` itself
+    loops: list[Axis]  # for each axis, the loop of `host` that is left to arrange
+    sizes: list[int]  # and its typical extent
+    is_cut: list[bool]  # and whether that is but a part of the axis
+    threads: int = 1  # to share those loops among
+
+    def finish_tile(self, outer: list[Axis], tile: dict[int, Axis], unrolled: bool) -> None:
+        """Orders the host's loops, and has the anchor reduce one tile in registers, its last axis in vectors.
+
+        `tile` holds the loop within a tile of some axes.
+        """
+        host, anchor = self.host, self.anchor
+        inner = list(tile.values())
+        host.reorder(*outer, *host.reduce_axes, *inner)
+        _mark_tile(host, inner, unrolled or host is anchor)
+        if host is not anchor:
+            anchor.compute_at(host, outer[-1])
+            inner = [anchor.axes[n] for n in tile]
+            anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
+            _mark_tile(anchor, inner, True)
+
+
+def _mark_tile(stage: Stage, loops: list[Axis], unrolled: bool) -> None:
+    for loop in loops[:-1] if unrolled else ():
+        stage.unroll(loop)
+    stage.vectorize(loops[-1])
+
+
+def is_epilogue(reader: Compute, source: Buffer, producer: Compute) -> bool:
+    """Whether a compute takes each result of a reduction at its own index, so that it can finish it in registers."""
+    return (
+        producer.combiner is not None
+        and reader.combiner is None
+        and reader.shape == producer.shape
+        and [load.args for load in reader.loads if load.value == source] == [reader.axes]
+    )
+
+
+def epilogues(kernel: Kernel) -> dict[Buffer, Buffer]:
+    """For each stage that is an epilogue, its reduction: the last, if it could finish several."""
+    found = {}
+    for source, producer in kernel.stages:
+        readers = [stage for stage in kernel.stages if source in stage[1].operands]
+        if source not in kernel.results and len(readers) == 1 and is_epilogue(readers[0][1], source, producer):
+            found[readers[0][0]] = source
+    return found

@@ -1,0 +1,144 @@
+"""The one description of a processor, which the passes, the schedule rules and the back end all read."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import InputError
+from tilewright.runtime import _native
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    architecture: str
+    baseline: str  # the LLVM processor that has just these instructions
+    features: tuple[str, ...]  # what a processor needs to run them
+    vector_bytes: int
+    registers: int
+    has_masked_memory: bool
+    has_fma: bool
+
+
+_V2 = ("sse4.2", "popcnt")
+_V3 = (*_V2, "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+AVX512 = InstructionSet("AVX-512", "x86_64", "x86-64-v4", _V4, 64, 32, True, True)
+AVX2 = InstructionSet("AVX2", "x86_64", "x86-64-v3", _V3, 32, 16, True, True)
+SSE4 = InstructionSet("SSE4.2", "x86_64", "x86-64-v2", _V2, 16, 16, False, False)
+SSE2 = InstructionSet("SSE2", "x86_64", "x86-64", (), 16, 16, False, False)
+NEON = InstructionSet("NEON", "aarch64", "generic", (), 16, 32, False, True)
+INSTRUCTION_SETS = (AVX512, AVX2, SSE4, SSE2, NEON)
+
+# LLVM aborts on a processor that it does not know, so names are checked here first.
+_PROCESSORS = {
+    AVX512: "x86-64-v4 skylake-avx512 skx cascadelake cooperlake cannonlake icelake-client icelake-server rocketlake "
+    "tigerlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5",
+    AVX2: "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake "
+    "pantherlake gracemont sierraforest znver1 znver2 znver3",
+    SSE4: "x86-64-v2 nehalem corei7 westmere sandybridge ivybridge silvermont goldmont tremont btver2 bdver1 bdver2",
+    SSE2: "x86-64 nocona core2 penryn k8",
+    NEON: "generic cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 cortex-a77 cortex-a78 "
+    "cortex-a710 cortex-a720 cortex-x1 cortex-x2 cortex-x3 cortex-x4 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 "
+    "ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
+}
+PROCESSORS = {name: isa for isa, names in _PROCESSORS.items() for name in names.split()}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    processor: str  # only tunes the code: `isa` alone says which instructions it may use
+    isa: InstructionSet
+    threads: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    def lanes(self, element_bytes: int) -> int:
+        """The elements in a vector. Narrow ones are mostly widened to 32 bits, so they get no more than those."""
+        return self.isa.vector_bytes // max(element_bytes, 4)
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    try:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        return frozenset()
+
+
+def why_not_runnable(triple: str, isa: InstructionSet) -> str | None:
+    if _platform(triple) != _platform(llvm.get_process_triple()):
+        return f"it is compiled for {triple}, and this machine is {llvm.get_process_triple()}"
+    missing = [feature for feature in isa.features if feature not in host_features()]
+    return f"it is compiled for {isa.name}, and this processor lacks {', '.join(missing)}" if missing else None
+
+
+def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
+    """Reads "cpu", the name of a processor, or TVM's spelling, "llvm -mtriple=... -mcpu=..."."""
+    threads, here = thread_count(threads), llvm.get_process_triple()
+    triple, processor = _triple_and_processor(text)
+    if processor is None and triple is None:
+        isa = next(
+            (
+                isa
+                for isa in INSTRUCTION_SETS
+                if isa.architecture == _platform(here)[0] and not why_not_runnable(here, isa)
+            ),
+            None,
+        )
+        if isa is None:
+            raise InputError(f"this machine is {here}, and the targets are x86-64 and AArch64")
+        name = llvm.get_host_cpu_name()
+        return Target(
+            here,
+            name if name in PROCESSORS else isa.baseline,
+            isa,
+            threads,
+            _native.cache_bytes(1) or Target.l1_bytes,
+            _native.cache_bytes(2) or Target.l2_bytes,
+        )
+    processor = processor or (NEON if _platform(triple or "")[0] == "aarch64" else SSE2).baseline
+    if processor not in PROCESSORS:
+        raise InputError(f"the target {processor!r} is unknown: use 'cpu' or one of {', '.join(PROCESSORS)}")
+    isa = PROCESSORS[processor]
+    triple = triple or "-".join([isa.architecture, *here.split("-")[1:]])
+    if _platform(triple)[0] != isa.architecture or not re.fullmatch(r"[\w.]+(-[\w.]+){1,3}", triple):
+        raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
+    return Target(triple, processor, isa, threads, l2_bytes=1 << 20 if isa is AVX512 else Target.l2_bytes)
+
+
+def thread_count(threads: int | None) -> int:
+    name, given = "threads", str(threads)
+    if threads is None:
+        name = "TILEWRIGHT_NUM_THREADS"
+        given = os.environ.get(name, "").strip() or str(min(_native.usable_cores(), MAX_THREADS))
+    if not given.isdecimal() or not 1 <= int(given) <= MAX_THREADS:
+        raise InputError(f"{name} must be a whole number from 1 to {MAX_THREADS}, but is {given}")
+    return int(given)
+
+
+def _triple_and_processor(text: str) -> tuple[str | None, str | None]:
+    try:
+        kind, *flags = shlex.split(text)
+    except (ValueError, AttributeError):
+        raise InputError(f"cannot read the target {text!r}") from None
+    options = dict(flag.lstrip("-").partition("=")[::2] for flag in flags)
+    if unknown := [flag for flag in options if kind != "llvm" or flag not in ("mtriple", "mcpu")]:
+        raise InputError(f"the target {text!r} has the unknown option {unknown[0]!r}: llvm takes -mtriple and -mcpu")
+    processor = options.get("mcpu") if kind == "llvm" else kind
+    return options.get("mtriple"), None if processor in ("cpu", "native") else processor
+
+
+def _platform(triple: str) -> tuple[str, str]:
+    architecture = triple.partition("-")[0]
+    system = next((name for name in ("linux", "windows", "apple", "freebsd") if name in triple), "")
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(architecture, architecture), system
