@@ -6,7 +6,9 @@ import pytest
 from onnx_cases import assert_same
 from reference import Interpreted, parse
 
-ENGINES = [Interpreted]
+import tilewright as tw
+
+ENGINES = [Interpreted, tw.compile]
 
 
 def stored(model, feeds):
