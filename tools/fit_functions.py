@@ -30,4 +30,3 @@ def odd(function):
 print("exp", *fit(lambda r: (math.expm1(r) - r) / r**2, -0.3467, 0.3467, 4))
 print("log", *fit(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8))
 print("erf", *fit(odd(math.erf), 0, 4.0**2, 5, 5))
-print("tanh", *fit(odd(math.tanh), 0, 9.0**2, 4, 4))

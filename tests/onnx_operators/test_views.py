@@ -23,7 +23,9 @@ def test_shape_arithmetic_vanishes():
           y = Slice(r, zero, end) }""")
     program = import_model(model, TensorReader(None), Request())
     assert program.outputs[0].shape == ("b", "n", 3, 4)
-    assert not any(isinstance(node.definition, Bind | Check) for node in program.graph.nodes)
+    assert not any(isinstance(node.definition, Bind) for node in program.graph.nodes)
+    checks = {node.definition.message for node in program.graph.nodes if isinstance(node.definition, Check)}
+    assert checks == {"a tensor is too large to address"}
 
 
 def shapes(text):

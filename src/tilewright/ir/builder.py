@@ -181,7 +181,10 @@ def host_call(
     inputs: Sequence[Tensor],
     results: Sequence[tuple[Sequence[Size | None], DType]],
 ) -> tuple[Tensor, ...]:
-    """Calls `function` on each run, with strings as object arrays. None stands for a size that the function decides."""
+    """Calls `function` on each run, with strings as object arrays. None stands for a size that the function decides.
+
+    A compiled model finds it by name, so it must be at the top of a module, or a partial of such with plain keywords.
+    """
     types = [Type(tuple(fresh_symbol() if size is None else size for size in shape), dtype) for shape, dtype in results]
     fresh = [
         index(new)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.definitions import Compute, Routine
@@ -44,6 +44,17 @@ class Kernel(Definition):
         return [size for buffer, compute in self.stages for size in (*buffer.shape, *compute.uses)]
 
 
+def pruned(kernel: Kernel) -> Kernel:
+    """The kernel without the reads, and then the stages, that simplifying its expressions has made needless."""
+    needed, stages = set(kernel.results), []
+    for buffer, compute in reversed(kernel.stages):
+        if buffer in needed:
+            operands = tuple(source for source in compute.operands if source in compute.body.sources)
+            stages.append((buffer, replace(compute, operands=operands)))
+            needed.update(operands)
+    return replace(kernel, stages=tuple(reversed(stages)))
+
+
 def reading(compute: Compute, buffers: Sequence[Buffer]) -> Compute:
     """The compute with other buffers, of the same types, as its operands."""
     new = dict(zip(compute.operands, buffers, strict=True))
@@ -73,7 +84,7 @@ class SizeParameters:
             )
             for buffer, c in kernel.stages
         )
-        return Kernel(operands, stages, self._buffers(kernel.results))
+        return pruned(Kernel(operands, stages, self._buffers(kernel.results)))
 
     def routine(self, routine: Routine) -> Routine:
         return Routine(self._buffers(routine.operands), self._buffers(routine.results), self._block(routine.body))

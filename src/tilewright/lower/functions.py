@@ -32,10 +32,6 @@ _ERF = (
     (1.12837914, 0.193547198, 0.0531020018, 0.00388342504, 0.000284566085, 1.98674737e-06),
     (1.0, 0.504859294, 0.115350858, 0.0152074189, 0.00118558745, 3.74198149e-05),
 )
-_TANH = (
-    (0.999999979, 0.13381026, 0.00349558856, 2.06090888e-05, 1.33546689e-08),
-    (1.0, 0.467143416, 0.0258769839, 0.00032856355, 7.77656167e-07),
-)
 _LN2_HIGH = 0.693359375  # so short that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _FRACTION_BITS = 23
@@ -78,15 +74,26 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _exp(x: Expr) -> Expr:
-    """2 ** (n - 1) * 2 * exp(r), so that the scale is zero at the low end and still finite at the high end."""
-    x = scalar.clamp(x, -87.5, 89.0)
-    rounder = 1.5 * 2**_FRACTION_BITS + 126  # adding it leaves the biased exponent of the scale in the low bits
+def _reduced(x: Expr, power: int) -> tuple[Expr, Expr]:
+    """r, and 2 ** (n + power), where x = n * ln(2) + r and r is small."""
+    rounder = 1.5 * 2**_FRACTION_BITS + 127 + power  # adding it leaves the biased exponent in the low bits
     shifted = x * (1 / math.log(2)) + rounder
     n = shifted - rounder
     r = n * -_LN2_LOW + (n * -_LN2_HIGH + x)
-    scale = scalar.bitcast(scalar.bitcast(shifted, INT32) << _FRACTION_BITS, FLOAT32)
+    return r, scalar.bitcast(scalar.bitcast(shifted, INT32) << _FRACTION_BITS, FLOAT32)
+
+
+def _exp(x: Expr) -> Expr:
+    """With half the scale, so that it is zero at the low end and still finite at the high end."""
+    r, scale = _reduced(scalar.clamp(x, -87.5, 89.0), -1)
     return _polynomial(r, [2 * c for c in (1, 1, *_EXP)]) * scale
+
+
+def _tanh(x: Expr) -> Expr:
+    """From exp(2x) - 1, which stays precise both near zero and where the result nears 1."""
+    r, scale = _reduced(scalar.clamp(x + x, -20.0, 20.0), 0)
+    grown = (r * scale) * _polynomial(r, (1, *_EXP)) + (scale - 1.0)
+    return grown / (grown + 2.0)
 
 
 def _log(x: Expr) -> Expr:
@@ -100,15 +107,11 @@ def _log(x: Expr) -> Expr:
     return scalar.where((x > 0) & (x < math.inf), value, special)
 
 
-def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+def _erf(x: Expr) -> Expr:
     """An odd ratio of polynomials, which passes 1 just beyond the range that it was fitted to, and stops there."""
-    x = scalar.clamp(x, -limit, limit)
-    return scalar.clamp(x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), -1.0, 1.0)
+    x = scalar.clamp(x, -4.5, 4.5)
+    numerator, denominator = (_polynomial(x * x, coefficients) for coefficients in _ERF)
+    return scalar.clamp(x * numerator / denominator, -1.0, 1.0)
 
 
-_FUNCTIONS = {
-    "exp": _exp,
-    "log": _log,
-    "erf": lambda x: _saturating(x, 4.5, *_ERF),
-    "tanh": lambda x: _saturating(x, 10.0, *_TANH),
-}
+_FUNCTIONS = {"exp": _exp, "log": _log, "erf": _erf, "tanh": _tanh}

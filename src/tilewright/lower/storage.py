@@ -21,7 +21,8 @@ class Storage:
     def __init__(self, stage: Stage, region: Region, target: Target) -> None:
         self._stage = stage
         self._sizes = [
-            largest(interval.extent, size) for interval, size in zip(region, stage.buffer.shape, strict=True)
+            largest(interval.extent, size) if stage.compute_level else size
+            for interval, size in zip(region, stage.buffer.shape, strict=True)
         ]
         self._corner = [
             ZERO if kept == size else interval.first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import ml_dtypes
@@ -10,7 +11,19 @@ import numpy as np
 from tilewright.errors import InputError, ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import host_call
-from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT64, INT32, INT64, STRING, UINT8, UINT64, DType
+from tilewright.ir.dtypes import (
+    BOOL,
+    BY_NAME,
+    FLOAT8_E8M0,
+    FLOAT16,
+    FLOAT64,
+    INT32,
+    INT64,
+    STRING,
+    UINT8,
+    UINT64,
+    DType,
+)
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.elementwise import cast, elementwise
@@ -71,19 +84,26 @@ def _power_of_two(x: Expr, saturate: bool, rounding: str) -> Expr:
 
 
 def _to_text(x: Tensor) -> Tensor:
+    plain = UINT8 if x.dtype is BOOL else x.dtype if x.dtype is FLOAT16 else x.dtype.working
+    return host_call(_write, [cast(x, plain)], [(x.shape, STRING)])[0]
+
+
+def _from_text(x: Tensor, dtype: DType) -> Tensor:
+    return host_call(functools.partial(_parse, type_name=dtype.name), [x], [(x.shape, dtype)])[0]
+
+
+def _write(numbers: np.ndarray) -> list[np.ndarray]:
     def written(number: np.number) -> str:
         if math.isfinite(number):
             return str(number)
         return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
 
-    def write(numbers: np.ndarray) -> list[np.ndarray]:
-        return [np.array([written(number) for number in numbers.flat], object).reshape(numbers.shape)]
-
-    plain = UINT8 if x.dtype is BOOL else x.dtype if x.dtype is FLOAT16 else x.dtype.working
-    return host_call(write, [cast(x, plain)], [(x.shape, STRING)])[0]
+    return [np.array([written(number) for number in numbers.flat], object).reshape(numbers.shape)]
 
 
-def _from_text(x: Tensor, dtype: DType) -> Tensor:
+def _parse(texts: np.ndarray, type_name: str) -> list[np.ndarray]:
+    dtype = BY_NAME[type_name]
+
     def parsed(text: str) -> int | float:
         try:
             if dtype.is_float:
@@ -93,7 +113,4 @@ def _from_text(x: Tensor, dtype: DType) -> Tensor:
             raise InputError(f"the string {text!r} is not {'a number' if dtype.is_float else 'an integer'}") from None
         return (whole + 2**63) % 2**64 - 2**63
 
-    def parse(texts: np.ndarray) -> list[np.ndarray]:
-        return [np.array([parsed(text) for text in texts.flat], dtype.numpy).reshape(texts.shape)]
-
-    return host_call(parse, [x], [(x.shape, dtype)])[0]
+    return [np.array([parsed(text) for text in texts.flat], dtype.numpy).reshape(texts.shape)]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE
 from tilewright.ir.graph import Graph, Node, Tensor, copy, is_effect
-from tilewright.ir.kernel import Kernel, reading
+from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.schedule.bands import best_band
 from tilewright.schedule.units import is_epilogue
@@ -98,4 +98,4 @@ def _kernel(wiring: _Wiring) -> Kernel:
         (buffers[n], reading(compute, [buffers[source] for source in sources]))
         for n, (compute, sources) in enumerate(wiring)
     )
-    return Kernel(tuple(buffer for n, buffer in buffers.items() if n < 0), stages, (stages[-1][0],))
+    return pruned(Kernel(tuple(buffer for n, buffer in buffers.items() if n < 0), stages, (stages[-1][0],)))

@@ -89,6 +89,8 @@ def _reduce_rows(unit: Unit, lanes: int) -> list[Axis]:
         anchor.vectorize(anchor.split(anchor.reduce_axes[-1], lanes * width)[1])
     if anchor is not unit.host and unit.loops:
         anchor.compute_at(unit.host, unit.loops[-1])
+    elif anchor is not unit.host and (level := unit.host.compute_level):
+        anchor.compute_at(level.stage, level.axis)
     return list(unit.loops)
 
 
