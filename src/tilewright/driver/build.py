@@ -14,10 +14,11 @@ from tilewright.ir.program import Program
 from tilewright.ir.verify import verify_block, verify_graph
 from tilewright.lower.host import HostProgram, lower_graph
 from tilewright.lower.kernels import Function
-from tilewright.lower.library import Library
+from tilewright.lower.library import Library, Scheduler
 from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
 from tilewright.runtime.executable import Executable, Site, TensorKind, TextCall
+from tilewright.schedule.default import default_schedule
 from tilewright.target import Target
 
 STAGES = ("graph", "schedule", "loops", "llvm", "asm")
@@ -26,10 +27,15 @@ Progress = Callable[[str], None]
 
 class Build:
     def __init__(
-        self, program: Program, target: Target, debug: bool = False, progress: Progress = lambda _: None
+        self,
+        program: Program,
+        target: Target,
+        debug: bool = False,
+        progress: Progress = lambda _: None,
+        scheduler: Scheduler = default_schedule,
     ) -> None:
         self._program, self._target, self._debug, self._progress = program, target, debug, progress
-        self.library = Library(target, debug)
+        self.library = Library(target, debug, scheduler)
 
     @functools.cached_property
     def graph(self) -> Graph:

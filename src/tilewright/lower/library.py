@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from tilewright.lower.kernels import Lowered, lower_routine, lower_schedule, sca
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
+
+Scheduler = Callable[[Kernel, Target], Schedule]
 
 
 class LaunchSizes(NamedTuple):
@@ -42,10 +45,10 @@ class Instance:
 
 
 class Library:
-    def __init__(self, target: Target, debug: bool) -> None:
+    def __init__(self, target: Target, debug: bool, scheduler: Scheduler = default_schedule) -> None:
         self.entries: dict[tuple[Kernel | Routine, bool], Entry] = {}
         self._instances: dict[Kernel | Routine | Scatter, Instance] = {}
-        self._target, self._debug = target, debug
+        self._target, self._debug, self._scheduler = target, debug, scheduler
 
     def instance(self, definition: Kernel | Routine | Scatter) -> Instance:
         if (found := self._instances.get(definition)) is None:
@@ -76,5 +79,5 @@ class Library:
         name = f"kernel{len(self.entries)}"
         if isinstance(definition, Routine):
             return Entry(name, None, lower_routine(definition, self._target, self._debug, updates))
-        schedule = default_schedule(definition, self._target)
+        schedule = self._scheduler(definition, self._target)
         return Entry(name, schedule, lower_schedule(schedule, self._target, self._debug))
