@@ -68,7 +68,8 @@ class Nests:
         outer, block = nest.stage.loops[:start], nest.stage.loops[start:]
         tile = [loop for loop in block if not loop.is_reduction]
         partial = block[-1:] if block[-1].is_reduction and block[-1].kind == "vector" else []
-        shape = tuple(nest.bounds[loop] for loop in tile + partial)
+        # Even an empty reduction has one partial result to clear and fold.
+        shape = tuple(1 if nest.bounds[loop] == 0 else nest.bounds[loop] for loop in tile + partial)
         sums = local_buffer(Buffer(f"{nest.stage.name}_sums", shape, target.dtype), self._target)
         at = [nest.variables[loop] for loop in tile + partial]
         cell, identity = sums.at(*at), scalar.identity(combiner, target.dtype)
