@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from tilewright.driver.compiler import Compiler
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.frontends.onnx.importer import Request, default_names, input_ports, output_ports
 from tilewright.ir.dtypes import STRING
-from tilewright.ir.program import NeedsFeeds, Port
+from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime.containers import open_shape
-from tilewright.runtime.feeds import check_names, dense_array
+from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 from tilewright.runtime.runner import Runner
 from tilewright.target import why_not_runnable
 
@@ -51,8 +51,29 @@ class Variants:
             )
             self.usual = None if self._obstacle else Runner(executable)
 
-    def select(self, feeds: Mapping[str, Any]) -> tuple[Runner, Mapping[str, Any]]:
-        """The runner, and the feeds that are not compiled into it."""
+    def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
+        """If `error` is from a wrong guess at a rank, runs a variant for the sizes fed: just the ones, if that will do."""
+        for only_ones in (True, False):
+            if not str(error).endswith(RANK_GUESSED):
+                break
+            sizes = {
+                (port.name, axis): size
+                for port in self._ports.values()
+                if port.name in feeds and not (port.sequence or port.optional)
+                for axis, size in enumerate(self._array(port.name, feeds).shape)
+                if size == 1 or not only_ones
+            }
+            runner, rest = self.select(feeds, sizes)
+            try:
+                return runner.run(rest, out)
+            except InputError as again:
+                error = again
+        raise error
+
+    def select(
+        self, feeds: Mapping[str, Any], sizes: Mapping[tuple[str, int], int] | None = None
+    ) -> tuple[Runner, Mapping[str, Any]]:
+        """The runner, and the feeds that are not compiled into it. `sizes` are compiled into it too."""
         if self._obstacle:
             raise ResourceError(f"the model cannot run here: {self._obstacle}")
         check_names(
@@ -60,11 +81,12 @@ class Variants:
             [port.name for port in self.inputs if not port.optional],
             {*self.defaults, *(p.name for p in self.inputs)},
         )
-        if self.usual is not None and self.defaults.isdisjoint(feeds):
+        if self.usual is not None and self.defaults.isdisjoint(feeds) and not sizes:
             return self.usual, feeds
         with self._compiling:
             while True:
                 request = self._request_for(feeds)
+                request = dataclasses.replace(request, sizes={**request.sizes, **(sizes or {})})
                 try:
                     return self._runner(request), {name: x for name, x in feeds.items() if name not in request.pinned}
                 except NeedsFeeds as needs:
@@ -79,7 +101,8 @@ class Variants:
                 [(n, x.shape, x.tolist()) for n, x in request.pinned.items()],
             )
         )
-        runner = self._runners[key] = self._runners.pop(key, None) or Runner(self.compiler.executable(request))
+        runner = self._runners.pop(key) if key in self._runners else Runner(self.compiler.executable(request))
+        self._runners[key] = runner  # now the last to go
         if len(self._runners) > MAX_VARIANTS:
             del self._runners[next(iter(self._runners))]
         return runner
@@ -105,11 +128,7 @@ class Variants:
     def _array(self, name: str, feeds: Mapping[str, Any]) -> np.ndarray:
         port, strings = self._ports[name], StringTable()
         array = np.array(dense_array(port, feeds[name], strings))
-        for size, found in zip(port.shape or (), array.shape, strict=False):
-            if isinstance(size, int) and size != found:
-                raise InputError(
-                    f"the input {name!r} must have shape {list(port.shape or ())}, but has shape {list(array.shape)}"
-                )
+        check_sizes(port, array)
         return strings.decode(array) if port.dtype is STRING else array
 
     @functools.cached_property

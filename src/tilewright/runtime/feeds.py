@@ -39,6 +39,15 @@ def dense_array(port: Port, feed: Any, strings: StringTable) -> np.ndarray:
     return np.require(array, port.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
 
+def check_sizes(port: Port, array: np.ndarray) -> None:
+    """For feeds that are used before generated code, which checks their sizes itself, has seen them."""
+    for size, found in zip(port.shape or (), array.shape, strict=False):
+        if isinstance(size, int) and size != found:
+            raise InputError(
+                f"the input {port.name!r} must have shape {list(port.shape or ())}, but has shape {list(array.shape)}"
+            )
+
+
 def _as_array(port: Port, feed: Any) -> np.ndarray:
     try:
         if isinstance(feed, np.ndarray | np.generic):
