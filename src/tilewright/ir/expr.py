@@ -147,8 +147,8 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValu
 _interning = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning._at_fork_reinit
-    )  # type: ignore[attr-defined]
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def intern(

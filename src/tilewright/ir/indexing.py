@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,9 +14,12 @@ from tilewright.ir.rewrite import substitute
 
 def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Expr:
     total: polynomial.Terms = {}
-    stride = ONE
+    stride: Size = 1
     for i, size in zip(reversed(indices), reversed(shape), strict=True):
-        polynomial.accumulate(total, index(i) * stride)
+        if isinstance(stride, int):
+            polynomial.accumulate(total, index(i), stride)
+        else:
+            polynomial.accumulate(total, index(i) * stride)
         stride = stride * size
     return polynomial.from_terms(total)
 
@@ -29,6 +33,7 @@ def unflatten(offset: Size, shape: Sequence[Size]) -> list[Expr]:
     return [rest, *reversed(indices)] if shape else []
 
 
+@functools.lru_cache(maxsize=4096)
 def offset_of(load: Expr) -> Expr:
     return flatten(load.args, load.value.shape)
 

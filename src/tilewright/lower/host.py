@@ -95,7 +95,7 @@ class _Lowering:
         held = dict(zip(graph.inputs, inputs, strict=True))
         last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
         kept = {*graph.inputs, *graph.outputs}
-        direct = {_original(graph.outputs[n]): target for n, target in reversed(targets.items())}
+        direct = {_original(graph.outputs[n]): target for n, target in targets.items()}
 
         def memory_of(tensor: Tensor) -> Memory:
             # Weights are placed when first used, as a kernel may want only a packed copy.

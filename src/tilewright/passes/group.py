@@ -1,14 +1,14 @@
 """Groups computes into kernels, by structure alone.
 
-A reduction always goes with its epilogue. Walking backwards, each such unit then joins the kernel that holds all its
-readers, if the band model expects the two to be faster together. That is what finds softmax, the norms, attention,
+A reduction always goes with its epilogue. Such a unit may then join the kernel that holds all its readers,
+where the band model expects that to be faster. That is what finds softmax, the norms, attention,
 and runs of convolutions whose results would overflow the cache.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE
@@ -19,48 +19,16 @@ from tilewright.schedule.bands import best_band
 from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
 
-MAX_STAGES = 10
+MAX_STAGES = 12
+HOPELESS = 1.25  # a kernel this much slower than its parts is not grown further
 
 # A kernel in brief: for each stage its compute, and what it reads, counting stages from 0 and operands from -1 down.
 _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
 
 
 def group_kernels(graph: Graph, target: Target) -> Graph:
-    readers, outputs = graph.readers(), set(graph.outputs)
-    kernel_of, finishes = functools.cache(_kernel), functools.cache(is_epilogue)
-
-    @functools.cache
-    def cycles(wiring: _Wiring) -> float:
-        return best_band(kernel_of(wiring), target).cycles
-
-    def unit_of(node: Node, compute: Compute) -> list[Node]:
-        for source, tensor in reversed(list(zip(compute.operands, node.inputs, strict=True))):
-            producer = tensor.node.definition
-            is_private = len(readers[tensor]) == 1 and tensor not in outputs
-            if is_private and isinstance(producer, Compute) and finishes(compute, source, producer):
-                return [tensor.node, node]
-        return [node]
-
-    def gains(unit: list[Node], group: list[Node]) -> bool:
-        # A stage inside another computes only what is read, but one that can fail must look at every element.
-        if len(unit + group) > MAX_STAGES or any(FAILURE in _compute(node).body.sources for node in unit):
-            return False
-        return cycles(_wire(unit + group)[0]) < cycles(_wire(unit)[0]) + cycles(_wire(group)[0])
-
-    groups: dict[Node, list[Node]] = {}
-    for node in reversed(graph.nodes):
-        if isinstance(node.definition, Compute) and node not in groups:
-            unit, group = unit_of(node, node.definition), None
-            if node.output not in outputs:
-                group, *others = (groups.get(reader) for reader in readers[node.output])
-                group = group if all(other is group for other in others) else None
-            if group is not None and gains(unit, group):
-                group[:0] = unit
-                group.sort(key=lambda member: member.serial)
-            else:
-                group = unit
-            groups.update(dict.fromkeys(unit, group))
-
+    kernel_of = functools.cache(_kernel)
+    groups = _Grouping(graph, functools.cache(lambda wiring: best_band(kernel_of(wiring), target).cycles)).groups()
     new = {tensor: tensor for tensor in graph.inputs}
     effects = []
     for node in graph.nodes:
@@ -75,6 +43,70 @@ def group_kernels(graph: Graph, target: Target) -> Graph:
             continue
         new.update(zip(node.outputs, made.outputs, strict=True))
     return Graph(graph.inputs, tuple(new[t] for t in graph.outputs), tuple(effects))
+
+
+class _Grouping:
+    def __init__(self, graph: Graph, cycles: Callable[[_Wiring], float]) -> None:
+        self._nodes = [node for node in graph.nodes if isinstance(node.definition, Compute)]
+        self._readers, self._outputs = graph.readers(), set(graph.outputs)
+        self._cycles = cycles
+        self._finishes = functools.cache(is_epilogue)
+        self._units: dict[Node, list[Node]] = {}  # by their last node
+        self._claims: dict[Node, float] = {}  # a unit's cycles alone, less what it can save as the end of a kernel
+
+    def groups(self) -> dict[Node, list[Node]]:
+        """The kernel of each compute. Going forwards finds the best kernel to end at each unit, net of what its members
+        could have saved elsewhere; going backwards then takes those that remain. On a chain that is optimal."""
+        for node in self._nodes:
+            self._units[node] = self._unit(node)
+            if len(self._units[node]) > 1:
+                del self._units[self._units[node][0]]
+        best = {node: self._best_group(node) for node in self._units}
+        groups: dict[Node, list[Node]] = {}
+        for node in reversed(best):
+            if node not in groups:
+                groups.update(dict.fromkeys(best[node], best[node]))
+        return groups
+
+    def _unit(self, node: Node) -> list[Node]:
+        for source, tensor in reversed(list(zip(_compute(node).operands, node.inputs, strict=True))):
+            producer = tensor.node.definition
+            is_private = len(self._readers[tensor]) == 1 and tensor not in self._outputs
+            if is_private and isinstance(producer, Compute) and self._finishes(_compute(node), source, producer):
+                return [tensor.node, node]
+        return [node]
+
+    def _best_group(self, last: Node) -> list[Node]:
+        best = group = self._units[last]
+        least = self._cycles(_wire(group)[0])
+        credit = 0.0
+        while (producer := self._next_producer(group)) is not None:
+            group = sorted(self._units[producer] + group, key=lambda node: node.serial)
+            credit += self._claims[producer]
+            cycles = self._cycles(_wire(group)[0])
+            if cycles - credit < least:
+                best, least = group, cycles - credit
+            elif cycles > HOPELESS * (least + credit):
+                break
+        self._claims[last] = least
+        return best
+
+    def _next_producer(self, group: list[Node]) -> Node | None:
+        """The latest unit that only this group reads."""
+        producers = [
+            t.node
+            for node in group
+            for t in node.inputs
+            if t.node in self._units
+            and t.node not in group
+            and t not in self._outputs
+            and len(self._readers[t]) <= len(group)
+            and all(reader in group for reader in self._readers[t])
+            # A stage inside another computes only what is read, but one that can fail must look at every element.
+            and not any(FAILURE in _compute(member).body.sources for member in self._units[t.node])
+        ]
+        latest = max(producers, key=lambda node: node.serial, default=None)
+        return latest if latest is not None and len(self._units[latest] + group) <= MAX_STAGES else None
 
 
 def _compute(node: Node) -> Compute:

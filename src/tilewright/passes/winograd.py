@@ -11,11 +11,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
-from tilewright.ir import builder, polynomial, scalar
+from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, constant, reduce_axis, total
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.definitions import Compute
@@ -23,13 +22,12 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
-from tilewright.ir.rewrite import substitute
-from tilewright.schedule.tiles import register_tile
+from tilewright.schedule.bands import MEMORY_BYTES_PER_CYCLE
+from tilewright.schedule.tiles import product_cycles
 from tilewright.target import Target
 
 TAPS = 3
 MIN_CHANNELS = 16
-MEMORY_BYTES_PER_CYCLE = 5  # for each core, when weights come from main memory
 Row = Sequence[Expr]
 
 
@@ -93,7 +91,7 @@ def _cycles(shape: Sequence[Size], channels: int, tile: int, target: Target) -> 
     """An estimate for one core, where a tile of 1 stands for the direct method."""
     batch, filters, height, width = map(typical, shape)
     points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
-    products = points * register_tile(patches, filters, channels, 4, target).cycles
+    products = points * float(product_cycles(patches, filters, channels, target.lanes(4), target))
     streaming = points * channels * filters * 4 / MEMORY_BYTES_PER_CYCLE
     transforms = 0 if tile == 1 else points * patches * (channels + filters) / target.lanes(4) * 5
     return max(products, streaming) + 0.2 * min(products, streaming) + transforms

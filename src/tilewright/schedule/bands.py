@@ -8,88 +8,75 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.ir import polynomial
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.cost import alternatives, arithmetic, selectors
 from tilewright.ir.definitions import Compute
-from tilewright.ir.expr import Expr, as_size
+from tilewright.ir.expr import ONE, Expr, as_size
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.schedule.tiles import register_tile
-from tilewright.schedule.units import epilogues
+from tilewright.schedule.tiles import Counts, product_cycles
+from tilewright.schedule.units import epilogues, is_row_reduction
 from tilewright.target import Target
 
-LAUNCH_CYCLES = 3000
+LAUNCH_CYCLES = 4000
 TASK_CYCLES = 60
-NEAR_BYTES_PER_CYCLE = 32  # for what stays in a core's second-level cache
-FAR_BYTES_PER_CYCLE = 10
+ROW_CYCLES = 12  # to combine the lanes of a vector
+NEAR_BYTES_PER_CYCLE = 32  # for one core, from its second-level cache
+FAR_BYTES_PER_CYCLE = 8  # from the shared cache or another core
+MEMORY_BYTES_PER_CYCLE = 4
 CACHE_SHARE = 0.7
+UNEVENNESS = 0.08  # of a band: how long the other threads wait for the last
+MAX_CANDIDATES = 4000
 UNCUT = 1 << 62  # the granule of an axis that must stay whole
+HUGE = 1 << 30
 
-Sizes = tuple[int, ...]
+Region = tuple[Counts, ...]
 
 
 class Band(NamedTuple):
-    sizes: Sizes  # along each axis of the result
-    regions: Mapping[Buffer, Sizes]  # what one band needs of each stage
+    regions: Mapping[Buffer, tuple[int, ...]]  # what one band needs of each stage
+    granules: tuple[int, ...]
     cycles: float  # for the whole kernel, on all threads
 
 
 @functools.lru_cache(maxsize=1024)
 def best_band(kernel: Kernel, target: Target) -> Band:
-    """Starts from the whole result, and keeps cutting whichever axis costs least."""
-    model = _Model(kernel, target)
-    choices = [
-        list(_sizes(typical(size), granule)) for size, granule in zip(model.shape, model.granules(), strict=True)
-    ]
-    at = [0] * len(choices)
-    best = current = model.band(tuple(sizes[0] for sizes in choices))
-    while True:
-        steps = [
-            (model.band((*current.sizes[:n], sizes[at[n] + 1], *current.sizes[n + 1 :])), n)
-            for n, sizes in enumerate(choices)
-            if at[n] + 1 < len(sizes)
-        ]
-        if not steps:
-            return best
-        current, axis = min(steps, key=lambda step: step[0].cycles)
-        at[axis] += 1
-        if current.cycles < best.cycles:
-            best = current
-        elif current.cycles > 1.5 * best.cycles:
-            return best
+    """Estimates every way of cutting at once, as arrays with a dimension for each axis of the result."""
+    stages = {buffer: _stage_model(compute, target) for buffer, compute in kernel.stages}
+    (result,) = kernel.results
+    granules = _granules(stages, result)
+    choices = [_sizes(typical(size), granule) for size, granule in zip(result.shape, granules, strict=True)]
+    while math.prod(map(len, choices)) > MAX_CANDIDATES:
+        longest = max(choices, key=len)
+        del longest[1::2]
+    regions = _regions(stages, result, np.ix_(*choices))
+    cycles = np.broadcast_to(_cycles(kernel, stages, regions, target), tuple(map(len, choices)))
+    best = np.unravel_index(cycles.argmin(), cycles.shape)
+    chosen = {b: tuple(int(np.broadcast_to(size, cycles.shape)[best]) for size in regions[b]) for b in stages}
+    return Band(chosen, tuple(granules), float(cycles[best]))
 
 
-def granules(kernel: Kernel, target: Target) -> list[int]:
-    return _Model(kernel, target).granules()
-
-
-def stage_cycles(compute: Compute, region: Sizes, target: Target) -> float:
-    """The time that one core takes over a region, with all its data in cache."""
-    return _StageModel(compute, target).cycles(region)
-
-
-def _sizes(extent: int, granule: int) -> Iterator[int]:
-    """Band sizes from the whole extent down, each cutting it into about half as many pieces again."""
-    last, count = max(extent, 1), 2
-    yield last
-    while granule < last:
-        size = -(-extent // (count * granule)) * granule
-        if size < last:
-            yield (last := size)
-        count += 2 if count < 8 else count // 4 * 2
+def stage_cycles(compute: Compute, target: Target) -> float:
+    """The time that one core takes over a whole stage, with all its data in cache."""
+    return float(_stage_model(compute, target).cycles(tuple(map(typical, compute.shape))))
 
 
 class _StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute, self._target = compute, target
         self.contraction = as_contraction(compute)
+        self.reduces_rows = not self.contraction and is_row_reduction(compute)
+        self.lanes = target.lanes(compute.dtype.bytes)
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
-        self._cycles_per_vector = (arithmetic(compute.body) + len(compute.loads)) / 2 / alternatives(compute.body) + 0.5
+        self.selectors = selectors(compute.body)
+        self._cycles_per_vector = (arithmetic(compute.body) + len(compute.loads)) / 2 / alternatives(compute.body) + 1
         self.reads = {
             source: [
                 list(dict.fromkeys(load.args[n] for load in compute.loads if load.value == source))
@@ -98,101 +85,106 @@ class _StageModel:
             for source in compute.operands
         }
 
-    def cycles(self, region: Sizes) -> float:
-        depth, lanes = math.prod(self.reduce_sizes), self._target.lanes(self.compute.dtype.bytes)
-        if self.contraction is None or not math.prod(region):
-            return math.prod(region) * (depth * self._cycles_per_vector / lanes + 8 * (depth > 4 * lanes))
+    def cycles(self, region: Region) -> Counts:
+        depth, count = math.prod(self.reduce_sizes), math.prod(region)
+        if self.contraction is None:
+            if self.reduces_rows or not region:
+                return count * (depth * self._cycles_per_vector / self.lanes + ROW_CYCLES)
+            return math.prod(region[:-1]) * -(-region[-1] // self.lanes) * depth * self._cycles_per_vector
         sizes = dict(zip(self.compute.axes, region, strict=True))
-        rows = sizes[self.contraction.rows[-1]] if self.contraction.rows else 1
-        columns = sizes[self.contraction.columns[-1]]
-        tile = register_tile(rows, columns, depth, self.compute.dtype.bytes, self._target)
-        packing = 0 if self.contraction.has_weights else depth * columns / 2
-        return (tile.cycles + packing) * math.prod(region) / (rows * columns)
+        rows = np.maximum(sizes[self.contraction.rows[-1]] if self.contraction.rows else 1, 1)
+        columns = np.maximum(sizes[self.contraction.columns[-1]], 1)
+        packing = 0 if self.contraction.has_weights else depth * columns * 4 / self.lanes
+        return (product_cycles(rows, columns, depth, self.lanes, self._target) + packing) * count / (rows * columns)
 
 
-class _Model:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        self._kernel, self._target = kernel, target
-        self._stages = {buffer: _StageModel(compute, target) for buffer, compute in kernel.stages}
-        (self._result,) = kernel.results
-        self.shape = self._result.shape
-        self._whole = {buffer: tuple(map(typical, buffer.shape)) for buffer in (*kernel.operands, *self._stages)}
-        self._in_registers = set(epilogues(kernel).values())
-
-    def granules(self) -> list[int]:
-        """For each axis of the result, a size that keeps bands aligned with vectors, rows and tiles in every stage."""
-        found: dict[Buffer, list[int]] = {}
-        for buffer, stage in self._stages.items():
-            needs = dict.fromkeys(stage.compute.axes, 1)
-            if stage.compute.axes and (stage.contraction or not stage.compute.combiner):
-                needs[stage.compute.axes[-1]] = self._target.lanes(buffer.dtype.bytes)
-            for selector in selectors(stage.compute.body):
-                _align(selector, UNCUT if selector.op == "var" else 1, needs)
-            for source, dimensions in stage.reads.items():
-                for indices, granule in zip(dimensions, found.get(source, ()), strict=False):
-                    for i in indices:
-                        _align(i, granule, needs)
-            found[buffer] = [needs[axis] for axis in stage.compute.axes]
-        return found[self._result]
-
-    def band(self, sizes: Sizes) -> Band:
-        regions = self._regions(sizes)
-        whole, threads = self._whole[self._result], self._target.threads
-        tasks = math.prod(-(-extent // size) for extent, size in zip(whole, sizes, strict=True))
-        bands = math.prod(whole) / math.prod(sizes)  # counts a short band as a fraction
-        footprints = {
-            buffer: math.prod(region) * buffer.dtype.bytes
-            for buffer, region in regions.items()
-            if buffer not in self._in_registers
-        }
-        cache = CACHE_SHARE * self._target.l2_bytes
-        fits = sum(footprints.values()) <= cache
-        work = sum(stage.cycles(regions[buffer]) + TASK_CYCLES for buffer, stage in self._stages.items())
-        weights = activations = 0.0
-        inner = sum(size for buffer, size in footprints.items() if buffer in self._stages and buffer != self._result)
-        for buffer, size in footprints.items():
-            total = math.prod(self._whole[buffer]) * buffer.dtype.bytes
-            if buffer.scope == "constant":
-                share = min(1.0, threads / max(tasks, 1)) if fits and size == total else 1.0
-                weights += size * share / FAR_BYTES_PER_CYCLE
-            elif buffer in self._stages and buffer != self._result:
-                activations += 2 * size / (FAR_BYTES_PER_CYCLE if inner > cache else 2 * NEAR_BYTES_PER_CYCLE)
-            else:
-                activations += size / (NEAR_BYTES_PER_CYCLE if 2 * total <= cache * threads else FAR_BYTES_PER_CYCLE)
-        # Weights are prefetched behind the arithmetic, though not for free.
-        per_band = max(work, weights) + 0.3 * min(work, weights) + activations
-        rounds = max(bands / threads, min(bands, math.ceil(tasks / threads) - (tasks - bands)))
-        unevenness = 0.1 if threads > 1 else 0.0
-        return Band(sizes, regions, per_band * (rounds + unevenness) + LAUNCH_CYCLES)
-
-    def _regions(self, sizes: Sizes) -> dict[Buffer, Sizes]:
-        regions = {self._result: sizes}
-        for buffer, stage in reversed(self._stages.items()):
-            compute = stage.compute
-            extents = dict(zip(compute.axes + compute.reduce_axes, regions[buffer] + stage.reduce_sizes, strict=True))
-            for source, dimensions in stage.reads.items():
-                needed = [
-                    min(size, _covered(indices, extents))
-                    for size, indices in zip(self._whole[source], dimensions, strict=True)
-                ]
-                regions[source] = tuple(map(max, needed, regions.get(source, needed)))
-        return regions
+_stage_model = functools.lru_cache(maxsize=1024)(_StageModel)
 
 
-def _covered(indices: list[Expr], extents: Mapping[Expr, int]) -> int:
-    """How many values some indices span between them."""
-    offsets = [i.value if i.is_const else i.value[0] if i.op == "sum" else 0 for i in indices]
-    return int(max(offsets) - min(offsets)) + max(_span(i, extents) for i in indices)
+def _cycles(
+    kernel: Kernel, stages: Mapping[Buffer, _StageModel], regions: Mapping[Buffer, Region], target: Target
+) -> Counts:
+    (result,) = kernel.results
+    cuts = [max(typical(extent), 1) / size for extent, size in zip(result.shape, regions[result], strict=True)]
+    tasks, bands = math.prod(map(np.ceil, cuts)), math.prod(cuts)  # the latter counts a short band as a fraction
+    in_registers = set(epilogues(kernel).values())
+    footprints = {b: math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in in_registers}
+    cache = CACHE_SHARE * target.l2_bytes
+    inner = [buffer for buffer in footprints if buffer in stages and buffer != result]
+    # A stage's memory is in use only while it is written and read.
+    busiest = functools.reduce(
+        np.maximum,
+        (
+            sum(footprints.get(b, 0) for b in (buffer, *stage.reads) if b.scope != "constant")
+            for buffer, stage in stages.items()
+        ),
+    )
+    pressure = np.clip((busiest + sum(footprints[b] for b in inner)) / (2 * cache) - 0.5, 0, 1)
+    are_weights_kept = sum(footprints.values()) <= cache
+    weights: Counts = 0.0
+    traffic: Counts = 0.0
+    for buffer, size in footprints.items():
+        total = typical(buffer.size) * buffer.dtype.bytes
+        if buffer.scope == "constant":  # read from memory once, and again from the shared cache if they were evicted
+            first = np.minimum(size, total / bands)
+            again = np.where(are_weights_kept & (size == total), np.minimum(1, (target.threads - 1) / tasks), 1)
+            weights = weights + first / MEMORY_BYTES_PER_CYCLE + (size - first) * again / FAR_BYTES_PER_CYCLE
+        elif buffer in inner:
+            traffic = traffic + 2 * size * (0.3 / NEAR_BYTES_PER_CYCLE + pressure / FAR_BYTES_PER_CYCLE)
+        else:  # neighbouring kernels mostly share out whole rows, so only those are likely to be on the right core
+            is_whole_rows = regions[buffer][-1] == typical(buffer.shape[-1]) if buffer.shape else True
+            nearness = np.where(is_whole_rows, 0.6, 0.3) * (2 * total <= cache * target.threads)
+            traffic = traffic + size * (nearness / NEAR_BYTES_PER_CYCLE + (1 - nearness) / FAR_BYTES_PER_CYCLE)
+    work = sum(stage.cycles(regions[buffer]) + TASK_CYCLES for buffer, stage in stages.items())
+    per_band = np.maximum(work, weights) + 0.4 * np.minimum(work, weights) + traffic  # prefetching is not free
+    rounds = np.maximum(bands / target.threads, np.ceil(tasks / target.threads) - (tasks - bands))
+    return per_band * (np.maximum(rounds, 1) + UNEVENNESS * (target.threads > 1)) + LAUNCH_CYCLES
 
 
-def _span(i: Expr, extents: Mapping[Expr, int]) -> int:
+def _sizes(extent: int, granule: int) -> list[int]:
+    """Band sizes from the whole extent down: every even cut into a few pieces, and fewer of the finer ones."""
+    sizes, count = [max(extent, 1)], 2
+    while granule < sizes[-1]:
+        size = -(-extent // (count * granule)) * granule
+        sizes += [size] if size < sizes[-1] else []
+        count += 1 if count < 16 else count // 4
+    return sizes
+
+
+def _regions(stages: Mapping[Buffer, _StageModel], result: Buffer, sizes: Region) -> dict[Buffer, Region]:
+    regions = {result: sizes}
+    for buffer, stage in reversed(list(stages.items())):
+        compute = stage.compute
+        extents = dict(zip(compute.axes + compute.reduce_axes, regions[buffer] + stage.reduce_sizes, strict=True))
+        for source, dimensions in stage.reads.items():
+            needed = [
+                np.minimum(typical(size), _covered(indices, extents, source in stages))
+                for size, indices in zip(source.shape, dimensions, strict=True)
+            ]
+            regions[source] = tuple(map(np.maximum, needed, regions.get(source, needed)))
+    return regions
+
+
+def _covered(indices: list[Expr], extents: Mapping[Expr, Counts], is_computed: bool) -> Counts:
+    """How many values some indices span between them. A stage must compute all that data could pick, but of an
+    operand only what is picked is read."""
+    if not is_computed and indices[0].sources:
+        return math.prod(extents.get(v, 1) for v in indices[0].variables)
+    offsets = [polynomial.terms(i).get(ONE, 0) for i in indices]
+    shapes = dict.fromkeys(i - offset for i, offset in zip(indices, offsets, strict=True))
+    return min(max(offsets) - min(offsets), HUGE) + functools.reduce(np.maximum, (_span(i, extents) for i in shapes))
+
+
+def _span(i: Expr, extents: Mapping[Expr, Counts]) -> Counts:
     if i.op == "var":
         return extents[i]
     if not i.sources and i.variables.isdisjoint(extents):
         return 1
     match i.op:
         case "sum":
-            return 1 + sum(abs(c) * (_span(term, extents) - 1) for term, c in zip(i.args, i.value[1], strict=True))
+            return 1 + sum(
+                min(abs(c), HUGE) * (_span(term, extents) - 1) for term, c in zip(i.args, i.value[1], strict=True)
+            )
         case "product":
             return 1 + math.prod(
                 typical(f) if f.variables.isdisjoint(extents) else _span(f, extents) - 1 for f in i.args
@@ -200,8 +192,25 @@ def _span(i: Expr, extents: Mapping[Expr, int]) -> int:
         case "floordiv":
             return -(-_span(i.args[0], extents) // typical(as_size(i.args[1])))
         case "mod":
-            return min(_span(i.args[0], extents), typical(as_size(i.args[1])))
-    return UNCUT
+            return np.minimum(_span(i.args[0], extents), typical(as_size(i.args[1])))
+    return HUGE
+
+
+def _granules(stages: Mapping[Buffer, _StageModel], result: Buffer) -> list[int]:
+    """For each axis of the result, a size that keeps bands aligned with vectors, rows and tiles in every stage."""
+    found: dict[Buffer, list[int]] = {}
+    for buffer, stage in stages.items():
+        needs = dict.fromkeys(stage.compute.axes, 1)
+        if stage.compute.axes and (not stage.reduces_rows if stage.compute.combiner else buffer == result):
+            needs[stage.compute.axes[-1]] = stage.lanes
+        for selector in stage.selectors:
+            _align(selector, UNCUT if selector.op == "var" else 1, needs)
+        for source, dimensions in stage.reads.items():
+            for indices, granule in zip(dimensions, found.get(source, ()), strict=False):
+                for i in indices:
+                    _align(i, granule, needs)
+        found[buffer] = [needs[axis] for axis in stage.compute.axes]
+    return found[result]
 
 
 def _align(i: Expr, granule: int, needs: dict[Expr, int]) -> None:

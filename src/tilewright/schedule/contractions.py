@@ -11,12 +11,12 @@ from tilewright.ir.indexing import typical
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.schedule.tiles import MAX_ROWS, Tile, register_tile
 from tilewright.schedule.units import Unit
+from tilewright.schedule.vectors import LIGHT, schedule_vectors
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 8
 MIN_TASK_CYCLES = 8000
 MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the other operand at run time
-LIGHT_EPILOGUE = 8  # instructions; a heavier one gains nothing from staying in registers
 CACHE_WAYS, WAY_BYTES = 8, 4096
 
 
@@ -41,7 +41,7 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
         rows,
         unit.sizes[column],
         depth,
-        anchor.buffer.dtype.bytes,
+        target.lanes(anchor.buffer.dtype.bytes),
         target,
         MAX_ROWS if row is None else _max_rows(contraction.left, axes[row], is_open),
         unit.is_cut[column],
@@ -60,7 +60,7 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     fits = right_size * contraction.right.dtype.bytes <= target.l2_bytes // 2
     by_panel = all_rows <= unit.sizes[column] if fits else right_size >= left_size or all_rows <= 4 * unit.sizes[column]
     shared = [*batch, panels, *blocks] if by_panel else [*batch, *blocks, panels]
-    unit.finish_tile(shared + tiles, inside, not is_open and arithmetic(host.compute.body) <= LIGHT_EPILOGUE)
+    unit.finish_tile(shared + tiles, inside, not is_open and arithmetic(host.compute.body) <= LIGHT)
     for loop in shared if unit.threads > 1 else ():
         host.parallel(loop)
     if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4):
@@ -76,7 +76,8 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     elif rows >= MIN_PACKED_ROWS or (rows > tile.rows and stride(contraction.right, axes[column]) is not ONE):
         packed = anchor.cache_read(read)
         packed.compute_at(host, shared[-1])
-        packed.vectorize(packed.axes[-1])
+        sizes = [*map(typical, packed.buffer.shape[:-1]), tile.columns]
+        schedule_vectors(Unit(packed, packed, list(packed.axes), sizes, [True] * len(sizes)), target)
 
 
 def _max_rows(left: Expr, row: Expr, is_open: bool) -> int:

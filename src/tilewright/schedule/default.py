@@ -9,7 +9,7 @@ from __future__ import annotations
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
-from tilewright.schedule.bands import UNCUT, best_band, granules, stage_cycles
+from tilewright.schedule.bands import UNCUT, best_band, stage_cycles
 from tilewright.schedule.contractions import schedule_contraction
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.units import Unit, epilogues
@@ -27,7 +27,7 @@ def default_schedule(kernel: Kernel, target: Target) -> Schedule:
         for buffer, _ in kernel.stages
         if buffer not in finished.values()
     ]
-    cycles = sum(stage_cycles(compute, tuple(map(typical, compute.shape)), target) for _, compute in kernel.stages)
+    cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
     is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
     threads = target.threads if cycles >= MIN_PARALLEL_CYCLES or is_open else 1
     units = [
@@ -53,7 +53,7 @@ def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: 
     for unit in units:
         unit.is_cut = [size < whole for size, whole in zip(band.regions[unit.host.buffer], unit.sizes, strict=True)]
         unit.sizes = list(band.regions[unit.host.buffer])
-    for n, (axis, granule) in enumerate(zip(stage.axes, granules(kernel, target), strict=True)):
+    for n, (axis, granule) in enumerate(zip(stage.axes, band.granules, strict=True)):
         # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
         if root.is_cut[n] or not (isinstance(axis.extent, int) or granule == UNCUT or axis is stage.axes[-1]):
             bands, root.loops[n] = stage.split(axis, -(-root.sizes[n] // granule) * granule)

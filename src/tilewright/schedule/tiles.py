@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.target import Target
+import numpy as np
+
+from tilewright.target import InstructionSet, Target
 
 MAX_ROWS = 14
+MAX_VECTORS = 8
 FMA_LATENCY = 4
 L2_BYTES_PER_CYCLE = 32
 TILE_OVERHEAD = 20  # cycles to enter and leave the innermost loop
+
+Counts = Any  # a number, or an array of them for many cases at once
 
 
 class Tile(NamedTuple):
@@ -19,43 +24,50 @@ class Tile(NamedTuple):
     cycles: float  # for the whole product
 
 
-@functools.lru_cache(maxsize=4096)
 def register_tile(
-    rows: int,
-    columns: int,
-    depth: int,
-    element_bytes: int,
-    target: Target,
-    max_rows: int = MAX_ROWS,
-    divides: bool = False,
+    rows: int, columns: int, depth: int, lanes: int, target: Target, max_rows: int = MAX_ROWS, divides: bool = False
 ) -> Tile:
     """The tile that takes the fewest cycles, tails included. With `divides`, its width must divide `columns`."""
-    lanes = target.lanes(element_bytes)
-    vectors = -(-columns // lanes)
-    spare = target.isa.registers - (1 if target.isa.has_fma else 2)
-    candidates = []
-    for width in range(1, min(vectors, 8) + 1):
-        if divides and vectors % width:
-            continue
-        for height in range(1, min(rows, max_rows, spare // width - 1) + 1):
-            cycles = sum(
-                row_count * column_count * _tile_cycles(m, v, depth, target)
-                for m, row_count in _pieces(rows, height)
-                for v, column_count in _pieces(vectors, width)
-            )
-            candidates.append(Tile(height, width * lanes, cycles))
-    return min(candidates, key=lambda tile: tile.cycles, default=Tile(1, lanes, 0.0))
+    heights, widths = _candidates(target.isa)
+    vectors = max(-(-columns // lanes), 1)
+    allowed = (heights <= min(max(rows, 1), max_rows)) & (widths <= vectors) & ((vectors % widths == 0) | (not divides))
+    cycles = np.where(allowed, _cycles(rows, vectors, depth, target.isa), np.inf)
+    best = cycles.argmin()
+    return Tile(int(heights[best]), int(widths[best]) * lanes, float(cycles[best]))
 
 
-def _pieces(total: int, size: int) -> list[tuple[int, int]]:
-    return [(size, total // size), (total % size, int(total % size > 0))]
+def product_cycles(rows: Counts, columns: Counts, depth: int, lanes: int, target: Target) -> Counts:
+    """The cycles that the best tile takes."""
+    return _cycles(rows, -(-columns // lanes), depth, target.isa).min(axis=-1)
 
 
-def _tile_cycles(rows: int, vectors: int, depth: int, target: Target) -> float:
-    """The slowest of the FMA units, their latency, the load ports and the cache that the weights stream from."""
-    multiplies = rows * vectors / (2 if target.isa.has_fma else 1.5)
+@functools.cache
+def _candidates(isa: InstructionSet) -> tuple[np.ndarray, np.ndarray]:
+    """Heights and widths that leave a register for each vector of the panel, and one or two for the work."""
+    spare = isa.registers - (1 if isa.has_fma else 2)
+    fits = [(m, v) for v in range(1, MAX_VECTORS + 1) for m in range(1, MAX_ROWS + 1) if (m + 1) * v <= spare]
+    heights, widths = np.array(fits).T
+    return heights, widths
+
+
+def _cycles(rows: Counts, vectors: Counts, depth: int, isa: InstructionSet) -> np.ndarray:
+    """For each candidate, along a new last axis."""
+    heights, widths = _candidates(isa)
+    table = _tile_cycles(depth, isa)
+    down, last_height = np.divmod(np.asarray(rows)[..., None], heights)
+    across, last_width = np.divmod(np.asarray(vectors)[..., None], widths)
+    strips = down * table[heights, widths] + table[last_height, widths]
+    return np.asarray(across * strips + down * table[heights, last_width] + table[last_height, last_width])
+
+
+@functools.lru_cache(maxsize=256)
+def _tile_cycles(depth: int, isa: InstructionSet) -> np.ndarray:
+    """By rows and vectors: the slowest of the FMA units, their latency, the load ports and the cache of the panel."""
+    rows, vectors = np.ix_(range(MAX_ROWS + 1), range(MAX_VECTORS + 1))
+    multiplies = rows * vectors / (2 if isa.has_fma else 1.5)
     loads = (rows + vectors) / 2
-    streaming = vectors * target.isa.vector_bytes / L2_BYTES_PER_CYCLE
+    streaming = vectors * isa.vector_bytes / L2_BYTES_PER_CYCLE
+    slowest = np.maximum(np.maximum(multiplies, loads), np.maximum(streaming, FMA_LATENCY))
     # Nothing overlaps perfectly, so fewer loads are better even when another limit is the tightest.
-    step = max(multiplies, FMA_LATENCY, loads, streaming) + 0.1 * (loads + streaming) + 0.2
-    return depth * step + rows * vectors + TILE_OVERHEAD
+    step = slowest + 0.2 * loads + 0.1 * streaming + 0.2
+    return np.where(rows * vectors > 0, depth * step + rows * vectors + TILE_OVERHEAD, 0.0)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.ir.contraction import is_weight, stride
 from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import ONE
+from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.schedule.schedule import Axis, Stage
@@ -49,6 +52,17 @@ def is_epilogue(reader: Compute, source: Buffer, producer: Compute) -> bool:
         and reader.shape == producer.shape
         and [load.args for load in reader.loads if load.value == source] == [reader.axes]
     )
+
+
+def is_row_reduction(compute: Compute) -> bool:
+    """Whether a reduction runs along memory, so that its vectors should too."""
+    if not compute.combiner or not compute.axes:
+        return compute.combiner is not None
+    if not compute.loads or not compute.reduce_axes:
+        return False
+    main = max(compute.loads, key=lambda load: (len(load.variables), not is_weight(load)))
+    along_rows = stride(main, compute.reduce_axes[-1]) is ONE and stride(main, compute.axes[-1]) is not ONE
+    return along_rows and typical(compute.reduce_shape[-1]) >= min(8, typical(compute.shape[-1]))
 
 
 def epilogues(kernel: Kernel) -> dict[Buffer, Buffer]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 
-from tilewright.ir.contraction import is_weight, stride
+from tilewright.ir.contraction import stride
 from tilewright.ir.cost import arithmetic, selectors
-from tilewright.ir.expr import ONE, Expr
+from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import ONE, ZERO, Expr
 from tilewright.ir.indexing import typical
 from tilewright.schedule.schedule import Axis
-from tilewright.schedule.units import Unit
+from tilewright.schedule.units import Unit, is_row_reduction
 from tilewright.target import Target
 
 INDEPENDENT_VECTORS = 4  # enough to hide the latency of an addition
+LIGHT = 8  # instructions in a body that is worth unrolling
 MAX_COPIES = 64
 SMALL_WINDOW = 9
 TASK_ELEMENTS = 2048
@@ -25,7 +27,7 @@ def schedule_vectors(unit: Unit, target: Target) -> None:
     )
     if not compute.combiner:
         outer = _map(unit, lanes)
-    elif _reduces_rows(unit):
+    elif is_row_reduction(compute):
         outer = _reduce_rows(unit, lanes)
     else:
         outer = _reduce_windows(unit, lanes, target)
@@ -37,7 +39,7 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
     if not unit.loops:
         return []
     outer, copies = list(unit.loops[:-1]), []
-    periods = _periods(stage.compute.body, stage.compute.axes[:-1])
+    periods = _periods(stage.compute.body, stage.compute.axes[:-1]) or _transposing(stage.compute, unit.sizes, lanes)
     for n, period in periods.items():
         if period < unit.sizes[n] or not isinstance(stage.axes[n].extent, int):
             outer[n], copy = stage.split(outer[n], period)
@@ -45,7 +47,7 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
             copy = outer[n]
         copies.append(copy)
     outer = [loop for loop in outer if loop not in copies]
-    is_light = not copies and arithmetic(stage.compute.body) <= 8
+    is_light = not copies and arithmetic(stage.compute.body) <= LIGHT
     width = lanes * (2 if is_light and unit.sizes[-1] % (2 * lanes) == 0 else 1)
     vectors, inner = stage.split(unit.loops[-1], width)
     steps = [vectors]
@@ -69,16 +71,14 @@ def _periods(body: Expr, axes: tuple[Expr, ...]) -> dict[int, int]:
     return dict(sorted(found.items())) if math.prod(found.values()) <= MAX_COPIES else {}
 
 
-def _reduces_rows(unit: Unit) -> bool:
-    """Whether the reduction runs along memory, so that its vectors should too."""
-    compute = unit.anchor.compute
-    if not compute.axes:
-        return True
-    if not compute.loads or not compute.reduce_axes:
-        return False
-    main = max(compute.loads, key=lambda load: (len(load.variables), not is_weight(load)))
-    along_rows = stride(main, compute.reduce_axes[-1]) is ONE and stride(main, compute.axes[-1]) is not ONE
-    return along_rows and typical(compute.reduce_shape[-1]) >= min(8, unit.sizes[-1])
+def _transposing(compute: Compute, sizes: list[int], lanes: int) -> dict[int, int]:
+    """The axis along which a load is contiguous, if that is not the last: then square blocks avoid gathers."""
+    for load in compute.loads if arithmetic(compute.body) <= LIGHT else ():
+        if stride(load, compute.axes[-1]) not in (None, ZERO, ONE):
+            for n, axis in enumerate(compute.axes[:-1]):
+                if sizes[n] >= lanes and isinstance(compute.shape[n], int) and stride(load, axis) is ONE:
+                    return {n: lanes}
+    return {}
 
 
 def _reduce_rows(unit: Unit, lanes: int) -> list[Axis]:
@@ -105,11 +105,11 @@ def _reduce_windows(unit: Unit, lanes: int, target: Target) -> list[Axis]:
         outer[-1], tile[last - 1] = host.split(outer[-1], count if isinstance(host.axes[last - 1].extent, int) else 4)
         width = max(1, INDEPENDENT_VECTORS // count)
     vectors, tile[last] = host.split(unit.loops[last], lanes * width)
-    unit.finish_tile([*outer, vectors], tile, arithmetic(host.compute.body) <= 8)
+    unit.finish_tile([*outer, vectors], tile, arithmetic(host.compute.body) <= LIGHT)
     taps = 1
     for axis in reversed(anchor.reduce_axes):
         taps *= axis.extent if isinstance(axis.extent, int) else MAX_COPIES
-        if taps <= SMALL_WINDOW and arithmetic(anchor.compute.body) <= 8:
+        if taps <= SMALL_WINDOW and arithmetic(anchor.compute.body) <= LIGHT:
             anchor.unroll(axis)
     return (
         outer

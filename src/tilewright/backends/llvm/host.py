@@ -18,7 +18,6 @@ from tilewright.lower.kernels import Function
 from tilewright.lower.steps import Place, Step
 from tilewright.runtime.executable import ENTRY
 
-
 # The layout of the runtime's structures, in bytes.
 _BLOCKS, MAX_DETAILS = 64, 6
 _BLOCK, _TENSOR, _SHAPE = 16, 272, 16
@@ -34,7 +33,7 @@ def host_text(
     code = Code(declarations)
     writer = _Writer(code, names, message_number)
     with code.nested() as body:
-        writer.steps(program.steps)
+        writer.block(program.steps)
     code.allocations.append(f"%arguments = alloca [{writer.most_arguments} x i64]")
     for block, size in ((steps.ARENA, program.memory.arena_bytes), (steps.VARIABLES, 8 * len(writer.variables))):
         writer.runtime("tw_reserve", 0, integer(block), integer(min(size, 2**63 - 1)), integer(0))
@@ -53,7 +52,7 @@ class _Writer(Expressions):
     def leaf(self, e: Expr) -> Value:
         return self.code.here(f"load i64, {self._variable(e)}", "i64")
 
-    def steps(self, block: Sequence[Step]) -> None:
+    def block(self, block: Sequence[Step]) -> None:
         for step in block:
             with self.code.nested() as lines:
                 self._step(step)
@@ -132,7 +131,7 @@ class _Writer(Expressions):
 
     def _apart(self, block: Sequence[Step]) -> list[str]:
         with self.code.nested() as lines:
-            self.steps(block)
+            self.block(block)
         return lines
 
     def _size(self, e: Expr) -> Value:

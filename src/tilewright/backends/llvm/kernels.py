@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
 from tilewright.backends.llvm.code import Code, Value, integer
+from tilewright.backends.llvm.expressions import lane_count
 from tilewright.backends.llvm.memory import STACK_SLACK, Memory
+from tilewright.backends.llvm.transposes import preload_squares
 from tilewright.ir import loops
-from tilewright.ir.expr import ONE, index
+from tilewright.ir.expr import ONE, Expr, index
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When, While
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Statement, Store, When, While
 from tilewright.lower.kernels import Function
 from tilewright.target import Target
 
@@ -45,17 +48,32 @@ def _written(block: Block) -> dict[Buffer, None]:
     return dict.fromkeys(s.buffer for s in loops.statements(block) if isinstance(s, Store))
 
 
+def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
+    if isinstance(statement, For) and statement.kind == "vector":
+        return statement.variable, statement.extent
+    return None
+
+
 class _Writer(Memory):
     def block(self, block: Block) -> None:
+        for lanes, group in itertools.groupby(block, _lanes):
+            if lanes is None:
+                self._statements(group)
+                continue
+            vectors = [statement for statement in group if isinstance(statement, For)]
+            self.lane, self.active = lanes
+            if self.active.is_const and len(vectors) >= lane_count(self.lane):
+                preload_squares(self, vectors)
+            for vector in vectors:
+                self._statements(vector.body)
+            self.lane, self.active = None, ONE
+
+    def _statements(self, statements: Iterable[Statement]) -> None:
         code = self.code
-        for statement in block:
+        for statement in statements:
             match statement:
                 case Store():
                     self.store(statement)
-                case For(kind="vector"):
-                    self.lane, self.active = statement.variable, statement.extent
-                    self.block(statement.body)
-                    self.lane, self.active = None, ONE
                 case For():
                     end, written = self.value(statement.extent), _written(statement.body)
                     self.forget(written)

@@ -52,7 +52,8 @@ class Memory(Expressions):
             return self.instruction("icmp ne", loaded, integer(0, "i8"), "i1") if e.dtype is BOOL else loaded
         assert effect.op == "fail", f"{e} is not bound"
         mask = self._mask(condition, self.lane is not None and self.lane in condition.variables)
-        report = f"store atomic i64 {self._message_number(effect.value)}, ptr %run monotonic, align 8"
+        number = self._message_number(effect.value)  # the first failure stays, as it may be the cause of the rest
+        report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
         self.code.either(self.any_lane(mask or integer(1, "i1")), [report], [])
         return constant(0, e.dtype)._replace(depth=self.code.depth)
 
@@ -93,6 +94,9 @@ class Memory(Expressions):
             width = max(address.width, part.width)
             address = self.code.pure(f"getelementptr {element}, {address}, {part}", "ptr", width, address, part)
         return address
+
+    def contiguous(self, buffer: Buffer, offset: Expr, like: Value) -> Value:
+        return self._plain(buffer, self.address(buffer, offset), like)
 
     def _load(self, load: Expr, condition: Expr) -> Value:
         buffer, offset, size = load.value, offset_of(load), load.dtype.bytes
@@ -165,10 +169,10 @@ class Memory(Expressions):
             else:
                 count = self.convert("trunc", self.value(scalar.maximum(self.active, 0)), "i32")
                 masks.append(self.instruction("icmp slt", integers(range(lane_count(self.lane)), "i32"), count, "i1"))
-        return self.instruction("and", *masks) if len(masks) == 2 else masks[0] if masks else None
+        return self.instruction("and", masks[0], masks[1]) if len(masks) == 2 else masks[0] if masks else None
 
     def _has_room(self, buffer: Buffer, offset: Expr) -> bool:
-        """Whether the lanes past a tail may be touched, which needs no masked instruction and keeps registers possible."""
+        """Whether the lanes past a tail may be touched: that needs no masks, and lets a buffer become registers."""
         if buffer.scope == "stack":
             first = self._first(offset)
             return self.active.lo > 0 or (first.lo >= 0 and first.hi < index(buffer.size).lo)
