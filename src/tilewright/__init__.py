@@ -1,8 +1,26 @@
 """tilewright: a deep-learning compiler. The names here are its public interface; the modules beneath are private."""
 
-from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
-from tilewright.model import Model, compile
+from typing import TYPE_CHECKING
 
+from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tilewright.model import Model, compile
+else:
+
+    def __getattr__(name):
+        """The compiler is loaded on first use, so that `tilewright --help` need not wait for it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tilewright import model
+
+        return globals().setdefault(name, getattr(model, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+__version__ = "0.1.0"
 __all__ = [
     "Error",
     "InputError",

@@ -1,0 +1,63 @@
+"""`tilewright bench`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.cli import terminal
+from tilewright.cli.comparison import relative_error
+from tilewright.cli.engines import require_peer
+from tilewright.cli.feeds import read_feeds
+from tilewright.cli.job import Job
+from tilewright.cli.race import Result, race
+from tilewright.runtime.measure import Profile, duration
+
+ROUNDS = 3
+
+
+def bench(
+    job: Job, singles: Sequence[str], bundles: Sequence[Path], against: str, profile: bool, as_json: bool
+) -> None:
+    peers = list(dict.fromkeys(against.replace(",", " ").split()))
+    for peer in peers:
+        require_peer(peer)
+    feeds = read_feeds(job.interface, singles, bundles, fill=True)
+    shapes = {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
+    job = job.with_default_shapes({name: shape for name, shape in shapes.items() if name in job.interface.required})
+    with terminal.progress() as progress:
+        results = race(job, feeds, ["tilewright", *peers], ROUNDS, progress)
+        kernels = job.compile(progress).profile(feeds) if profile else None
+    if as_json:
+        setting = {"model": str(job.path), "target": job.target, "threads": job.threads, "shapes": shapes}
+        terminal.say(json.dumps(setting | _figures(results, kernels), indent=2))
+        return
+    terminal.say(f"{job.path}, {job.threads} thread{'s' * (job.threads != 1)}")
+    terminal.say_table(_table(results))
+    if kernels is not None:
+        terminal.say(f"\n{kernels}")
+
+
+def _table(results: Mapping[str, Result]) -> list[list[str]]:
+    ours = results["tilewright"]
+    rows = [["engine", "median", "p10", "p90", "ready in", "relative time", "difference"]]
+    for engine, result in results.items():
+        times = map(duration, (result.latency.median, result.latency.p10, result.latency.p90, result.ready))
+        error = "" if result is ours else f"{relative_error(ours.outputs, result.outputs):.0e}"
+        rows.append([engine, *times, f"{result.latency.median / ours.latency.median:.2f}", error])
+    return rows if len(results) > 1 else [row[:-2] for row in rows]
+
+
+def _figures(results: Mapping[str, Result], kernels: Profile | None) -> dict[str, Any]:
+    engines = {}
+    for engine, result in results.items():
+        error = relative_error(results["tilewright"].outputs, result.outputs)
+        extra = {"ready": result.ready, "difference": error if math.isfinite(error) else None}
+        engines[engine] = dataclasses.asdict(result.latency) | extra
+    return {"engines": engines} | ({} if kernels is None else {"profile": list(map(dataclasses.asdict, kernels))})

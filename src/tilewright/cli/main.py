@@ -1,0 +1,148 @@
+"""The commands and their options. Each imports its module only when it runs, so that `--help` stays quick."""
+
+import io
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright import __version__
+from tilewright.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+class Stage(StrEnum):
+    graph = "graph"
+    schedule = "schedule"
+    loops = "loops"
+    llvm = "llvm"
+    asm = "asm"
+
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Input = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE", help="One input, from .npy, .npz, .pb or JSON. May be repeated."),
+]
+Inputs = Annotated[
+    list[Path] | None, typer.Option("--inputs", metavar="FILE", help="Inputs by name, from .npz or a JSON object.")
+]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's sizes; a word leaves one open. Repeatable."),
+]
+Target = Annotated[str, typer.Option(help="'cpu' for this processor, or a name such as 'haswell' or 'neoverse-n1'.")]
+Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Check every read and write, and name the node at fault.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilewright {__version__}", flush=True)
+        raise typer.Exit
+
+
+@app.callback()
+def tilewright(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Compiles ONNX models to fast native code."""
+
+
+@app.command()
+def demo(target: Target = "cpu", threads: Threads = None) -> None:
+    """Download a small pretrained model, compile it, and rank sentences with it."""
+    from tilewright.cli.demo import demo
+
+    demo(target, threads)
+
+
+@app.command()
+def run(
+    model: ModelFile,
+    input: Input = None,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs here.")] = None,
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    debug: Debug = False,
+) -> None:
+    """Run a model once, and summarise or save its outputs."""
+    from tilewright.cli.job import Job
+    from tilewright.cli.run import run
+
+    run(Job.parse(model, shape, target, threads, debug), input or [], inputs or [], output)
+
+
+@app.command()
+def bench(
+    model: ModelFile,
+    input: Input = None,
+    inputs: Inputs = None,
+    against: Annotated[str, typer.Option(metavar="onnxruntime,openvino", help="Engines to time beside it.")] = "",
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Measure a model's latency. Inputs that are not given are random."""
+    from tilewright.cli.bench import bench
+    from tilewright.cli.job import Job
+
+    bench(Job.parse(model, shape, target, threads), input or [], inputs or [], against, profile, as_json)
+
+
+@app.command()
+def check(
+    model: ModelFile,
+    input: Input = None,
+    inputs: Inputs = None,
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    debug: Debug = False,
+) -> None:
+    """Compare with ONNX Runtime, and name the first node that differs. Inputs that are not given are random."""
+    from tilewright.cli.check import check
+    from tilewright.cli.job import Job
+
+    if not check(Job.parse(model, shape, target, threads, debug), input or [], inputs or []):
+        raise typer.Exit(1)
+
+
+@app.command()
+def show(
+    model: ModelFile,
+    stage: Annotated[Stage, typer.Option(help="How far to compile.")] = Stage.graph,
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Print a model at some stage of compilation."""
+    from tilewright.cli.job import Job
+    from tilewright.cli.terminal import say
+
+    say(Job.parse(model, shape, target, threads).text(stage.value))
+
+
+def main() -> None:
+    """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="tilewright")
+    except (Error, MemoryError, OSError) as error:
+        from tilewright.cli.terminal import note
+
+        note(f"error: {str(error) or 'there is not enough memory'}")
+        if isinstance(error, OSError):  # which may be standard output's, and would recur when Python flushes it
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,44 @@
+"""Results go to standard output, and all else to standard error. Text from a model or a file is only ever text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+
+def say(text: str = "") -> None:
+    print(_printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(_printable(text), file=sys.stderr, flush=True)
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is aligned left, and the others right. Nothing is cut to fit the terminal."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        say("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip())
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Shows the current step on a terminal, and leaves nothing behind."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    if not console.is_terminal:
+        yield lambda _: None
+        return
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as display:
+        task = display.add_task("starting", total=None)
+        yield lambda step: display.update(task, description=step, refresh=True)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
