@@ -1,0 +1,81 @@
+"""tilewright as an `onnx.backend`. The module itself serves as one: `BackendTest(tilewright.onnx_backend)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from tilewright.errors import InputError, ResourceError
+from tilewright.model import Model, compile
+
+__all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+# ONNX's test runner passes a case's tolerances along with the options.
+_RUNNER_OPTIONS = ("rtol", "atol")
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._outputs = base.namedtupledict("Outputs", [value.name for value in model.outputs])
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a dict by name, a list in the model's order, or one array. The outputs index by position or name."""
+        feeds = _by_name([value.name for value in self._model.inputs], inputs)
+        return self._outputs(*self._model.run(feeds))
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        return cls.supports_device(device)
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+        """Compiles the model. The keywords are those of `tilewright.compile`."""
+        if not cls.supports_device(device):
+            raise ResourceError(f"the device must be 'CPU', but is {device!r}")
+        return _Prepared(compile(model, **{name: x for name, x in kwargs.items() if name not in _RUNNER_OPTIONS}))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Runs one node on tensors, at `opset_version` or else the newest."""
+        named = _by_name([name for name in node.input if name], inputs)
+        feeds = {name: np.asarray(x) for name, x in named.items()}
+        graph = onnx.helper.make_graph(
+            [node],
+            node.op_type,
+            [
+                onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                for name, x in feeds.items()
+            ],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
+        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(inputs) > len(names):
+        raise InputError(f"there are {len(names)} inputs, {list(names)}, but {len(inputs)} are given")
+    return dict(zip(names, inputs, strict=False))
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device
