@@ -1,0 +1,29 @@
+# Each target sets up what it needs in .venv. It takes Python 3.11 or later, and a C compiler.
+
+PYTHON ?= $(or $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done), \
+	$(error Python 3.11 or later was not found: name it with PYTHON=/path/to/python))
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tilewright/runtime/c/*)
+
+.PHONY: demo test lint
+
+demo: .venv/installed-demo
+	@$(BIN)/tilewright demo
+
+test: .venv/installed-dev
+	@$(BIN)/pytest -q -n auto $(PYTEST_ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# An editable install with one extra. It also builds the C runtime.
+.venv/installed-%: $(BUILD_INPUTS) $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
