@@ -1,0 +1,151 @@
+"""The benchmark models, each written once as an ONNX file with a sample input.
+
+    python benchmarks/zoo.py [NAME ...]     # writes NAME.onnx and NAME.npz under $ZOO (default ~/.cache/model-zoo)
+
+Needs the packages in requirements.txt. Published weights come from the Hugging Face hub; a seeded model has the
+published architecture with seeded random weights. Those in ON_REQUEST are written only when named.
+"""
+
+import argparse
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ZOO = Path(os.environ.get("ZOO") or Path.home() / ".cache" / "model-zoo")
+
+
+def image():
+    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def tokens(length=128, types=True):
+    ids = np.random.default_rng(0).integers(1000, 20000, (1, length))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return feeds | {"token_type_ids": np.zeros_like(ids)} if types else feeds
+
+
+def calibrated(model, feeds):
+    """Gives seeded batch norms real statistics, so that activations neither vanish nor explode."""
+    import torch
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            layer.reset_parameters()
+        elif isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    with torch.no_grad():
+        model.train()(**{name: torch.randn(8, *x.shape[1:]) for name, x in feeds.items()})
+    return model.eval()
+
+
+def export(model, feeds, path, **fixed):
+    """Exports the model's first output with static shapes, as one file."""
+    import torch
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *arguments):
+            return self.model(**dict(zip(feeds, arguments, strict=True)), **fixed)[0]
+
+    torch.onnx.export(
+        FirstOutput().eval(),
+        tuple(map(torch.from_numpy, feeds.values())),
+        path,
+        input_names=list(feeds),
+        output_names=["output"],
+        opset_version=18,
+        external_data=False,
+        verbose=False,
+    )
+
+
+def published(kind, repository, feeds, path, **fixed):
+    import transformers
+
+    export(getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager"), feeds, path, **fixed)
+
+
+def seeded(family, feeds, path, **settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(num_labels=1000, **settings)
+    export(calibrated(getattr(transformers, f"{family}ForImageClassification")(config), feeds), feeds, path)
+
+
+def downloaded(repository, file, feeds, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, file), path)
+
+
+def entry(feeds, write, *arguments, **settings):
+    return feeds, functools.partial(write, *arguments, feeds, **settings)
+
+
+MODELS = {
+    "resnet18": entry(
+        image(), seeded, "ResNet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
+    ),
+    "resnet50": entry(image(), published, "ResNetForImageClassification", "microsoft/resnet-50"),
+    "mobilenetv2": entry(image(), seeded, "MobileNetV2", tf_padding=False),
+    "minilm": entry(tokens(), downloaded, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "bert-base": entry(tokens(), published, "BertModel", "google-bert/bert-base-uncased"),
+    "vit-base": entry(image(), published, "ViTForImageClassification", "google/vit-base-patch16-224"),
+    "distilgpt2": entry(tokens(32, False), published, "GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False),
+}
+ON_REQUEST = {
+    # At its initial value of 1e-6, the layer scale would hide any error in a block.
+    "convnext-tiny": entry(image(), seeded, "ConvNext", layer_scale_init_value=0.5),
+    "efficientnet-b0": entry(
+        image(), seeded, "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, image_size=224
+    ),
+    "dinov2-small": entry(image(), published, "Dinov2Model", "facebook/dinov2-small"),
+}
+
+
+def load(name):
+    """A model's path and feeds. A missing one is written by another process, which keeps PyTorch out of this one."""
+    sample = ZOO / f"{name}.npz"
+    if not sample.exists():
+        subprocess.run([sys.executable, __file__, name], check=True)
+    with np.load(sample) as feeds:
+        return sample.with_suffix(".onnx"), dict(feeds)
+
+
+def argument_parser(description):
+    """A parser that takes the names of models."""
+
+    def model(name):
+        if name not in MODELS | ON_REQUEST:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(MODELS | ON_REQUEST)}")
+        return name
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", type=model, default=list(MODELS))
+    return parser
+
+
+def main():
+    for name in argument_parser(__doc__).parse_args().names:
+        path = ZOO / f"{name}.onnx"
+        if not path.with_suffix(".npz").exists():
+            feeds, write = (MODELS | ON_REQUEST)[name]
+            ZOO.mkdir(parents=True, exist_ok=True)
+            write(path)
+            np.savez(path.with_suffix(".npz"), **feeds)
+        print(path)
+
+
+if __name__ == "__main__":
+    main()
