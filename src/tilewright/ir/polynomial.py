@@ -138,6 +138,23 @@ def at_most(a: Expr, b: Expr, margin: int = 0) -> bool:
     return _is_nonnegative(from_terms(difference), MAX_PROOF_DEPTH)
 
 
+def highest(e: Expr, depth: int = MAX_PROOF_DEPTH) -> Bound:
+    """A bound on `e` that sees terms cancel through minima, maxima and quotients, as `e.hi` does not."""
+    found = terms(e)
+    opened = [m for m in found if m.op in ("min", "max") or (m.op == "floordiv" and m.args[1].is_const)]
+    if not opened or not depth:
+        return e.hi
+    term = max(opened, key=lambda m: (m.depth, m.digest))
+    coefficient = found.pop(term)
+    rest = from_terms(found)
+    if term.op == "floordiv":
+        x, d = term.args
+        nearest = x if coefficient > 0 else add(x, index(d.value - 1), -1)
+        return min(e.hi, _floor(highest(add(multiply(rest, d), nearest, coefficient), depth - 1), d.value))
+    bounds = [highest(add(rest, arg, coefficient), depth - 1) for arg in term.args]
+    return min(e.hi, min(bounds) if (term.op == "min") == (coefficient > 0) else max(bounds))
+
+
 def coefficient_of(e: Expr, variable: Expr) -> Expr | None:
     """The step of `e` when `variable` grows by one, or None if that is not always the same."""
     found: Terms = {}

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Collection, Sequence
 
 from tilewright.errors import ScheduleError
-from tilewright.ir import scalar
+from tilewright.ir import polynomial, scalar
 from tilewright.ir.expr import ONE, ZERO, Expr, Size, as_size, index, variable
 from tilewright.ir.indexing import Interval, interval_of, whole
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
@@ -84,7 +84,7 @@ class Nest:
 
 def largest(extent: Expr, limit: Size) -> Size:
     """A bound on an extent that is at most `limit`: a number if there is one, and free of loop variables."""
-    most = min(extent.hi, index(limit).hi)
+    most = min(polynomial.highest(extent), index(limit).hi)
     return max(int(most), 0) if most < 2**31 else limit
 
 

@@ -11,7 +11,7 @@ from tilewright.ir.indexing import typical
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.schedule.tiles import MAX_ROWS, Tile, register_tile
 from tilewright.schedule.units import Unit
-from tilewright.schedule.vectors import LIGHT, schedule_vectors
+from tilewright.schedule.vectors import LIGHT, pack_strided_weights, schedule_vectors
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 8
@@ -66,6 +66,8 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4):
         anchor.unroll(anchor.reduce_axes[-1])
 
+    if host is not anchor:
+        pack_strided_weights(host)
     read = anchor.compute.loads.index(contraction.right)
     if contraction.has_weights:
         batched = sum(axis in contraction.right.variables for axis in axes[:column])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
-from tilewright.ir.contraction import stride
+from tilewright.ir import scalar
+from tilewright.ir.contraction import is_weight, stride
 from tilewright.ir.cost import arithmetic, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO, Expr
 from tilewright.ir.indexing import typical
-from tilewright.schedule.schedule import Axis
+from tilewright.schedule.schedule import Axis, Stage, is_conditional
 from tilewright.schedule.units import Unit, is_row_reduction
 from tilewright.target import Target
 
@@ -32,6 +33,18 @@ def schedule_vectors(unit: Unit, target: Target) -> None:
     else:
         outer = _reduce_windows(unit, lanes, target)
     _share(unit, outer)
+    for stage in dict.fromkeys((unit.anchor, unit.host)) if not is_row_reduction(compute) else ():
+        pack_strided_weights(stage)
+
+
+def pack_strided_weights(stage: Stage) -> None:
+    """Has weights that the vectors would gather rearranged at compile time."""
+    for load in stage.compute.loads if stage.axes else ():
+        is_strided = stride(load, stage.compute.axes[-1]) not in (ZERO, ONE)
+        if is_weight(load) and is_strided and not is_conditional(stage.compute.body, load) and len(load.sources) == 1:
+            copied = scalar.product(v.extent if v.op == "var" else v for v in load.variables)
+            if isinstance(copied, int) and copied <= typical(load.value.size):
+                stage.cache_read(stage.compute.loads.index(load))
 
 
 def _map(unit: Unit, lanes: int) -> list[Axis]:
