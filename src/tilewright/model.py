@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +49,13 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
         """The outputs, in the graph's order, for arrays given by input name. `out` is arrays to write them into."""
-        if self._only is not None:
-            return self._only.run(feeds, out)
-        runner, feeds = self._variants.select(feeds)
-        return runner.run(feeds, out)
+        try:
+            if self._only is not None:
+                return self._only.run(feeds, out)
+            runner, rest = self._variants.select(feeds)
+            return runner.run(rest, out)
+        except InputError as error:
+            return self._variants.run_specialised(feeds, out, error)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs on inputs given in order or by name, and returns the one output, or a tuple of several."""
@@ -111,6 +114,8 @@ def prepare(
         isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
     ):
         raise InputError(f"shapes must be a dict from input names to shapes, but is {shapes!r}")
+    if outputs is not None and not (isinstance(outputs, Collection) and all(isinstance(name, str) for name in outputs)):
+        raise InputError(f"outputs must be a list of names, but is {outputs!r}")
     names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
     request = Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, names)
     return Compiler(Source(model), parse_target(target, threads), bool(debug), progress), request

@@ -52,7 +52,7 @@ class Variants:
             self.usual = None if self._obstacle else Runner(executable)
 
     def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
-        """If `error` is from a wrong guess at a rank, runs a variant for the sizes fed: just the ones, if that will do."""
+        """If `error` is from a wrong guess at a rank, runs a variant for the sizes fed: just the 1s, if they do."""
         for only_ones in (True, False):
             if not str(error).endswith(RANK_GUESSED):
                 break

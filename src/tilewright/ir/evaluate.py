@@ -137,6 +137,12 @@ def grids(axes: tuple[Expr, ...], sizes: tuple[int, ...]) -> dict[Expr, Any]:
     return {axis: values for axis, values in zip(axes, ranges, strict=True) if not axis.is_const}
 
 
+def looped_axes(shape: tuple[int, ...], reduce_shape: tuple[int, ...]) -> int:
+    """How many of a reduction's axes are taken a step at a time, so that the rest fit in one grid."""
+    count = len(reduce_shape)
+    return next((n for n in range(count) if math.prod(shape + reduce_shape[n:]) <= MAX_GRID), count)
+
+
 def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Mapping[Expr, int]) -> np.ndarray:
     """The result, which may be a read-only view of an input."""
     sizes = Evaluator(symbols)
@@ -151,9 +157,7 @@ def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Map
     result = np.full(shape, scalar.identity(definition.combiner, dtype).value, dtype.numpy)
     if not math.prod(reduce_shape):
         return result
-    looped = next(
-        (n for n in range(len(reduce_shape)) if math.prod(shape + reduce_shape[n:]) <= MAX_GRID), len(reduce_shape)
-    )
+    looped = looped_axes(shape, reduce_shape)
     grid_shape = shape + reduce_shape[looped:]
     grid = grids(definition.axes + definition.reduce_axes[looped:], grid_shape)
     with np.errstate(all="ignore"):

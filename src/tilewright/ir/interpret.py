@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from tilewright.errors import InputError
 from tilewright.ir import semantics
 from tilewright.ir.definitions import Bind, Branch, Compute, HostCall, Loop, Routine, Scatter, axes_of
 from tilewright.ir.dtypes import STRING
-from tilewright.ir.evaluate import Evaluator, evaluate_compute
+from tilewright.ir.evaluate import Evaluator, evaluate_compute, looped_axes
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, reachable
 from tilewright.ir.indexing import typical
@@ -19,6 +20,9 @@ from tilewright.ir.loops import Allocate, Block, Buffer, For, Store, When, While
 from tilewright.ir.strings import StringTable
 
 MAX_FOLDED_WORK = 1 << 28
+MAX_FOLDED_SLICES = 1 << 14
+MAX_EVALUATED_ELEMENTS = 1 << 24  # in all the results that lead to one constant
+MAX_SEQUENTIAL_ELEMENTS = 1 << 10  # for a scatter or a routine, which the interpreter takes one at a time
 
 
 class Interpreter:
@@ -158,12 +162,28 @@ def constant_value(tensor: Tensor) -> np.ndarray | None:
         definition = node.definition
         if isinstance(definition, Input | HostCall) or definition.regions or node.symbols:
             return None
-        if isinstance(definition, Compute) and work_of(definition) > MAX_FOLDED_WORK:
+        if is_costly(node):
             return None
+    if sum(typical(t.size) for node in nodes for t in node.outputs if t.array is None) > MAX_EVALUATED_ELEMENTS:
+        return None
     try:
         return Interpreter().run(Graph((), (tensor,)), [])[0]
     except InputError:
         return None  # the run will report it
+
+
+def is_costly(node: Node) -> bool:
+    """Whether a node would take too long to evaluate at compile time."""
+    match node.definition:
+        case Compute() as compute:
+            shape, reduced = (tuple(map(typical, sizes)) for sizes in (compute.shape, compute.reduce_shape))
+            slices = math.prod(reduced[: looped_axes(shape, reduced)])
+            return work_of(compute) > MAX_FOLDED_WORK or slices > MAX_FOLDED_SLICES
+        case Scatter(domain=domain):
+            return math.prod(map(typical, domain)) > MAX_SEQUENTIAL_ELEMENTS
+        case Routine():
+            return any(typical(t.size) > MAX_SEQUENTIAL_ELEMENTS for t in node.inputs + node.outputs)
+    return False
 
 
 def work_of(definition: Compute) -> int:

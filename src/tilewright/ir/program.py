@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Graph
 
+# Ends the message of a check that guards a guess at a rank. The model may yet run if compiled for the sizes fed.
+RANK_GUESSED = "which changes the rank of the result"
+
 
 @dataclass(frozen=True)
 class Port:

@@ -14,20 +14,25 @@ from tilewright.ir.evaluate import evaluate_compute
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Constant, Definition, Graph, Node, Tensor, copy, transform
 from tilewright.ir.indexing import typical
-from tilewright.ir.interpret import MAX_FOLDED_WORK, work_of
+from tilewright.ir.interpret import is_costly
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter
 
 FREE_GROWTH = 1 << 18  # elements that a folded result may always have
 MAX_GROWTH = 8  # beyond that, how many times the size of its inputs
+FREE_TOTAL = 1 << 24  # the same two limits for all the results together, as a chain of folds could grow without end
+MAX_TOTAL_GROWTH = 48
 
 
 def simplify(graph: Graph) -> Graph:
     seen: dict[tuple[Definition, tuple[Tensor, ...]], Node] = {}
     small: dict[tuple[object, Shape, bytes], tuple[Tensor, ...]] = {}
     knowing, knowledge = functools.cache(_knowing), functools.cache(_knowledge)
+    stored = sum(node.definition.array.size for node in graph.nodes if isinstance(node.definition, Constant))
+    budget = FREE_TOTAL + MAX_TOTAL_GROWTH * stored
 
     def visit(node: Node, inputs: list[Tensor]) -> tuple[Tensor, ...] | None:
+        nonlocal budget
         definition = node.definition
         if isinstance(definition, Constant) and definition.array.size <= 64:
             array = definition.array
@@ -40,7 +45,9 @@ def simplify(graph: Graph) -> Graph:
         key = (definition, tuple(inputs))
         if key not in seen:
             new = Node(definition, inputs, node.origins)
-            seen[key] = new if (array := _folded(new)) is None else constant(array, new.output.dtype).node
+            folded = _folded(new, min(budget, max(FREE_GROWTH, MAX_GROWTH * stored)))
+            seen[key] = new if folded is None else constant(folded, new.output.dtype).node
+            budget -= 0 if folded is None else folded.size
         return seen[key].outputs
 
     return transform(graph, visit)
@@ -74,12 +81,12 @@ def _knowing(compute: Compute, knowledge: tuple[Expr | bool, ...]) -> tuple[Comp
     return new, [compute.operands.index(source) for source in kept]
 
 
-def _folded(node: Node) -> np.ndarray | None:
+def _folded(node: Node, limit: int) -> np.ndarray | None:
     compute, arrays = node.definition, [t.array for t in node.inputs if t.array is not None]
     if not isinstance(compute, Compute) or len(arrays) < len(node.inputs) or node.symbols:
         return None
     size, allowed = typical(node.output.size), max(FREE_GROWTH, MAX_GROWTH * sum(array.size for array in arrays))
-    if size > allowed or (compute.combiner and work_of(compute) > MAX_FOLDED_WORK):
+    if size > min(allowed, limit) or (compute.combiner and is_costly(node)):
         return None
     try:
         return evaluate_compute(compute, arrays, {})

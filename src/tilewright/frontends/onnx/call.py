@@ -9,9 +9,10 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 import onnx
 
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import scalar
+from tilewright.ir.builder import MAX_RANK
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Input, Tensor, reachable
@@ -19,6 +20,9 @@ from tilewright.ir.indexing import unflatten
 from tilewright.ir.interpret import constant_value
 from tilewright.ir.program import NeedsFeeds
 from tilewright.ir.strings import StringTable
+
+MAX_LISTED = 1 << 16  # elements of an operand that lists sizes or the like
+MAX_FOR_AXES = 2 * MAX_RANK  # of one that has a number or two for each axis
 
 _REQUIRED: Any = object()
 
@@ -31,12 +35,14 @@ class Context(Protocol):
 
     def stored(self, array: np.ndarray) -> Tensor: ...
 
+    def guess_rank(self, size: Expr) -> None: ...
+
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]: ...
 
 
 @dataclass
 class Call:
-    """One node. Attributes are plain values: numbers, str, lists, arrays for tensors, and protos for graphs and types."""
+    """One node. Attributes are plain: numbers, str, lists, arrays for tensors, and protos for graphs and types."""
 
     operator: str
     opset: int
@@ -97,6 +103,7 @@ class Call:
 
 def elements(tensor: Tensor) -> list[Expr]:
     """An expression for each element of a short tensor: a constant, a formula of sizes, or else a load."""
+    require_short(tensor, MAX_LISTED)
     if tensor.contents is not None:
         return list(tensor.contents)
     if (array := constant_value(tensor)) is not None:
@@ -108,10 +115,16 @@ def elements(tensor: Tensor) -> list[Expr]:
 
 def known_value(tensor: Tensor) -> np.ndarray:
     """The value of a tensor that decides a rank or the like. If inputs decide it, the model is specialised on them."""
+    require_short(tensor, MAX_FOR_AXES)
     if (array := constant_value(tensor)) is not None:
         return array
     nodes = reachable([tensor.node], lambda node: [t.node for t in node.inputs])
     raise NeedsFeeds(values=[node.definition.name for node in nodes if isinstance(node.definition, Input)])
+
+
+def require_short(tensor: Tensor, most: int) -> None:
+    if isinstance(tensor.size, int) and tensor.size > most:
+        raise UnsupportedError(f"a list of sizes, axes or the like has {tensor.size} elements, and the limit is {most}")
 
 
 Handler: TypeAlias = Callable[[Call], OnnxValue | Sequence[OnnxValue | None]]

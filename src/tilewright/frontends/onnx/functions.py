@@ -137,7 +137,10 @@ def _schema_body(
             call.attribute.append(attribute)
             call.attribute[-1].name = name
         types = [_type_proto(value).SerializeToString() for value in inputs]
-        data = native.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        try:
+            data = native.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+            raise ModelError(f"its attributes or input types are invalid: {error}") from None
     if not data:
         raise ModelError("its attributes or input types are invalid")
     return onnx.FunctionProto.FromString(data)

@@ -20,6 +20,7 @@ from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import builder
 from tilewright.ir.dtypes import FLOAT32, STRING
+from tilewright.ir.expr import Expr, symbols_in
 from tilewright.ir.graph import Graph, Origin, Tensor
 from tilewright.ir.program import NeedsFeeds, Port, Program
 from tilewright.ir.strings import StringTable
@@ -82,7 +83,12 @@ def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request)
             for axis, size in enumerate(port.shape or ())
             if isinstance(size, str) and port.name in importer.pinnable
         }
-        sent = list(map(values.send, names, importer.graph(model.graph, given, names)))
+        try:
+            sent = list(map(values.send, names, importer.graph(model.graph, given, names)))
+        except ModelError:
+            if importer.guessed:
+                raise NeedsFeeds(sizes=importer.guessed) from None
+            raise
     graph = Graph(
         tuple(t for _, tensors in received for t in tensors),
         tuple(t for _, tensors in sent for t in tensors),
@@ -106,6 +112,7 @@ class _Importer:
         self.strings = StringTable()
         self.pinnable: set[str] = set()
         self.open_sizes: Mapping[str, tuple[str, int]] = {}
+        self.guessed: list[tuple[str, int]] = []
         self._reader = reader
         self._functions = Functions(model)
         self._frames = [_Frame(ChainMap(), opsets_of(model.opset_import))]
@@ -125,6 +132,10 @@ class _Importer:
         if array.dtype.kind in "OUS":
             return builder.constant(self.strings.encode(array), STRING)
         return builder.constant(array)
+
+    def guess_rank(self, size: Expr) -> None:
+        """Notes that a rank rests on a guess about a size, so that a later fault may be the guess's."""
+        self.guessed += [self.open_sizes[s.name] for s in symbols_in([size]) if s.name in self.open_sizes]
 
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
         if len(inputs) != len(graph.input):

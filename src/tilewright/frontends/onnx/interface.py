@@ -58,7 +58,11 @@ def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:
 def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> list[Port]:
     """Settles the named sizes on some axes of some inputs, wherever those names appear."""
     shapes = {port.name: port.shape for port in ports}
-    settled = {shape[axis]: size for (name, axis), size in sizes.items() if (shape := shapes.get(name))}
+    settled: dict[int | str, int] = {
+        shape[axis]: size
+        for (name, axis), size in sizes.items()
+        if (shape := shapes.get(name)) and isinstance(shape[axis], str)
+    }
     return [
         port if port.shape is None else replace(port, shape=tuple(settled.get(size, size) for size in port.shape))
         for port in ports

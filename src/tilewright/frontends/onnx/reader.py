@@ -13,6 +13,9 @@ from google.protobuf.message import DecodeError
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir.dtypes import BY_NAME, STRING, DType
 
+FREE_SPARSE_ELEMENTS = 1 << 26  # a sparse tensor is stored densely, and may always have this many
+MAX_SPARSITY = 1000  # beyond that, how many for each value that the file holds
+
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model itself: run `git lfs pull`",
     b"<!doctype html": "a web page, not a model: download the raw file",
@@ -73,6 +76,11 @@ class TensorReader:
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        if math.prod(tensor.dims) > (most := max(FREE_SPARSE_ELEMENTS, MAX_SPARSITY * values.size)):
+            raise UnsupportedError(
+                f"the sparse tensor {tensor.values.name!r} has shape {list(tensor.dims)}, "
+                f"and the limit for one of {values.size} values is {most} elements"
+            )
         try:
             dense = np.full(tensor.dims, "" if values.dtype == object else 0, values.dtype)
             at, shape = (indices.T, dense.shape) if indices.ndim > 1 else (indices[None], (dense.size,))

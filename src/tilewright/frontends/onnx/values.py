@@ -150,7 +150,10 @@ def send(name: str, value: OnnxValue) -> tuple[Port, Sequence[Tensor]]:
     form = Form.of(value)
     if form.container is Tensor:
         tensors = form.tensors(value)
-        sizes = tuple(str(size) if isinstance(size, Expr) else size for size in tensors[-1].shape)
+        sizes = tuple(
+            size if isinstance(size, int) else size.name if size.op == "symbol" else str(size)
+            for size in tensors[-1].shape
+        )
         return Port(name, form.dtype, sizes, False, form.optional), tensors
     form = replace(form, container=Packed, outlines=by_rank(form.outlines))
     shape = None

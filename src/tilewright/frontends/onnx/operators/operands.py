@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, elements
+from tilewright.frontends.onnx.call import MAX_FOR_AXES, Call, elements, require_short
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, require
 from tilewright.ir.dtypes import INDEX
@@ -14,6 +14,9 @@ from tilewright.ops.views import reshape
 
 
 def required_indices(call: Call, position: int, attribute: str | None = None) -> list[Expr]:
+    """One or two for each axis of some tensor."""
+    if (tensor := call.optional(position)) is not None:
+        require_short(tensor, MAX_FOR_AXES)
     found = call.indices(position, attribute)
     if found is None:
         raise ModelError(f"input {position} is missing")

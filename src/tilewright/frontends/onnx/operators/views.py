@@ -12,6 +12,7 @@ from tilewright.ir.builder import bind_size, literal, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ONE, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
+from tilewright.ir.program import RANK_GUESSED
 from tilewright.ops import joining, views
 from tilewright.ops.sizes import normalize_axes, normalize_axis
 
@@ -76,8 +77,8 @@ def squeeze(call: Call) -> Tensor:
         axes = [axis for axis, n in enumerate(x.shape) if n == 1]
         for axis, n in enumerate(x.shape):
             if isinstance(n, Expr):
-                advice = "name the axes to remove, or compile for a fixed shape"
-                require(scalar.ne(n, 1), f"the rank of the result changes when axis {axis} has size 1: {advice}")
+                call.context.guess_rank(n)
+                require(scalar.ne(n, 1), f"no axes are named, and the data gives axis {axis} size 1, {RANK_GUESSED}")
     return views.squeeze(x, axes)
 
 
@@ -115,8 +116,10 @@ def split(call: Call) -> list[Tensor]:
     elif call.opset < 18:
         lengths = [x.shape[axis] // count] * count
     else:
-        longest, parts = scalar.ceildiv(x.shape[axis], count), call.attribute("num_outputs", count)
-        lengths = [as_size(longest)] * (parts - 1) + [bind_size(x.shape[axis] - longest * (count - 1))]
+        if (parts := call.attribute("num_outputs", count)) != count:
+            raise ModelError(f"there are {parts} parts, but {count} outputs")
+        longest = scalar.ceildiv(x.shape[axis], count)
+        lengths = [as_size(longest)] * (count - 1) + [bind_size(x.shape[axis] - longest * (count - 1))]
     if len(lengths) != count:
         raise ModelError(f"there are {len(lengths)} parts, but {count} outputs")
     return views.split(x, axis, lengths)
