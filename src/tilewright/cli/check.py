@@ -37,7 +37,8 @@ def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
 def _first_difference(job: Job, model: onnx.ModelProto, feeds: Feeds, wrong: Sequence[str]) -> str:
     """Exposes every value that leads to a wrong output, in both engines."""
     graph = model.graph
-    given = {value.name for value in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    given = {*job.interface.ports, *(t.name for t in graph.initializer)}
+    given.update(sparse.values.name for sparse in graph.sparse_initializer)
     nodes = needed_nodes(graph.node, wrong, given)
     used = {*wrong, *(name for node in nodes for name in names_read(node))}
     producers = {name: node for node in nodes for name in node.output if name in used}

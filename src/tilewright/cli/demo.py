@@ -81,7 +81,7 @@ def _seeded_demo(target: str, threads: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(network, path := Path(folder, "seeded.onnx"))
         scores, speed = _compile_and_run(path, feeds, target, threads)
-    [reference] = ReferenceEvaluator(network).run(None, feeds)
+    [reference] = map(np.asarray, ReferenceEvaluator(network).run(None, feeds))
     terminal.say("\nThe highest scores of a small convolutional network on a random image\n")
     rows = [[str(n), f"{scores[0, n]:.5f}", f"{reference[0, n]:.5f}"] for n in np.argsort(-scores[0])[:3]]
     terminal.say_table([["class", "tilewright", "ONNX's reference"], *rows])
