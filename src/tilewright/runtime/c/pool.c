@@ -20,9 +20,10 @@ typedef struct {
 
 struct tw_pool {
     int threads;
-    int started;
-    atomic_int fork_count;
-    atomic_int busy;
+    /* A forked child has the pool's memory but none of its threads, not even the one that may have held it. So these
+     * say in which generation of forks the threads were started and the pool is held, or 0 for none. */
+    int started_in;
+    atomic_int held_in;
     tw_signal *wake;
 
     /* The kernel being run. A thread reads it only after claiming a chunk, which keeps it from changing. */
@@ -45,7 +46,6 @@ tw_pool *tw_pool_create(int threads) {
     if (!pool) return 0;
     memset(pool, 0, bytes);
     pool->threads = threads;
-    pool->fork_count = tw_fork_count();
     return pool;
 }
 
@@ -111,15 +111,10 @@ static void *serve(void *argument) {
 }
 
 int tw_pool_acquire(tw_pool *pool) {
-    int forks = tw_fork_count(), known = atomic_load(&pool->fork_count);
-    if (known != forks && atomic_compare_exchange_strong(&pool->fork_count, &known, forks)) {
-        /* A forked child has the pool's memory but none of its threads, not even the one that may have held it. */
-        pool->started = 0;
-        atomic_store(&pool->busy, 0);
-    }
-    if (atomic_exchange(&pool->busy, 1)) return 0;
-    if (!pool->started) {
-        pool->started = 1;
+    int generation = tw_fork_count() + 1;
+    if (atomic_exchange(&pool->held_in, generation) == generation) return 0;
+    if (pool->started_in != generation) {
+        pool->started_in = generation;
         pool->sleepers = 0;
         pool->wake = tw_signal_create();
         for (int number = 0; number < pool->threads; number++)
@@ -131,7 +126,7 @@ int tw_pool_acquire(tw_pool *pool) {
     return 1;
 }
 
-void tw_pool_release(tw_pool *pool) { atomic_store(&pool->busy, 0); }
+void tw_pool_release(tw_pool *pool) { atomic_store(&pool->held_in, 0); }
 
 void tw_pool_run(tw_pool *pool, tw_kernel *kernel, const int64_t *arguments, int64_t tasks, char *scratch,
                  int64_t scratch_stride, tw_run *run) {
