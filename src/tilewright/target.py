@@ -51,6 +51,11 @@ _PROCESSORS = {
     "ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
 }
 PROCESSORS = {name: isa for isa, names in _PROCESSORS.items() for name in names.split()}
+# It also aborts on a system, an ABI or an object format that it cannot pair with the processor.
+_TRIPLE = re.compile(
+    r"\w+(-(unknown|pc|w64|alpine|redhat|suse|conda))?-(linux(-(gnu|musl|android\d*))?|windows(-(gnu|msvc))?|freebsd[\d.]*)"
+    r"|\w+-apple-(darwin|macosx?|ios)[\d.]*"
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,9 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
         raise InputError(f"the target {processor!r} is unknown: use 'cpu' or one of {', '.join(PROCESSORS)}")
     isa = PROCESSORS[processor]
     triple = triple or "-".join([isa.architecture, *here.split("-")[1:]])
-    if _platform(triple)[0] != isa.architecture or not re.fullmatch(r"[\w.]+(-[\w.]+){1,3}", triple):
+    if not _TRIPLE.fullmatch(triple) and triple.partition("-")[2] != here.partition("-")[2]:
+        raise InputError(f"the triple {triple!r} is unknown: use one for Linux, Windows, macOS or FreeBSD, like {here}")
+    if _platform(triple)[0] != isa.architecture:
         raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
     return Target(triple, processor, isa, threads, l2_bytes=1 << 20 if isa is AVX512 else Target.l2_bytes)
 
@@ -127,9 +134,11 @@ def thread_count(threads: int | None) -> int:
 
 
 def _triple_and_processor(text: str) -> tuple[str | None, str | None]:
+    if not isinstance(text, str):
+        raise InputError(f"the target must be text, such as 'cpu', but is {text!r}")
     try:
         kind, *flags = shlex.split(text)
-    except (ValueError, AttributeError):
+    except ValueError:
         raise InputError(f"cannot read the target {text!r}") from None
     options = dict(flag.lstrip("-").partition("=")[::2] for flag in flags)
     if unknown := [flag for flag in options if kind != "llvm" or flag not in ("mtriple", "mcpu")]:
