@@ -49,7 +49,7 @@ def _show(e: Expr, args: list[tuple[str, int]]) -> tuple[str, int]:
         case "const":
             return (f"{e.value:.9g}" if e.dtype.is_float and e.dtype.bits < 64 else repr(e.value)), _ATOM
         case "var" | "symbol":
-            return e.name, _ATOM
+            return (e.name if e.name.isprintable() else repr(e.name)), _ATOM  # a size's name comes from the model
         case "load":
             return f"{e.value}[{plain}]", _ATOM
         case "sum":
