@@ -68,8 +68,9 @@ def _trim(limit: int) -> None:
             if entry.name.startswith(_PREFIX):
                 entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(entries, reverse=True):
-        limit -= size
-        if limit < 0:
+        if size <= limit:
+            limit -= size
+        else:
             Path(path).unlink(missing_ok=True)
 
 

@@ -124,7 +124,7 @@ _INTERVAL_RULES = {
 
 
 def typical(size: Size) -> int:
-    """A size to plan for: exact if it is known, else with every symbol at a typical value and every loop at its start."""
+    """A size to plan for: exact if known, else with every symbol at a typical value and every loop at its start."""
     if isinstance(size, int):
         return size
     guess = substitute(size, {v: v.typical if v.op == "symbol" else 0 for v in size.variables})

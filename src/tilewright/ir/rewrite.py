@@ -1,4 +1,4 @@
-"""Rebuilding expressions, which simplifies them afresh. Recursion here follows an expression's depth, which is capped."""
+"""Rebuilding expressions, which simplifies them afresh. Recursion follows an expression's depth, which is capped."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The checked mode: every read and write is tested against its buffer's shape, and every read for having been written."""
+"""The checked mode: each read and write is tested against its buffer's shape, and each read for having been written."""
 
 from __future__ import annotations
 
@@ -22,14 +22,7 @@ def checked(
     tracked = {*written, *(s.buffer for block in blocks for s in loops.statements(block) if isinstance(s, Allocate))}
     checker = _Checker(tracked)
     before = tuple(statement for buffer in written for statement in _forget(buffer))
-    after = tuple(
-        statement
-        for result in results
-        for statement in _every(
-            result,
-            lambda at, r=result: _trap(~scalar.load(_shadow(r), at), "an element of the result is never written"),
-        )
-    )  # type: ignore[misc]
+    after = tuple(statement for result in results for statement in _insist_written(result))
     return [before, *map(checker.block, blocks), after], list(map(_shadow, written))
 
 
@@ -47,6 +40,10 @@ def _every(buffer: Buffer, action: Callable[[Sequence[Expr]], Statement]) -> Blo
 
 def _forget(buffer: Buffer) -> Block:
     return _every(buffer, lambda at: Store(scalar.load(_shadow(buffer), at), FALSE))
+
+
+def _insist_written(result: Buffer) -> Block:
+    return _every(result, lambda at: _trap(~_shadow(result).at(*at), "an element of the result is never written"))
 
 
 def _trap(condition: Expr, message: str) -> Statement:

@@ -1,6 +1,8 @@
 """Writes exp, log, erf and tanh of float32, and conversions of narrow types, as arithmetic that vectorises.
 
-exp and log are within 2 units in the last place, and erf and tanh within 6. exp gives zero for results under 1.7e-38.
+The worst errors found, in units in the last place, with FMA and without: exp 0.96 and 1.24, log 0.96 and 0.97, erf 5.8
+and 6.6, tanh 3.3 for both. exp gives zero for results under 1.7e-38. erf and tanh never pass 1, and are exactly 1 from
+4.1 and 9.02 on; just short of that they waver within their error.
 `tools/fit_functions.py` finds the coefficients.
 """
 
@@ -93,7 +95,7 @@ def _tanh(x: Expr) -> Expr:
     """From exp(2x) - 1, which stays precise both near zero and where the result nears 1."""
     r, scale = _reduced(scalar.clamp(x + x, -20.0, 20.0), 0)
     grown = (r * scale) * _polynomial(r, (1, *_EXP)) + (scale - 1.0)
-    return grown / (grown + 2.0)
+    return scalar.where(scalar.eq(x, 0), x, grown / (grown + 2.0))  # a zero keeps its sign
 
 
 def _log(x: Expr) -> Expr:

@@ -15,9 +15,8 @@ from tilewright.ir.strings import StringTable
 
 def check_names(feeds: Any, required: Collection[str], allowed: Collection[str]) -> None:
     if not isinstance(feeds, Mapping):
-        raise InputError(
-            f"the feeds must be a dict by name, such as {{{next(iter(required), 'x')!r}: array}}, not {type(feeds).__name__}"
-        )
+        example = f"{{{next(iter(required), 'x')!r}: array}}"
+        raise InputError(f"the feeds must be a dict by name, such as {example}, not {type(feeds).__name__}")
     problems = [f"there is no input named {name!r}" for name in feeds if name not in allowed]
     problems += [f"the input {name!r} is missing" for name in required if name not in feeds]
     if problems:

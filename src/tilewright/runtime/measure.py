@@ -61,7 +61,7 @@ class Profile(Sequence[KernelProfile]):
         for kernel in self.kernels:
             uses.setdefault(kernel.name, []).append(kernel)
         total = sum(kernel.seconds for kernel in self.kernels)
-        yield f"{'kernel':10} {'uses':>4} {'time':>10} {'share':>6} {'GFLOP/s':>8} {'GB/s':>6}  nodes (of the first use)"
+        yield f"{'kernel':10} {'uses':>4} {'time':>10} {'share':>6} {'GFLOP/s':>8} {'GB/s':>6}  nodes (first use)"
         for name, group in sorted(uses.items(), key=lambda item: -sum(kernel.seconds for kernel in item[1])):
             seconds = sum(kernel.seconds for kernel in group)
             gflops = sum(kernel.gflops * kernel.seconds for kernel in group) / seconds

@@ -74,15 +74,16 @@ class Runner:
             raise InputError("out= is only for models of plain tensors, without strings, sequences or optionals")
         if not isinstance(out, list | tuple) or len(out) != len(ports):
             raise InputError(f"out= must be a list of {len(ports)} arrays, for {[port.name for port in ports]}")
-        targets = [
-            array if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__") else np.from_dlpack(array)
-            for array in out
-        ]
+        try:
+            targets = [
+                x if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__") else np.from_dlpack(x) for x in out
+            ]
+        except (ValueError, TypeError, BufferError, RuntimeError) as error:
+            raise InputError(f"an array in out= cannot be written to: {error}") from None
         for port, array, (shape, dtype, _) in zip(ports, targets, self._outputs, strict=True):
             if not isinstance(array, np.ndarray) or array.dtype != dtype or not array.flags.writeable:
-                raise InputError(
-                    f"out= needs a writable {port.dtype} array for {port.name!r}, not {getattr(array, 'dtype', type(array).__name__)}"
-                )
+                given = getattr(array, "dtype", type(array).__name__)
+                raise InputError(f"out= needs a writable {port.dtype} array for {port.name!r}, not {given}")
             if array.ndim != len(shape) or any(
                 size not in (None, found) for size, found in zip(shape, array.shape, strict=True)
             ):
@@ -129,9 +130,8 @@ class Runner:
             if type(results[n]) is tuple:
                 results[n] = np.ndarray(results[n][1], dtype, results[n][0])
             elif is_open and (found := _native.output_shape(session, n, len(shape))) != results[n].shape:
-                raise InputError(
-                    f"out= needs shape {list(found)} for {self.executable.outputs[n].name!r}, not {list(results[n].shape)}"
-                )
+                name = self.executable.outputs[n].name
+                raise InputError(f"out= needs shape {list(found)} for {name!r}, not {list(results[n].shape)}")
         return results
 
     def _new_session(self) -> object:

@@ -17,6 +17,7 @@ from tilewright.ir.indexing import Interval, interval_of, whole
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 
 Region = tuple[Interval, ...]
+MAX_FIXED_BOUND = 4096  # a larger one may be just the range of an index's type, and far above an open size
 
 
 class Nest:
@@ -42,7 +43,7 @@ class Nest:
         return [interval.first + self._reached(root, self.stage.loops) for root, interval in self._roots.items()]
 
     def extent(self, loop: Axis, outer: Collection[Axis]) -> Expr:
-        """How many steps a loop takes inside the loops `outer`: as many as keep each axis that it is part of in range."""
+        """How many steps a loop takes inside the loops `outer`: as many as keep each axis it is part of in range."""
         extent, axis, stride = self._extents[loop], loop, 1
         while axis.parent is not None and axis.parent.parts is not None:
             stride *= axis.parent.factor if axis is axis.parent.parts[0] else 1
@@ -83,9 +84,11 @@ class Nest:
 
 
 def largest(extent: Expr, limit: Size) -> Size:
-    """A bound on an extent that is at most `limit`: a number if there is one, and free of loop variables."""
+    """A bound on an extent that is at most `limit`: a number if there is a modest one, and free of loop variables."""
     most = min(polynomial.highest(extent), index(limit).hi)
-    return max(int(most), 0) if most < 2**31 else limit
+    if most <= MAX_FIXED_BOUND:
+        return max(int(most), 0)
+    return as_size(scalar.minimum(int(most), limit)) if most < 2**31 else limit
 
 
 class Bounds:

@@ -128,7 +128,7 @@ class Stage:
         self._record("store_at", consumer, axis)
 
     def store_as(self, *axes: Axis) -> None:
-        """Lays the stage out in memory with one dimension for each of its spatial loops. Tiles are padded with zeros."""
+        """Lays the stage out in memory with one dimension for each spatial loop. Tiles are padded with zeros."""
         spatial = [axis for axis in self.loops if not axis.is_reduction]
         self._refuse_result("change its layout")
         if len(axes) != len(spatial) or set(axes) != set(spatial):
@@ -139,8 +139,9 @@ class Stage:
     def compute_inline(self) -> None:
         """Substitutes the stage into its consumers."""
         self._refuse_result("be inlined")
-        if self.compute.combiner or any(level.stage is self for level in self.schedule.levels()):
-            raise ScheduleError(f"{self} is a reduction or holds other stages, so it cannot be inlined")
+        is_prefetched = any(source is self for stage in self.schedule.stages for source, _ in stage.prefetches)
+        if self.compute.combiner or is_prefetched or any(level.stage is self for level in self.schedule.levels()):
+            raise ScheduleError(f"{self} is a reduction, is prefetched or holds other stages, so it cannot be inlined")
 
         def read(source: Buffer, indices: list[Expr]) -> Expr:
             if source != self.buffer:
@@ -155,6 +156,7 @@ class Stage:
     def cache_read(self, read: int) -> Stage:
         """A new stage that copies what the body's `read`-th load takes, indexed by the axes that it uses, the reduced
         ones just before the last spatial one. Such a copy of weights is made once, at compile time."""
+        self._refuse_inlined()
         compute = self.compute
         if not 0 <= read < len(compute.loads) or is_conditional(compute.body, load := compute.loads[read]):
             raise ScheduleError(f"{self} has no unconditional load number {read} among {compute.loads}")
@@ -171,6 +173,8 @@ class Stage:
 
     def prefetch(self, source: Stage, around: Stage, axis: Axis) -> None:
         """During each step of a loop, fetches bit by bit the part of `source` that follows what this stage reads."""
+        self._refuse_inlined()
+        source._refuse_inlined()
         around._position(axis)
         self.prefetches.append((source, Level(around, axis)))
         self._record("prefetch", source, around, axis)
@@ -180,6 +184,7 @@ class Stage:
         self.compute = _closed(Compute((), old.shape, change(old.body), old.reduce_shape, old.combiner))
 
     def _position(self, axis: Axis) -> int:
+        self._refuse_inlined()
         if axis not in self.loops:
             raise ScheduleError(f"{axis} is not a loop of {self}, whose loops are {self.loops}")
         return self.loops.index(axis)
@@ -194,7 +199,12 @@ class Stage:
         consumer._position(axis)
         return Level(consumer, axis)
 
+    def _refuse_inlined(self) -> None:
+        if self not in self.schedule.stages:
+            raise ScheduleError(f"{self} is inlined, which leaves only {self.schedule.stages}")
+
     def _refuse_result(self, action: str) -> None:
+        self._refuse_inlined()
         if self.buffer in self.schedule.kernel.results:
             raise ScheduleError(f"{self} is an output, so it cannot {action}")
 
