@@ -1,0 +1,169 @@
+"""Every schedule that is accepted computes the same values. Set RANDOM_SCHEDULES to try more seeds."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from compiled_graphs import RUNNABLE, compiled
+from random_kernels import RandomKernel, random_schedule
+from small_network import built, convolution_and_attention
+
+import tilewright as tw
+from tilewright.ir import builder, scalar
+from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.dtypes import FLOAT32, INDEX, INT16, INT64
+from tilewright.ir.expr import index, symbol
+from tilewright.ir.graph import Graph
+from tilewright.ir.interpret import Interpreter
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.loops import Buffer
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.routine import RoutineBuilder
+from tilewright.lower.kernels import lower_schedule
+from tilewright.schedule.default import default_schedule
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import parse_target
+
+SEEDS = range(int(os.environ.get("RANDOM_SCHEDULES", "48")))
+TARGET = parse_target("haswell", 2)
+
+
+def assert_replays(schedule, target):
+    """The printed schedule, run as Python, gives the same loops."""
+    fresh = Schedule(schedule.kernel)
+    exec(str(schedule), {"s": fresh})
+    first, second = ([f.outline for f in lower_schedule(s, target).functions] for s in (schedule, fresh))
+    assert first == second
+    assert str(fresh) == str(schedule)
+
+
+def check(case, graph, isa, scheduler):
+    def replaying(kernel, target):
+        assert_replays(schedule := scheduler(kernel, target), target)
+        return schedule
+
+    feeds = [case.feeds() for _ in range(3)]
+    wanted = [Interpreter().run(case.graph, arrays) for arrays in feeds]
+    for debug in (True, False):  # the checked code goes first, as it reports what the other would crash on
+        run = compiled(graph, isa, debug, replaying if debug else scheduler)
+        for arrays, want in zip(feeds, wanted, strict=True):
+            for got, expected in zip(run(*arrays), want, strict=True):
+                np.testing.assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_schedule(seed):
+    case = RandomKernel(random.Random(seed))
+    check(case, case.graph, RUNNABLE[seed % len(RUNNABLE)], lambda k, _: random_schedule(k, random.Random(seed)))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_the_default_schedule(seed):
+    case = RandomKernel(random.Random(seed))
+    check(case, case.ungrouped, RUNNABLE[seed % len(RUNNABLE)], default_schedule)
+
+
+@pytest.mark.parametrize("processor", ["skylake-avx512", "haswell", "neoverse-n1"])
+def test_the_default_schedules_of_a_network_replay(processor):
+    build = built(convolution_and_attention(), processor)
+    build.text("schedule")
+    schedules = [entry.schedule for entry in build.library.entries.values() if entry.schedule]
+    assert any("compute_at" in str(schedule) for schedule in schedules)
+    for schedule in schedules:
+        assert_replays(schedule, parse_target(processor, 2))
+
+
+@pytest.mark.parametrize(
+    ("write", "read", "message"),
+    [
+        (4, 0, "a write is out of range"),
+        (-1, 0, "a write is out of range"),
+        (0, 4, "a read is out of range"),
+        (0, -1, "a read is out of range"),
+        (1, 2, "read before it is written"),
+    ],
+)
+def test_the_checked_mode_traps(write, read, message):
+    with builder.scope():
+        at, routine = builder.placeholder("at", (2,), INT64), RoutineBuilder()
+        result, cells = routine.result((), FLOAT32), routine.scratch((4,), FLOAT32)
+        cells[at[0]] = 7.0
+        result.set(cells[at[1]])
+        run = compiled(Graph((at,), routine.finish()), debug=True)
+    with pytest.raises(tw.Error, match=message):
+        run(np.int64([write, read]))
+    assert run(np.int64([3, 3])) == [7]
+
+
+def test_an_empty_reduction_can_be_vectorised():
+    x, y = Buffer("x", (0,), FLOAT32), Buffer("y", (), FLOAT32)
+    kernel = Kernel((x,), ((y, Compute((x,), (), x.at(*axes_of((0,), "r")), (0,), "add")),), (y,))
+    (schedule := Schedule(kernel))["y"].vectorize(*schedule["y"].reduce_axes)
+    with builder.scope():
+        fed = builder.placeholder("x", x.shape, x.dtype)
+        run = compiled(Graph((fed,), builder.emit(kernel, [fed]).outputs), debug=True, scheduler=lambda *_: schedule)
+    assert run(np.float32([])) == [0]
+
+
+def test_a_gathered_region_is_no_larger_than_its_open_size():
+    n = symbol("n")
+    at, table, y = Buffer("at", (4,), INT16), Buffer("table", (n,), INT64), Buffer("y", (4,), INT64)
+    position = scalar.cast(at.at(*axes_of(y.shape)), INDEX)
+    stages = (
+        (table, Compute((), (n,), scalar.cast(*axes_of((n,)), INT64))),
+        (y, Compute((at, table), y.shape, scalar.where(scalar.within(position, n), table.at(position), 0))),
+    )
+    schedule = Schedule(Kernel((at,), stages, (y,)))
+    schedule["table"].compute_at(schedule["y"], *schedule["y"].axes)
+    (function,) = lower_schedule(schedule, TARGET).functions
+    assert substitute(function.scratch[1], {n: 8}) is index(8 * INT64.bytes)
+
+
+def diamond():
+    """`a` feeds `b` and the reduction `c`, which both feed the output `d`."""
+    x, a, b, c, d = (Buffer(name, (8, 9000), FLOAT32) for name in "xabcd")
+    (i, j), (k,) = axes_of(x.shape), axes_of((8,), "r")
+    stages = (
+        (a, Compute((x,), x.shape, x.at(i, j) + 1)),
+        (b, Compute((a,), x.shape, a.at(i, j) * 2)),
+        (c, Compute((a,), x.shape, a.at(k, j), (8,), "add")),
+        (d, Compute((b, c), x.shape, b.at(i, j) + c.at(i, j))),
+    )
+    return Schedule(Kernel((x,), stages, (d,)))
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("s['e']", r"only \[a, b, c, d\]"),
+        ("d.split(a_i0, 2)", r"loops are \[d_i0, d_i1\]"),
+        ("d.split(d_i0, 0)", "positive whole number"),
+        ("d.split(d_i0, 2); d.unroll(d_i0)", r"loops are \[d_i0o, d_i0i, d_i1\]"),
+        ("d.parallel(d_i0); d.split(d_i0, 2)", "split it first"),
+        ("d.reorder(d_i0, d_i0)", "repeated"),
+        ("c.parallel(c_r0)", r"only \[c_i0, c_i1\]"),
+        ("d.vectorize(d_i0)", "which is d_i1"),
+        ("d.unroll(d_i1)", "too many to unroll"),
+        ("c.compute_inline()", "cannot be inlined"),
+        ("d.compute_inline()", "is an output"),
+        ("d.compute_at(c, c_i0)", "is an output"),
+        ("a.compute_at(b, b_i0)", r"legal levels are \[\] and the root"),
+        ("b.compute_at(d, d_i1); c.compute_at(d, d_i0); a.compute_at(d, d_i1)", r"legal levels are \[d_i0\]"),
+        ("b.compute_at(b, b_i0)", r"legal levels are \[d_i0, d_i1\]"),
+        ("b.compute_at(d, d_i0); b.store_at(d, d_i1)", r"legal levels are \[d_i0\]"),
+        ("d.parallel(d_i1); b.compute_at(d, d_i1); b.store_at(d, d_i0)", r"legal levels are \[d_i1\]"),
+        ("b.store_at(d, d_i0)", r"legal levels are \[\]"),
+        ("b.store_as(b_i0)", r"each of \[b_i0, b_i1\]"),
+        ("d.cache_read(2)", "no unconditional load number 2"),
+        ("c.prefetch(b, c, c_i0)", "only what it reads"),
+        ("c.prefetch(a, c, c_i0); a.compute_inline()", "cannot be inlined"),
+        ("b.compute_inline(); b.compute_inline()", r"only \[a, c, d\]"),
+        ("b.compute_inline(); b.cache_read(0)", r"only \[a, c, d\]"),
+    ],
+)
+def test_illegal_steps_name_the_choices(steps, message):
+    schedule = diamond()
+    with pytest.raises(tw.ScheduleError, match=message):
+        exec(f"{schedule}\n{steps}", {"s": schedule})
+        lower_schedule(schedule, TARGET)
