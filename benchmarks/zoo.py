@@ -80,7 +80,10 @@ def seeded(family, feeds, path, **settings):
 
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(num_labels=1000, **settings)
-    export(calibrated(getattr(transformers, f"{family}ForImageClassification")(config), feeds), feeds, path)
+    model = getattr(transformers, f"{family}ForImageClassification")(config)
+    if family == "EfficientNet":  # its own pool has a window far larger than the image, which OpenVINO refuses
+        model.base_model.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    export(calibrated(model, feeds), feeds, path)
 
 
 def downloaded(repository, file, feeds, path):

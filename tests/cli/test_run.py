@@ -101,6 +101,8 @@ def test_the_summary_keeps_names_as_text(cli, save_model):
     [
         (b"", "is empty"),
         (b"[[1, 2, 3], [4]]", "cannot be read as an array"),
+        (b'[[1, "N/A", 3]]', 'must hold numbers, but holds "N/A"'),
+        (b"[[1, null, 3]]", "must hold numbers, but holds null"),
         (b"[[1, 2]]", "must have shape ['n', 3], but has shape [1, 2]"),
         (b"[[1, 2, 3],]", "line 1 column"),
         (b'{"x": [[1, 2, 3]], "x": [[4, 5, 6]]}', "'x' twice"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,10 +66,21 @@ def _typed(port: Port, value: Any) -> Any:
 def _array(port: Port, value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray) and value.dtype == np.dtype(f"V{port.dtype.numpy.itemsize}"):
         value = value.view(port.dtype.numpy)  # NumPy saves bfloat16 and its like as bare bytes
+    if port.dtype is not STRING and not isinstance(value, np.ndarray | np.generic):
+        _refuse_non_numbers(port, value)
     strings = StringTable()
     array = dense_array(port, value, strings)
     check_sizes(port, array)
     return strings.decode(array) if port.dtype is STRING else array
+
+
+def _refuse_non_numbers(port: Port, value: Any) -> None:
+    stack = [value]
+    while stack:
+        if isinstance(item := stack.pop(), list):
+            stack += reversed(item)
+        elif not isinstance(item, int | float):
+            raise InputError(f"the input {port.name!r} must hold numbers, but holds {json.dumps(item)[:40]}")
 
 
 def _named_sizes(interface: Interface, feeds: Feeds) -> dict[str, int]:

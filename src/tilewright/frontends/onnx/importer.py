@@ -15,7 +15,7 @@ from tilewright.frontends.onnx import operators, values  # noqa: F401  (importin
 from tilewright.frontends.onnx.call import HANDLERS, Call
 from tilewright.frontends.onnx.functions import Functions, domain_of, operator_name, opsets_of
 from tilewright.frontends.onnx.interface import Shapes, batch_names, declared_port, with_shapes, with_sizes
-from tilewright.frontends.onnx.ordering import MAX_NESTING, label, needed_nodes
+from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import builder
@@ -118,8 +118,7 @@ class _Importer:
         self._frames = [_Frame(ChainMap(), opsets_of(model.opset_import))]
 
     def refuse_unknown(self, graph: onnx.GraphProto, outputs: Sequence[str], chosen: bool) -> None:
-        given = {value.name for value in (*graph.input, *graph.initializer)}
-        given.update(sparse.values.name for sparse in graph.sparse_initializer)
+        given = given_names(graph)
         defined = given | {name for node in graph.node for name in node.output}
         if chosen and (missing := [name for name in outputs if name not in defined]):
             raise InputError(f"the model has no value named {', '.join(map(repr, missing))}")
@@ -198,7 +197,7 @@ class _Importer:
             plain = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             call = Call(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
             result = HANDLERS[node.op_type](call)
-            results = list(result) if isinstance(result, list | tuple) else [result]
+            results = list(result) if isinstance(result, Sequence) else [result]
             if any(node.output[len(results) :]):
                 raise ModelError(f"the operator has {len(results)} outputs, but {len(node.output)} are named")
             return results

@@ -19,14 +19,19 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def given_names(graph: onnx.GraphProto) -> set[str]:
+    """The values that a graph has before any node runs."""
+    stored = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return {info.name for info in graph.input} | {tensor.name for tensor in stored}
+
+
 def names_read(node: onnx.NodeProto, depth: int = 0) -> list[str]:
     """The node's inputs, and whatever its subgraphs take from outside."""
     if depth > MAX_NESTING:
         raise UnsupportedError(f"subgraphs are nested more than {MAX_NESTING} deep")
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        local = {value.name for value in (*graph.input, *graph.initializer)}
-        local.update(sparse.values.name for sparse in graph.sparse_initializer)
+        local = given_names(graph)
         local.update(name for inner in graph.node for name in inner.output)
         read = [name for inner in graph.node for name in names_read(inner, depth + 1)]
         names += [name for name in read + [value.name for value in graph.output] if name not in local]
