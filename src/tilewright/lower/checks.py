@@ -70,7 +70,7 @@ class _Checker:
         statement = loops.map_blocks(statement, self.block)
         match statement:
             case For():
-                kind = "parallel" if statement.kind == "parallel" else "serial"
+                kind: loops.LoopKind = "parallel" if statement.kind == "parallel" else "serial"
                 yield replace(statement, extent=self._value(statement.extent), kind=kind)
             case loops.While() | When():
                 yield replace(statement, condition=self._value(statement.condition))

@@ -78,7 +78,8 @@ class Nests:
             clear: Block = (
                 For(every_lane, index(every_lane.extent), (Store(sums.at(*at[:-1], every_lane), identity),), "vector"),
             )
-            finish = (*([Store(target, identity)] if is_first else []), self._fold(sums, at[:-1], target, combiner))
+            start_afresh: Block = (Store(target, identity),) if is_first else ()
+            finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, combiner))
         else:
             clear, finish = (Store(cell, identity if is_first else target),), (Store(target, cell),)
         body = (Store(cell, scalar.BINARY[combiner](cell, value)),)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tilewright.ir import scalar
@@ -57,11 +56,11 @@ class Storage:
 def local_buffer(buffer: Buffer, target: Target) -> Buffer:
     """A task's own buffer. Its rows are whole vectors, so that they are aligned, and small ones can be registers."""
     shape = list(buffer.shape)
-    if shape and not isinstance(shape[-1], int):
-        shape[-1] = as_size(scalar.ceildiv(shape[-1], lanes := target.lanes(buffer.dtype.bytes)) * lanes)
-    elif shape and shape[-1] > 1:
-        width = min(target.lanes(buffer.dtype.bytes), 1 << (shape[-1] - 1).bit_length())
-        shape[-1] = math.ceil(shape[-1] / width) * width
+    if shape:
+        row, width = shape[-1], target.lanes(buffer.dtype.bytes)
+        if isinstance(row, int):
+            width = min(width, 1 << (row - 1).bit_length())
+        shape[-1] = as_size(scalar.ceildiv(row, width) * width)
     size = scalar.product(shape)
     is_small = isinstance(size, int) and size * buffer.dtype.bytes <= MAX_STACK_BYTES
     return buffer._replace(shape=tuple(shape), scope="stack" if is_small else "thread")

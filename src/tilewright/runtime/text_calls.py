@@ -60,6 +60,6 @@ def _arrays(kinds: Sequence[TensorKind], frame: Any) -> list[np.ndarray]:
     for n, kind in enumerate(kinds):
         shape, dtype = frame[at : at + len(kind.shape)], BY_NAME[kind.dtype]
         memory = (ctypes.c_char * (math.prod(shape) * dtype.bytes)).from_address(frame[n])
-        arrays.append(np.frombuffer(memory, dtype.numpy).reshape(shape))
+        arrays.append(np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape))
         at += len(kind.shape)
     return arrays
