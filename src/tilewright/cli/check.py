@@ -21,7 +21,7 @@ from tilewright.frontends.onnx.ordering import label, names_read, needed_nodes
 def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
     require_peer("onnxruntime")
     feeds = read_feeds(job.interface, singles, bundles, fill=True)
-    model = Source(job.path).parse()[0]
+    model = Source(job.path).parse(whole=True)[0]
     wrong = []
     for name, (got, want) in _both(job, model, feeds, [output.name for output in model.graph.output]).items():
         if problem := difference(got, want):

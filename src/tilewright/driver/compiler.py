@@ -41,7 +41,6 @@ class Compiler:
         return Build(self._import(request)[0], self.target, self.debug, self.progress).text(stage)
 
     def _import(self, request: Request) -> tuple[Program, tuple[str, ...], list[str]]:
-        """The parsed file is let go on return, before the weights are copied again."""
         self.progress("reading the model")
         model, reader = self.source.parse()
         try:

@@ -12,6 +12,7 @@ from google.protobuf.message import EncodeError
 
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.onnx.reader import TensorReader, parse_model
+from tilewright.runtime.memory import aligned_bytes
 
 _CHUNK = 1 << 20
 
@@ -19,16 +20,16 @@ _CHUNK = 1 << 20
 class Source:
     def __init__(self, given: object) -> None:
         self.path: Path | None = None
-        self._data: bytes | None = None
+        self._data: memoryview | None = None
         self.label = "the model"
         if isinstance(given, str | os.PathLike):
             self.label = os.fsdecode(given)
             self.path = Path(self.label).expanduser().absolute()
         elif isinstance(given, bytes | bytearray | memoryview):
-            self._data = bytes(given)
+            self._data = memoryview(bytes(given))
         elif isinstance(given, onnx.ModelProto):
             try:
-                self._data = given.SerializeToString()
+                self._data = memoryview(given.SerializeToString())
             except (EncodeError, ValueError):
                 raise ModelError("the model is over 2 GB: save it with external data, and pass its path") from None
         else:
@@ -44,18 +45,22 @@ class Source:
         reader = TensorReader(self.path)
         return tuple((location, file_digest(reader.locate(location), location)) for location in locations)
 
-    def parse(self) -> tuple[onnx.ModelProto, TensorReader]:
+    def parse(self, whole: bool = False) -> tuple[onnx.ModelProto, TensorReader]:
+        """The model, and the reader of its tensors. Only one parsed `whole` holds its large weights itself."""
         data = self._data
         if data is None:
             assert self.path is not None
             data = self._read(self.path)
             if xxhash.xxh3_128_hexdigest(data) != self.digest:
                 raise ModelError(f"{self.label} has changed since it was first read: compile it again")
-        return parse_model(data, self.label), TensorReader(self.path)
+        return parse_model(data, self.label, whole), TensorReader(self.path, data)
 
-    def _read(self, path: Path) -> bytes:
+    def _read(self, path: Path) -> memoryview:
         try:
-            return path.read_bytes()
+            with path.open("rb") as file:
+                data = aligned_bytes(os.fstat(file.fileno()).st_size, self.label).data  # far fewer page faults
+                data = data[: file.readinto(data)]
+                return memoryview(bytes(data) + rest) if (rest := file.read()) else data.toreadonly()
         except (OSError, ValueError) as error:
             raise _unreadable(self.label, error) from None
 

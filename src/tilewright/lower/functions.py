@@ -93,9 +93,12 @@ def _exp(x: Expr) -> Expr:
 
 def _tanh(x: Expr) -> Expr:
     """From exp(2x) - 1, which stays precise both near zero and where the result nears 1."""
-    r, scale = _reduced(scalar.clamp(x + x, -20.0, 20.0), 0)
+    r, scale = _reduced(scalar.minimum(scalar.absolute(x) * 2.0, 20.0), 0)
     grown = (r * scale) * _polynomial(r, (1, *_EXP)) + (scale - 1.0)
-    return scalar.where(scalar.eq(x, 0), x, grown / (grown + 2.0))  # a zero keeps its sign
+    is_small = grown < 2.0
+    ratio = scalar.where(is_small, grown, 2.0) / (grown + 2.0)
+    size = scalar.bitcast(scalar.where(is_small, ratio, 1.0 - ratio), INT32)
+    return scalar.bitcast(size | (scalar.bitcast(x, INT32) & INT32.lowest), FLOAT32)
 
 
 def _log(x: Expr) -> Expr:
@@ -111,6 +114,8 @@ def _log(x: Expr) -> Expr:
 
 def _erf(x: Expr) -> Expr:
     """An odd ratio of polynomials, which passes 1 just beyond the range that it was fitted to, and stops there."""
+    if x.op == "div" and x.args[1].is_const and 2**-8 < x.args[1].value < 2**8:  # as in GELU; well within erf's error
+        x = x.args[0] * (1 / x.args[1].value)
     x = scalar.clamp(x, -4.5, 4.5)
     numerator, denominator = (_polynomial(x * x, coefficients) for coefficients in _ERF)
     return scalar.clamp(x * numerator / denominator, -1.0, 1.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tilewright.runtime.memory import aligned_bytes
 from tilewright.schedule.schedule import Axis, Stage
 
 ALIGNMENT = 64
+SLICE_BYTES = 16 << 20
 SLACK = 128  # a vector may be read from the last element
 
 
@@ -37,15 +39,28 @@ class Packing:
             axes[at : at + 1] = axes[at].parts or ()
         return Packing(buffer, stage.compute, tuple(splits), tuple(map(axes.index, stage.storage or axes)))
 
-    def apply(self, sources: Sequence[np.ndarray]) -> np.ndarray:
-        array = evaluate_compute(self.compute, list(sources), {})
+    def fill(self, target: np.ndarray, sources: Sequence[np.ndarray]) -> None:
+        """Works in slices along an axis that is not split, since padding copies what it pads."""
+        values = evaluate_compute(self.compute, list(sources), {})
+        target = target.transpose(np.argsort(self.order))
+        whole = min([at for at, _ in self.splits], default=0)  # the axes before this one are not split
+        along = max(range(whole), key=values.shape.__getitem__, default=None)
+        if along is None:
+            target[...] = self._split(values)
+            return
+        step = max(SLICE_BYTES * values.shape[along] // max(values.nbytes, 1), 1)
+        for first in range(0, values.shape[along], step):
+            part = (slice(None),) * along + (slice(first, first + step),)
+            target[part] = self._split(values[part])
+
+    def _split(self, array: np.ndarray) -> np.ndarray:
         for at, factor in self.splits:
             tiles = math.ceil(array.shape[at] / factor)
             if missing := tiles * factor - array.shape[at]:
                 padding = np.zeros_like(array, shape=(*array.shape[:at], missing, *array.shape[at + 1 :]))
                 array = np.concatenate([array, padding], at)
             array = array.reshape(*array.shape[:at], tiles, factor, *array.shape[at + 1 :])
-        return array.transpose(self.order)
+        return array
 
 
 class Weights:
@@ -58,15 +73,25 @@ class Weights:
         key = (packing, *map(id, sources))
         if key not in self._entries:
             self._entries[key] = self._end, packing, sources
-            size = sources[0].nbytes if packing is None else typical(packing.buffer.size) * packing.buffer.dtype.bytes
-            self._end += math.ceil(size / ALIGNMENT) * ALIGNMENT
+            shape, dtype = _layout(sources, packing)
+            self._end += math.ceil(math.prod(shape) * dtype.itemsize / ALIGNMENT) * ALIGNMENT
         return self._entries[key][0]
 
     def blob(self) -> np.ndarray:
         blob, end = aligned_bytes(self._end + SLACK, "the weights"), 0
         for start, packing, sources in self._entries.values():
-            array = sources[0] if packing is None else packing.apply(sources)
-            blob[end:start], end = 0, start + array.nbytes
-            blob[start:end].view(array.dtype).reshape(array.shape)[...] = array
+            shape, dtype = _layout(sources, packing)
+            blob[end:start], end = 0, start + math.prod(shape) * dtype.itemsize
+            target = blob[start:end].view(dtype).reshape(shape)
+            if packing is None:
+                target[...] = sources[0]
+            else:
+                packing.fill(target, sources)
         blob[end:] = 0
         return blob
+
+
+def _layout(sources: Sequence[np.ndarray], packing: Packing | None) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if packing is None:
+        return sources[0].shape, sources[0].dtype
+    return tuple(map(typical, packing.buffer.shape)), packing.buffer.dtype.numpy

@@ -20,7 +20,7 @@ from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
 
 MAX_STAGES = 12
-HOPELESS = 1.25  # a kernel this much slower than its parts is not grown further
+HOPELESS = 1.15  # a kernel this much slower than its parts is not grown further
 
 # A kernel in brief: for each stage its compute, and what it reads, counting stages from 0 and operands from -1 down.
 _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
@@ -78,15 +78,16 @@ class _Grouping:
 
     def _best_group(self, last: Node) -> list[Node]:
         best = group = self._units[last]
-        least = self._cycles(_wire(group)[0])
+        least = apart = self._cycles(_wire(group)[0])
         credit = 0.0
         while (producer := self._next_producer(group)) is not None:
             group = sorted(self._units[producer] + group, key=lambda node: node.serial)
             credit += self._claims[producer]
+            apart += self._cycles(_wire(self._units[producer])[0])
             cycles = self._cycles(_wire(group)[0])
             if cycles - credit < least:
                 best, least = group, cycles - credit
-            elif cycles > HOPELESS * (least + credit):
+            elif cycles > HOPELESS * apart:
                 break
         self._claims[last] = least
         return best

@@ -81,6 +81,7 @@ def _match(definition: Compute, target: Target) -> _Convolution | None:
         return None
     costs = {tile: _cycles(definition.shape, typical(c.extent), tile, target) for tile in (1, 2, 4)}
     tile = min(costs, key=costs.__getitem__)
+
     operands = definition.operands
     return (
         None if tile == 1 else _Convolution(operands.index(found.left.value), operands.index(found.right.value), tile)

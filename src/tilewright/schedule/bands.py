@@ -30,9 +30,11 @@ TASK_CYCLES = 60
 ROW_CYCLES = 12  # to combine the lanes of a vector
 NEAR_BYTES_PER_CYCLE = 32  # for one core, from its second-level cache
 FAR_BYTES_PER_CYCLE = 8  # from the shared cache or another core
-MEMORY_BYTES_PER_CYCLE = 4
-CACHE_SHARE = 0.7
-UNEVENNESS = 0.08  # of a band: how long the other threads wait for the last
+MEMORY_BYTES_PER_CYCLE = 5
+CACHE_SHARE = 0.6
+UNEVENNESS = 0.25  # of a band: how long the other threads wait for the last
+STRIP_PASSES = 4  # over a stage's result: to fetch it, write it back and read it about twice
+MAX_STRIP_STEPS = 32
 MAX_CANDIDATES = 4000
 UNCUT = 1 << 62  # the granule of an axis that must stay whole
 HUGE = 1 << 30
@@ -46,6 +48,11 @@ class Band(NamedTuple):
     cycles: float  # for the whole kernel, on all threads
 
 
+class Strip(NamedTuple):
+    axis: int
+    regions: Mapping[Buffer, tuple[int, ...]]  # of the stages that go strip by strip
+
+
 @functools.lru_cache(maxsize=1024)
 def best_band(kernel: Kernel, target: Target) -> Band:
     """Estimates every way of cutting at once, as arrays with a dimension for each axis of the result."""
@@ -53,6 +60,9 @@ def best_band(kernel: Kernel, target: Target) -> Band:
     (result,) = kernel.results
     granules = _granules(stages, result)
     choices = [_sizes(typical(size), granule) for size, granule in zip(result.shape, granules, strict=True)]
+    for sizes, size in zip(choices[:-1], result.shape, strict=False):
+        if not isinstance(size, int) and len(sizes) > 1:  # an open size may be large, so count on cutting it
+            del sizes[0]
     while math.prod(map(len, choices)) > MAX_CANDIDATES:
         longest = max(choices, key=len)
         del longest[1::2]
@@ -61,6 +71,48 @@ def best_band(kernel: Kernel, target: Target) -> Band:
     best = np.unravel_index(cycles.argmin(), cycles.shape)
     chosen = {b: tuple(int(np.broadcast_to(size, cycles.shape)[best]) for size in regions[b]) for b in stages}
     return Band(chosen, tuple(granules), float(cycles[best]))
+
+
+def best_strip(kernel: Kernel, band: Band, target: Target) -> Strip | None:
+    """A finer cut of a band along one axis, so that the last stages hand over their results in the first cache."""
+    stages = {buffer: _stage_model(compute, target) for buffer, compute in kernel.stages}
+    (result,) = kernel.results
+    whole, in_registers = band.regions[result], set(epilogues(kernel).values())
+    best: tuple[float, Strip] | None = None
+    for axis, (size, granule) in enumerate(zip(whole[:-1], band.granules, strict=False)):
+        if granule >= size:
+            continue
+        sizes = np.array([size, *range(granule, min(size, granule * MAX_STRIP_STEPS), granule)])
+        regions = _regions(stages, result, (*whole[:axis], sizes, *whole[axis + 1 :]))
+        members = _followers(kernel, regions, size / sizes, target)
+        footprint = sum(math.prod(regions[b]) * b.dtype.bytes for b in members - in_registers - {result}) + 0 * sizes
+        misses = np.clip(footprint / target.l1_bytes - CACHE_SHARE, 0, 1)
+        each = sum(stages[b].cycles(regions[b], packs=False) + TASK_CYCLES for b in stages if b in members)
+        cycles = (
+            (each + misses * footprint * STRIP_PASSES / NEAR_BYTES_PER_CYCLE)
+            * (size / sizes + np.ceil(size / sizes))
+            / 2
+        )
+        at = int(cycles.argmin())
+        if at and (best is None or cycles[0] - cycles[at] > best[0]):
+            chosen = {b: tuple(int(np.broadcast_to(n, sizes.shape)[at]) for n in regions[b]) for b in members}
+            best = cycles[0] - cycles[at], Strip(axis, chosen)
+    return best and best[1]
+
+
+def _followers(kernel: Kernel, regions: Mapping[Buffer, Region], counts: Counts, target: Target) -> set[Buffer]:
+    """The stages that can go strip by strip, as they repeat no work and their weights stay in cache."""
+    computes, finished = dict(kernel.stages), epilogues(kernel)
+    members: set[Buffer] = set()
+    for buffer in reversed(computes):
+        unit = {buffer, finished.get(buffer, buffer)}
+        work = math.prod(regions[buffer]) * counts
+        weights = [b for member in unit for b in computes[member].operands if b.scope == "constant"]
+        is_light = sum(np.max(math.prod(regions[b])) * b.dtype.bytes for b in weights) <= target.l2_bytes / 8
+        is_private = all(reader in members for reader in computes if buffer in computes[reader].operands)
+        if buffer not in finished.values() and is_private and is_light and np.all(work <= work[0] * 1.01):
+            members |= unit
+    return members
 
 
 def stage_cycles(compute: Compute, target: Target) -> float:
@@ -85,7 +137,7 @@ class _StageModel:
             for source in compute.operands
         }
 
-    def cycles(self, region: Region) -> Counts:
+    def cycles(self, region: Region, packs: bool = True) -> Counts:
         depth, count = math.prod(self.reduce_sizes), math.prod(region)
         if self.contraction is None:
             if self.reduces_rows or not region:
@@ -94,7 +146,7 @@ class _StageModel:
         sizes = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(sizes[self.contraction.rows[-1]] if self.contraction.rows else 1, 1)
         columns = np.maximum(sizes[self.contraction.columns[-1]], 1)
-        packing = 0 if self.contraction.has_weights else depth * columns * 4 / self.lanes
+        packing = 0 if self.contraction.has_weights or not packs else depth * columns * 4 / self.lanes
         return (product_cycles(rows, columns, depth, self.lanes, self._target) + packing) * count / (rows * columns)
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
-from tilewright.schedule.bands import UNCUT, best_band, stage_cycles
+from tilewright.schedule.bands import UNCUT, best_band, best_strip, stage_cycles
 from tilewright.schedule.contractions import schedule_contraction
-from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.schedule import Level, Schedule
 from tilewright.schedule.units import Unit, epilogues
 from tilewright.schedule.vectors import schedule_vectors
 from tilewright.target import Target
@@ -51,19 +51,30 @@ def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: 
     band, root = best_band(kernel, target), units[-1]
     stage, outer = root.host, []
     for unit in units:
-        unit.is_cut = [size < whole for size, whole in zip(band.regions[unit.host.buffer], unit.sizes, strict=True)]
-        unit.sizes = list(band.regions[unit.host.buffer])
+        unit.narrow(band.regions[unit.host.buffer])
     for n, (axis, granule) in enumerate(zip(stage.axes, band.granules, strict=True)):
         # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
         if root.is_cut[n] or not (isinstance(axis.extent, int) or granule == UNCUT or axis is stage.axes[-1]):
             bands, root.loops[n] = stage.split(axis, -(-root.sizes[n] // granule) * granule)
             outer.append(bands)
-    if outer:
-        stage.reorder(*outer, *root.loops)
-        for bands in outer if threads > 1 else ():
-            stage.parallel(bands)
-        for unit in units[:-1]:
-            unit.host.compute_at(stage, outer[-1])
-    else:
+    if not outer:
         for unit in units:
             unit.threads = threads
+        return
+    strip, inner = best_strip(kernel, band, target), []
+    if strip is not None:
+        strips, root.loops[strip.axis] = stage.split(root.loops[strip.axis], strip.regions[stage.buffer][strip.axis])
+        inner.append(strips)
+    stage.reorder(*outer, *inner, *root.loops)
+    for bands in outer if threads > 1 else ():
+        stage.parallel(bands)
+    by_strip = {} if strip is None else strip.regions
+    for unit in units:
+        if unit.host.buffer in by_strip:
+            unit.narrow(by_strip[unit.host.buffer])
+            unit.band = Level(stage, outer[-1])
+            unit.in_band = frozenset(buffer for buffer, _ in kernel.stages if buffer not in by_strip).union(
+                kernel.operands
+            )
+        if unit is not root:
+            unit.host.compute_at(stage, inner[-1] if unit.band else outer[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.contraction import is_weight, stride
@@ -10,7 +11,7 @@ from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.schedule.schedule import Axis, Stage
+from tilewright.schedule.schedule import Axis, Level, Stage
 
 
 @dataclass
@@ -21,6 +22,12 @@ class Unit:
     sizes: list[int]  # and its typical extent
     is_cut: list[bool]  # and whether that is but a part of the axis
     threads: int = 1  # to share those loops among
+    band: Level | None = None  # the level around its strips, if it runs strip by strip
+    in_band: frozenset[Buffer] = frozenset()  # and what is ready at that level
+
+    def narrow(self, sizes: Sequence[int]) -> None:
+        self.is_cut = [was or new < old for was, new, old in zip(self.is_cut, sizes, self.sizes, strict=True)]
+        self.sizes = list(sizes)
 
     def finish_tile(self, outer: list[Axis], tile: dict[int, Axis], unrolled: bool) -> None:
         """Orders the host's loops, and has the anchor reduce one tile in registers, its last axis in vectors.

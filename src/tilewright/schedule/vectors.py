@@ -16,6 +16,7 @@ from tilewright.target import Target
 
 INDEPENDENT_VECTORS = 4  # enough to hide the latency of an addition
 LIGHT = 8  # instructions in a body that is worth unrolling
+HEAVY = 40  # and in one that is not worth even a second copy
 MAX_COPIES = 64
 SMALL_WINDOW = 9
 TASK_ELEMENTS = 2048
@@ -60,8 +61,7 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
             copy = outer[n]
         copies.append(copy)
     outer = [loop for loop in outer if loop not in copies]
-    is_light = not copies and arithmetic(stage.compute.body) <= LIGHT
-    width = lanes * (2 if is_light and unit.sizes[-1] % (2 * lanes) == 0 else 1)
+    width = lanes * (2 if not copies and arithmetic(stage.compute.body) <= HEAVY and unit.sizes[-1] >= 2 * lanes else 1)
     vectors, inner = stage.split(unit.loops[-1], width)
     steps = [vectors]
     if unit.threads > 1 and (not outer or unit.sizes[-1] > 2 * TASK_ELEMENTS):

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.wire import IN_PLACE, without_weights
 from tilewright.ir.dtypes import BY_NAME, STRING, DType
 
 FREE_SPARSE_ELEMENTS = 1 << 26  # a sparse tensor is stored densely, and may always have this many
@@ -25,15 +26,16 @@ _OTHER_FORMATS = {
 }
 
 
-def parse_model(data: bytes, label: str) -> onnx.ModelProto:
+def parse_model(data: memoryview, label: str, whole: bool = False) -> onnx.ModelProto:
+    """Unless it is wanted `whole`, the model refers to `data` for its large weights, and `TensorReader` needs that."""
     if not data:
         raise ModelError(f"{label} is empty")
     for start, what in _OTHER_FORMATS.items():
-        if data[:64].lstrip().lower().startswith(start):
+        if bytes(data[:64]).lstrip().lower().startswith(start):
             raise ModelError(f"{label} is {what}")
     try:
-        model = onnx.ModelProto.FromString(data)
-    except (DecodeError, UnicodeDecodeError) as error:
+        model = onnx.ModelProto.FromString(bytes(data) if whole else without_weights(data))
+    except (DecodeError, ValueError) as error:
         raise ModelError(f"{label} is not an ONNX model, or is cut short or damaged ({error})") from None
     if not model.HasField("graph"):
         raise ModelError(f"{label} is not an ONNX model: it holds no graph")
@@ -55,8 +57,9 @@ def element_type(code: int) -> DType:
 class TensorReader:
     """Turns stored tensors into arrays. External data is looked for beside the model's file."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, data: memoryview | None = None) -> None:
         self.path = path
+        self._data = data
         self.external_files: dict[str, Path] = {}
 
     def dense(self, tensor: onnx.TensorProto) -> np.ndarray:
@@ -92,8 +95,12 @@ class TensorReader:
     def _external(self, tensor: onnx.TensorProto, length: int | None) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        file = self.locate(location)
         offset, length = int(entries.get("offset") or 0), math.prod(tensor.dims) if length is None else length
+        if location == IN_PLACE and self._data is not None:
+            if int(entries.get("length", -1)) != length:
+                raise ValueError(f"it holds {entries.get('length')} bytes, where its shape needs {length}")
+            return np.frombuffer(self._data, np.uint8, length, offset)
+        file = self.locate(location)
         try:
             if offset < 0 or offset + length > file.stat().st_size:
                 raise ModelError(
