@@ -23,6 +23,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
     @property
     def bytes(self) -> int:
         return self.numpy.itemsize
@@ -100,6 +103,10 @@ FLOAT64 = _define(np.float64, "float", 64)
 INDEX = DType("index", "index", 64, np.dtype(np.int64))
 # Generated code sees a string as its number in a table, so it can move and compare strings but not look inside.
 STRING = BY_NAME["string"] = DType("string", "string", 64, np.dtype(np.int64))
+
+
+def _named(name: str) -> DType:
+    return INDEX if name == INDEX.name else BY_NAME[name]
 
 
 def dtype_of(array: np.ndarray) -> DType:

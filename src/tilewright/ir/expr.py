@@ -59,6 +59,9 @@ class Expr:
     def __repr__(self) -> str:
         return text.expression(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern, (self.op, self.dtype, self.args, self.value, self.lo, self.hi)
+
     def __bool__(self) -> bool:
         if not self.is_const:
             raise TypeError(f"the truth of {self} is known only at run time")

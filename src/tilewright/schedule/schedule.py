@@ -12,6 +12,7 @@ from tilewright.ir.expr import Expr, Size, as_size, loads, walk
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, LoopKind
 from tilewright.ir.rewrite import Rewriter, renaming
+from tilewright.schedule.calls import Call, Naming, Step, script
 
 
 @dataclass(eq=False)
@@ -158,7 +159,11 @@ class Stage:
         ones just before the last spatial one. Such a copy of weights is made once, at compile time."""
         self._refuse_inlined()
         compute = self.compute
-        if not 0 <= read < len(compute.loads) or is_conditional(compute.body, load := compute.loads[read]):
+        if (
+            not isinstance(read, int)
+            or not 0 <= read < len(compute.loads)
+            or is_conditional(compute.body, load := compute.loads[read])
+        ):
             raise ScheduleError(f"{self} has no unconditional load number {read} among {compute.loads}")
         spatial = [axis for axis in compute.axes if axis in load.variables]
         used = [*spatial[:-1], *(axis for axis in compute.reduce_axes if axis in load.variables), *spatial[-1:]]
@@ -209,14 +214,11 @@ class Stage:
             raise ScheduleError(f"{self} is an output, so it cannot {action}")
 
     def _record(self, step: str, *arguments: object, results: Sequence[object] = ()) -> None:
-        assigned = f"{', '.join(map(str, results))} = " if results else ""
-        self.schedule.steps.append(f"{assigned}{self.name}.{step}({', '.join(map(str, arguments))})")
-        self.schedule.steps += [line for made in results if isinstance(made, Stage) for line in made.naming()]
+        new_stage = next((made.naming() for made in results if isinstance(made, Stage)), None)
+        self.schedule.calls.append(Call(self, step, arguments, results, new_stage))
 
-    def naming(self) -> list[str]:
-        """Python that names the stage's axes."""
-        groups = {"axes": self.axes, "reduce_axes": self.reduce_axes}
-        return [f"{list(axes)} = {self.name}.{name}" for name, axes in groups.items() if axes]
+    def naming(self) -> Naming:
+        return Naming(self, self.axes, self.reduce_axes)
 
 
 class Schedule:
@@ -225,7 +227,13 @@ class Schedule:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.stages = [Stage(self, buffer, compute) for buffer, compute in kernel.stages]
-        self.steps = [line for stage in self.stages for line in (f"{stage} = s[{stage.name!r}]", *stage.naming())]
+        self.calls: list[Call] = []
+        self._namings = [stage.naming() for stage in self.stages]
+
+    @property
+    def steps(self) -> list[Step]:
+        """The schedule as JSON can hold it, for `trace.replay`."""
+        return [call.step for call in self.calls]
 
     def __getitem__(self, name: str) -> Stage:
         for stage in self.stages:
@@ -234,7 +242,7 @@ class Schedule:
         raise ScheduleError(f"there is no stage {name!r}, only {self.stages}")
 
     def __str__(self) -> str:
-        return "\n".join(self.steps)
+        return script(self._namings, self.calls)
 
     def consumers(self, producer: Stage) -> list[Stage]:
         return [stage for stage in self.stages if producer.buffer in stage.compute.body.sources]

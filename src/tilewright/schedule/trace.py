@@ -1,0 +1,70 @@
+"""Rebuilds a schedule from its steps. They may come from a file, so nothing about them is trusted."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.kernel import Kernel
+from tilewright.schedule.calls import Step
+from tilewright.schedule.schedule import Axis, Schedule, Stage
+
+__all__ = ["Step", "replay"]
+
+MAX_STEPS = 20_000
+
+_Parameter = Literal["stage", "axis", "axes", "number", "source"]
+_STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
+    "split": (Stage.split, ("axis", "number")),
+    "reorder": (Stage.reorder, ("axes",)),
+    "parallel": (Stage.parallel, ("axis",)),
+    "unroll": (Stage.unroll, ("axis",)),
+    "vectorize": (Stage.vectorize, ("axis",)),
+    "compute_at": (Stage.compute_at, ("stage", "axis")),
+    "store_at": (Stage.store_at, ("stage", "axis")),
+    "store_as": (Stage.store_as, ("axes",)),
+    "compute_inline": (Stage.compute_inline, ()),
+    "cache_read": (Stage.cache_read, ("source",)),
+    "prefetch": (Stage.prefetch, ("stage", "stage", "axis")),
+}
+
+
+def replay(kernel: Kernel, steps: Sequence[Sequence[object]]) -> Schedule:
+    """Takes lists for tuples, as JSON gives them. What shows only in the whole schedule is left to lowering."""
+    if not isinstance(steps, list | tuple) or len(steps) > MAX_STEPS:
+        raise ScheduleError(f"a schedule must be a list of at most {MAX_STEPS} steps, but is {reprlib.repr(steps)}")
+    schedule = Schedule(kernel)
+    for n, step in enumerate(steps):
+        try:
+            _take(schedule, step)
+        except ScheduleError as error:
+            raise ScheduleError(f"step {n}, {reprlib.repr(step)}: {error}") from None
+    return schedule
+
+
+def _take(schedule: Schedule, step: object) -> None:
+    if not isinstance(step, list | tuple) or len(step) < 2 or not all(type(part) in (str, int) for part in step):
+        raise ScheduleError("a step must list a stage, a method and its arguments, as names and whole numbers")
+    name, method_name, *given = step
+    if method_name not in _STEPS:
+        raise ScheduleError(f"the methods are {list(_STEPS)}")
+    method, parameters = _STEPS[method_name]
+    if parameters != ("axes",) and len(given) != len(parameters):
+        raise ScheduleError(f"the arguments of {method_name} are {list(parameters)}")
+    stage = owner = schedule[name]  # an axis belongs to the last stage that was named
+    arguments: list[object] = []
+    for parameter, value in zip(parameters * len(given), given, strict=False):
+        if parameter == "stage":
+            arguments.append(owner := schedule[value])
+        else:
+            arguments.append(_axis(owner, value) if parameter in ("axis", "axes") else value)
+    method(stage, *arguments)
+
+
+def _axis(stage: Stage, name: object) -> Axis:
+    for axis in (*stage.loops, *(leaf for root in stage.axes for leaf, _ in root.leaves())):
+        if axis.name == name:
+            return axis
+    raise ScheduleError(f"{reprlib.repr(name)} is not a loop of {stage}, whose loops are {stage.loops}")
