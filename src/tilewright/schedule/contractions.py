@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 
 from tilewright.ir.contraction import Contraction, stride
-from tilewright.ir.cost import arithmetic
 from tilewright.ir.expr import ONE, TYPICAL_SIZE
 from tilewright.ir.indexing import typical
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
-from tilewright.schedule.tiles import MAX_ROWS, Tile, register_tile
+from tilewright.schedule.tiles import MAX_ROWS, Tile, register_tiles
 from tilewright.schedule.units import Unit
-from tilewright.schedule.vectors import LIGHT, pack_strided_weights, schedule_vectors
+from tilewright.schedule.vectors import pack_strided_weights, schedule_vectors
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 8
 MIN_TASK_CYCLES = 8000
+TILE_LEEWAY = 1.35  # tiles expected to be slower than the best by more than this are not offered
 MIN_BLOCK_TILES = 8
 MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the other operand at run time
 CACHE_WAYS, WAY_BYTES = 8, 4096
@@ -39,27 +40,38 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
         "blocks": ([*batch, *blocks, panels], tiles),
         "tiles": ([*batch, *blocks], [*tiles, panels]),
     }[product.order]
-    unit.finish_tile(shared + private, inside, not product.is_open and arithmetic(host.compute.body) <= LIGHT)
+    unit.finish_tile(shared + private, inside, not product.is_open)
     for loop in shared if unit.threads > 1 else ():
         host.parallel(loop)
     if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4):
         anchor.unroll(anchor.reduce_axes[-1])
+    unit.unroll_reduction(4)
     if host is not anchor:
         pack_strided_weights(host)
+    _pack(unit, contraction, product, panels, shared[-1] if unit.threads > 1 and shared else panels, target)
 
+
+def _pack(unit: Unit, contraction: Contraction, product: _Product, panels: Axis, task: Axis, target: Target) -> None:
+    """Copies the columns into panels: weights once and for all, and anything else where the rows repay it."""
+    host, anchor = unit.host, unit.anchor
     axes, right = anchor.compute.axes, contraction.right
     batched = sum(axis in right.variables for axis in axes[:-1])
     is_reused = (
-        unit.band is not None and right.value in unit.in_band and bool(product.rows) and unit.is_cut[product.rows[-1]]
+        unit.band is not None
+        and right.value not in unit.by_strip
+        and bool(product.rows)
+        and unit.is_cut[product.rows[-1]]
     )
     if contraction.has_weights:
         packed = anchor.cache_read(anchor.compute.loads.index(right))
         _store_in_panels(packed, batched, product.tile, unit.sizes[-1] if unit.is_cut[-1] else None)
-        if product.order != "tiles" and unit.band is None:
+        if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
             anchor.prefetch(packed, host, panels)
-    elif is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and stride(right, axes[-1]) is not ONE):
+        return
+    is_strided = stride(right, axes[-1]) is not ONE
+    if unit.switch("pack", is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided)):
         packed = anchor.cache_read(anchor.compute.loads.index(right))
-        level = unit.band if unit.band and is_reused else Level(host, shared[-1] if unit.threads > 1 else panels)
+        level = unit.band if unit.band and is_reused else Level(host, task)
         packed.compute_at(level.stage, level.axis)
         _store_in_panels(packed, batched, product.tile, None, target)
 
@@ -77,16 +89,15 @@ class _Product:
             self.height = max(self.height, TYPICAL_SIZE)
         self._all_rows = self.height * math.prod(unit.sizes[n] for n in self.rows[:-1])
         self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), compute.dtype.bytes
-        self.tile = register_tile(
-            self.height,
-            unit.sizes[-1],
-            self._depth,
-            target.lanes(self._bytes),
-            target,
-            self._max_rows(),
-            unit.is_cut[-1],
+        lanes = target.lanes(self._bytes)
+        tiles = register_tiles(
+            self.height, unit.sizes[-1], self._depth, lanes, target, self._max_rows(), unit.is_cut[-1]
         )
-        self.order = self._order()
+        shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
+        self.tile = shapes[unit.choice("tile", *shapes)]
+        is_tiled_both_ways = self._all_rows > self.tile.rows and unit.sizes[-1] > self.tile.columns
+        others = ("panels", "blocks", "tiles") if contraction.has_weights and is_tiled_both_ways else ()
+        self.order = unit.choice("order", self._order(), *others)
 
     def tiles_per_block(self) -> int | None:
         """Few enough that every thread has several tasks and that a block stays in cache; then evened out."""
@@ -102,9 +113,10 @@ class _Product:
             if not self._contraction.has_weights:
                 least = max(least, 2 * MIN_PACKED_ROWS / tile.rows)
             most = max(min(most, row_tiles * strips // (TASKS_PER_THREAD * unit.threads)), math.ceil(least), 1)
-        elif most >= row_tiles:
+        elif self.order != "blocks" or most >= row_tiles:
             return None
-        return -(-row_tiles // -(-row_tiles // most)) if row_tiles else 1
+        sizes = (-(-row_tiles // blocks) for blocks in (-(-row_tiles // most), 1, 2, 3, 4, 6, 8, 12, 16, 32, 64))
+        return unit.choice("block", *sizes) if row_tiles else 1
 
     def _order(self) -> str:
         """What the outer loops step through. Whichever operand is larger is read once, each thread taking a part."""
@@ -135,6 +147,6 @@ def _store_in_panels(packed: Stage, batched: int, tile: Tile, band: int | None, 
     if target is not None:
         packed.reorder(panels, *others, columns)
         sizes = [*map(typical, packed.buffer.shape[:-1]), tile.columns]
-        schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes)), target)
+        schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
     order = [*bands, *others[:batched], panels, *others[batched:], columns]
     packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))

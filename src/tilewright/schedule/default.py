@@ -1,43 +1,51 @@
 """The analytic default schedule, written with the same steps that a user has.
 
 A kernel of several units is cut into bands, which the threads share; a lone unit shares out its own outer loops.
-Within that, a contraction gets register tiles over packed panels, and anything else gets vectors.
+Within that, a contraction gets register tiles over packed panels, and anything else gets vectors. Each choice is a
+knob whose first option is the analytic one, so the default is a point in the space that the tuner searches.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.ir.contraction import as_contraction
-from tilewright.ir.indexing import typical
+from tilewright.ir.cost import arithmetic
 from tilewright.ir.kernel import Kernel
-from tilewright.schedule.bands import UNCUT, best_band, best_strip, stage_cycles
+from tilewright.schedule.bands import best_band
 from tilewright.schedule.contractions import schedule_contraction
+from tilewright.schedule.extents import UNCUT, regions_of, stage_cycles, stages_of
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Level, Schedule
-from tilewright.schedule.units import Unit, epilogues
+from tilewright.schedule.strips import Strip, strips
+from tilewright.schedule.units import HEAVY, Unit, epilogues
 from tilewright.schedule.vectors import schedule_vectors
 from tilewright.target import Target
 
 MIN_PARALLEL_CYCLES = 4000
+MAX_STRIP_OPTIONS = 12
+MAX_INLINED_READS = 9
 
 
-def default_schedule(kernel: Kernel, target: Target) -> Schedule:
-    schedule = Schedule(kernel)
+def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:
+    """With `knobs`, any other point of the space that the rules span."""
+    schedule, knobs = Schedule(kernel), knobs or Knobs()
+    kernel = _inline(schedule, knobs)
     finished = epilogues(kernel)
-    pairs = [
-        (schedule[buffer.name], schedule[finished.get(buffer, buffer).name])
+    cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
+    is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
+    is_shared = cycles >= MIN_PARALLEL_CYCLES or is_open
+    if target.threads > 1 and cycles < 8 * MIN_PARALLEL_CYCLES:
+        is_shared = knobs.choice("parallel", (is_shared, not is_shared))
+    units = [
+        Unit.whole(schedule[buffer.name], schedule[finished.get(buffer, buffer).name], knobs)
         for buffer, _ in kernel.stages
         if buffer not in finished.values()
     ]
-    cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
-    is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
-    threads = target.threads if cycles >= MIN_PARALLEL_CYCLES or is_open else 1
-    units = [
-        Unit(host, anchor, list(host.axes), [typical(size) for size in host.buffer.shape], [False] * len(host.axes))
-        for host, anchor in pairs
-    ]
-    if len(units) == 1:
-        units[0].threads = threads
-    else:
-        _cut_into_bands(kernel, units, target, threads)
+    threads = target.threads if is_shared else 1
+    if len(units) == 1 or len(kernel.results) > 1 or not _cut_into_bands(kernel, units, target, threads, knobs):
+        for unit in units:
+            unit.threads = threads
     for unit in units:
         contraction = as_contraction(unit.anchor.compute)
         if contraction and contraction.columns[-1] is unit.anchor.compute.axes[-1]:
@@ -47,34 +55,60 @@ def default_schedule(kernel: Kernel, target: Target) -> Schedule:
     return schedule
 
 
-def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: int) -> None:
+def _inline(schedule: Schedule, knobs: Knobs) -> Kernel:
+    """Offers to recompute one light stage where it is read. The passes have inlined all that plainly pays."""
+    kernel = schedule.kernel
+    offers: list[str | None] = [None]
+    for stage in schedule.stages:
+        readers = [reader.compute for reader in schedule.consumers(stage)]
+        reads = sum(load.value == stage.buffer for reader in readers for load in reader.loads)
+        is_light = not stage.compute.combiner and arithmetic(stage.compute.body) <= HEAVY and reads <= MAX_INLINED_READS
+        if is_light and stage.buffer not in kernel.results and not any(map(as_contraction, readers)):
+            offers.append(stage.name)
+    if (name := knobs.choice("inline", offers)) is None:
+        return kernel
+    schedule[name].compute_inline()
+    return replace(kernel, stages=tuple((stage.buffer, stage.compute) for stage in schedule.stages))
+
+
+def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: int, knobs: Knobs) -> bool:
+    """Returns False, having done nothing, if the best band is the whole result."""
     band, root = best_band(kernel, target), units[-1]
-    stage, outer = root.host, []
+    stage = root.host
+    sizes = tuple(knobs.choice(f"band{n}", (size, *band.options[n])) for n, size in enumerate(band.sizes))
+    # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
+    cut = [
+        n
+        for n, axis in enumerate(stage.axes)
+        if sizes[n] < root.sizes[n]
+        or not (isinstance(axis.extent, int) or band.granules[n] == UNCUT or axis is stage.axes[-1])
+    ]
+    if not cut:
+        return False
+    regions, outer = regions_of(stages_of(kernel, target), sizes), []
     for unit in units:
-        unit.narrow(band.regions[unit.host.buffer])
-    for n, (axis, granule) in enumerate(zip(stage.axes, band.granules, strict=True)):
-        # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
-        if root.is_cut[n] or not (isinstance(axis.extent, int) or granule == UNCUT or axis is stage.axes[-1]):
-            bands, root.loops[n] = stage.split(axis, -(-root.sizes[n] // granule) * granule)
-            outer.append(bands)
-    if not outer:
-        for unit in units:
-            unit.threads = threads
-        return
-    strip, inner = best_strip(kernel, band, target), []
+        unit.narrow(regions[unit.host.buffer])
+    for n in cut:
+        bands, root.loops[n] = stage.split(stage.axes[n], -(-sizes[n] // band.granules[n]) * band.granules[n])
+        outer.append(bands)
+    strip, inner = _choose_strip(strips(kernel, sizes, band.granules, target), root, knobs), []
     if strip is not None:
-        strips, root.loops[strip.axis] = stage.split(root.loops[strip.axis], strip.regions[stage.buffer][strip.axis])
-        inner.append(strips)
+        steps, root.loops[strip.axis] = stage.split(root.loops[strip.axis], strip.regions[stage.buffer][strip.axis])
+        inner.append(steps)
     stage.reorder(*outer, *inner, *root.loops)
     for bands in outer if threads > 1 else ():
         stage.parallel(bands)
-    by_strip = {} if strip is None else strip.regions
     for unit in units:
-        if unit.host.buffer in by_strip:
-            unit.narrow(by_strip[unit.host.buffer])
-            unit.band = Level(stage, outer[-1])
-            unit.in_band = frozenset(buffer for buffer, _ in kernel.stages if buffer not in by_strip).union(
-                kernel.operands
-            )
+        if strip is not None and unit.host.buffer in strip.regions:
+            unit.narrow(strip.regions[unit.host.buffer])
+            unit.band, unit.by_strip = Level(stage, outer[-1]), frozenset(strip.regions)
         if unit is not root:
             unit.host.compute_at(stage, inner[-1] if unit.band else outer[-1])
+    return True
+
+
+def _choose_strip(found: list[Strip], root: Unit, knobs: Knobs) -> Strip | None:
+    named = {(strip.axis, strip.regions[root.host.buffer][strip.axis]): strip for strip in found[:MAX_STRIP_OPTIONS]}
+    gainful = [name for name, strip in named.items() if strip.gain > 0]
+    chosen = knobs.choice("strip", [*gainful, None, *named])
+    return None if chosen is None else named[chosen]

@@ -24,16 +24,19 @@ class Tile(NamedTuple):
     cycles: float  # for the whole product
 
 
-def register_tile(
+def register_tiles(
     rows: int, columns: int, depth: int, lanes: int, target: Target, max_rows: int = MAX_ROWS, divides: bool = False
-) -> Tile:
-    """The tile that takes the fewest cycles, tails included. With `divides`, its width must divide `columns`."""
+) -> list[Tile]:
+    """The tiles from the fastest, tails included. With `divides`, their widths must divide `columns`."""
     heights, widths = _candidates(target.isa)
     vectors = max(-(-columns // lanes), 1)
     allowed = (heights <= min(max(rows, 1), max_rows)) & (widths <= vectors) & ((vectors % widths == 0) | (not divides))
-    cycles = np.where(allowed, _cycles(rows, vectors, depth, target.isa), np.inf)
-    best = cycles.argmin()
-    return Tile(int(heights[best]), int(widths[best]) * lanes, float(cycles[best]))
+    cycles = _cycles(rows, vectors, depth, target.isa)
+    return [
+        Tile(int(heights[n]), int(widths[n]) * lanes, float(cycles[n]))
+        for n in cycles.argsort(kind="stable")
+        if allowed[n]
+    ]
 
 
 def product_cycles(rows: Counts, columns: Counts, depth: int, lanes: int, target: Target) -> Counts:

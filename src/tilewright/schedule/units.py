@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tilewright.ir.contraction import is_weight, stride
+from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
+
+LIGHT = 8  # instructions in a body that is worth unrolling
+HEAVY = 40  # and in one that is not worth even a second copy
+T = TypeVar("T")
 
 
 @dataclass
@@ -21,15 +28,28 @@ class Unit:
     loops: list[Axis]  # for each axis, the loop of `host` that is left to arrange
     sizes: list[int]  # and its typical extent
     is_cut: list[bool]  # and whether that is but a part of the axis
+    knobs: Knobs
     threads: int = 1  # to share those loops among
     band: Level | None = None  # the level around its strips, if it runs strip by strip
-    in_band: frozenset[Buffer] = frozenset()  # and what is ready at that level
+    by_strip: frozenset[Buffer] = frozenset()  # and the stages that do
+
+    @staticmethod
+    def whole(host: Stage, anchor: Stage, knobs: Knobs) -> Unit:
+        return Unit(
+            host, anchor, list(host.axes), list(map(typical, host.buffer.shape)), [False] * len(host.axes), knobs
+        )
+
+    def choice(self, name: str, *options: T) -> T:
+        return self.knobs.choice(f"{self.host.name}.{name}", options)
+
+    def switch(self, name: str, default: bool) -> bool:
+        return self.choice(name, default, not default)
 
     def narrow(self, sizes: Sequence[int]) -> None:
-        self.is_cut = [was or new < old for was, new, old in zip(self.is_cut, sizes, self.sizes, strict=True)]
-        self.sizes = list(sizes)
+        self.is_cut = [was or bool(new < old) for was, new, old in zip(self.is_cut, sizes, self.sizes, strict=True)]
+        self.sizes = list(map(int, sizes))
 
-    def finish_tile(self, outer: list[Axis], tile: dict[int, Axis], unrolled: bool) -> None:
+    def finish_tile(self, outer: list[Axis], tile: dict[int, Axis], may_unroll: bool = True) -> None:
         """Orders the host's loops, and has the anchor reduce one tile in registers, its last axis in vectors.
 
         `tile` holds the loop within a tile of some axes.
@@ -37,12 +57,24 @@ class Unit:
         host, anchor = self.host, self.anchor
         inner = list(tile.values())
         host.reorder(*outer, *host.reduce_axes, *inner)
-        _mark_tile(host, inner, unrolled or host is anchor)
-        if host is not anchor:
-            anchor.compute_at(host, outer[-1])
-            inner = [anchor.axes[n] for n in tile]
-            anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
-            _mark_tile(anchor, inner, True)
+        if host is anchor:
+            _mark_tile(host, inner, True)
+            return
+        # A heavy epilogue gains nothing from staying in registers.
+        cost = arithmetic(host.compute.body)
+        _mark_tile(host, inner, may_unroll and cost <= HEAVY and self.switch("unroll epilogue", cost <= LIGHT))
+        anchor.compute_at(host, outer[-1])
+        inner = [anchor.axes[n] for n in tile]
+        anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
+        _mark_tile(anchor, inner, True)
+
+    def unroll_reduction(self, most_copies: int) -> None:
+        """Offers a few steps of the innermost reduction loop in each turn."""
+        axis = self.anchor.reduce_axes[-1] if self.anchor.reduce_axes else None
+        if axis is not None and axis.kind == "serial" and isinstance(axis.extent, int):
+            steps = self.choice("steps", 1, *(n for n in (2, 4) if axis.extent % n == 0 and n <= most_copies))
+            if steps > 1:
+                self.anchor.unroll(self.anchor.split(axis, steps)[1])
 
 
 def _mark_tile(stage: Stage, loops: list[Axis], unrolled: bool) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 
 from tilewright.ir import scalar
 from tilewright.ir.contraction import is_weight, stride
@@ -11,13 +13,12 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO, Expr
 from tilewright.ir.indexing import typical
 from tilewright.schedule.schedule import Axis, Stage, is_conditional
-from tilewright.schedule.units import Unit, is_row_reduction
+from tilewright.schedule.units import HEAVY, LIGHT, Unit, is_row_reduction
 from tilewright.target import Target
 
 INDEPENDENT_VECTORS = 4  # enough to hide the latency of an addition
-LIGHT = 8  # instructions in a body that is worth unrolling
-HEAVY = 40  # and in one that is not worth even a second copy
 MAX_COPIES = 64
+MAX_UNROLLED_VECTORS = 256
 SMALL_WINDOW = 9
 TASK_ELEMENTS = 2048
 
@@ -61,12 +62,20 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
             copy = outer[n]
         copies.append(copy)
     outer = [loop for loop in outer if loop not in copies]
-    width = lanes * (2 if not copies and arithmetic(stage.compute.body) <= HEAVY and unit.sizes[-1] >= 2 * lanes else 1)
+    is_short = not copies and arithmetic(stage.compute.body) <= HEAVY
+    width = lanes * unit.choice(
+        "vectors", *(n for n in (2, 1, 4) if n == 1 or (is_short and unit.sizes[-1] >= n * lanes))
+    )
     vectors, inner = stage.split(unit.loops[-1], width)
     steps = [vectors]
     if unit.threads > 1 and (not outer or unit.sizes[-1] > 2 * TASK_ELEMENTS):
         blocks, steps[0] = stage.split(vectors, TASK_ELEMENTS // width)
         outer.append(blocks)
+    if is_short and outer and len(stage.compute.loads) > 2 and len(unit.loops) > 1 and outer[-1] is unit.loops[-2]:
+        rows = unit.choice("rows", 1, *(n for n in (2, 3, 4) if n <= unit.sizes[-2]))  # a stencil's rows share loads
+        if rows > 1:
+            outer[-1], copy = stage.split(outer[-1], rows)
+            copies.append(copy)
     stage.reorder(*outer, *steps, *copies, inner)
     for copy in copies:
         stage.unroll(copy)
@@ -99,6 +108,7 @@ def _reduce_rows(unit: Unit, lanes: int) -> list[Axis]:
     if anchor.reduce_axes:
         length = typical(anchor.compute.reduce_shape[-1])
         width = next(n for n in (INDEPENDENT_VECTORS, 2, 1) if length >= 4 * n * lanes or n == 1)
+        width = unit.choice("vectors", width, *(n for n in (1, 2, 4, 8) if length >= n * lanes))
         anchor.vectorize(anchor.split(anchor.reduce_axes[-1], lanes * width)[1])
     if anchor is not unit.host and unit.loops:
         anchor.compute_at(unit.host, unit.loops[-1])
@@ -111,30 +121,43 @@ def _reduce_windows(unit: Unit, lanes: int, target: Target) -> list[Axis]:
     """Several neighbouring positions at once, which share their weights and much of their input."""
     host, anchor = unit.host, unit.anchor
     last = len(unit.loops) - 1
-    outer, tile, width = list(unit.loops[:-1]), {}, INDEPENDENT_VECTORS
+    outer, tile, count = list(unit.loops[:-1]), {}, 1
     if last and unit.sizes[last - 1] > 1:
         length, most = unit.sizes[last - 1], target.isa.registers // 4 if target.isa.registers > 16 else 7
         count = min(range(min(most, length), 0, -1), key=lambda n: -(-length // n) * (n + 3))
-        outer[-1], tile[last - 1] = host.split(outer[-1], count if isinstance(host.axes[last - 1].extent, int) else 4)
-        width = max(1, INDEPENDENT_VECTORS // count)
+        is_fixed = isinstance(host.axes[last - 1].extent, int)
+        count = unit.choice("rows", count if is_fixed else 4, *range(1, min(length, 14 if is_fixed else 6) + 1))
+        outer[-1], tile[last - 1] = host.split(outer[-1], count)
+    fitting = [
+        n for n in (1, 2, 3, 4, 6, 8) if (n - 1) * lanes < unit.sizes[last] and (count + 1) * n < target.isa.registers
+    ]
+    width = unit.choice("vectors", max(1, INDEPENDENT_VECTORS // count), *fitting)
     vectors, tile[last] = host.split(unit.loops[last], lanes * width)
-    unit.finish_tile([*outer, vectors], tile, arithmetic(host.compute.body) <= LIGHT)
-    taps = 1
-    for axis in reversed(anchor.reduce_axes):
-        taps *= axis.extent if isinstance(axis.extent, int) else MAX_COPIES
-        if taps <= SMALL_WINDOW and arithmetic(anchor.compute.body) <= LIGHT:
-            anchor.unroll(axis)
-    return (
-        outer
-        if outer and unit.sizes[last] <= TASK_ELEMENTS // 4 and math.prod(unit.sizes[:-1]) > 16
-        else [*outer, vectors]
-    )
+    loops = [*outer, vectors]
+    if outer and unit.sizes[last] > lanes * width and unit.switch("vectors outside rows", False):
+        loops[-2:] = vectors, outer[-1]
+    unit.finish_tile(loops, tile)
+    if arithmetic(anchor.compute.body) <= LIGHT:
+        _unroll_window(unit, MAX_UNROLLED_VECTORS // (count * width))
+    is_wide = not outer or unit.sizes[last] > TASK_ELEMENTS // 4 or math.prod(unit.sizes[:-1]) <= 16
+    return loops if is_wide or loops[-1] is not vectors else outer
+
+
+def _unroll_window(unit: Unit, most_copies: int) -> None:
+    inner_first = unit.anchor.reduce_axes[::-1]
+    sizes = (axis.extent if isinstance(axis.extent, int) else 2 * MAX_UNROLLED_VECTORS for axis in inner_first)
+    taps = list(itertools.accumulate(sizes, operator.mul))
+    possible = sum(count <= max(most_copies, SMALL_WINDOW) for count in taps)
+    unrolled = unit.choice("unrolled taps", sum(count <= SMALL_WINDOW for count in taps), *range(possible + 1))
+    for axis in inner_first[:unrolled]:
+        unit.anchor.unroll(axis)
+    unit.unroll_reduction(most_copies)
 
 
 def _share(unit: Unit, outer: list[Axis]) -> None:
     """Makes outer loops parallel, until there are plenty of tasks."""
-    tasks = 1
-    for loop in outer if unit.threads > 1 else ():
-        if tasks < 16 * unit.threads:
+    if unit.threads > 1 and outer:
+        sizes = (loop.extent if isinstance(loop.extent, int) else 1 for loop in outer[:-1])
+        enough = 1 + sum(tasks < 16 * unit.threads for tasks in itertools.accumulate(sizes, operator.mul))
+        for loop in outer[: unit.choice("parallel loops", enough, *range(1, len(outer) + 1))]:
             unit.host.parallel(loop)
-            tasks *= loop.extent if isinstance(loop.extent, int) else 1
