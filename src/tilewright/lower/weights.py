@@ -77,6 +77,11 @@ class Weights:
             self._end += math.ceil(math.prod(shape) * dtype.itemsize / ALIGNMENT) * ALIGNMENT
         return self._entries[key][0]
 
+    @property
+    def placed(self) -> list[tuple[Sequence[np.ndarray], Packing | None]]:
+        """The arguments of `place`, in an order that gives the same offsets again."""
+        return [(sources, packing) for _, packing, sources in self._entries.values()]
+
     def blob(self) -> np.ndarray:
         blob, end = aligned_bytes(self._end + SLACK, "the weights"), 0
         for start, packing, sources in self._entries.values():

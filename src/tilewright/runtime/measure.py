@@ -92,15 +92,16 @@ def benchmark(run: Callable[[], object], seconds: float = SECONDS) -> Benchmark:
     return Benchmark(median, p10, p90, (_timed(run, 2 * count) - _timed(run, count)) / count)
 
 
+def tally(runner: Runner, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> np.ndarray:
+    """Runs once, and returns the runtime's own counts for each site: nanoseconds, operations and bytes."""
+    tallies = np.zeros((len(runner.executable.sites), 3), np.int64)  # of tw_tally
+    runner.run(feeds, out, tallies.ctypes.data)
+    return tallies
+
+
 def profile(runner: Runner, feeds: Mapping[str, Any], seconds: float = SECONDS) -> Profile:
-    sites = runner.executable.sites
-
-    def tally() -> np.ndarray:
-        tallies = np.zeros((len(sites), 3), np.int64)  # of tw_tally
-        runner.run(feeds, tallies=tallies.ctypes.data)
-        return tallies
-
-    medians = np.median(list(itertools.islice(_repeated(tally, seconds), 1000)), axis=0).tolist()
+    sites, tallies = runner.executable.sites, _repeated(lambda: tally(runner, feeds), seconds)
+    medians = np.median(list(itertools.islice(tallies, 1000)), axis=0).tolist()
     return Profile(
         tuple(
             KernelProfile(

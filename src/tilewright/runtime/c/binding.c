@@ -165,6 +165,14 @@ static PyObject *cache_bytes(PyObject *module, PyObject *level) {
     return PyLong_FromLongLong(tw_cache_bytes((int)PyLong_AsLong(level)));
 }
 
+static PyObject *evict(PyObject *module, PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)) return 0;
+    tw_evict(view.buf, view.len);
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
+}
+
 static PyObject *symbols(PyObject *module, PyObject *unused) {
 #define SYMBOL(name) #name, (unsigned long long)(uintptr_t)name
     return Py_BuildValue("{sKsKsKsKsK}", SYMBOL(tw_launch), SYMBOL(tw_reserve), SYMBOL(tw_reserve_output),
@@ -179,6 +187,7 @@ static PyMethodDef methods[] = {
     {"output_shape", output_shape, METH_VARARGS, 0},
     {"usable_cores", usable_cores, METH_NOARGS, 0},
     {"cache_bytes", cache_bytes, METH_O, 0},
+    {"evict", evict, METH_O, 0},
     {"symbols", symbols, METH_NOARGS, 0},
     {0, 0, 0, 0},
 };

@@ -14,6 +14,9 @@
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 enum { HUGE_PAGE = 2 << 20, PATH_BYTES = 4096 };
 
@@ -96,6 +99,23 @@ int64_t tw_cache_bytes(int level) {
     sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &width, 0, 0);
 #endif
     return bytes > 0 ? bytes : 0;
+}
+
+/* Drops some memory from every cache of every core. */
+void tw_evict(const char *memory, int64_t bytes) {
+#if defined(__x86_64__)
+    static int overlaps = -1; /* whether there is clflushopt, which does not wait for each line */
+    unsigned a, b, c, d;
+    if (overlaps < 0) overlaps = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_CLFLUSHOPT);
+    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) {
+        if (overlaps) __asm__ volatile("clflushopt %0" : : "m"(memory[at]));
+        else __asm__ volatile("clflush %0" : : "m"(memory[at]));
+    }
+    __asm__ volatile("mfence" : : : "memory");
+#elif defined(__aarch64__)
+    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) __asm__ volatile("dc civac, %0" : : "r"(memory + at));
+    __asm__ volatile("dsb sy" : : : "memory");
+#endif
 }
 
 int tw_start_thread(void *(*function)(void *), void *argument) {

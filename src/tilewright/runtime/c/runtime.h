@@ -78,6 +78,7 @@ void tw_free(void *memory);
 int64_t tw_now(void);
 int tw_usable_cores(void);
 int64_t tw_cache_bytes(int level);
+void tw_evict(const char *memory, int64_t bytes);
 int tw_start_thread(void *(*function)(void *), void *argument);
 void tw_pause(void);
 void tw_yield(void);

@@ -1,0 +1,94 @@
+"""Measures schedules on this machine: a batch is built in parallel, and then timed while the builders are idle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from tilewright.errors import ResourceError
+from tilewright.runtime import _native
+from tilewright.schedule.calls import Step
+from tilewright.target import Target, why_not_runnable
+from tilewright.tune.building import Built, build
+from tilewright.tune.timing import Repeats, prepare, time_against
+from tilewright.tune.workers import Worker, WorkerError, call_all
+from tilewright.tune.workload import Workload
+
+MAX_DEFAULT_BUILDERS = 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Either two times, taken in turns so that drift affects both alike, or why there are none."""
+
+    seconds: float | None = None
+    baseline: float | None = None
+    error: str | None = None
+
+
+class Bench:
+    def __init__(
+        self,
+        target: Target,
+        *,
+        builders: int | None = None,
+        build_timeout: float = 20.0,
+        timeout: float = 5.0,
+        repeat: int = 3,
+        min_repeat_ms: float = 5.0,
+    ) -> None:
+        if reason := why_not_runnable(target.triple, target.isa):
+            raise ResourceError(f"cannot time a kernel here: {reason}")
+        self._target, self._build_timeout, self._timeout = target, build_timeout, timeout
+        self._repeats = Repeats(repeat, min_repeat_ms / 1000, timeout / 3)
+        count = builders or min(_native.usable_cores(), MAX_DEFAULT_BUILDERS)
+        self._builders = [Worker(build.__module__) for _ in range(count)]
+        self._timer = Worker(time_against.__module__)
+        self._baselines: dict[Workload, tuple[list[Step], Built]] = {}  # the latest of each
+
+    def __enter__(self) -> Self:
+        for worker in (*self._builders, self._timer):
+            worker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in (*self._builders, self._timer):
+            worker.stop()
+
+    def measure(
+        self, workload: Workload, baseline: Sequence[Step], candidates: Sequence[Sequence[Step]]
+    ) -> Iterator[Outcome]:
+        """One outcome for each candidate, in order, as each is timed."""
+        incumbent, *challengers = self._build(workload, list(baseline), candidates)
+        for challenger in challengers:
+            if isinstance(incumbent, Built):
+                try:  # each time, as the last candidate may have cost the process that had the data
+                    self._timer.submit(partial(prepare, workload, incumbent), self._build_timeout).result()
+                except WorkerError as error:
+                    incumbent = error
+            if isinstance(incumbent, WorkerError):
+                yield Outcome(error=f"the baseline failed: {incumbent}")
+            elif isinstance(challenger, WorkerError):
+                yield Outcome(error=f"building failed: {challenger}")
+            else:
+                yield self._time(workload, incumbent, challenger)
+
+    def _build(
+        self, workload: Workload, baseline: list[Step], candidates: Sequence[Sequence[Step]]
+    ) -> list[Built | WorkerError]:
+        known = self._baselines.get(workload)
+        ready = [known[1]] if known and known[0] == baseline else []
+        calls = [partial(build, workload, steps, self._target) for steps in [baseline, *candidates][len(ready) :]]
+        built = [*ready, *call_all(self._builders, calls, self._build_timeout)]
+        if isinstance(built[0], Built):
+            self._baselines[workload] = baseline, built[0]
+        return built
+
+    def _time(self, workload: Workload, baseline: Built, candidate: Built) -> Outcome:
+        call = partial(time_against, workload, baseline, candidate, self._repeats)
+        try:
+            return Outcome(*self._timer.submit(call, self._timeout).result())
+        except WorkerError as error:
+            return Outcome(error=f"running failed: {error}")

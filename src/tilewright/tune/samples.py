@@ -1,0 +1,117 @@
+"""Seeded data for a kernel that is seen without its model, and whether two results for it agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, dtype_of
+from tilewright.ir.evaluate import Evaluator
+from tilewright.ir.expr import Expr
+from tilewright.ir.indexing import typical
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.loops import Buffer
+from tilewright.runtime.memory import aligned_bytes
+
+MAX_INTEGER = 100
+ROUNDED_APART = 1e-3  # the share of whole numbers that may differ by one, if they come from sums of floats
+
+
+class Ranges(NamedTuple):
+    least_float: float
+    least_integer: int
+    greatest_integer: int
+
+
+# From the most telling data to the most harmless: a float may go under a root, and an integer may divide or index.
+RANGES = (
+    Ranges(-1, 0, MAX_INTEGER),
+    Ranges(1 / 16, 1, MAX_INTEGER),
+    Ranges(1 / 16, 0, 1),
+    Ranges(1 / 16, 1, 1),
+    Ranges(1 / 16, 0, 0),
+)
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> np.ndarray:
+    """Uninitialised, and placed as a model's own tensors are."""
+    return aligned_bytes(math.prod(shape) * dtype.itemsize, "a trial's data").view(dtype).reshape(shape)
+
+
+def sample(kernel: Kernel, operand: Buffer, sizes: Mapping[Expr, int], ranges: Ranges) -> np.ndarray:
+    dtype, shape = operand.dtype, Evaluator(sizes).shape(operand.shape)
+    random, array = np.random.default_rng(kernel.operands.index(operand)), aligned_array(shape, dtype.numpy)
+    if dtype.is_float:
+        values = random.random(shape, np.float32) * (1 - ranges.least_float) + ranges.least_float
+        array[...] = values * _scale(kernel, operand)
+    else:
+        limit = 1 if dtype is BOOL else int(dtype.highest)
+        greatest = max(min(ranges.greatest_integer, limit, _fewest_rows(kernel, sizes) - 1), 0)
+        array[...] = random.integers(min(ranges.least_integer, greatest), greatest, shape, np.int8, endpoint=True)
+    return array
+
+
+def _scale(kernel: Kernel, operand: Buffer) -> float:
+    """Weights keep their sums near one, as a trained model's do, or an exp after them would overflow or vanish."""
+    readers = [compute for _, compute in kernel.stages if operand in compute.operands and operand.scope == "constant"]
+    return 1 / math.sqrt(max([1, *(math.prod(map(typical, compute.reduce_shape)) for compute in readers)]))
+
+
+def _fewest_rows(kernel: Kernel, sizes: Mapping[Expr, int]) -> int:
+    """The shortest axis that data picks from."""
+    picked = [
+        Evaluator(sizes).size(size)
+        for _, compute in kernel.stages
+        for load in compute.loads
+        for position, size in zip(load.args, load.value.shape, strict=True)
+        if position.sources
+    ]
+    return min(picked, default=MAX_INTEGER + 1)
+
+
+class Expected:
+    """A result, and how far another order of the same arithmetic may stray from it."""
+
+    def __init__(self, kernel: Kernel, values: np.ndarray) -> None:
+        self._values = values = values.copy()
+        floats = [buffer.dtype for buffer, _ in kernel.stages if buffer.dtype.is_float]
+        self._is_float = dtype_of(values).is_float
+        self._may_round_apart = any(c.combiner and c.dtype.is_float for _, c in kernel.stages)
+        if self._is_float:
+            magnitudes = np.nan_to_num(np.abs(_wide(values)), posinf=0)
+            tolerance = math.sqrt(max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats))
+            self._allowed = tolerance * (magnitudes + float(magnitudes.mean(dtype=float) if values.size else 0))
+
+    @property
+    def has_nans(self) -> bool:
+        return self._is_float and bool(np.isnan(_wide(self._values)).any())
+
+    def poison(self, array: np.ndarray) -> None:
+        """Makes every element wrong, so that one left unwritten shows."""
+        with np.errstate(all="ignore"):
+            array[...] = np.nan if self._is_float else ~self._values
+
+    def fault(self, found: np.ndarray) -> str | None:
+        if np.array_equal(found, self._values):
+            return None
+        got, wanted = _wide(found), _wide(self._values)
+        with np.errstate(all="ignore"):
+            distance = np.abs(got - wanted)
+        if self._is_float:
+            wrong = ~(distance <= self._allowed) & (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+        else:
+            wrong = found != self._values
+            if self._may_round_apart and wrong.mean() <= ROUNDED_APART:
+                wrong = distance > 1
+        if not wrong.any():
+            return None
+        at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        return f"{wrong.sum()} of {wrong.size} values differ, as at {list(at)}: {found[at]} for {self._values[at]}"
+
+
+def _wide(values: np.ndarray) -> np.ndarray:
+    return values if values.dtype == np.float32 else values.astype(np.float64)
