@@ -151,3 +151,9 @@ def test_a_tensor_too_large_for_memory():
         with pytest.raises(tw.InputError, match=f"fill.*{message}"):
             model(np.int64(shape))
     assert model(np.int64([1, 2])).tolist() == [[0, 0]]
+
+
+def test_a_message_that_quotes_invalid_text_can_be_printed():
+    with pytest.raises(tw.ModelError) as caught:
+        tw.compile("missing-\udcff.onnx")
+    assert b"missing-\\udcff.onnx" in str(caught.value).encode()

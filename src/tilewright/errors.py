@@ -4,6 +4,10 @@
 class Error(Exception):
     """The base of every error that tilewright raises on purpose."""
 
+    def __str__(self) -> str:
+        """Printable, even where it quotes bytes of a model or a path that are not valid text."""
+        return super().__str__().encode(errors="backslashreplace").decode()
+
 
 class ModelError(Error):
     """A model or saved file is unreadable or invalid."""

@@ -145,7 +145,7 @@ def _reduce_windows(unit: Unit, lanes: int, target: Target) -> list[Axis]:
 
 def _unroll_window(unit: Unit, most_copies: int) -> None:
     inner_first = unit.anchor.reduce_axes[::-1]
-    sizes = (axis.extent if isinstance(axis.extent, int) else 2 * MAX_UNROLLED_VECTORS for axis in inner_first)
+    sizes = (max(axis.extent, 1) if isinstance(axis.extent, int) else 2 * MAX_UNROLLED_VECTORS for axis in inner_first)
     taps = list(itertools.accumulate(sizes, operator.mul))
     possible = sum(count <= max(most_copies, SMALL_WINDOW) for count in taps)
     unrolled = unit.choice("unrolled taps", sum(count <= SMALL_WINDOW for count in taps), *range(possible + 1))
