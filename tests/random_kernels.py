@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute, axes_of, operand
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT8, INT32
-from tilewright.ir.expr import index, loads, symbol
+from tilewright.ir.expr import TRUE, index, loads, symbol
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel, reading
 from tilewright.ir.loops import Buffer
@@ -21,6 +21,7 @@ SYMBOLS = symbol("n"), symbol("m")
 LARGEST_INPUT = 3
 LARGEST_READ = 40
 MAX_COPIES = 12  # of a body, by unrolling
+MAX_LANES = 40
 
 
 class RandomKernel:
@@ -115,23 +116,35 @@ class RandomKernel:
 def random_schedule(kernel, rng):
     schedule = Schedule(kernel)
     for stage in list(schedule.stages):
-        compute = stage.compute
-        plain = [n for n, load in enumerate(compute.loads) if not is_conditional(compute.body, load)]
-        if stage.buffer not in kernel.results and not compute.combiner and rng.random() < 0.15:
-            stage.compute_inline()
-        elif plain and rng.random() < 0.3:
-            stage.cache_read(rng.choice(plain))
+        _restructure(stage, rng)
     for stage in reversed(schedule.stages):
         is_inner = stage.buffer not in kernel.results
         around = _place(stage, rng) if is_inner else []
-        _arrange(stage, rng, math.prod(level.axis.extent for level in around if level.axis.kind == "unrolled"))
+        _reshape(stage, rng)
+        _mark(stage, rng, around)
         if is_inner and rng.random() < 0.3:
-            spatial = [loop for loop in stage.loops if not loop.is_reduction]
+            spatial = [leaf for axis in stage.axes for leaf, _ in axis.leaves()]
             stage.store_as(*rng.sample(spatial, len(spatial)))
-        sources = [other for other in schedule.stages if other.buffer in stage.compute.operands]
-        if sources and stage.loops and rng.random() < 0.2:
-            stage.prefetch(rng.choice(sources), stage, rng.choice(stage.loops))
+        loops = [loop for loop in stage.loops if loop.kind != "vector"]
+        if loops and (sources := schedule.producers(stage)) and rng.random() < 0.2:
+            stage.prefetch(rng.choice(sources), stage, rng.choice(loops))
     return schedule
+
+
+def _restructure(stage, rng):
+    """Takes the steps that remove or add stages."""
+    compute = stage.compute
+    if stage.buffer not in stage.schedule.kernel.results and not compute.combiner and rng.random() < 0.15:
+        stage.compute_inline()
+        return
+    plain = [n for n, load in enumerate(compute.loads) if not is_conditional(compute.body, load)]
+    if compute.operands and rng.random() < 0.3:
+        stage.cache_read(rng.choice([*plain, *compute.operands]))
+    while rng.random() < 0.25:
+        _reshape(stage, rng)
+        reductions = [loop for loop in stage.loops if loop.is_reduction]
+        made = stage.rfactor(rng.choice(reductions)) if reductions and rng.random() < 0.7 else stage.cache_write()
+        stage = rng.choice([stage, made])
 
 
 def _place(stage, rng):
@@ -141,28 +154,38 @@ def _place(stage, rng):
     legal = [level for level in first if all(level in path for path in others) and level.axis.kind != "vector"]
     if not legal or rng.random() < 0.2:
         return []
-    path = legal[: rng.randint(1, len(legal))]
+    outermost = max((n for n, level in enumerate(legal) if level.axis.kind == "parallel"), default=0)
+    path = legal[: rng.randint(outermost + 1, len(legal))]
     stage.compute_at(path[-1].stage, path[-1].axis)
     if rng.random() < 0.3:
-        last_parallel = max((n for n, level in enumerate(path) if level.axis.kind == "parallel"), default=0)
-        level = rng.choice(path[last_parallel:])
+        level = rng.choice(path[outermost:])
         stage.store_at(level.stage, level.axis)
     return path
 
 
-def _arrange(stage, rng, copies):
-    if not stage.loops:
-        return
-    for _ in range(rng.randrange(4)):
-        stage.split(rng.choice(stage.loops), rng.choice([1, 2, 3, 4, 5, 8, 16, 24]))
-    if rng.random() < 0.7:
-        stage.reorder(*rng.sample(stage.loops, len(stage.loops)))
+def _reshape(stage, rng):
+    for _ in range(rng.randrange(5) if stage.loops else 0):
+        at = rng.randrange(len(stage.loops))
+        neighbours = stage.loops[at : at + rng.choice([2, 2, 3])]
+        if len(neighbours) > 1 and len({loop.is_reduction for loop in neighbours}) == 1 and rng.random() < 0.5:
+            stage.fuse(*neighbours)
+        else:
+            stage.split(stage.loops[at], rng.choice([1, 2, 3, 4, 5, 8, 16, 24]))
+        if rng.random() < 0.4:
+            stage.reorder(*rng.sample(stage.loops, len(stage.loops)))
+
+
+def _mark(stage, rng, around):
+    nest = Bounds(stage.schedule).nests[stage]
+    copies = math.prod(max(level.axis.extent, 1) for level in around if level.axis.kind == "unrolled")
+    can_share = not around
     for loop in stage.loops:
-        is_known = isinstance(loop.extent, int)
-        if is_known and loop is stage.loops[-1] and rng.random() < 0.6:
+        is_short = isinstance(loop.extent, int) and loop.extent <= MAX_LANES
+        can_share = can_share and not loop.is_reduction and rng.random() < 0.5
+        if can_share:
+            stage.parallel(loop)
+        elif is_short and loop is stage.loops[-1] and nest.guard(loop, stage.loops[:-1]) is TRUE and rng.random() < 0.6:
             stage.vectorize(loop)
-        elif is_known and copies * loop.extent <= MAX_COPIES and rng.random() < 0.3:
+        elif is_short and copies * loop.extent <= MAX_COPIES and rng.random() < 0.3:
             stage.unroll(loop)
             copies *= max(loop.extent, 1)
-        elif not loop.is_reduction and rng.random() < (0.5 if loop is stage.loops[0] else 0.15):
-            stage.parallel(loop)

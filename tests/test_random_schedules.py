@@ -1,6 +1,8 @@
 """Every schedule that is accepted computes the same values. Set RANDOM_SCHEDULES to try more seeds."""
 
+import json
 import os
+import pickle
 import random
 
 import numpy as np
@@ -23,6 +25,7 @@ from tilewright.ir.routine import RoutineBuilder
 from tilewright.lower.kernels import lower_schedule
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import replay
 from tilewright.target import parse_target
 
 SEEDS = range(int(os.environ.get("RANDOM_SCHEDULES", "48")))
@@ -30,12 +33,13 @@ TARGET = parse_target("haswell", 2)
 
 
 def assert_replays(schedule, target):
-    """The printed schedule, run as Python, gives the same loops."""
-    fresh = Schedule(schedule.kernel)
-    exec(str(schedule), {"s": fresh})
-    first, second = ([f.outline for f in lower_schedule(s, target).functions] for s in (schedule, fresh))
-    assert first == second
-    assert str(fresh) == str(schedule)
+    """The printed schedule, run as Python, gives the same loops, as do its steps after a trip through JSON."""
+    printed = Schedule(schedule.kernel)
+    exec(str(schedule), {"s": printed})
+    replayed = replay(pickle.loads(pickle.dumps(schedule.kernel)), json.loads(json.dumps(schedule.steps)))
+    first, *others = ([f.outline for f in lower_schedule(s, target).functions] for s in (schedule, printed, replayed))
+    assert others == [first, first]
+    assert str(printed) == str(replayed) == str(schedule)
 
 
 def check(case, graph, isa, scheduler):

@@ -6,20 +6,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
-from tilewright.ir.expr import ZERO, Expr, index, loads, variable
+from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
 from tilewright.ir.rewrite import Rewriter, substitute
 from tilewright.lower.guards import guarded
+from tilewright.lower.marks import check_marks
 from tilewright.lower.storage import Storage, local_buffer
 from tilewright.schedule.bounds import Bounds, Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
 CACHE_LINE = 64
-MAX_UNROLLED = 4096
 MAX_PREFETCHES = 8
 
 
@@ -27,17 +26,17 @@ class Nests:
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self._schedule, self._target = schedule, target
         self._bounds = Bounds(schedule)
+        check_marks(schedule, self._bounds, target)
         self.storage = {stage.buffer: Storage(stage, self._bounds.stored[stage], target) for stage in schedule.stages}
 
     def produce(self, stage: Stage) -> Block:
         nest = self._bounds.nests[stage]
-        self._check_marks(nest)
         compute, position = stage.compute, nest.position()
         axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
         value = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)(guarded(compute.body))
         target = self.storage[stage.buffer].load(position[: len(stage.axes)])
         if compute.combiner is None:
-            return self._loops(nest, stage.loops, (), (Store(target, value),))
+            return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
         return self._reduction(nest, target, value, compute.combiner)
 
     def _read(self, source: Buffer, indices: list[Expr]) -> Expr:
@@ -116,7 +115,10 @@ class Nests:
         for n, loop in reversed(list(enumerate(loops))):
             if attach:
                 body = self._attached(Level(nest.stage, loop), prefetches(loop) + body)
-            i, extent = nest.variables[loop], nest.extent(loop, [*outer, *loops[:n]])
+            entered = [*outer, *loops[:n]]
+            i, extent = nest.variables[loop], nest.extent(loop, entered)
+            if (is_real := nest.guard(loop, entered)) is not TRUE:
+                body = (When(is_real, body),)
             if extent.hi <= 0 or nest.bounds[loop] == 0:
                 body = ()
             elif i is not ZERO:
@@ -143,8 +145,8 @@ class Nests:
         for source, level in nest.stage.prefetches:
             buffer = self.storage[source.buffer].buffer
             reads = [load for load in loads(value) if load.value == buffer]
-            if level not in around or not reads:
-                raise ScheduleError(f"{nest.stage} can prefetch only what it reads, at one of the levels {around}")
+            if not reads or buffer.scope == "stack":  # simplified away, or as good as in registers
+                continue
             inside = around[around.index(level) + 1 :]
             offset = offset_of(reads[0])
             first = substitute(offset, {v: 0 for v in map(self._variable, inside) if v is not ZERO})
@@ -163,18 +165,3 @@ class Nests:
 
     def _variable(self, level: Level) -> Expr:
         return self._bounds.nests[level.stage].variables[level.axis]
-
-    def _check_marks(self, nest: Nest) -> None:
-        stage = nest.stage
-        copies: float = 1
-        for loop in stage.loops:
-            if loop.kind == "vector" and loop is not stage.loops[-1]:
-                raise ScheduleError(
-                    f"only the innermost loop of {stage} can be vectorised, which is {stage.loops[-1]}, not {loop}"
-                )
-            if loop.kind in ("vector", "unrolled"):
-                copies *= index(nest.bounds[loop]).hi / (self._target.lanes(4) if loop.kind == "vector" else 1)
-                if not copies <= MAX_UNROLLED:
-                    raise ScheduleError(
-                        f"{loop} has up to {nest.bounds[loop]} steps, too many to unroll or vectorise: split it"
-                    )

@@ -12,75 +12,37 @@ from collections.abc import Collection, Sequence
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.expr import ONE, ZERO, Expr, Size, as_size, index, variable
+from tilewright.ir.expr import ZERO, Expr, Size, as_size, index
 from tilewright.ir.indexing import Interval, interval_of, whole
+from tilewright.schedule.iteration import Iteration
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 
 Region = tuple[Interval, ...]
 MAX_FIXED_BOUND = 4096  # a larger one may be just the range of an index's type, and far above an open size
 
 
-class Nest:
+class Nest(Iteration):
     """The loops of one stage over the region that it computes."""
 
     def __init__(self, stage: Stage, region: Region) -> None:
         self.stage = stage
-        self.region = region
         self._roots = dict(
             zip(stage.axes + stage.reduce_axes, (*region, *map(whole, stage.compute.reduce_shape)), strict=True)
         )
-        self._extents: dict[Axis, Expr] = {}
-        self.bounds: dict[Axis, Size] = {}  # the most that each extent can be, in terms of sizes alone
-        for root, interval in self._roots.items():
-            self._measure(root, interval.extent, largest(interval.extent, root.extent))
-        self.variables = {
-            loop: ZERO if self.bounds[loop] in (0, 1) else variable(loop.name, self.bounds[loop])
-            for loop in stage.loops
-        }
+        super().__init__({root: (i.extent, largest(i.extent, root.extent)) for root, i in self._roots.items()})
 
     def position(self) -> list[Expr]:
         """The value of each axis of the definition, spatial and then reduced, inside all the loops."""
-        return [interval.first + self._reached(root, self.stage.loops) for root, interval in self._roots.items()]
-
-    def extent(self, loop: Axis, outer: Collection[Axis]) -> Expr:
-        """How many steps a loop takes inside the loops `outer`: as many as keep each axis it is part of in range."""
-        extent, axis, stride = self._extents[loop], loop, 1
-        while axis.parent is not None and axis.parent.parts is not None:
-            stride *= axis.parent.factor if axis is axis.parent.parts[0] else 1
-            axis = axis.parent
-            extent = scalar.minimum(extent, scalar.ceildiv(self._extents[axis] - self._reached(axis, outer), stride))
-        return extent
+        return [interval.first + self.value(root) for root, interval in self._roots.items()]
 
     def ranges(self, outer: Collection[Axis]) -> dict[Expr, Interval]:
         """What each axis of the definition covers during one step of the loops `outer`."""
         compute, found = self.stage.compute, {}
         for axis, (root, interval) in zip(compute.axes + compute.reduce_axes, self._roots.items(), strict=True):
             if not axis.is_const:
-                first = interval.first + self._reached(root, outer)
-                found[axis] = Interval(first, first + self._span(root, outer) - 1)
+                first, last = self.covered(root, outer)
+                found[axis] = Interval(interval.first + first, interval.first + last)
         return found
-
-    def _measure(self, axis: Axis, extent: Expr, bound: Size) -> None:
-        self._extents[axis], self.bounds[axis] = extent, bound
-        if axis.parts:
-            self._measure(
-                axis.parts[0], scalar.ceildiv(extent, axis.factor), as_size(scalar.ceildiv(bound, axis.factor))
-            )
-            self._measure(
-                axis.parts[1], index(axis.factor), min(axis.factor, bound) if isinstance(bound, int) else axis.factor
-            )
-
-    def _reached(self, axis: Axis, outer: Collection[Axis]) -> Expr:
-        return sum((self.variables[leaf] * stride for leaf, stride in axis.leaves() if leaf in outer), ZERO)
-
-    def _span(self, axis: Axis, outer: Collection[Axis]) -> Expr:
-        inside = [leaf not in outer for leaf, _ in axis.leaves()]
-        if not any(inside):
-            return ONE
-        if all(inside) or axis.parts is None:
-            return self._extents[axis]
-        spread = (self._span(axis.parts[0], outer) - 1) * axis.factor + self._span(axis.parts[1], outer)
-        return scalar.minimum(spread, self._extents[axis] - self._reached(axis, outer))
 
 
 def largest(extent: Expr, limit: Size) -> Size:

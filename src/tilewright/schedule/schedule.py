@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
-from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.expr import Expr, Size, as_size, loads, walk
+from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import Expr, as_size, loads, walk
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, LoopKind
-from tilewright.ir.rewrite import Rewriter, renaming
+from tilewright.ir.rewrite import Rewriter
+from tilewright.schedule import derived
+from tilewright.schedule.axes import Axis
 from tilewright.schedule.calls import Call, Naming, Step, script
 
+__all__ = ["Axis", "Level", "Schedule", "Stage", "is_conditional"]
 
-@dataclass(eq=False)
-class Axis:
-    """An axis of a stage, or a part of one. Those that are not split further are the stage's loops."""
-
-    name: str
-    extent: Size
-    is_reduction: bool
-    parent: Axis | None = None
-    parts: tuple[Axis, Axis] | None = None
-    factor: int = 0  # the extent of the inner part
-    kind: LoopKind = "serial"
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def leaves(self, stride: int = 1) -> Iterator[tuple[Axis, int]]:
-        """The loops that make up this axis, each with how far a step of it moves the axis."""
-        if self.parts is None:
-            yield self, stride
-        else:
-            yield from self.parts[0].leaves(stride * self.factor)
-            yield from self.parts[1].leaves(stride)
+MAX_FACTOR = 1 << 30
+MAX_SPLITS = 48  # of a stage; lowering recurses on the depth of a nest
 
 
 @dataclass(frozen=True)
@@ -68,6 +53,7 @@ class Stage:
             Axis(f"{self.name}_r{n}", size, True) for n, size in enumerate(self.compute.reduce_shape)
         )
         self.loops = [*self.axes, *self.reduce_axes]
+        self._splits = self._fusions = 0
 
     def __repr__(self) -> str:
         return self.name
@@ -79,19 +65,38 @@ class Stage:
     def split(self, axis: Axis, factor: int) -> tuple[Axis, Axis]:
         """An outer loop, and an inner one of `factor` steps. The last tile is cut short where that does not divide."""
         at = self._position(axis)
-        if not isinstance(factor, int) or factor < 1:
-            raise ScheduleError(f"a split's factor must be a positive whole number, but is {factor!r}")
-        if (
-            axis.kind != "serial"
-            or any(level.axis is axis for level in self.schedule.levels())
-            or axis in (self.storage or ())
-        ):
-            raise ScheduleError(f"{axis} is already marked or used as a level: split it first")
+        if not isinstance(factor, Integral) or not 1 <= (factor := int(factor)) <= MAX_FACTOR:
+            raise ScheduleError(f"a split's factor must be a positive whole number up to 2**30, but is {factor!r}")
+        self._refuse_used([axis], "split it first")
+        if axis in (self.storage or ()):
+            raise ScheduleError(f"{axis} is already a dimension of the layout of {self}: split it first")
+        if self._splits == MAX_SPLITS:
+            raise ScheduleError(f"{self} has been split {MAX_SPLITS} times, which is the limit")
+        self._splits += 1
         outer = Axis(f"{axis}o", as_size(scalar.ceildiv(axis.extent, factor)), axis.is_reduction, axis)
         axis.parts, axis.factor = (outer, Axis(f"{axis}i", factor, axis.is_reduction, axis)), factor
         self.loops[at : at + 1] = axis.parts
         self._record("split", axis, factor, results=axis.parts)
         return axis.parts
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """One loop in place of some neighbouring ones, given from the outermost."""
+        places = [self._position(axis) for axis in axes]
+        if len(axes) < 2 or places != list(range(places[0], places[0] + len(axes))):
+            raise ScheduleError(f"only two or more neighbours in {self.loops} can be fused, not {list(axes)}")
+        if len({axis.is_reduction for axis in axes}) > 1:
+            raise ScheduleError(
+                f"the loops to fuse must all be among {self._reductions()}, or none, but are {list(axes)}"
+            )
+        self._refuse_used(axes, "fuse it first")
+        extent = scalar.product(axis.extent for axis in axes)
+        fusion = Axis(f"{self}_f{self._fusions}", extent, axes[0].is_reduction, members=axes)
+        self._fusions += 1
+        for axis in axes:
+            axis.fusion = fusion
+        self.loops[places[0] : places[-1] + 1] = [fusion]
+        self._record("fuse", *axes, results=(fusion,))
+        return fusion
 
     def reorder(self, *axes: Axis) -> None:
         """Puts some loops in this order, in the places that they hold."""
@@ -104,7 +109,8 @@ class Stage:
             self._record("reorder", *axes)
 
     def parallel(self, axis: Axis) -> None:
-        """Shares a loop among the threads, together with the parallel loops around it."""
+        """Shares a loop among the threads, together with the parallel loops around it, which must be all of them."""
+        self._position(axis)
         if axis.is_reduction:
             raise ScheduleError(
                 f"{axis} is a reduction, and only {[a for a in self.loops if not a.is_reduction]} can be parallel"
@@ -116,6 +122,9 @@ class Stage:
 
     def vectorize(self, axis: Axis) -> None:
         """Runs the innermost loop as vectors, as many as it takes. A reduction gets a partial result for each lane."""
+        self._position(axis)
+        if any(level.axis is axis for level in self.schedule.levels()):
+            raise ScheduleError(f"{axis} is used as a level, so it cannot be vectorised: use a loop around it for that")
         self._mark(axis, "vector", "vectorize")
 
     def compute_at(self, consumer: Stage, axis: Axis) -> None:
@@ -129,8 +138,8 @@ class Stage:
         self._record("store_at", consumer, axis)
 
     def store_as(self, *axes: Axis) -> None:
-        """Lays the stage out in memory with one dimension for each spatial loop. Tiles are padded with zeros."""
-        spatial = [axis for axis in self.loops if not axis.is_reduction]
+        """Lays the stage out in memory with one dimension for each part of each axis. Tiles are padded with zeros."""
+        spatial = [leaf for axis in self.axes for leaf, _ in axis.leaves()]
         self._refuse_result("change its layout")
         if len(axes) != len(spatial) or set(axes) != set(spatial):
             raise ScheduleError(f"the layout of {self} must list each of {spatial} once, but is {list(axes)}")
@@ -143,50 +152,80 @@ class Stage:
         is_prefetched = any(source is self for stage in self.schedule.stages for source, _ in stage.prefetches)
         if self.compute.combiner or is_prefetched or any(level.stage is self for level in self.schedule.levels()):
             raise ScheduleError(f"{self} is a reduction, is prefetched or holds other stages, so it cannot be inlined")
-
-        def read(source: Buffer, indices: list[Expr]) -> Expr:
-            if source != self.buffer:
-                return scalar.load(source, indices)
-            return renaming(self.compute.axes, indices)(self.compute.body)
-
         for consumer in self.schedule.consumers(self):
-            consumer._rewrite(Rewriter(read=read))
+            consumer.compute = derived.redirected(consumer.compute, self.buffer, self.compute.body)
         self.schedule.stages.remove(self)
         self._record("compute_inline")
 
-    def cache_read(self, read: int) -> Stage:
-        """A new stage that copies what the body's `read`-th load takes, indexed by the axes that it uses, the reduced
-        ones just before the last spatial one. Such a copy of weights is made once, at compile time."""
+    def cache_read(self, source: Stage | Buffer | str | int) -> Stage:
+        """A new stage that copies a stage or an input, for this one to read instead.
+
+        A number picks one of the body's loads, which is copied in the order that this stage's axes walk it.
+        A copy of weights that stays at the top of the kernel is made once, at compile time.
+        """
         self._refuse_inlined()
         compute = self.compute
-        if (
-            not isinstance(read, int)
-            or not 0 <= read < len(compute.loads)
-            or is_conditional(compute.body, load := compute.loads[read])
-        ):
-            raise ScheduleError(f"{self} has no unconditional load number {read} among {compute.loads}")
-        spatial = [axis for axis in compute.axes if axis in load.variables]
-        used = [*spatial[:-1], *(axis for axis in compute.reduce_axes if axis in load.variables), *spatial[-1:]]
-        shape = tuple(axis.extent for axis in used)
-        body = renaming(used, axes_of(shape))(load)
-        name = f"{self.name}_in{sum(stage.name.startswith(f'{self.name}_in') for stage in self.schedule.stages)}"
-        copy = Stage(self.schedule, Buffer(name, shape, load.dtype), _closed(Compute((), shape, body)))
-        self.schedule.stages.insert(self.schedule.stages.index(self), copy)
-        self._rewrite(Rewriter({load: copy.buffer.at(*used)}))
-        self._record("cache_read", read, results=(copy,))
+        if isinstance(source, int):
+            if not 0 <= source < len(compute.loads) or is_conditional(compute.body, load := compute.loads[source]):
+                raise ScheduleError(f"{self} has no unconditional load number {source} among {compute.loads}")
+            copied, indices = derived.copy_of_load(compute, load)
+            copy = self._add_producer("in", copied)
+            self.compute = derived.with_body(compute, Rewriter({load: copy.buffer.at(*indices)})(compute.body))
+        else:
+            buffer = self._operand(source)
+            copy, source = self._add_producer("in", derived.copy_of(buffer)), buffer.name
+            self.compute = derived.redirected(compute, buffer, copy.buffer.at(*copy.compute.axes))
+        self._record("cache_read", source, results=(copy,))
         return copy
+
+    def cache_write(self) -> Stage:
+        """A new stage, of plain loops, that does this one's work. This one keeps its spatial loops, and only copies."""
+        self._refuse_handing_over(self._reductions(), "cache_write")
+        worker = self._add_producer("out", self.compute)
+        self.compute, self.reduce_axes = derived.copy_of(worker.buffer), ()
+        self.loops = [loop for loop in self.loops if not loop.is_reduction]
+        self._record("cache_write", results=(worker,))
+        return worker
+
+    def rfactor(self, axis: Axis) -> Stage:
+        """A new stage with a partial result for each step of a reduction's loop, along its first axis, which can be
+        parallel. It takes over the other reduction loops, and leaves this stage `axis` to combine the results."""
+        self._position(axis)
+        if not axis.is_reduction:
+            raise ScheduleError(f"{axis} is not a reduction, and only {self._reductions()} can be factored")
+        others = [loop for loop in self._reductions() if loop is not axis]
+        self._refuse_handing_over(others, "rfactor")
+        partial = self._add_producer("part", derived.partial_results(self.compute, self.reduce_axes, axis, others))
+        self.compute, self.reduce_axes = derived.combination_of(partial.buffer, self.compute.combiner), (axis,)
+        axis.extent, axis.parent, axis.members = partial.buffer.shape[0], None, ()
+        self.loops = [loop for loop in self.loops if loop not in others]
+        self._record("rfactor", axis, results=(partial,))
+        return partial
 
     def prefetch(self, source: Stage, around: Stage, axis: Axis) -> None:
         """During each step of a loop, fetches bit by bit the part of `source` that follows what this stage reads."""
         self._refuse_inlined()
-        source._refuse_inlined()
-        around._position(axis)
-        self.prefetches.append((source, Level(around, axis)))
+        if source not in (producers := self.schedule.producers(self)):
+            raise ScheduleError(f"{self} can prefetch only what it reads, of the stages {producers}, not {source}")
+        level = self._level_among([self, *self.schedule.downstream(self)], around, axis)
+        self.prefetches.append((source, level))
         self._record("prefetch", source, around, axis)
 
-    def _rewrite(self, change: Rewriter) -> None:
-        old = self.compute
-        self.compute = _closed(Compute((), old.shape, change(old.body), old.reduce_shape, old.combiner))
+    def _reductions(self) -> list[Axis]:
+        return [loop for loop in self.loops if loop.is_reduction]
+
+    def _operand(self, source: Stage | Buffer | str) -> Buffer:
+        name = source.name if isinstance(source, Stage | Buffer) else source
+        for operand in self.compute.operands:
+            if operand.name == name:
+                return operand
+        raise ScheduleError(f"{self} does not read {name!r}, only {list(self.compute.operands)}")
+
+    def _add_producer(self, role: str, compute: Compute) -> Stage:
+        name = self.schedule.new_name(f"{self}_{role}")
+        stage = Stage(self.schedule, Buffer(name, compute.shape, compute.dtype), compute)
+        self.schedule.stages.insert(self.schedule.stages.index(self), stage)
+        return stage
 
     def _position(self, axis: Axis) -> int:
         self._refuse_inlined()
@@ -201,8 +240,29 @@ class Stage:
 
     def _level(self, consumer: Stage, axis: Axis) -> Level:
         self._refuse_result("move inside another")
-        consumer._position(axis)
-        return Level(consumer, axis)
+        return self._level_among(self.schedule.downstream(self), consumer, axis)
+
+    def _level_among(self, hosts: Sequence[Stage], host: Stage, axis: Axis) -> Level:
+        """Refuses the levels that no later step could make legal. `Bounds` checks the rest."""
+        legal = [Level(stage, loop) for stage in hosts for loop in stage.loops if loop.kind != "vector"]
+        if Level(host, axis) not in legal:
+            raise ScheduleError(
+                f"{axis} of {host} is no level for {self}, which needs a loop of {list(hosts)} that is not "
+                f"vectorised; the legal levels are {legal}"
+            )
+        return Level(host, axis)
+
+    def _refuse_used(self, loops: Sequence[Axis], advice: str) -> None:
+        for loop in loops:
+            if loop.kind != "serial" or any(level.axis is loop for level in self.schedule.levels()):
+                raise ScheduleError(f"{loop} is already marked or used as a level: {advice}")
+
+    def _refuse_handing_over(self, loops: Sequence[Axis], step: str) -> None:
+        """A step that moves the body and some loops to a new stage would drop what was said about them."""
+        self._refuse_inlined()
+        self._refuse_used(loops, f"call {step} first")
+        if self.prefetches:
+            raise ScheduleError(f"{self} already prefetches: call {step} first")
 
     def _refuse_inlined(self) -> None:
         if self not in self.schedule.stages:
@@ -228,6 +288,7 @@ class Schedule:
         self.kernel = kernel
         self.stages = [Stage(self, buffer, compute) for buffer, compute in kernel.stages]
         self.calls: list[Call] = []
+        self._names = {buffer.name for buffer in (*kernel.operands, *dict(kernel.stages))}
         self._namings = [stage.naming() for stage in self.stages]
 
     @property
@@ -247,6 +308,22 @@ class Schedule:
     def consumers(self, producer: Stage) -> list[Stage]:
         return [stage for stage in self.stages if producer.buffer in stage.compute.body.sources]
 
+    def producers(self, consumer: Stage) -> list[Stage]:
+        return [stage for stage in self.stages if stage.buffer in consumer.compute.body.sources]
+
+    def downstream(self, producer: Stage) -> list[Stage]:
+        """The stages that read one, directly or not."""
+        reached = {producer.buffer}
+        for stage in self.stages:
+            if not reached.isdisjoint(stage.compute.body.sources):
+                reached.add(stage.buffer)
+        return [stage for stage in self.stages if stage.buffer in reached and stage is not producer]
+
+    def new_name(self, stem: str) -> str:
+        name = next(f"{stem}{n}" for n in itertools.count() if f"{stem}{n}" not in self._names)
+        self._names.add(name)
+        return name
+
     def levels(self) -> Iterator[Level]:
         for stage in self.stages:
             yield from filter(None, (stage.compute_level, stage.store_level))
@@ -256,8 +333,3 @@ class Schedule:
 def is_conditional(body: Expr, load: Expr) -> bool:
     """Whether a load stands under a `where`, which may be all that keeps it in range."""
     return any(load in loads(*e.args[1:]) for e in walk(body) if e.op == "select")
-
-
-def _closed(compute: Compute) -> Compute:
-    operands = tuple(dict.fromkeys(load.value for load in compute.loads))
-    return Compute(operands, compute.shape, compute.body, compute.reduce_shape, compute.combiner)

@@ -18,6 +18,7 @@ MAX_STEPS = 20_000
 _Parameter = Literal["stage", "axis", "axes", "number", "source"]
 _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "split": (Stage.split, ("axis", "number")),
+    "fuse": (Stage.fuse, ("axes",)),
     "reorder": (Stage.reorder, ("axes",)),
     "parallel": (Stage.parallel, ("axis",)),
     "unroll": (Stage.unroll, ("axis",)),
@@ -27,6 +28,8 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "store_as": (Stage.store_as, ("axes",)),
     "compute_inline": (Stage.compute_inline, ()),
     "cache_read": (Stage.cache_read, ("source",)),
+    "cache_write": (Stage.cache_write, ()),
+    "rfactor": (Stage.rfactor, ("axis",)),
     "prefetch": (Stage.prefetch, ("stage", "stage", "axis")),
 }
 

@@ -1,0 +1,78 @@
+"""Refuses the marks on loops that cannot be honoured. Only a whole schedule shows them, as loops can be reordered."""
+
+from __future__ import annotations
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.expr import TRUE, index
+from tilewright.schedule.bounds import Bounds, Nest
+from tilewright.schedule.schedule import Level, Schedule, Stage
+from tilewright.target import Target
+
+MAX_UNROLLED = 1024  # statements in a function: LLVM's time grows faster than their number
+
+
+def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
+    for stage, nest in bounds.nests.items():
+        _check_vectors(nest)
+        _check_threads(schedule, nest)
+        _check_copies(stage, bounds, target)
+        _check_prefetches(stage, bounds.loops_around(stage))
+
+
+def _check_vectors(nest: Nest) -> None:
+    loops = nest.stage.loops
+    for loop in (loop for loop in loops if loop.kind == "vector"):
+        if loop is not loops[-1]:
+            raise ScheduleError(
+                f"only the innermost loop of {nest.stage} can be vectorised, which is {loops[-1]}, not {loop}"
+            )
+        if nest.guard(loop, loops[:-1]) is not TRUE:
+            raise ScheduleError(
+                f"{loop} cannot be vectorised, as it is fused from tiles that may be cut short: fuse before "
+                "splitting, split by factors that divide, or vectorise the innermost loop without fusing it"
+            )
+
+
+def _check_threads(schedule: Schedule, nest: Nest) -> None:
+    """A task is one step of the outermost loops of a stage at the top, and shares no memory with the others."""
+    stage = nest.stage
+    for n, loop in enumerate(stage.loops):
+        if loop.kind != "parallel":
+            continue
+        if stage.compute_level is not None:
+            raise ScheduleError(
+                f"{loop} cannot be parallel, as {stage} is computed inside {stage.compute_level.stage}: make the "
+                f"outermost loops around it parallel instead, or leave {stage} at the root"
+            )
+        outer = stage.loops[:n]
+        if serial := [a for a in outer if a.kind != "parallel" and (a.is_reduction or nest.bounds[a] != 1)]:
+            raise ScheduleError(
+                f"{loop} cannot be parallel inside {serial}: reorder it to be outermost, or make those parallel too"
+            )
+        for other in schedule.stages:
+            if (level := other.store_level or other.compute_level) and level.axis in outer:
+                raise ScheduleError(
+                    f"{loop} cannot be parallel, as {other} is kept at {level}, outside it: move {other} to the "
+                    f"root or to one of {stage.loops[n:]}, or leave {loop} serial"
+                )
+
+
+def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
+    """Counts through the loops of the stages around, too. `specialize` counts again, with the versions for tails."""
+    copies: float = 1
+    for level in bounds.loops_around(stage):
+        loop, bound = level.axis, bounds.nests[level.stage].bounds[level.axis]
+        if loop.kind in ("vector", "unrolled"):
+            lanes = target.lanes(stage.buffer.dtype.bytes) if loop.kind == "vector" else 1
+            copies *= max(index(bound).hi / lanes, 1)
+            if copies > MAX_UNROLLED:
+                raise ScheduleError(
+                    f"{loop} has up to {bound} steps, too many to unroll or vectorise, as with the unrolled loops "
+                    f"around it that is over {MAX_UNROLLED} copies of {stage}: split it and mark the inner part"
+                )
+
+
+def _check_prefetches(stage: Stage, around: list[Level]) -> None:
+    for source, level in stage.prefetches:
+        if level not in around or source not in stage.schedule.producers(stage):
+            raise ScheduleError(f"{stage} can prefetch only what it reads, at one of the levels {around}")
