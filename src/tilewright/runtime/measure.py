@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,22 +57,30 @@ class Profile(Sequence[KernelProfile]):
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        uses: dict[str, list[KernelProfile]] = {}
-        for kernel in self.kernels:
-            uses.setdefault(kernel.name, []).append(kernel)
         total = sum(kernel.seconds for kernel in self.kernels)
         yield f"{'kernel':10} {'uses':>4} {'time':>10} {'share':>6} {'GFLOP/s':>8} {'GB/s':>6}  nodes (first use)"
-        for name, group in sorted(uses.items(), key=lambda item: -sum(kernel.seconds for kernel in item[1])):
-            seconds = sum(kernel.seconds for kernel in group)
-            gflops = sum(kernel.gflops * kernel.seconds for kernel in group) / seconds
-            gbytes = sum(kernel.gbytes_per_second * kernel.seconds for kernel in group) / seconds
-            operators = "+".join(repr(operator)[1:-1] for operator in dict.fromkeys(group[0].operators))
-            nodes = ", ".join(map(repr, group[0].nodes[:2])) + ", ..." * (len(group[0].nodes) > 2)
+        for kernel, uses in merged_uses(self):
+            operators = "+".join(repr(operator)[1:-1] for operator in dict.fromkeys(kernel.operators))
+            nodes = ", ".join(map(repr, kernel.nodes[:2])) + ", ..." * (len(kernel.nodes) > 2)
             yield (
-                f"{name:10} {len(group):4} {duration(seconds):>10} {seconds / total:6.1%} {gflops:8.1f} {gbytes:6.1f}  "
-                f"{operators}: {nodes}"
+                f"{kernel.name:10} {uses:4} {duration(kernel.seconds):>10} {kernel.seconds / total:6.1%} "
+                f"{kernel.gflops:8.1f} {kernel.gbytes_per_second:6.1f}  {operators}: {nodes}"
             )
         yield f"{'total':10} {len(self.kernels):4} {duration(total):>10}"
+
+
+def merged_uses(profile: Profile) -> list[tuple[KernelProfile, int]]:
+    """Each distinct kernel with its number of uses, the slowest first. It has the nodes of its first use."""
+    uses: dict[str, list[KernelProfile]] = {}
+    for kernel in profile:
+        uses.setdefault(kernel.name, []).append(kernel)
+    merged = []
+    for group in uses.values():
+        seconds = sum(kernel.seconds for kernel in group)
+        gflops = sum(kernel.gflops * kernel.seconds for kernel in group) / seconds
+        gbytes = sum(kernel.gbytes_per_second * kernel.seconds for kernel in group) / seconds
+        merged.append((replace(group[0], seconds=seconds, gflops=gflops, gbytes_per_second=gbytes), len(group)))
+    return sorted(merged, key=lambda item: -item[0].seconds)
 
 
 def duration(seconds: float) -> str:

@@ -83,7 +83,8 @@ class Expected:
         self._may_round_apart = any(c.combiner and c.dtype.is_float for _, c in kernel.stages)
         if self._is_float:
             magnitudes = np.nan_to_num(np.abs(_wide(values)), posinf=0)
-            tolerance = math.sqrt(max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats))
+            epsilon = max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats)  # type: ignore[no-untyped-call]
+            tolerance = math.sqrt(epsilon)
             self._allowed = tolerance * (magnitudes + float(magnitudes.mean(dtype=float) if values.size else 0))
 
     @property

@@ -117,7 +117,7 @@ _data: dict[Workload, _Data] = {}  # the least recently used first
 
 @functools.lru_cache(maxsize=1)
 def _baseline(workload: Workload, baseline: Built) -> tuple[_Data, Runner]:
-    data = _data[workload] = _data.pop(workload, None) or _valid_data(workload, baseline)
+    data = _data[workload] = _data.pop(workload) if workload in _data else _valid_data(workload, baseline)
     if len(_data) > KEPT_WORKLOADS:
         del _data[next(iter(_data))]
     runner = data.load(baseline)

@@ -22,7 +22,6 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Generic, TypeVar
 
 from tilewright.errors import Error, ResourceError
-from tilewright.tune.pickling import dumps
 
 START_SECONDS = 120.0
 T = TypeVar("T")
@@ -63,7 +62,7 @@ class Worker:
 class Pending(Generic[T]):
     def __init__(self, process: _Process, call: Callable[[], T], timeout: float) -> None:
         self._process, self._timeout = process, timeout
-        process.send(dumps(call))
+        process.send(pickle.dumps(call))
         self.deadline = time.monotonic() + timeout
         self.replies = process.replies
 
@@ -182,9 +181,9 @@ def _serve(module: str, requests: Connection, replies: Connection) -> None:
     replies.send_bytes(b"")
     while True:
         try:
-            reply = dumps((None, pickle.loads(calls.get())()))
+            reply = pickle.dumps((None, pickle.loads(calls.get())()))
         except Exception as error:
-            reply = dumps((str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", None))
+            reply = pickle.dumps((str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", None))
         replies.send_bytes(reply)
 
 

@@ -1,0 +1,140 @@
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import faulty_trials
+import numpy as np
+import pytest
+from reference import parse
+from small_network import built, convolution_and_attention, dense
+
+import tilewright as tw
+from tilewright.ir import scalar
+from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.dtypes import FLOAT32, INT8
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.loops import Buffer
+from tilewright.target import parse_target
+from tilewright.tune import measure
+from tilewright.tune.samples import Expected
+from tilewright.tune.workers import Worker, WorkerError
+from tilewright.tune.workload import Workload
+
+TARGET = parse_target("cpu", 2)
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measure, "build", faulty_trials.build)
+        with measure.Bench(TARGET, builders=2, repeat=1, min_repeat_ms=0) as bench:
+            yield bench
+
+
+def scaled(factor, dtype=FLOAT32):
+    x, y = Buffer("x", (40,), FLOAT32), Buffer("y", (40,), dtype)
+    body = scalar.cast(x.at(*axes_of(x.shape)) * factor, dtype)
+    return Workload(Kernel((x,), ((y, Compute((x,), y.shape, body)),), (y,)), ((),))
+
+
+def errors(bench, workload, baseline, *candidates):
+    outcomes = list(bench.measure(workload, baseline, candidates))
+    for outcome in outcomes:
+        assert (outcome.seconds is None) == (outcome.baseline is None) == (outcome.error is not None)
+    return [outcome.error for outcome in outcomes]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        convolution_and_attention(),
+        dense(),
+        parse("(float[3,8] table, int64[n] ids) => (float[n,8] y) { y = Gather(table, ids) }"),
+        parse("(int32[500] a, int32[500] b) => (int32[500] y) { y = Div(a, b) }"),
+        parse("(float16[9,7] x) => (float16[9,7] y) { r = Log(x)  y = Softmax(r) }"),
+    ],
+    ids=["weights", "open size", "indices", "divisors", "logarithm"],
+)
+def test_plain_loops_agree_with_the_default_schedule(bench, model):
+    library = (pipeline := built(model, "cpu")).library
+    assert pipeline.text("schedule")
+    for entry in library.entries.values():
+        count = len(Workload(entry.schedule.kernel, ()).symbols)
+        workload = Workload(entry.schedule.kernel, ((3,) * count, (37,) * count) if count else ((),))
+        assert errors(bench, workload, entry.schedule.steps, []) == [None]
+
+
+def test_a_crash_or_a_wrong_result_costs_one_trial(bench):
+    faults = {
+        ("build", "crash"): "building failed: it crashed (Abort",
+        ("run", "crash"): "running failed: it crashed (Segmentation",
+        ("y", "split", "nowhere", 2): "'nowhere' is not a loop of y",
+        ("build", "other", scaled(2.01)): "its result is wrong",
+        ("run", "idle"): "40 of 40 values differ",
+    }
+    found = errors(bench, scaled(2), [], *(steps for fault in faults for steps in ([fault], [])))
+    assert found[1::2] == [None] * len(faults)
+    for error, expected in zip(found[::2], faults.values(), strict=True):
+        assert expected in error
+    assert found[0].endswith("last words")
+
+
+def test_unwritten_integers_are_noticed(bench):
+    assert "40 of 40 values differ" in errors(bench, scaled(9, INT8), [], [], [("run", "idle")])[1]
+
+
+def test_a_hang_costs_one_trial(monkeypatch):
+    monkeypatch.setattr(measure, "build", faulty_trials.build)
+    with measure.Bench(TARGET, builders=2, build_timeout=3, timeout=2) as bench:
+        assert errors(bench, scaled(2), [], [("build", "hang")], [("run", "hang")], []) == [
+            "building failed: it took more than 3 s",
+            "running failed: it took more than 2 s",
+            None,
+        ]
+
+
+def test_a_wrong_baseline_is_caught_by_the_interpreter(bench):
+    (error,) = errors(bench, scaled(5), [("build", "other", scaled(6))], [])
+    assert error.startswith("the baseline failed: its result differs from the reference")
+
+
+def test_a_target_that_cannot_run_here_is_refused():
+    with pytest.raises(tw.ResourceError, match="cannot time a kernel here"):
+        measure.Bench(parse_target("neoverse-n1" if TARGET.isa.architecture == "x86_64" else "haswell"))
+
+
+def test_rounding_is_allowed_for_but_special_values_must_match():
+    expected = Expected(scaled(1).kernel, np.float32([1, 0, np.inf, np.nan]))
+    assert expected.fault(np.float32([1.00001, 1e-6, np.inf, np.nan])) is None
+    assert "4 of 4" in expected.fault(np.float32([1.01, np.nan, -np.inf, 0]))
+
+
+def test_a_worker_ignores_ctrl_c_and_forgets_an_abandoned_call():
+    worker = Worker("os")
+    try:
+        first = worker.submit(os.getpid, 60).result()
+        os.kill(first, signal.SIGINT)
+        with pytest.raises(WorkerError, match="ValueError"):
+            worker.submit(partial(int, "x"), 60).result()
+        assert worker.submit(os.getpid, 60).result() == first
+        worker.submit(partial(time.sleep, 3600), 60)
+        assert worker.submit(os.getpid, 60).result() not in (first, None)
+    finally:
+        worker.stop()
+
+
+def test_a_busy_worker_dies_with_its_parent(tmp_path):
+    """The script has no main guard. The worker's end of the named pipe closes only when it dies."""
+    os.mkfifo(lifeline := tmp_path / "lifeline")
+    hang = f"import time; held = open({str(lifeline)!r}, 'w'); time.sleep(120)"
+    (script := tmp_path / "script.py").write_text(
+        "import functools\nfrom tilewright.tune.workers import Worker\n"
+        f"Worker('os').submit(functools.partial(exec, {hang!r}), 120).result()"
+    )
+    with subprocess.Popen([sys.executable, script]) as parent, lifeline.open() as ours:
+        parent.kill()
+        assert select.select([ours], [], [], 60)[0]
