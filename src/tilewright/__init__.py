@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tilewright.model import Model, compile
+    from tilewright.graph import Graph
+    from tilewright.model import Model, compile, from_onnx
 else:
 
     def __getattr__(name):
@@ -23,6 +24,7 @@ else:
 __version__ = "0.1.0"
 __all__ = [
     "Error",
+    "Graph",
     "InputError",
     "Model",
     "ModelError",
@@ -30,4 +32,5 @@ __all__ = [
     "ScheduleError",
     "UnsupportedError",
     "compile",
+    "from_onnx",
 ]

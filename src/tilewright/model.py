@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
-from tilewright.driver.source import Source
+from tilewright.driver.graph_source import GraphSource
+from tilewright.driver.source import OnnxSource
 from tilewright.driver.variants import Variants
-from tilewright.errors import InputError, UnsupportedError
+from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.frontends.onnx.importer import Request
-from tilewright.ir.dtypes import STRING
-from tilewright.ir.program import NeedsFeeds, Port
+from tilewright.graph import Graph, by_name, described
+from tilewright.ir.program import NeedsFeeds
 from tilewright.runtime import measure
+from tilewright.symbolic.custom import custom_operators
 from tilewright.target import parse_target
+from tilewright.te.schedule import Schedule, scheduled
 
-ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
+ModelSource = OnnxModel | Graph
+Operators = Mapping[str, Callable[..., Any]]
 Shapes = Mapping[str, Sequence[int | str]]
-
-
-@dataclass(frozen=True)
-class ValueInfo:
-    """An input or output. A size is a name or a formula if each call decides it, and `shape` None if the rank is open."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...] | None
 
 
 class Model:
@@ -40,8 +36,8 @@ class Model:
     def __init__(self, variants: Variants) -> None:
         self._variants = variants
         self._only = None if variants.defaults else variants.usual
-        self.inputs = list(map(_described, variants.inputs))
-        self.outputs = list(map(_described, variants.outputs))
+        self.inputs = list(map(described, variants.inputs))
+        self.outputs = list(map(described, variants.outputs))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
@@ -60,12 +56,7 @@ class Model:
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs on inputs given in order or by name, and returns the one output, or a tuple of several."""
         names = [value.name for value in self.inputs]
-        if len(positional) > len(names):
-            raise InputError(f"the model takes {len(names)} inputs, {names}, but {len(positional)} are given")
-        feeds = dict(zip(names, positional, strict=False))
-        if twice := [name for name in named if name in feeds]:
-            raise InputError(f"the input {twice[0]!r} is given both by position and by name")
-        outputs = self.run(feeds | named)
+        outputs = self.run(by_name("model", names, positional, named, InputError))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def profile(self, feeds: Mapping[str, Any]) -> measure.Profile:
@@ -88,17 +79,34 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
     debug: bool = False,
+    schedule: Schedule | None = None,
 ) -> Model:
-    """Compiles an ONNX model, given as a path, bytes or a `ModelProto`, or takes it from the cache.
+    """Compiles a graph, or an ONNX model given as a path, bytes or a `ModelProto`, or takes that from the cache.
 
     shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
     target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=...".
     threads: by default `TILEWRIGHT_NUM_THREADS`, or else the cores that this process may use.
     outputs: names of any values in the graph, to return instead of the model's own outputs.
+    ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
     debug: checks every read and write as the model runs.
+    schedule: a `te.Schedule` of the graph, to use in place of the default.
     """
-    return Model(Variants(*prepare(model, shapes, target, threads, outputs, debug)))
+    return Model(Variants(*prepare(model, shapes, target, threads, outputs, debug, ops=ops, schedule=schedule)))
+
+
+def from_onnx(
+    model: OnnxModel,
+    shapes: Shapes | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+) -> Graph:
+    """The graph of an ONNX model. The options are those of `compile`."""
+    request = dataclasses.replace(_request(shapes, outputs), open_weights=True)
+    with _without_feeds():
+        return Graph(OnnxSource(model, custom_operators(ops)).load(request).program)
 
 
 def prepare(
@@ -109,7 +117,32 @@ def prepare(
     outputs: Sequence[str] | None,
     debug: bool,
     progress: Progress = lambda _: None,
+    *,
+    ops: Operators | None = None,
+    schedule: Schedule | None = None,
 ) -> tuple[Compiler, Request]:
+    request, options = _request(shapes, outputs), (parse_target(target, threads), bool(debug), progress)
+    if ops and isinstance(model, Graph):
+        raise InputError("a graph's operators are defined already: give ops to from_onnx")
+    if schedule is None:
+        source = GraphSource(model._program) if isinstance(model, Graph) else OnnxSource(model, custom_operators(ops))
+        return Compiler(source, *options), request
+    if not isinstance(schedule, Schedule):
+        raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")
+    if schedule.graph is not model:
+        raise ScheduleError("the schedule was made for another graph")
+    if request != Request():
+        raise InputError("a schedule is for a graph as it stands, so it cannot go with shapes or outputs")
+    program, scheduler = scheduled(schedule)
+    return Compiler(GraphSource(program), *options, scheduler), request
+
+
+def source_text(compiler: Compiler, request: Request, stage: str) -> str:
+    with _without_feeds():
+        return compiler.text(request, stage)
+
+
+def _request(shapes: Shapes | None, outputs: Sequence[str] | None) -> Request:
     if shapes is not None and not (
         isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
     ):
@@ -117,19 +150,15 @@ def prepare(
     if outputs is not None and not (isinstance(outputs, Collection) and all(isinstance(name, str) for name in outputs)):
         raise InputError(f"outputs must be a list of names, but is {outputs!r}")
     names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    request = Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, names)
-    return Compiler(Source(model), parse_target(target, threads), bool(debug), progress), request
+    return Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, names)
 
 
-def source_text(compiler: Compiler, request: Request, stage: str) -> str:
+@contextlib.contextmanager
+def _without_feeds() -> Iterator[None]:
     try:
-        return compiler.text(request, stage)
+        yield
     except NeedsFeeds as needs:
         names = [*needs.values, *needs.ranks, *(name for name, _ in needs.sizes)]
         raise UnsupportedError(
             f"the model's code depends on what {names} are fed: give their shapes, or store their values"
         ) from None
-
-
-def _described(port: Port) -> ValueInfo:
-    return ValueInfo(port.name, np.dtype(object) if port.dtype is STRING else port.dtype.numpy, port.shape)

@@ -13,7 +13,7 @@ from tilewright.cli.comparison import difference, relative_error
 from tilewright.cli.engines import blaming, onnxruntime_session, require_peer
 from tilewright.cli.feeds import Feeds, read_feeds
 from tilewright.cli.job import Job
-from tilewright.driver.source import Source
+from tilewright.driver.source import OnnxSource
 from tilewright.frontends.onnx.functions import operator_name
 from tilewright.frontends.onnx.ordering import label, names_read, needed_nodes
 
@@ -21,7 +21,7 @@ from tilewright.frontends.onnx.ordering import label, names_read, needed_nodes
 def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
     require_peer("onnxruntime")
     feeds = read_feeds(job.interface, singles, bundles, fill=True)
-    model = Source(job.path).parse(whole=True)[0]
+    model = OnnxSource(job.path).parse(whole=True)[0]
     wrong = []
     for name, (got, want) in _both(job, model, feeds, [output.name for output in model.graph.output]).items():
         if problem := difference(got, want):

@@ -12,13 +12,13 @@ from pathlib import Path
 from tilewright.cli import terminal
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
-from tilewright.driver.source import Source
+from tilewright.driver.source import OnnxSource
 from tilewright.driver.variants import Variants
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.importer import Request, default_names, input_ports
 from tilewright.ir.program import Port
 from tilewright.model import Model, Shapes, prepare, source_text
-from tilewright.target import parse_target
+from tilewright.target import parse_target, thread_count
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,34 @@ class Job:
     path: Path
     shapes: Shapes = field(default_factory=dict)
     target: str = "cpu"
-    threads: int | None = None
+    threads: int = field(default_factory=lambda: thread_count(None))
     debug: bool = False
+    records: Path | None = None
 
     @classmethod
     def parse(
-        cls, path: Path, shapes: Sequence[str] | None, target: str, threads: int | None, debug: bool = False
+        cls,
+        path: Path,
+        shapes: Sequence[str] | None,
+        target: str,
+        threads: int | None,
+        records: Path | None,
+        debug: bool = False,
     ) -> Job:
         parsed: dict[str, tuple[int | str, ...]] = {}
         for name, shape in map(_parse_shape, shapes or ()):
             if parsed.setdefault(name, shape) != shape:
                 raise InputError(f"--shape is given twice for {name!r}")
-        return cls(path, parsed, target, parse_target(target, threads).threads, debug)
+        return cls(path, parsed, target, parse_target(target, threads).threads, debug, records)
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path] if self.records is None else [self.path, self.records]
 
     @functools.cached_property
     def interface(self) -> Interface:
         """Read without compiling, so that a wrong input is refused at once."""
-        model = Source(self.path).parse()[0]
+        model = OnnxSource(self.path).parse()[0]
         defaults = default_names(model)
         ports = input_ports(model, Request(self.shapes, overridden=defaults))
         required = [port.name for port in ports if not port.optional and port.name not in defaults]

@@ -40,7 +40,7 @@ class Build:
     @functools.cached_property
     def graph(self) -> Graph:
         self._progress("optimising the graph")
-        graph = run_passes(self._program.graph, passes(self._target))
+        graph = run_passes(self._program.graph, () if self._program.is_grouped else passes(self._target))
         if self._debug:
             verify_graph(graph)
         return graph

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from tilewright.driver import cache
 from tilewright.driver.build import Build, Progress
-from tilewright.driver.source import Source
-from tilewright.errors import Error, ModelError, ResourceError, UnsupportedError
-from tilewright.frontends.onnx.importer import Request, default_names, import_model
+from tilewright.driver.source import Imported, Source
+from tilewright.errors import ResourceError
+from tilewright.frontends.onnx.importer import Request
 from tilewright.ir.program import Program
+from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
+from tilewright.schedule.default import default_schedule
 from tilewright.target import Target
 
 
@@ -21,34 +23,40 @@ class Compiler:
     target: Target
     debug: bool
     progress: Progress
+    scheduler: Scheduler = default_schedule
+    scheduler_key: str = ""  # stands for the scheduler in the cache, so it must differ where their choices may
+
+    def program(self, request: Request) -> Program:
+        return self._load(request).program
 
     def executable(self, request: Request) -> Executable:
-        pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
-        name = cache.key(self.source.digest, self.target, self.debug, dataclasses.replace(request, pinned={}), pinned)
-        found = cache.load(name)
+        name = self._cache_name(request)
+        found = None if name is None else cache.load(name)
         if found is not None and found.external_data == self.source.external_digests(dict(found.external_data)):
             return found
         try:
-            program, defaults, external = self._import(request)
-            built = Build(program, self.target, self.debug, self.progress).executable()
+            program, defaults, external = self._load(request)
+            built = self._build(program).executable()
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
         built = dataclasses.replace(built, defaults=defaults, external_data=self.source.external_digests(external))
-        cache.store(name, built)
+        if name is not None:
+            cache.store(name, built)
         return built
 
     def text(self, request: Request, stage: str) -> str:
-        return Build(self._import(request)[0], self.target, self.debug, self.progress).text(stage)
+        return self._build(self.program(request)).text(stage)
 
-    def _import(self, request: Request) -> tuple[Program, tuple[str, ...], list[str]]:
+    def _cache_name(self, request: Request) -> str | None:
+        if self.source.key is None:
+            return None
+        pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
+        plain = dataclasses.replace(request, pinned={})
+        return cache.key(self.source.key, self.target, self.debug, self.scheduler_key, plain, pinned)
+
+    def _load(self, request: Request) -> Imported:
         self.progress("reading the model")
-        model, reader = self.source.parse()
-        try:
-            program = import_model(model, reader, request)
-        except (ModelError, UnsupportedError) as error:
-            raise _in_file(error, self.source) from error.__cause__
-        return program, tuple(default_names(model)), list(reader.external_files)
+        return self.source.load(request)
 
-
-def _in_file(error: Error, source: Source) -> Error:
-    return error if source.path is None else type(error)(f"{source.label}: {error}")
+    def _build(self, program: Program) -> Build:
+        return Build(program, self.target, self.debug, self.progress, self.scheduler)

@@ -1,24 +1,57 @@
-"""Where a model comes from: a file, or bytes. It can be imported any number of times, and knows its own digest."""
+"""Where a program comes from: an ONNX model, or a graph. Either can be asked for one any number of times."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import onnx
 import xxhash
 from google.protobuf.message import EncodeError
 
-from tilewright.errors import InputError, ModelError
+from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.frontends.onnx import importer
+from tilewright.frontends.onnx.importer import CustomOperator, Request
 from tilewright.frontends.onnx.reader import TensorReader, parse_model
+from tilewright.ir.program import Port, Program
 from tilewright.runtime.memory import aligned_bytes
 
 _CHUNK = 1 << 20
 
 
-class Source:
-    def __init__(self, given: object) -> None:
+class Imported(NamedTuple):
+    program: Program
+    defaults: tuple[str, ...] = ()  # the inputs that have a stored default
+    external_files: Sequence[str] = ()
+
+
+class Interface(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    defaults: tuple[str, ...] = ()
+
+
+class Source(Protocol):
+    label: str
+
+    @property
+    def key(self) -> str | None:
+        """Stands for the source in the cache, or None if nothing soundly can."""
+
+    def load(self, request: Request) -> Imported: ...
+
+    def interface(self, request: Request) -> Interface:
+        """What the source declares, which is known even where `load` must wait for the feeds."""
+
+    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        """The files of external data, each with a digest of what it holds now."""
+
+
+class OnnxSource:
+    def __init__(self, given: object, custom: Mapping[str, CustomOperator] | None = None) -> None:
+        self._custom = custom
         self.path: Path | None = None
         self._data: memoryview | None = None
         self.label = "the model"
@@ -33,15 +66,35 @@ class Source:
             except (EncodeError, ValueError):
                 raise ModelError("the model is over 2 GB: save it with external data, and pass its path") from None
         else:
-            raise InputError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
+            raise InputError(
+                f"a model must be a path, bytes, an onnx.ModelProto or a graph, not {type(given).__name__}"
+            )
         if self.path is not None and os.path.isfile(self.path):
             self.digest = file_digest(self.path, self.label)
         else:  # which may be a pipe, and so readable only once
             self._data = self._data if self.path is None else self._read(self.path)
             self.digest = xxhash.xxh3_128_hexdigest(self._data or b"")
 
+    @property
+    def key(self) -> str | None:
+        return None if self._custom else self.digest  # a Python function may depend on anything
+
+    def load(self, request: Request) -> Imported:
+        model, reader = self.parse()
+        try:
+            program = importer.import_model(model, reader, request, self._custom)
+        except (ModelError, UnsupportedError) as error:
+            if self.path is None:
+                raise
+            raise type(error)(f"{self.label}: {error}") from error.__cause__
+        return Imported(program, tuple(importer.default_names(model)), list(reader.external_files))
+
+    def interface(self, request: Request) -> Interface:
+        model = self.parse()[0]
+        inputs, outputs = importer.input_ports(model, request), importer.output_ports(model, request)
+        return Interface(tuple(inputs), tuple(outputs), tuple(importer.default_names(model)))
+
     def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        """The files of external data, each with a digest of what it holds now."""
         reader = TensorReader(self.path)
         return tuple((location, file_digest(reader.locate(location), location)) for location in locations)
 

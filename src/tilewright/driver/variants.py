@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.driver.compiler import Compiler
 from tilewright.errors import InputError, ResourceError, UnsupportedError
-from tilewright.frontends.onnx.importer import Request, default_names, input_ports, output_ports
+from tilewright.frontends.onnx.importer import Request
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
@@ -39,10 +39,9 @@ class Variants:
         try:
             executable = compiler.executable(request)
         except NeedsFeeds as needs:
-            model = compiler.source.parse()[0]
             self._needs = needs
-            self.inputs, self.outputs = tuple(input_ports(model, request)), tuple(output_ports(model, request))
-            self.defaults = frozenset(default_names(model))
+            self.inputs, self.outputs, defaults = compiler.source.interface(request)
+            self.defaults = frozenset(defaults)
         else:
             self.inputs, self.outputs, self.defaults = (
                 executable.inputs,
@@ -134,4 +133,4 @@ class Variants:
     @functools.cached_property
     def _ports(self) -> dict[str, Port]:
         request = dataclasses.replace(self.request, overridden=self.defaults)
-        return {port.name: port for port in input_ports(self.compiler.source.parse()[0], request)}
+        return {port.name: port for port in self.compiler.source.interface(request).inputs}

@@ -57,6 +57,10 @@ def scope() -> Iterator[Scope]:
         _scope.reset(token)
 
 
+def has_scope() -> bool:
+    return _scope.get(None) is not None
+
+
 def current_scope() -> Scope:
     return _scope.get()
 

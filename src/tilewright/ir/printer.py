@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tilewright.ir import loops
 from tilewright.ir.definitions import Bind, Compute, Routine, Scatter, axes_of
@@ -15,8 +15,9 @@ INDENT = "    "
 MAX_SHOWN_ORIGINS = 6
 
 
-def graph_text(graph: Graph) -> str:
-    return "\n".join(_graph(graph, itertools.count()))
+def graph_text(graph: Graph, labels: Mapping[Tensor, str] | None = None) -> str:
+    """`labels` names tensors, such as weights, whose nodes have no origin."""
+    return "\n".join(_graph(graph, itertools.count(), labels or {}))
 
 
 def block_lines(block: loops.Block) -> Iterator[str]:
@@ -50,7 +51,7 @@ def brief(origins: Sequence[Origin]) -> str:
     return ", ".join(names) + (f" and {more} more" if (more := len(origins) - len(names)) else "")
 
 
-def _graph(graph: Graph, numbers: Iterator[int]) -> Iterator[str]:
+def _graph(graph: Graph, numbers: Iterator[int], labels: Mapping[Tensor, str]) -> Iterator[str]:
     names: dict[Tensor, str] = {}
 
     def declare(tensors: Sequence[Tensor]) -> str:
@@ -62,20 +63,21 @@ def _graph(graph: Graph, numbers: Iterator[int]) -> Iterator[str]:
         yield f"{declare([tensor])} = input({tensor.node.definition.name!r})"
     for node in graph.nodes:
         call = f"{type(node.definition).__name__.lower()}({', '.join(names[tensor] for tensor in node.inputs)})"
-        comment = f"  # {brief(node.origins)}" if node.origins else ""
+        about = brief(node.origins) or ", ".join(repr(labels[t]) for t in node.outputs if t in labels)
+        comment = f"  # {about}" if about else ""
         yield (f"{declare(node.outputs)} = {call}" if node.outputs else call) + comment
         yield from indented(_details(node.definition))
         for region in node.definition.regions:
-            yield from indented(_graph(region, numbers))
+            yield from indented(_graph(region, numbers, labels))
     yield f"return {', '.join(names[tensor] for tensor in graph.outputs)}"
 
 
 def _details(definition: Definition) -> Iterator[str]:
     match definition:
         case Compute():
-            yield _formula("y", definition)
+            yield formula("y", definition)
         case Kernel():
-            yield from (_formula(buffer.name, compute) for buffer, compute in definition.stages)
+            yield from (formula(buffer.name, compute) for buffer, compute in definition.stages)
         case Scatter():
             yield (
                 f"y{list(definition.indices)} {definition.combiner or ''}= {definition.value} "
@@ -89,7 +91,7 @@ def _details(definition: Definition) -> Iterator[str]:
             yield str(definition.symbol)
 
 
-def _formula(name: str, compute: Compute) -> str:
+def formula(name: str, compute: Compute) -> str:
     axes = _ranges(compute.axes + compute.reduce_axes)
     return f"{name}{list(compute.axes)} {compute.combiner or ''}= {compute.body}" + (f"  for {axes}" if axes else "")
 

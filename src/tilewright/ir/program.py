@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
+from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import DType
-from tilewright.ir.graph import Graph
+from tilewright.ir.graph import Graph, Tensor
 
 # Ends the message of a check that guards a guess at a rank. The model may yet run if compiled for the sizes fed.
 RANK_GUESSED = "which changes the rank of the result"
@@ -32,12 +34,35 @@ class Port:
         return 1 + self.sequence + self.optional
 
 
+def dense_port(name: str, tensor: Tensor) -> Port:
+    sizes = (
+        size if isinstance(size, int) else size.name if size.op == "symbol" else str(size) for size in tensor.shape
+    )
+    return Port(name, tensor.dtype, tuple(sizes))
+
+
 @dataclass(frozen=True)
 class Program:
     graph: Graph
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     strings: tuple[str, ...] = ("",)  # the start of each run's string table
+    names: Mapping[Tensor, str] = field(default_factory=dict)  # that its user gave to tensors
+    weights: Mapping[Tensor, str] = field(default_factory=dict)  # the constants that may be replaced, by name
+    is_grouped: bool = False  # into kernels already, so that no pass is to run
+
+    def used_weights(self) -> dict[str, Tensor]:
+        """The weights that the graph reads. Where several share a name, the later ones get a number after it."""
+        found: dict[str, Tensor] = {}
+        for tensor in (t for node in self.graph.nodes for t in node.outputs if t in self.weights):
+            stem = self.weights[tensor]
+            names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
+            found[next(name for name in names if name not in found)] = tensor
+        return found
+
+    def require_plain(self, action: str) -> None:
+        if any(port.tensor_count > 1 for port in self.inputs + self.outputs) or len(self.strings) > 1:
+            raise UnsupportedError(f"a graph with sequences, optionals or stored strings cannot be {action}")
 
 
 class NeedsFeeds(Exception):  # noqa: N818  (a request, not a fault)

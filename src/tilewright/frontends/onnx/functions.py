@@ -69,9 +69,11 @@ class Functions:
             stack += [inner for graph in subgraphs(node) for inner in graph.node]
             if (key := _key(node)) not in seen:
                 seen.add(key)
+                if operator_name(node) in handled:
+                    continue
                 if key in self._local:
                     stack += self._local[key].node
-                elif (key[0] or node.op_type not in handled) and _schema_with_body(node, opsets) is None:
+                elif _schema_with_body(node, opsets) is None:
                     unknown[operator_name(node)] = label(node)
         return unknown
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ from tilewright.ir.graph import Graph, Origin, Tensor
 from tilewright.ir.program import NeedsFeeds, Port, Program
 from tilewright.ir.strings import StringTable
 
+# From a node's inputs and attributes to its outputs.
+CustomOperator = Callable[[Sequence[Tensor | None], Mapping[str, Any]], Sequence[Tensor]]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,6 +38,7 @@ class Request:
     overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
     pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
     sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
+    open_weights: bool = False  # folds no weight into a formula, so that any can be replaced later
 
 
 def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
@@ -63,19 +67,23 @@ def default_names(model: onnx.ModelProto) -> list[str]:
     return [info.name for info in model.graph.input if info.name in stored]
 
 
-def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request) -> Program:
+def import_model(
+    model: onnx.ModelProto, reader: TensorReader, request: Request, custom: Mapping[str, CustomOperator] | None = None
+) -> Program:
     ports = [port for port in input_ports(model, request) if port.name not in request.pinned]
     names = [info.name for info in model.graph.output] if request.outputs is None else list(request.outputs)
     if not names:
         raise ModelError("the model has no outputs")
     with builder.scope() as scope:
-        importer = _Importer(model, reader)
+        importer = _Importer(model, reader, custom or {})
         importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
         if unranked := [port.name for port in ports if port.shape is None]:
             raise NeedsFeeds(ranks=unranked)
         received = [values.receive(port, batch_names(ports)) for port in ports]
         given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
         given.update((name, importer.stored(array)) for name, array in request.pinned.items())
+        weights = importer.weights(model.graph) if request.open_weights else {}
+        given.update((name, tensor) for tensor, name in weights.items())
         importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
         importer.open_sizes = {
             size: (port.name, axis)
@@ -94,7 +102,9 @@ def import_model(model: onnx.ModelProto, reader: TensorReader, request: Request)
         tuple(t for _, tensors in sent for t in tensors),
         tuple(scope.effects),
     )
-    return Program(graph, tuple(ports), tuple(port for port, _ in sent), tuple(importer.strings.strings))
+    return Program(
+        graph, tuple(ports), tuple(port for port, _ in sent), tuple(importer.strings.strings), weights=weights
+    )
 
 
 @dataclass
@@ -108,12 +118,12 @@ class _Frame:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, reader: TensorReader) -> None:
+    def __init__(self, model: onnx.ModelProto, reader: TensorReader, custom: Mapping[str, CustomOperator]) -> None:
         self.strings = StringTable()
         self.pinnable: set[str] = set()
         self.open_sizes: Mapping[str, tuple[str, int]] = {}
         self.guessed: list[tuple[str, int]] = []
-        self._reader = reader
+        self._reader, self._custom = reader, custom
         self._functions = Functions(model)
         self._frames = [_Frame(ChainMap(), opsets_of(model.opset_import))]
 
@@ -123,7 +133,7 @@ class _Importer:
         if chosen and (missing := [name for name in outputs if name not in defined]):
             raise InputError(f"the model has no value named {', '.join(map(repr, missing))}")
         nodes = needed_nodes(graph.node, outputs, given) if chosen else graph.node
-        if unknown := self._functions.unknown_operators(nodes, self._frames[0].opsets, HANDLERS):
+        if unknown := self._functions.unknown_operators(nodes, self._frames[0].opsets, {*HANDLERS, *self._custom}):
             listed = ", ".join(f"{operator} (node {name!r})" for operator, name in unknown.items())
             raise UnsupportedError(f"these operators are not supported: {listed}")
 
@@ -131,6 +141,15 @@ class _Importer:
         if array.dtype.kind in "OUS":
             return builder.constant(self.strings.encode(array), STRING)
         return builder.constant(array)
+
+    def weights(self, graph: onnx.GraphProto) -> dict[Tensor, str]:
+        """The stored tensors, but for those that serve as attributes: scalars, and short lists of integers."""
+        weights = {}
+        for proto in graph.initializer:
+            tensor = self.stored(self._reader.dense(proto))
+            if tensor.contents is None or (tensor.dtype.is_float and tensor.rank):
+                tensor.contents, weights[tensor] = None, proto.name
+        return weights
 
     def guess_rank(self, size: Expr) -> None:
         """Notes that a rank rests on a guess about a size, so that a later fault may be the guess's."""
@@ -193,10 +212,13 @@ class _Importer:
         attributes.update(
             (a.name, frame.attributes[a.ref_attr_name]) for a in node.attribute if a.ref_attr_name in frame.attributes
         )
-        if domain_of(node) == "" and node.op_type in HANDLERS:
+        if (name := operator_name(node)) in self._custom or (domain_of(node) == "" and name in HANDLERS):
             plain = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             call = Call(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
-            result = HANDLERS[node.op_type](call)
+            if name in self._custom:
+                result: Any = self._custom[name]([call.optional(n) for n in range(len(inputs))], plain)
+            else:
+                result = HANDLERS[name](call)
             results = list(result) if isinstance(result, Sequence) else [result]
             if any(node.output[len(results) :]):
                 raise ModelError(f"the operator has {len(results)} outputs, but {len(node.output)} are named")

@@ -13,7 +13,7 @@ from tilewright.ir.control import require_of_data
 from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.ir.expr import FALSE, TRUE, TYPICAL_SIZE, Expr, symbol
 from tilewright.ir.graph import Tensor
-from tilewright.ir.program import Port
+from tilewright.ir.program import Port, dense_port
 from tilewright.ops.sequences import Listed, Outline, Packed, by_rank, common_outline, outline, pack
 
 Payload: TypeAlias = Tensor | Listed | Packed
@@ -150,11 +150,7 @@ def send(name: str, value: OnnxValue) -> tuple[Port, Sequence[Tensor]]:
     form = Form.of(value)
     if form.container is Tensor:
         tensors = form.tensors(value)
-        sizes = tuple(
-            size if isinstance(size, int) else size.name if size.op == "symbol" else str(size)
-            for size in tensors[-1].shape
-        )
-        return Port(name, form.dtype, sizes, False, form.optional), tensors
+        return replace(dense_port(name, tensors[-1]), optional=form.optional), tensors
     form = replace(form, container=Packed, outlines=by_rank(form.outlines))
     shape = None
     if len(form.outlines) == 1:

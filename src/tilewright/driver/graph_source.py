@@ -1,0 +1,65 @@
+"""A graph as the source of programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilewright.driver.source import Imported, Interface
+from tilewright.errors import InputError, ModelError
+from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.onnx.interface import batch_names, with_shapes, with_sizes
+from tilewright.frontends.onnx.values import receive
+from tilewright.ir import builder
+from tilewright.ir.graph import Graph
+from tilewright.ir.instantiate import instantiate
+from tilewright.ir.program import Port, Program, dense_port
+
+
+class GraphSource:
+    label = "the graph"
+    key = None  # a graph has no digest, so it is never cached
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def load(self, request: Request) -> Imported:
+        program = self._program if request.outputs is None else _cut(self._program, request.outputs)
+        ports = tuple(with_sizes(with_shapes(program.inputs, request.shapes), request.sizes))
+        return Imported(program if ports == program.inputs else _resized(program, ports))
+
+    def interface(self, request: Request) -> Interface:
+        program = self.load(request).program
+        return Interface(program.inputs, program.outputs)
+
+    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        return ()
+
+
+def _cut(program: Program, names: Sequence[str]) -> Program:
+    """The program with the tensors of these names as its outputs."""
+    program.require_plain("given other outputs")
+    graph, outputs = program.graph, []
+    named = [*program.names.items(), *zip(graph.outputs, (port.name for port in program.outputs), strict=True)]
+    for name in names:
+        found = {tensor for tensor, its_name in named if its_name == name}
+        if len(found) != 1:
+            raise InputError(f"the graph has {len(found) or 'no'} values named {name!r}")
+        outputs += found
+    if not outputs:
+        raise InputError("outputs must name at least one value")
+    cut = Graph(graph.inputs, tuple(outputs), graph.effects)
+    return replace(program, graph=cut, outputs=tuple(map(dense_port, names, outputs)))
+
+
+def _resized(program: Program, ports: tuple[Port, ...]) -> Program:
+    program.require_plain("given other shapes")
+    with builder.scope() as scope:
+        inputs = {port.name: receive(port, batch_names(ports))[1][0] for port in ports}
+        try:
+            copies = instantiate(program.graph, dict(zip(program.graph.inputs, inputs.items(), strict=True)))
+        except ModelError as error:
+            raise InputError(str(error)) from None
+    outputs = tuple(copies[tensor] for tensor in program.graph.outputs)
+    named = tuple(dense_port(port.name, tensor) for port, tensor in zip(program.outputs, outputs, strict=True))
+    return Program(Graph(tuple(inputs.values()), outputs, tuple(scope.effects)), ports, named)

@@ -1,0 +1,119 @@
+"""The graph that users hold."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error, ModelError
+from tilewright.ir import graph as ir
+from tilewright.ir.builder import placeholder
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.instantiate import instantiate
+from tilewright.ir.printer import graph_text
+from tilewright.ir.program import Port, Program
+from tilewright.passes.inline import inline
+from tilewright.passes.pipeline import run_passes
+from tilewright.passes.simplify import simplify
+from tilewright.symbolic.trail import building
+from tilewright.symbolic.values import Tensor, tensors_in, trails_of
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or output. A size is a name or a formula if each call decides it, and `shape` None if the rank is open."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+
+
+def described(port: Port) -> ValueInfo:
+    return ValueInfo(port.name, np.dtype(object) if port.dtype is STRING else port.dtype.numpy, port.shape)
+
+
+class Graph:
+    """A computation with named inputs and outputs, from `te.graph` or `from_onnx`. It never changes."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    @property
+    def inputs(self) -> list[ValueInfo]:
+        return list(map(described, self._program.inputs))
+
+    @property
+    def outputs(self) -> list[ValueInfo]:
+        return list(map(described, self._program.outputs))
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The stored arrays, by name. They are read-only."""
+        arrays = {name: t.array for name, t in self._program.used_weights().items() if t.array is not None}
+        return {name: np.broadcast_to(array, array.shape) for name, array in arrays.items()}
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
+        return f"<tilewright graph: {inputs} -> {outputs}>"
+
+    def __str__(self) -> str:
+        return graph_text(self._program.graph, {**self._program.weights, **self._program.names})
+
+    def simplify(self) -> Graph:
+        """An equal graph with constants folded, repeated work shared, and cheap computes merged into their readers."""
+        program, graph = self._program, self._program.graph
+        # The passes see each weight as an input, so that none is folded away or merged with its equal.
+        fed = {t: placeholder(name, t.shape, t.dtype) for name, t in program.used_weights().items()}
+        opened = _with_replaced(graph, fed, (*graph.inputs, *fed.values()))
+        simple = run_passes(opened, (simplify, inline, simplify))
+        closed = _with_replaced(simple, {new: old for old, new in fed.items()}, graph.inputs)
+        return Graph(dataclasses.replace(program, graph=closed, names={}))
+
+    def __call__(self, /, *positional: Tensor, **named: Tensor) -> Any:
+        """The outputs for some `te` tensors: one tensor, or a tuple of several. Weights may be replaced by name."""
+        program = self._program
+        program.require_plain("called on tensors")
+        inputs = {port.name: tensor for port, tensor in zip(program.inputs, program.graph.inputs, strict=True)}
+        given = by_name("graph", list(inputs), positional, named, ModelError)
+        tensors_in(list(given.values()), "a graph's arguments")
+        known = program.used_weights() | inputs
+        if unknown := [name for name in given if name not in known]:
+            raise ModelError(f"the graph has no input or weight named {unknown[0]!r}: its inputs are {list(inputs)}")
+        if missing := [name for name in inputs if name not in given]:
+            raise ModelError(f"the graph's input {missing[0]!r} is not given")
+        with building(ir.Origin("", "call"), trails_of(given.values())) as trail:
+            copies = instantiate(program.graph, {known[name]: (name, x._ir) for name, x in given.items()})
+        replaced = {known[name] for name in given}
+        trail.names = {copies[t]: name for t, name in program.names.items() if t in copies and t not in replaced}
+        trail.weights = {copies[t]: name for t, name in program.weights.items() if t in copies and t not in replaced}
+        results = zip(program.graph.outputs, program.outputs, strict=True)
+        outputs = [Tensor(copies[tensor], trail, port.name) for tensor, port in results]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def by_name(
+    what: str, names: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any], error: type[Error]
+) -> dict[str, Any]:
+    """The arguments of a call of a model or graph whose inputs have these names."""
+    if len(positional) > len(names):
+        raise error(f"the {what} takes {len(names)} inputs, {names}, but {len(positional)} are given")
+    given = dict(zip(names, positional, strict=False))
+    if twice := [name for name in named if name in given]:
+        raise error(f"the input {twice[0]!r} is given both by position and by name")
+    return {**given, **named}
+
+
+def _with_replaced(graph: ir.Graph, new: Mapping[ir.Tensor, ir.Tensor], inputs: tuple[ir.Tensor, ...]) -> ir.Graph:
+    """The graph with other inputs or constants in place of some of its own."""
+
+    def visit(node: ir.Node, given: list[ir.Tensor]) -> Sequence[ir.Tensor] | None:
+        if isinstance(node.definition, ir.Constant) and node.output in new:
+            return [new[node.output]]
+        return ir.copy(node, [new.get(t, t) if t in graph.inputs else t for t in given]).outputs or None
+
+    made = ir.transform(graph, visit)
+    return ir.Graph(inputs, tuple(new.get(t, t) if t in graph.inputs else t for t in made.outputs), made.effects)

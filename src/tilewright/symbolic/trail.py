@@ -1,0 +1,63 @@
+"""What a user's tensor needs beyond its own nodes. An importer has one scope to collect that, but users have none."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tilewright.errors import Error, ModelError
+from tilewright.ir import builder
+from tilewright.ir.graph import Check, Node, Origin, Tensor
+
+_symbol_numbers = itertools.count()  # shared, as tensors built apart may meet in one graph
+
+
+@dataclass(eq=False, repr=False)
+class Trail:
+    """The checks, bound sizes and names from one step of building, and the trails of what that step used."""
+
+    parents: tuple[Trail, ...] = ()
+    effects: list[Node] = field(default_factory=list)
+    names: dict[Tensor, str] = field(default_factory=dict)
+    weights: dict[Tensor, str] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def building(origin: Origin, parents: Iterable[Trail]) -> Iterator[Trail]:
+    """A scope for one step. Its nodes come from `origin`, unless they are part of an imported node."""
+    is_outermost = not builder.has_scope()
+    with builder.scope() as scope, builder.originating(*(scope.origins or (origin,))):
+        if is_outermost:
+            scope.symbol_numbers = _symbol_numbers
+        yield Trail(tuple(parents), scope.effects)
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Names `what` in errors. The IR reports mixed types and the like as Python's own errors."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{what}: {error}").with_traceback(error.__traceback__) from error.__cause__
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{what}: {error}") from error
+
+
+def gathered(trails: Iterable[Trail]) -> Trail:
+    """All that some trails lead to, as one. Of equal checks only the first is kept."""
+    found = set(trails)
+    stack, whole = list(found), Trail()
+    while stack:
+        trail = stack.pop()
+        whole.effects += trail.effects
+        whole.names |= trail.names
+        whole.weights |= trail.weights
+        stack += set(trail.parents) - found
+        found.update(trail.parents)
+    first: dict[object, Node] = {}
+    for node in sorted(whole.effects, key=lambda node: node.serial):
+        first.setdefault(node.definition.condition if isinstance(node.definition, Check) else node, node)
+    whole.effects = list(first.values())
+    return whole
