@@ -13,6 +13,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
 from tilewright.lower.checks import checked
 from tilewright.lower.functions import with_plain_arithmetic
+from tilewright.lower.growth import is_affordable, rolled
 from tilewright.lower.guards import guarded
 from tilewright.lower.nests import Nests
 from tilewright.lower.specialize import specialize
@@ -124,6 +125,13 @@ def _functions(blocks: Sequence[Block], target: Target) -> tuple[Function, ...]:
 
 
 def _function(outline: Block, target: Target) -> Function:
+    function = _written_out(outline, target)
+    while (outline := rolled(outline, target)) != function.outline and not is_affordable(function.body):
+        function = _written_out(outline, target)
+    return function
+
+
+def _written_out(outline: Block, target: Target) -> Function:
     body = specialize(outline)
     grid: list[Expr] = []
     entered = []

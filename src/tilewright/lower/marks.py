@@ -8,7 +8,7 @@ from tilewright.schedule.bounds import Bounds, Nest
 from tilewright.schedule.schedule import Level, Schedule, Stage
 from tilewright.target import Target
 
-MAX_UNROLLED = 1024  # statements in a function: LLVM's time grows faster than their number
+MAX_UNROLLED = 1024  # copies of a stage's body
 
 
 def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
@@ -58,7 +58,7 @@ def _check_threads(schedule: Schedule, nest: Nest) -> None:
 
 
 def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
-    """Counts through the loops of the stages around, too. `specialize` counts again, with the versions for tails."""
+    """Counts through the loops of the stages around, too. `growth` counts again, with the versions for tails."""
     copies: float = 1
     for level in bounds.loops_around(stage):
         loop, bound = level.axis, bounds.nests[level.stage].bounds[level.axis]

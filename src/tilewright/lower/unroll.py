@@ -15,14 +15,19 @@ def unroll(block: Block, target: Target) -> Block:
     return tuple(new for statement in block for new in _unroll(statement, target))
 
 
+def width_of(loop: For, target: Target) -> int:
+    """How many steps of a loop one copy of its body takes."""
+    if loop.kind != "vector":
+        return 1
+    return target.lanes(max((s.buffer.dtype.bytes for s in loop.body if isinstance(s, Store)), default=1))
+
+
 def _unroll(statement: Statement, target: Target) -> Iterator[Statement]:
     if not isinstance(statement, For) or statement.kind not in ("unrolled", "vector"):
         yield loops.map_blocks(statement, lambda body: unroll(body, target))
         return
     count = int(min(statement.extent.hi, statement.variable.hi + 1))
-    width = 1
-    if statement.kind == "vector":
-        width = target.lanes(max((s.buffer.dtype.bytes for s in statement.body if isinstance(s, Store)), default=1))
+    width = width_of(statement, target)
     for first in range(0, count, width):
         lanes = min(width, count - first)
         # Every vector uses the same variable, so that the back end can share what they have in common.
