@@ -25,7 +25,7 @@ from tilewright.symbolic.values import Tensor, tensors_in, trails_of
 
 @dataclass(frozen=True)
 class ValueInfo:
-    """An input or output. A size is a name or a formula if each call decides it, and `shape` None if the rank is open."""
+    """An input or output. A size that each call decides is a name or formula. `shape` is None if the rank is open."""
 
     name: str
     dtype: np.dtype[Any]

@@ -140,7 +140,7 @@ def _follows(goal: Expr, facts: Facts, steps: int = MAX_PROOF_STEPS) -> bool:
 
 def _ends(i: Expr) -> tuple[Expr, Expr] | None:
     """The least and the greatest value of an index, if it is linear in the axes, and so takes them both."""
-    if i.sources:
+    if i.sources or any(e.op == "reduce" for e in walk(i)):
         return None
     least: dict[Expr, Size] = {}
     most: dict[Expr, Size] = {}

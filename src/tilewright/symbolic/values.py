@@ -91,11 +91,11 @@ class Expr:
         return bool(self._ir.value)
 
     def __eq__(self, other: object) -> bool:
-        """Whether two sizes are the same formula, so that shapes compare."""
+        """Only for sizes that are surely equal or surely not, so that shapes compare."""
         if not isinstance(other, Expr | int | float | np.number):
             return NotImplemented
         a, b = _unified([self, other])
-        if not (is_size(a) and is_size(b)):
+        if not (is_size(a) and is_size(b) and scalar.eq(a, b).is_const):
             raise ModelError("== and != do not compare values: use te.equal(a, b), or ~te.equal(a, b)")
         return a is b
 
@@ -198,7 +198,7 @@ def trails_of(values: Iterable[object]) -> set[Trail]:
 
 
 def is_size(e: expr.Expr) -> bool:
-    return e.dtype is INDEX and not e.sources and all(v.op == "symbol" for v in e.variables)
+    return e.dtype is INDEX and not any(part.op in ("var", "load", "fail", "reduce") for part in expr.walk(e))
 
 
 def size_of(size: object) -> expr.Size:

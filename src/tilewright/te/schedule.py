@@ -77,7 +77,7 @@ def _identifiers(tensors: Sequence[ir.Tensor], names: Mapping[ir.Tensor, str]) -
     for tensor in sorted(tensors, key=lambda t: t not in names):
         wanted = names.get(tensor) or (tensor.node.origins[0].name if tensor.node.origins else "")
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:40]
-        stem = re.sub(r"_(?=(i|r|in)\d)", "", stem)  # these endings are for a stage's axes and copies
+        stem = re.sub(r"_(?=(i|r|f|in)\d)", "", stem)  # these endings are for a stage's axes and copies
         name = stem = stem if stem[:1].isalpha() else f"t{stem}"
         while name in taken:
             counts[stem] = counts.get(stem, 0) + 1
