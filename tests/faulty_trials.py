@@ -7,7 +7,7 @@ import time
 import llvmlite.binding as llvm
 
 from tilewright.runtime.executable import ENTRY
-from tilewright.tune import building
+from tilewright.tuning import building
 
 ENTRY_BODIES = {
     "crash": "store volatile i8 0, ptr null\n ret void",

@@ -19,10 +19,10 @@ from tilewright.ir.dtypes import FLOAT32, INT8
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.target import parse_target
-from tilewright.tune import measure
-from tilewright.tune.samples import Expected
-from tilewright.tune.workers import Worker, WorkerError
-from tilewright.tune.workload import Workload
+from tilewright.tuning import measure
+from tilewright.tuning.samples import Expected
+from tilewright.tuning.workers import Worker, WorkerError
+from tilewright.tuning.workload import Workload
 
 TARGET = parse_target("cpu", 2)
 
@@ -132,7 +132,7 @@ def test_a_busy_worker_dies_with_its_parent(tmp_path):
     os.mkfifo(lifeline := tmp_path / "lifeline")
     hang = f"import time; held = open({str(lifeline)!r}, 'w'); time.sleep(120)"
     (script := tmp_path / "script.py").write_text(
-        "import functools\nfrom tilewright.tune.workers import Worker\n"
+        "import functools\nfrom tilewright.tuning.workers import Worker\n"
         f"Worker('os').submit(functools.partial(exec, {hang!r}), 120).result()"
     )
     with subprocess.Popen([sys.executable, script]) as parent, lifeline.open() as ours:

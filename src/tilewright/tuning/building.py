@@ -18,7 +18,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.schedule.calls import Step
 from tilewright.schedule.trace import replay
 from tilewright.target import Target
-from tilewright.tune.workload import Workload
+from tilewright.tuning.workload import Workload
 
 WeightLayout = tuple[tuple[tuple[Buffer, ...], Packing | None], ...]
 

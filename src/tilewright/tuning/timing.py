@@ -20,9 +20,9 @@ from tilewright.lower.weights import Weights
 from tilewright.runtime import _native
 from tilewright.runtime.measure import tally
 from tilewright.runtime.runner import Runner
-from tilewright.tune.building import Built, WeightLayout
-from tilewright.tune.samples import RANGES, Expected, Ranges, aligned_array, sample
-from tilewright.tune.workload import Workload
+from tilewright.tuning.building import Built, WeightLayout
+from tilewright.tuning.samples import RANGES, Expected, Ranges, aligned_array, sample
+from tilewright.tuning.workload import Workload
 
 MAX_INTERPRETED_WORK = 1 << 24
 HOPELESS = 2.0  # a candidate this many times slower than the baseline is not repeated
@@ -53,9 +53,9 @@ def time_against(workload: Workload, baseline: Built, candidate: Built, repeats:
     for _ in range(repeats.count):
         ours.append(data.seconds(challenger, repeats.min_seconds))
         theirs.append(data.seconds(incumbent, repeats.min_seconds))
-        if min(ours) > HOPELESS * max(theirs) or time.perf_counter() > end:
+        if min(ours) > HOPELESS * min(theirs) or time.perf_counter() > end:
             break
-    return statistics.median(ours), statistics.median(theirs)
+    return min(ours), min(theirs)  # other programs only ever slow a repeat down
 
 
 class _Case:

@@ -11,10 +11,10 @@ from tilewright.errors import ResourceError
 from tilewright.runtime import _native
 from tilewright.schedule.calls import Step
 from tilewright.target import Target, why_not_runnable
-from tilewright.tune.building import Built, build
-from tilewright.tune.timing import Repeats, prepare, time_against
-from tilewright.tune.workers import Worker, WorkerError, call_all
-from tilewright.tune.workload import Workload
+from tilewright.tuning.building import Built, build
+from tilewright.tuning.timing import Repeats, prepare, time_against
+from tilewright.tuning.workers import Worker, WorkerError, call_all
+from tilewright.tuning.workload import Workload
 
 MAX_DEFAULT_BUILDERS = 16
 
