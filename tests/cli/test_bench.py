@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tilewright.cli import bench, race
+from tilewright.cli.ceilings import Ceilings
 
 MODEL = "(float[batch, width] x) => (float[batch, width] y) { [squash] y = Tanh(x) }"
 
@@ -48,3 +49,10 @@ def test_an_unknown_or_absent_peer_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     assert "no engine 'tvm'" in cli("bench", "m.onnx", "--against", "tvm").err
     assert "pip install openvino" in cli("bench", "m.onnx", "--against", "openvino").err
+
+
+def test_a_report_leaves_the_output_as_it_was(cli, save_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "measure_ceilings", lambda *_: Ceilings(100, 10))
+    save_model(MODEL)
+    assert "profile" not in json.loads(cli("bench", "m.onnx", "--json", "--report", "r.html").out)
+    assert "<small>squash</small>" in (tmp_path / "r.html").read_text("utf-8")

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cli import terminal
+from tilewright.cli import report, terminal
+from tilewright.cli.ceilings import measure_ceilings
 from tilewright.cli.comparison import relative_error
 from tilewright.cli.engines import require_peer
-from tilewright.cli.feeds import read_feeds
+from tilewright.cli.feeds import input_files, read_feeds
 from tilewright.cli.job import Job
 from tilewright.cli.race import Result, race
 from tilewright.runtime.measure import Profile, duration
@@ -23,22 +24,38 @@ ROUNDS = 3
 
 
 def bench(
-    job: Job, singles: Sequence[str], bundles: Sequence[Path], against: str, profile: bool, as_json: bool
+    job: Job,
+    singles: Sequence[str],
+    bundles: Sequence[Path],
+    against: str,
+    profile: bool,
+    as_json: bool,
+    page: Path | None,
 ) -> None:
     peers = list(dict.fromkeys(against.replace(",", " ").split()))
     for peer in peers:
         require_peer(peer)
+    if page is not None:
+        report.check_destination(page, job.files + input_files(job.interface, singles, bundles))
     feeds = read_feeds(job.interface, singles, bundles, fill=True)
     shapes = {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
     job = job.with_default_shapes({name: shape for name, shape in shapes.items() if name in job.interface.required})
     with terminal.progress() as progress:
         results = race(job, feeds, ["tilewright", *peers], ROUNDS, progress)
-        kernels = job.compile(progress).profile(feeds) if profile else None
+        kernels = job.compile(progress).profile(feeds) if profile or page else None
+    if page is not None and kernels is not None:
+        latencies = report.summary(
+            {f"latency in {engine}": duration(result.latency.median) for engine, result in results.items()}
+        )
+        report.write(
+            page, job, [latencies, *report.kernel_sections(kernels, measure_ceilings(job.target, job.threads))]
+        )
+    kernels = kernels if profile else None
     if as_json:
         setting = {"model": str(job.path), "target": job.target, "threads": job.threads, "shapes": shapes}
         terminal.say(json.dumps(setting | _figures(results, kernels), indent=2))
         return
-    terminal.say(f"{job.path}, {job.threads} thread{'s' * (job.threads != 1)}")
+    terminal.say(f"{job.path}, {terminal.counted(job.threads, 'thread')}")
     terminal.say_table(_table(results))
     if kernels is not None:
         terminal.say(f"\n{kernels}")

@@ -18,7 +18,7 @@ from tilewright.cli.feeds import Feeds
 from tilewright.cli.job import Job
 from tilewright.errors import ResourceError
 from tilewright.runtime.measure import duration
-from tilewright.target import parse_target
+from tilewright.target import parse_target, thread_count
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I make my program run faster?"
@@ -110,7 +110,8 @@ def _compile_and_run(path: Path, feeds: Feeds, target: str, threads: int) -> tup
     """The first output, and a line about the speed."""
     with terminal.progress() as progress:
         start = time.perf_counter()
-        model = Job(path, {name: x.shape for name, x in feeds.items()}, target, threads).compile(progress)
+        shapes = {name: x.shape for name, x in feeds.items()}
+        model = Job(path, shapes, target, thread_count(threads)).compile(progress)
         ready = duration(time.perf_counter() - start)
         progress("timing")
         latency = duration(model.benchmark(feeds).median)

@@ -34,6 +34,10 @@ def split_input(text: str, interface: Interface) -> tuple[str, Path]:
     return name, Path(file).expanduser()
 
 
+def input_files(interface: Interface, singles: Sequence[str], bundles: Sequence[Path]) -> list[Path]:
+    return [*bundles, *(split_input(text, interface)[1] for text in singles)]
+
+
 def read_feeds(interface: Interface, singles: Sequence[str], bundles: Sequence[Path], fill: bool = False) -> Feeds:
     """An `--input` takes precedence over the `--inputs`. With `fill`, the inputs that neither gives are random."""
     named = [split_input(text, interface) for text in singles]

@@ -10,9 +10,9 @@ import secrets
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -49,26 +49,33 @@ def read_named(path: Path) -> dict[str, Any]:
     return found
 
 
-def check_destination(path: Path, sources: Iterable[Path]) -> None:
+def check_destination(option: str, path: Path, suffixes: Sequence[str], sources: Iterable[Path]) -> None:
     for source in sources:
         with contextlib.suppress(OSError):
-            if path.samefile(source):
-                raise InputError(f"--output would overwrite {source}, which is an input")
-    if path.suffix.lower() != ".npz" or (path.exists() and not path.is_file()):
-        raise InputError(f"--output must be a file that ends in .npz, but is {path}")
+            if os.path.realpath(path) == os.path.realpath(source) or path.samefile(source):
+                raise InputError(f"{option} would overwrite {source}, which is an input")
+    if path.suffix.lower() not in suffixes or (path.exists() and not path.is_file()):
+        raise InputError(f"{option} must be a file that ends in {suffixes[0]}, but is {path}")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write_named(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    # np.savez would take some names for its own arguments.
+    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, in_numpy_type(array), allow_pickle=False)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
     """The file appears whole or not at all."""
     real = Path(os.path.realpath(path))
     partial = real.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with zipfile.ZipFile(partial, "x") as archive:  # np.savez would take some names for its own arguments
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, in_numpy_type(array), allow_pickle=False)
+        with partial.open("xb") as file:
+            yield file
         partial.replace(real)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -13,11 +13,11 @@ from tilewright.cli import terminal
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.source import OnnxSource
-from tilewright.driver.variants import Variants
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.importer import Request, default_names, input_ports
 from tilewright.ir.program import Port
-from tilewright.model import Model, Shapes, prepare, source_text
+from tilewright.model import Model, Shapes, compiled, prepare, source_text
+from tilewright.schedule.records import Records
 from tilewright.target import parse_target, thread_count
 
 
@@ -69,11 +69,13 @@ class Job:
         return dataclasses.replace(self, shapes={**shapes, **self.shapes})
 
     def compile(self, progress: Progress = lambda _: None, outputs: Sequence[str] | None = None) -> Model:
-        return Model(Variants(*self._prepare(progress, outputs)))
+        return compiled(*self._prepare(progress, outputs), self.records)
 
     def text(self, stage: str) -> str:
         with terminal.progress() as progress:
-            return source_text(*self._prepare(progress), stage)
+            compiler, request = self._prepare(progress)
+            records = Records(self.records, compiler.target, must_exist=self.records is not None)
+            return source_text(dataclasses.replace(compiler, choices=records.choices()), request, stage)
 
     def _prepare(self, progress: Progress, outputs: Sequence[str] | None = None) -> tuple[Compiler, Request]:
         return prepare(self.path, self.shapes, self.target, self.threads, outputs, self.debug, progress)

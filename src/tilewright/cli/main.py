@@ -37,6 +37,8 @@ Shape = Annotated[
 ]
 Target = Annotated[str, typer.Option(help="'cpu' for this processor, or a name such as 'haswell' or 'neoverse-n1'.")]
 Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
+Records = Annotated[Path | None, typer.Option(metavar="FILE", help="Tuning records to apply. By default, your own.")]
+Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts here.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Check every read and write, and name the node at fault.")]
 
 
@@ -53,6 +55,9 @@ def tilewright(
     ] = False,
 ) -> None:
     """Compiles ONNX models to fast native code."""
+    from tilewright.cli.terminal import note_warnings
+
+    note_warnings()
 
 
 @app.command()
@@ -72,13 +77,14 @@ def run(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
     debug: Debug = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     from tilewright.cli.job import Job
     from tilewright.cli.run import run
 
-    run(Job.parse(model, shape, target, threads, debug), input or [], inputs or [], output)
+    run(Job.parse(model, shape, target, threads, records, debug), input or [], inputs or [], output)
 
 
 @app.command()
@@ -89,15 +95,19 @@ def bench(
     against: Annotated[str, typer.Option(metavar="onnxruntime,openvino", help="Engines to time beside it.")] = "",
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    report: Report = None,
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
 ) -> None:
     """Measure a model's latency. Inputs that are not given are random."""
     from tilewright.cli.bench import bench
     from tilewright.cli.job import Job
 
-    bench(Job.parse(model, shape, target, threads), input or [], inputs or [], against, profile, as_json)
+    bench(
+        Job.parse(model, shape, target, threads, records), input or [], inputs or [], against, profile, as_json, report
+    )
 
 
 @app.command()
@@ -108,14 +118,36 @@ def check(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
     debug: Debug = False,
 ) -> None:
     """Compare with ONNX Runtime, and name the first node that differs. Inputs that are not given are random."""
     from tilewright.cli.check import check
     from tilewright.cli.job import Job
 
-    if not check(Job.parse(model, shape, target, threads, debug), input or [], inputs or []):
+    if not check(Job.parse(model, shape, target, threads, records, debug), input or [], inputs or []):
         raise typer.Exit(1)
+
+
+@app.command()
+def tune(
+    model: ModelFile,
+    records: Annotated[Path, typer.Option(metavar="FILE", help="Add each trial here, and resume from those it has.")],
+    seconds: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="How long to search. By default a minute, unless --trials is given."),
+    ] = None,
+    trials: Annotated[int | None, typer.Option(metavar="N", help="The most schedules to measure.")] = None,
+    report: Report = None,
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Search for faster schedules of a model's kernels. Ctrl-C keeps all results so far."""
+    from tilewright.cli.job import Job
+    from tilewright.cli.tune import tune
+
+    tune(Job.parse(model, shape, target, threads, records), seconds, trials, report)
 
 
 @app.command()
@@ -125,12 +157,13 @@ def show(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
 ) -> None:
     """Print a model at some stage of compilation."""
     from tilewright.cli.job import Job
     from tilewright.cli.terminal import say
 
-    say(Job.parse(model, shape, target, threads).text(stage.value))
+    say(Job.parse(model, shape, target, threads, records).text(stage.value))
 
 
 def main() -> None:

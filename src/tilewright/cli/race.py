@@ -20,6 +20,7 @@ from typing import Any
 from tilewright.cli.engines import ENGINES, blaming
 from tilewright.cli.feeds import Feeds
 from tilewright.cli.job import Job
+from tilewright.cli.terminal import note_warnings
 from tilewright.driver.build import Progress
 from tilewright.errors import Error, ResourceError
 from tilewright.runtime.measure import Benchmark, benchmark
@@ -89,6 +90,7 @@ def _worker(engine: str) -> Iterator[Callable[[object], Any]]:
 
 
 def _serve(engine: str, pipe: Connection) -> None:
+    note_warnings()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         job, feeds = pipe.recv()
         try:

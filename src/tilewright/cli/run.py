@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.cli import files, terminal
-from tilewright.cli.feeds import read_feeds, split_input
+from tilewright.cli.feeds import input_files, read_feeds
 from tilewright.cli.job import Job
 
 _SHOWN_IN_FULL = 64  # elements
@@ -17,8 +17,8 @@ _SHOWN_IN_FULL = 64  # elements
 
 def run(job: Job, singles: Sequence[str], bundles: Sequence[Path], destination: Path | None) -> None:
     if destination is not None:
-        sources = [job.path, *bundles, *(split_input(text, job.interface)[1] for text in singles)]
-        files.check_destination(destination, sources)
+        sources = job.files + input_files(job.interface, singles, bundles)
+        files.check_destination("--output", destination, [".npz"], sources)
     feeds = read_feeds(job.interface, singles, bundles)
     with terminal.progress() as progress:
         model = job.compile(progress)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.cells import cell_len
@@ -12,11 +15,16 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 
 def say(text: str = "") -> None:
-    print(_printable(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    print(_printable(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def note_warnings() -> None:
+    """Shows each warning as one line, without the source that raised it."""
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
@@ -28,17 +36,33 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Shows the current step on a terminal, and leaves nothing behind."""
+def progress(log_seconds: float = math.inf) -> Iterator[Callable[[str], None]]:
+    """Shows the current step on a terminal, and leaves nothing behind. Elsewhere, it prints one every `log_seconds`."""
     console = Console(stderr=True)
     columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     if not console.is_terminal:
-        yield lambda _: None
+        yield _occasional_note(log_seconds)
         return
     with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as display:
         task = display.add_task("starting", total=None)
-        yield lambda step: display.update(task, description=step, refresh=True)
+        yield lambda step: display.update(task, description=printable(step), refresh=True)
 
 
-def _printable(text: str) -> str:
+def _occasional_note(seconds: float) -> Callable[[str], None]:
+    last = time.monotonic()
+
+    def log(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= seconds:
+            last = time.monotonic()
+            note(text)
+
+    return log
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
