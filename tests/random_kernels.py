@@ -3,10 +3,12 @@
 Every value is a whole number that float32 holds exactly, so any order of summing gives the same bits.
 """
 
+import contextlib
 import math
 
 import numpy as np
 
+from tilewright.errors import ScheduleError
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute, axes_of, operand
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT8, INT32
@@ -14,8 +16,10 @@ from tilewright.ir.expr import TRUE, index, loads, symbol
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel, reading
 from tilewright.ir.loops import Buffer
+from tilewright.lower.kernels import lower_schedule
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Schedule, is_conditional
+from tilewright.schedule.trace import replay
 
 SYMBOLS = symbol("n"), symbol("m")
 LARGEST_INPUT = 3
@@ -128,6 +132,31 @@ def random_schedule(kernel, rng):
         loops = [loop for loop in stage.loops if loop.kind != "vector"]
         if loops and (sources := schedule.producers(stage)) and rng.random() < 0.2:
             stage.prefetch(rng.choice(sources), stage, rng.choice(loops))
+    return schedule
+
+
+def disturbed(schedule, rng, target):
+    """The schedule with whichever of some blind changes to its steps are accepted."""
+    for _ in range(10):
+        steps, stage, other = schedule.steps, *rng.choices(schedule.stages, k=2)
+        mine, theirs = ([loop.name for loop in one.loops] or [""] for one in (stage, other))
+        step = rng.choice(
+            [
+                (rng.choice(["parallel", "vectorize", "rfactor"]), rng.choice(mine)),
+                (rng.choice(["cache_write", "compute_inline"]),),
+                (rng.choice(["compute_at", "store_at"]), other.name, rng.choice(theirs)),
+                ("split", rng.choice(mine), 3),
+                ("fuse", *mine[rng.randrange(len(mine)) :][:2]),
+                ("reorder", *rng.sample(mine, len(mine))),
+                ("cache_read", rng.choice([other.name, 0])),
+                ("prefetch", rng.choice(schedule.stages).name, other.name, rng.choice(theirs)),
+            ]
+        )
+        if steps and rng.random() < 0.3:
+            del steps[rng.randrange(len(steps))]
+        with contextlib.suppress(ScheduleError):
+            lower_schedule(changed := replay(schedule.kernel, [*steps, (stage.name, *step)]), target)
+            schedule = changed
     return schedule
 
 

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 from compiled_graphs import RUNNABLE, compiled
-from random_kernels import RandomKernel, random_schedule
+from random_kernels import RandomKernel, disturbed, random_schedule
 from small_network import built, convolution_and_attention
 
 import tilewright as tw
@@ -19,7 +19,7 @@ from tilewright.ir.expr import index, symbol
 from tilewright.ir.graph import Graph
 from tilewright.ir.interpret import Interpreter
 from tilewright.ir.kernel import Kernel
-from tilewright.ir.loops import Buffer
+from tilewright.ir.loops import Buffer, For, statements
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.lower.kernels import lower_schedule
@@ -42,9 +42,15 @@ def assert_replays(schedule, target):
     assert str(printed) == str(replayed) == str(schedule)
 
 
+def assert_parallel_loops_are_tasks(schedule, target):
+    left = [s for function in lower_schedule(schedule, target).functions for s in statements(function.body)]
+    assert not [s.variable for s in left if isinstance(s, For) and s.kind == "parallel"]
+
+
 def check(case, graph, isa, scheduler):
     def replaying(kernel, target):
         assert_replays(schedule := scheduler(kernel, target), target)
+        assert_parallel_loops_are_tasks(schedule, target)
         return schedule
 
     feeds = [case.feeds() for _ in range(3)]
@@ -60,6 +66,15 @@ def check(case, graph, isa, scheduler):
 def test_a_random_schedule(seed):
     case = RandomKernel(random.Random(seed))
     check(case, case.graph, RUNNABLE[seed % len(RUNNABLE)], lambda k, _: random_schedule(k, random.Random(seed)))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_steps_in_any_order_are_refused_or_right(seed):
+    def scheduler(kernel, target):
+        return disturbed(random_schedule(kernel, rng := random.Random(seed)), rng, target)
+
+    case = RandomKernel(random.Random(seed))
+    check(case, case.graph, RUNNABLE[seed % len(RUNNABLE)], scheduler)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::5])

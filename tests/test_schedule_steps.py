@@ -1,11 +1,8 @@
 """What each step of a schedule makes, what it refuses, and steps as data."""
 
-import random
-
 import numpy as np
 import pytest
 from compiled_graphs import compiled
-from random_kernels import RandomKernel, random_schedule
 
 import tilewright as tw
 from tilewright.ir import builder, loops
@@ -113,20 +110,6 @@ def test_illegal_steps_name_the_choices(steps, message):
 def test_malformed_steps_are_refused(steps, message):
     with pytest.raises(tw.ScheduleError, match=message):
         replay(diamond().kernel, steps)
-
-
-def test_shuffled_steps_are_refused_or_lowered():
-    refused = []
-    for seed in range(40):
-        kernel = RandomKernel(rng := random.Random(seed)).kernel
-        steps = random_schedule(kernel, rng).steps
-        steps.insert(rng.randint(0, len(steps)), rng.choice(steps or [()]))
-        del steps[rng.randrange(len(steps))]
-        try:
-            lower_schedule(replay(kernel, steps), TARGET)
-        except tw.ScheduleError:
-            refused.append(seed)
-    assert 0 < len(refused) < 40
 
 
 def row_sums(name="y"):
