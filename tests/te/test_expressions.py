@@ -1,5 +1,6 @@
 """Formulas, the safety of their reads, and the errors for users' mistakes."""
 
+import functools
 import random
 import re
 from pathlib import Path
@@ -157,6 +158,21 @@ def test_the_deepest_expression_compiles():
     x = te.placeholder((130,))
     y = te.compute((4,), lambda i: sum(x[i + k] for k in range(124)))
     assert run([x], [y], np.ones(130, np.float32)).tolist() == [124] * 4
+
+
+def test_a_chain_of_guarded_reads_compiles():
+    x = te.placeholder((50,))
+    y = te.compute((50,), lambda i: functools.reduce(lambda v, k: te.where(i >= k, v + x[i - k], v), range(40), 0.0))
+    assert run([x], [y], np.ones(50, np.float32)).tolist() == [min(i + 1, 40) for i in range(50)]
+
+
+def test_nested_functions_compile_up_to_the_limit():
+    x, depths = te.placeholder((7,)), []
+    with pytest.raises(tw.UnsupportedError, match="too deep"):
+        for n in range(1, 100):
+            depths.append(te.compute((7,), lambda i, n=n: functools.reduce(lambda v, _: te.tanh(v), range(n), x[i])))
+    expected = functools.reduce(lambda v, _: np.tanh(v), depths, DATA)
+    np.testing.assert_allclose(run([x], depths[-1:], DATA), expected, rtol=1e-5)
 
 
 X, WHOLE, K = te.placeholder((4, 4), name="x"), te.placeholder((4,), "uint8", name="whole"), te.reduce_axis(4, "k")

@@ -156,5 +156,16 @@ def test_a_schedule_is_applied_as_it_stood_and_only_to_its_graph():
     assert "unroll" in model.source("schedule") and "parallel" not in model.source("schedule")
     with pytest.raises(tw.ScheduleError, match="another graph"):
         tw.compile(te.graph([x], [y]), schedule=s)
-    with pytest.raises(tw.ScheduleError, match="has no stage"):
+    with pytest.raises(tw.ScheduleError, match="no stage 'placeholder'"):
         s[x]
+
+
+def test_steps_that_add_stages_take_tensors():
+    x, k = te.placeholder(("n", 2), name="the data"), te.reduce_axis("n")
+    graph = te.graph([x], [y := te.compute((2,), lambda j: te.sum(x[k, j], k), name="y")])
+    s = te.Schedule(graph)
+    s[y].cache_read(x)
+    partial = s[y].rfactor(s[y].split(s[y].reduce_axes[0], 2)[1])
+    partial.parallel(partial.fuse(*partial.axes))
+    s[y].cache_write()
+    np.testing.assert_array_equal(tw.compile(graph, schedule=s, debug=True)(DATA), DATA.sum(0))

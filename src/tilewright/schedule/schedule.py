@@ -215,7 +215,7 @@ class Stage:
         return [loop for loop in self.loops if loop.is_reduction]
 
     def _operand(self, source: Stage | Buffer | str) -> Buffer:
-        name = source.name if isinstance(source, Stage | Buffer) else source
+        name = source.name if isinstance(source, Stage | Buffer) else self.schedule.name_of(source)
         for operand in self.compute.operands:
             if operand.name == name:
                 return operand
@@ -295,6 +295,10 @@ class Schedule:
     def steps(self) -> list[Step]:
         """The schedule as JSON can hold it, for `trace.replay`."""
         return [call.step for call in self.calls]
+
+    def name_of(self, key: str) -> str:
+        """The name of the buffer that a user means. `te.Schedule` also knows them by their tensors."""
+        return key
 
     def __getitem__(self, name: str) -> Stage:
         for stage in self.stages:

@@ -31,14 +31,17 @@ class Schedule(schedule.Schedule):
         super().__init__(kernel)
 
     def __getitem__(self, key: Tensor | str) -> schedule.Stage:
+        return super().__getitem__(self.name_of(key))
+
+    def name_of(self, key: Tensor | str) -> str:
         if isinstance(key, Tensor):
-            if key._ir not in self._buffers or self._buffers[key._ir] in self.kernel.operands:
-                raise ScheduleError(f"{key} is an input, a constant or no part of the graph, so it has no stage")
-            return super().__getitem__(self._buffers[key._ir].name)
-        if all(stage.name != key for stage in self.stages):
-            named = [t for t, name in self.graph._program.names.items() if name == key and t in self._buffers]
-            key = self._buffers[named[0]].name if len(named) == 1 else key
-        return super().__getitem__(key)
+            if key._ir not in self._buffers:
+                raise ScheduleError(f"{key} is no part of the graph's computes")
+            return self._buffers[key._ir].name
+        if any(stage.name == key for stage in self.stages):
+            return key
+        named = [t for t, name in self.graph._program.names.items() if name == key and t in self._buffers]
+        return self._buffers[named[0]].name if len(named) == 1 else key
 
 
 def scheduled(s: Schedule) -> tuple[Program, Scheduler]:

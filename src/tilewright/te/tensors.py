@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 from numpy.typing import DTypeLike
 
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, UnsupportedError
 from tilewright.graph import Graph
 from tilewright.ir import builder, expr
 from tilewright.ir import graph as ir
 from tilewright.ir.program import Program, dense_port
 from tilewright.ir.rewrite import renaming
+from tilewright.lower.functions import plain_arithmetic
 from tilewright.symbolic.ranges import kept_in_range
 from tilewright.symbolic.trail import blaming, building, gathered
 from tilewright.symbolic.values import (
@@ -27,6 +28,8 @@ from tilewright.symbolic.values import (
     trails_of,
 )
 from tilewright.te.reductions import fresh_axis
+
+MAX_EXPANDED_DEPTH = 200  # once functions such as exp are written out as arithmetic
 
 
 def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str = "placeholder") -> Tensor:
@@ -51,6 +54,10 @@ def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "c
             builder.checked_shape(sizes)
             names = {tensor: name for parent in trail.parents for tensor, name in parent.names.items()}
             safe = kept_in_range(body, own, label, lambda t: repr(names[t]) if t in names else repr(t))
+            if plain_arithmetic(safe).depth > MAX_EXPANDED_DEPTH:
+                raise UnsupportedError(
+                    "its expression is too deep once its functions are expanded: use several computes"
+                )
             tensor = builder.compute(sizes, lambda *indices: renaming(axes, indices)(safe))
     trail.names[tensor] = name
     return Tensor(tensor, trail, name)
