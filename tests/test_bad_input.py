@@ -157,3 +157,8 @@ def test_a_message_that_quotes_invalid_text_can_be_printed():
     with pytest.raises(tw.ModelError) as caught:
         tw.compile("missing-\udcff.onnx")
     assert b"missing-\\udcff.onnx" in str(caught.value).encode()
+
+
+def test_an_attribute_of_the_wrong_type():
+    with pytest.raises(tw.ModelError, match="'seed' must be of type float, but is of type string"):
+        tw.compile(parse('(float[2] x) => (float[2] y) { y = RandomNormalLike<seed="7">(x) }'))

@@ -5,6 +5,7 @@ import pytest
 from operator_checks import check
 from reference import parse
 from small_models import noise
+from small_network import with_weights
 
 import tilewright as tw
 
@@ -51,3 +52,11 @@ def test_a_window_with_an_empty_axis_and_an_open_one_is_not_unrolled():
         parse("(float[n,0,20] x) => (float[] y) <int64[2] a = {0,1}> { y = ReduceSum<keepdims=0>(x, a) }")
     )
     assert model(np.zeros((3, 0, 20), np.float32)).tolist() == [0] * 20
+
+
+def test_a_product_of_which_nothing_is_read():
+    text = """(float[7,5,6] x, float[7,64,6] z) => (float[] y)
+        <int64[3] starts = {1,33,0}, int64[3] ends = {4,-3,-1}, int64[3] axes = {0,1,2}, int64[3] steps = {1,-2,1}>
+        { p = MatMul(w, x) q = Mul(z, p) s = Slice(q, starts, ends, axes, steps) y = Neg(s) }"""
+    feeds = {"x": noise(7, 5, 6), "z": noise(7, 64, 6)}
+    assert tw.compile(with_weights(parse(text), w=noise(7, 64, 5)), threads=2).run(feeds)[0].shape == (3, 0, 5)

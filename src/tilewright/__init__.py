@@ -1,5 +1,6 @@
 """tilewright: a deep-learning compiler. The names here are its public interface; the modules beneath are private."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
@@ -7,15 +8,15 @@ from tilewright.errors import Error, InputError, ModelError, ResourceError, Sche
 if TYPE_CHECKING:
     from tilewright.graph import Graph
     from tilewright.model import Model, compile, from_onnx
+    from tilewright.tuning.api import tasks, tune
 else:
 
     def __getattr__(name):
         """The compiler is loaded on first use, so that `tilewright --help` need not wait for it."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tilewright import model
-
-        return globals().setdefault(name, getattr(model, name))
+        home = importlib.import_module("tilewright.tuning.api" if name in ("tasks", "tune") else "tilewright.model")
+        return globals().setdefault(name, getattr(home, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})
@@ -33,4 +34,6 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "from_onnx",
+    "tasks",
+    "tune",
 ]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -20,6 +21,7 @@ from tilewright.frontends.onnx.importer import Request
 from tilewright.graph import Graph, by_name, described
 from tilewright.ir.program import NeedsFeeds
 from tilewright.runtime import measure
+from tilewright.schedule.records import Records
 from tilewright.symbolic.custom import custom_operators
 from tilewright.target import parse_target
 from tilewright.te.schedule import Schedule, scheduled
@@ -27,7 +29,15 @@ from tilewright.te.schedule import Schedule, scheduled
 OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
 ModelSource = OnnxModel | Graph
 Operators = Mapping[str, Callable[..., Any]]
+RecordsPath = str | os.PathLike[str] | None
 Shapes = Mapping[str, Sequence[int | str]]
+
+
+class Tuned(NamedTuple):
+    """How many of a model's distinct kernels its tuning records knew."""
+
+    matched: int
+    kernels: int
 
 
 class Model:
@@ -38,6 +48,7 @@ class Model:
         self._only = None if variants.defaults else variants.usual
         self.inputs = list(map(described, variants.inputs))
         self.outputs = list(map(described, variants.outputs))
+        self.tuned = Tuned(sum(variants.tuned), len(variants.tuned))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
@@ -81,6 +92,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
     debug: bool = False,
+    records: RecordsPath = None,
     schedule: Schedule | None = None,
 ) -> Model:
     """Compiles a graph, or an ONNX model given as a path, bytes or a `ModelProto`, or takes that from the cache.
@@ -91,9 +103,25 @@ def compile(
     outputs: names of any values in the graph, to return instead of the model's own outputs.
     ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
     debug: checks every read and write as the model runs.
+    records: a file of tuning records, to apply instead of the user's own.
     schedule: a `te.Schedule` of the graph, to use in place of the default.
     """
-    return Model(Variants(*prepare(model, shapes, target, threads, outputs, debug, ops=ops, schedule=schedule)))
+    compiler, request = prepare(model, shapes, target, threads, outputs, debug, ops=ops, schedule=schedule)
+    return compiled(compiler, request, records)
+
+
+def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:
+    """Applies the records, and warns if some were named and do nothing."""
+    if compiler.scheduler is not None:
+        if records is not None:
+            raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
+        return Model(Variants(compiler, request))
+    found = Records(records, compiler.target, must_exist=records is not None)
+    model = Model(Variants(dataclasses.replace(compiler, choices=found.choices()), request))
+    if records is not None and model.tuned.kernels and not model.tuned.matched:
+        elsewhere = f", as they were measured for {' and '.join(found.other_targets)}" if found.other_targets else ""
+        warnings.warn(f"the records in {found.path} match none of the model's kernels{elsewhere}", stacklevel=3)
+    return model
 
 
 def from_onnx(
@@ -105,7 +133,7 @@ def from_onnx(
 ) -> Graph:
     """The graph of an ONNX model. The options are those of `compile`."""
     request = dataclasses.replace(_request(shapes, outputs), open_weights=True)
-    with _without_feeds():
+    with without_feeds():
         return Graph(OnnxSource(model, custom_operators(ops)).load(request).program)
 
 
@@ -138,7 +166,7 @@ def prepare(
 
 
 def source_text(compiler: Compiler, request: Request, stage: str) -> str:
-    with _without_feeds():
+    with without_feeds():
         return compiler.text(request, stage)
 
 
@@ -154,7 +182,7 @@ def _request(shapes: Shapes | None, outputs: Sequence[str] | None) -> Request:
 
 
 @contextlib.contextmanager
-def _without_feeds() -> Iterator[None]:
+def without_feeds() -> Iterator[None]:
     try:
         yield
     except NeedsFeeds as needs:

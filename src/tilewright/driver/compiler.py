@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.driver import cache
 from tilewright.driver.build import Build, Progress
+from tilewright.driver.recorded import Recorded
 from tilewright.driver.source import Imported, Source
 from tilewright.errors import ResourceError
 from tilewright.frontends.onnx.importer import Request
 from tilewright.ir.program import Program
 from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
-from tilewright.schedule.default import default_schedule
+from tilewright.schedule.records import Choices
 from tilewright.target import Target
 
 
@@ -23,8 +24,8 @@ class Compiler:
     target: Target
     debug: bool
     progress: Progress
-    scheduler: Scheduler = default_schedule
-    scheduler_key: str = ""  # stands for the scheduler in the cache, so it must differ where their choices may
+    scheduler: Scheduler | None = None  # by hand, and only for a graph, which is never cached
+    choices: Choices = field(default_factory=dict)  # from tuning records
 
     def program(self, request: Request) -> Program:
         return self._load(request).program
@@ -36,27 +37,32 @@ class Compiler:
             return found
         try:
             program, defaults, external = self._load(request)
-            built = self._build(program).executable()
+            built = self._build(program, recorded := Recorded(self.choices)).executable()
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
-        built = dataclasses.replace(built, defaults=defaults, external_data=self.source.external_digests(external))
+        built = dataclasses.replace(
+            built,
+            defaults=defaults,
+            external_data=self.source.external_digests(external),
+            tuned=tuple(recorded.matched),
+        )
         if name is not None:
             cache.store(name, built)
         return built
 
     def text(self, request: Request, stage: str) -> str:
-        return self._build(self.program(request)).text(stage)
+        return self._build(self.program(request), Recorded(self.choices)).text(stage)
 
     def _cache_name(self, request: Request) -> str | None:
         if self.source.key is None:
             return None
         pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
         plain = dataclasses.replace(request, pinned={})
-        return cache.key(self.source.key, self.target, self.debug, self.scheduler_key, plain, pinned)
+        return cache.key(self.source.key, self.target, self.debug, self.choices, plain, pinned)
 
     def _load(self, request: Request) -> Imported:
         self.progress("reading the model")
         return self.source.load(request)
 
-    def _build(self, program: Program) -> Build:
-        return Build(program, self.target, self.debug, self.progress, self.scheduler)
+    def _build(self, program: Program, recorded: Recorded) -> Build:
+        return Build(program, self.target, self.debug, self.progress, self.scheduler or recorded)

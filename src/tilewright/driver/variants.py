@@ -32,6 +32,7 @@ class Variants:
     def __init__(self, compiler: Compiler, request: Request) -> None:
         self.compiler, self.request = compiler, request
         self.usual: Runner | None = None  # for feeds that override no default
+        self.tuned: tuple[bool, ...] = ()
         self._needs = NeedsFeeds()
         self._runners: dict[object, Runner] = {}
         self._compiling = threading.Lock()
@@ -48,6 +49,7 @@ class Variants:
                 executable.outputs,
                 frozenset(executable.defaults),
             )
+            self.tuned = executable.tuned
             self.usual = None if self._obstacle else Runner(executable)
 
     def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:

@@ -138,7 +138,7 @@ def scatter(
     update: Callable[..., tuple[Sequence[Size], Expr, Value]],
     combiner: str | None = None,
 ) -> Tensor:
-    """`base` with updates. For each point of `domain` in order, `update` gives indices, a value, and whether to apply it.
+    """`base` with updates. For each point of `domain` in turn, `update` gives indices, a value, and if it applies.
 
     Indices must be in range wherever the update applies.
     """

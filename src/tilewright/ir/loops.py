@@ -37,7 +37,7 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class For:
-    """Runs `variable` from 0 up to `extent`, which never exceeds the variable's own. A vector loop holds only stores."""
+    """Runs `variable` from 0 up to `extent`, which is at most the variable's own. A vector loop holds only stores."""
 
     variable: Expr
     extent: Expr

@@ -24,7 +24,8 @@ def block_lines(block: loops.Block) -> Iterator[str]:
     for statement in block:
         match statement:
             case loops.For():
-                yield f"for {statement.variable} in {'range' if statement.kind == 'serial' else statement.kind}({statement.extent}):"
+                kind = "range" if statement.kind == "serial" else statement.kind
+                yield f"for {statement.variable} in {kind}({statement.extent}):"
                 yield from indented(block_lines(statement.body))
             case loops.While() | loops.When():
                 yield f"{'while' if isinstance(statement, loops.While) else 'if'} {statement.condition}:"

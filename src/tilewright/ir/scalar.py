@@ -1,4 +1,4 @@
-"""Constructors of expressions. Each simplifies, but never in a way that changes a NaN, an infinity or a wrapped integer.
+"""Constructors of expressions. Each simplifies, but never so as to change a NaN, an infinity or a wrapped integer.
 
 A Python number takes the type of the expression beside it; a lone int is an index. Arithmetic on a narrow type is
 done in its working type and rounded back.

@@ -44,6 +44,18 @@ class Instance:
     launches: tuple[LaunchSizes, ...]
 
 
+def generalized(definition: Kernel | Routine | Scatter) -> tuple[Kernel | Routine, bool, dict[Expr, Expr]]:
+    """A definition with parameters for its sizes, whether it updates its result, and the value of each parameter."""
+    parameters = SizeParameters()
+    plain = scatter_routine(definition) if isinstance(definition, Scatter) else definition
+    general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
+    return general, isinstance(definition, Scatter), parameters.arguments
+
+
+def flops_of(kernel: Kernel) -> Expr:
+    return sum((operations(compute) for _, compute in kernel.stages), ZERO)
+
+
 class Library:
     def __init__(self, target: Target, debug: bool, scheduler: Scheduler = default_schedule) -> None:
         self.entries: dict[tuple[Kernel | Routine, bool], Entry] = {}
@@ -56,14 +68,12 @@ class Library:
         return found
 
     def _instantiate(self, definition: Kernel | Routine | Scatter) -> Instance:
-        parameters, updates = SizeParameters(), isinstance(definition, Scatter)
-        plain = scatter_routine(definition) if isinstance(definition, Scatter) else definition
-        general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
+        general, updates, arguments = generalized(definition)
         if (general, updates) not in self.entries:
             self.entries[general, updates] = self._lower(general, updates)
-        entry, actual = self.entries[general, updates], Rewriter(parameters.arguments)
-        flops = sum((operations(compute) for _, compute in plain.stages), ZERO) if isinstance(plain, Kernel) else ZERO
-        traffic = sum((index(b.size) * b.dtype.bytes for b in plain.operands + plain.results), ZERO)
+        entry, actual = self.entries[general, updates], Rewriter(arguments)
+        flops = actual(flops_of(general)) if isinstance(general, Kernel) else ZERO
+        traffic = actual(sum((index(b.size) * b.dtype.bytes for b in general.operands + general.results), ZERO))
         launches = tuple(
             LaunchSizes(
                 tuple(map(actual, function.symbols)),

@@ -97,7 +97,7 @@ def _fold(
     operands = [constant(scaled) if n == position else tensor for n, tensor in enumerate(source.inputs)]
     tensors = dict(zip(reader.operands, inputs, strict=True))
     tensors[affine.read.value] = Node(summed, operands, source.origins).output
-    replacement = scalar.load(tensors[affine.read.value], affine.read.args) + shift[at or [0]]
+    replacement = scalar.load(tensors[affine.read.value], affine.read.args) + shift[at[0] if at else 0]
     opened = Rewriter({affine.whole: replacement}, lambda buffer, indices: scalar.load(tensors[buffer], indices))
     closing = Operands()
     body = closing.close(opened(reader.body))

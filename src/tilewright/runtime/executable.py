@@ -63,6 +63,7 @@ class Executable:
     block_count: int
     objects: tuple[bytes, ...]
     weights: np.ndarray
+    tuned: tuple[bool, ...] = ()  # for each distinct kernel, whether tuning records had it
     defaults: tuple[str, ...] = ()  # inputs that were compiled in, at their stored values
     external_data: tuple[tuple[str, str], ...] = ()  # the files that the weights came from, and their digests
 

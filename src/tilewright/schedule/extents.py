@@ -80,7 +80,7 @@ def regions_of(stages: Stages, sizes: Region) -> dict[Buffer, Region]:
         extents = dict(zip(compute.axes + compute.reduce_axes, regions[buffer] + stage.reduce_sizes, strict=True))
         for source, dimensions in stage.reads.items():
             needed = [
-                np.minimum(typical(size), _covered(indices, extents, source in stages))
+                np.clip(_covered(indices, extents, source in stages), 1, typical(size))
                 for size, indices in zip(source.shape, dimensions, strict=True)
             ]
             regions[source] = tuple(map(np.maximum, needed, regions.get(source, needed)))

@@ -24,6 +24,7 @@ from tilewright.te.functions import (
 )
 from tilewright.te.reductions import max, min, prod, reduce_axis, sum
 from tilewright.te.schedule import Schedule
+from tilewright.te.templates import template
 from tilewright.te.tensors import compute, graph, placeholder
 
 __all__ = [
@@ -56,5 +57,6 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "template",
     "where",
 ]

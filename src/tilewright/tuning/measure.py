@@ -26,6 +26,7 @@ class Outcome:
     seconds: float | None = None
     baseline: float | None = None
     error: str | None = None
+    lacks_baseline: bool = False  # so the fault is not the candidate's
 
 
 class Bench:
@@ -69,7 +70,7 @@ class Bench:
                 except WorkerError as error:
                     incumbent = error
             if isinstance(incumbent, WorkerError):
-                yield Outcome(error=f"the baseline failed: {incumbent}")
+                yield Outcome(error=f"the baseline failed: {incumbent}", lacks_baseline=True)
             elif isinstance(challenger, WorkerError):
                 yield Outcome(error=f"building failed: {challenger}")
             else:

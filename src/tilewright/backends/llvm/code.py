@@ -98,7 +98,7 @@ class Code:
         self.scopes[-1].lines += texts
 
     def pure(self, text: str, element: str, width: int, *operands: Value) -> Value:
-        """An instruction that depends on its operands alone and cannot trap. It is written once, as early as possible."""
+        """An instruction that depends on its operands alone and cannot trap. It is written once, and early."""
         if text not in self.known:
             self.remember(text, self.at(max([operand.depth for operand in operands], default=0), text, element, width))
         return self.known[text]

@@ -1,0 +1,34 @@
+"""Applies tuning records to a model's kernels."""
+
+from __future__ import annotations
+
+import warnings
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.kernel import Kernel
+from tilewright.lower.nests import Nests
+from tilewright.schedule.default import default_schedule
+from tilewright.schedule.records import Choices, kernel_key
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import replay
+from tilewright.target import Target
+
+
+class Recorded:
+    """Schedules each kernel as chosen, or else by default, and notes which of them the records know."""
+
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self.matched: list[bool] = []
+
+    def __call__(self, kernel: Kernel, target: Target) -> Schedule:
+        key = kernel_key(kernel) if self._choices else ""
+        self.matched.append(key in self._choices)
+        if (steps := self._choices.get(key)) is not None:
+            try:
+                Nests(schedule := replay(kernel, steps), target)  # which checks it as a whole
+                return schedule
+            except ScheduleError as error:
+                self.matched[-1] = False
+                warnings.warn(f"a tuning record is skipped, as its schedule is illegal: {error}", stacklevel=2)
+        return default_schedule(kernel, target)

@@ -1,0 +1,1 @@
+"""The auto-tuner: finds the kernels of a model, searches their schedules, and records what it measures."""

@@ -1,0 +1,151 @@
+"""`tasks` and `tune`."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.model import Model, ModelSource, Operators, Shapes, prepare
+from tilewright.schedule.records import Records
+from tilewright.te.templates import Template
+from tilewright.tuning.confirm import Confirmed, clear_leaders, confirm, made_up_feeds
+from tilewright.tuning.measure import Bench
+from tilewright.tuning.search import STRATEGIES
+from tilewright.tuning.subjects import ModelSubject, TemplateSubject
+from tilewright.tuning.tasks import MAX_CASES, Task, Typical, settings_of
+from tilewright.tuning.tuner import Budget, Trial, Tuner
+
+DEFAULT_SECONDS = 60
+SEARCH_SHARE = 0.9  # of the time; the rest is for confirming the winners
+
+
+@dataclass(frozen=True)
+class Result:
+    """`before` and `after` are the latency in seconds with the default schedules and with the chosen ones."""
+
+    trials: int
+    invalid: int
+    before: float
+    after: float
+    target: str
+    threads: int
+    _compile: Callable[[], Model] = field(repr=False)
+
+    def compile(self) -> Model:
+        """The model with the records applied, for the target and threads that they were measured for."""
+        return self._compile()
+
+
+def tasks(
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+) -> list[Task]:
+    """The distinct kernels of a model, heaviest first. The options are those of `compile`, but nothing is compiled."""
+    return ModelSubject(*prepare(model, shapes, target, threads, outputs, False, ops=ops)).tasks({})
+
+
+def tune(
+    model: ModelSource | Template | Task | Sequence[Task],
+    shapes: Shapes | None = None,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+    records: str | os.PathLike[str] | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    early_stopping: int | None = None,
+    seed: int = 0,
+    strategy: str = "evolution",
+    builders: int | None = None,
+    build_timeout: float = 20.0,
+    timeout: float = 5.0,
+    repeat: int = 3,
+    min_repeat_ms: float = 5.0,
+    typical: Typical | None = None,
+    callbacks: Sequence[Callable[[Trial], object]] = (),
+) -> Result:
+    """Searches for faster schedules of a model, a graph, some tasks or a template, and adds them to the records.
+
+    It stops after `trials` or `seconds`, by default a minute. `docs/tuning.md` describes the other options.
+    """
+    start = time.monotonic()
+    _check_positive(int, trials=trials, early_stopping=early_stopping, builders=builders, repeat=repeat)
+    _check_positive(float, seconds=seconds, build_timeout=build_timeout, timeout=timeout, min_repeat_ms=min_repeat_ms)
+    if strategy not in STRATEGIES:
+        raise InputError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
+    only = [model] if isinstance(model, Task) else model
+    if isinstance(only, list | tuple | Template) and (shapes or outputs or ops):
+        raise InputError("tasks and templates are tuned as they stand, without shapes, outputs or ops")
+    if isinstance(only, list | tuple):
+        subject = _subject_of(only, target, threads)
+        chosen = [task for task in subject.tasks(typical or {}) if any(task._key == one._key for one in only)]
+    else:
+        given: Any = model
+        subject = (
+            TemplateSubject(given, target, threads)
+            if isinstance(given, Template)
+            else ModelSubject(*prepare(given, shapes, target, threads, outputs, False, ops=ops))
+        )
+        chosen = subject.tasks(typical or {})
+    machine = subject.compiler.target
+    log = Records(records, machine)
+    log.check_writable()
+    seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
+    budget = Budget(trials or math.inf, start + SEARCH_SHARE * (seconds or math.inf), early_stopping or math.inf)
+    tuner = Tuner(chosen, log, strategy, seed, callbacks)
+    with Bench(
+        machine,
+        builders=builders,
+        build_timeout=build_timeout,
+        timeout=timeout,
+        repeat=repeat,
+        min_repeat_ms=min_repeat_ms,
+    ) as bench:
+        tuner.run(bench, budget)
+
+    cases = [
+        made_up_feeds(subject.program, one) for one in settings_of(subject.program.graph, typical or {})[:MAX_CASES]
+    ]
+    outcome = confirm(tuner.progress, subject.runner, cases)
+    outcome = outcome or Confirmed(clear_leaders(tuner.progress), tuner.estimate(tuned=False), tuner.estimate())
+    for progress in tuner.progress:
+        if progress.trials:
+            log.add("choice", progress.task._key, outcome.choices.get(progress.task._key))
+    return Result(
+        tuner.trials,
+        tuner.invalid,
+        outcome.before,
+        outcome.after,
+        target,
+        machine.threads,
+        lambda: subject.compile(log.choices()),
+    )
+
+
+def _subject_of(given: Sequence[Any], target: str, threads: int | None) -> ModelSubject:
+    if not given or not all(isinstance(task, Task) and task._subject is given[0]._subject for task in given):
+        raise InputError("a list to tune must hold one or more tasks, all from one call of tw.tasks")
+    subject: ModelSubject = given[0]._subject
+    if target != "cpu" or threads not in (None, subject.compiler.target.threads):
+        raise InputError("tasks are made for a target and a number of threads: give those to tw.tasks")
+    return subject
+
+
+def _check_positive(kind: type, **options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, (int, kind)) and value > 0):
+            raise InputError(f"{name} must be a positive {'whole ' * (kind is int)}number, but is {value!r}")

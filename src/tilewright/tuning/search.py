@@ -1,0 +1,121 @@
+"""Proposes schedules for one task: by evolution from the default, at random, or in order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.schedule.knobs import Knob, Knobs
+from tilewright.schedule.records import Record, Steps, standings
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import Target
+from tilewright.tuning.cost_model import CostModel, relative
+from tilewright.tuning.features import features_of
+
+STRATEGIES = ("evolution", "random", "grid")
+OVERSAMPLING = 5  # candidates ranked for each one measured
+PARENTS = 6
+EXPLORATION = 0.2  # the share of each batch that the cost model does not choose
+PATIENCE = 120  # proposals in a row that have been seen, before a space counts as exhausted
+
+Space = Callable[[Knobs], Schedule]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    knobs: Mapping[str, Knob]
+    schedule: Schedule
+    steps: Steps
+    features: Mapping[str, float]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: knob.value for name, knob in self.knobs.items() if len(knob.options) > 1}
+
+
+class Search:
+    def __init__(self, space: Space, target: Target, strategy: str, rng: random.Random) -> None:
+        self._space, self._target, self._strategy, self._rng = space, target, strategy, rng
+        self._default_features = features_of(space(Knobs()), target)
+        self.default = self._make(Knobs())
+        self._made: dict[str, Candidate] = {}
+        self._grid = self._in_order()
+
+    def propose(self, count: int, trials: Sequence[Record], model: CostModel | None) -> list[Candidate]:
+        """Up to `count` schedules that are not among the trials: fewer when the space runs out."""
+        seen = {self.default.steps, *(trial.steps for trial in trials)}
+        if self._strategy == "grid":
+            return list(itertools.islice(_unseen(self._grid, seen, math.inf), count))
+        if self._strategy == "random" or model is None:
+            return list(itertools.islice(_unseen(self._at_random(), seen), count))
+        offspring = itertools.chain(_unseen(self._bred(trials), seen), _unseen(self._at_random(), seen))
+        pool = list(itertools.islice(offspring, count * OVERSAMPLING))
+        scores = model.predict([candidate.features for candidate in pool])
+        ranked = [pool[n] for n in sorted(range(len(pool)), key=scores.__getitem__)]
+        return [
+            ranked.pop(self._rng.randrange(len(ranked)) if self._rng.random() < EXPLORATION else 0)
+            for _ in range(min(count, len(ranked)))
+        ]
+
+    def _bred(self, trials: Sequence[Record]) -> Iterator[Candidate]:
+        """Children of the fastest so far, the default among them, each with a knob or two turned."""
+        ranking = sorted([(1.0, {}), *((s.ratio, s.trial.knobs) for s in standings(trials))], key=lambda pair: pair[0])
+        parents = [self.candidate(values) for _, values in ranking[:PARENTS]]
+        weights = [1 / (1 + rank) for rank in range(len(parents))]
+        while True:
+            parent, mate = self._rng.choices(parents, weights, k=2)
+            values = parent.values
+            if self._rng.random() < 0.3:
+                values |= {name: value for name, value in mate.values.items() if self._rng.random() < 0.5}
+            names = list(parent.values)
+            for name in self._rng.sample(names, min(len(names), self._rng.choice((1, 1, 1, 2, 2, 3)))):
+                values[name] = self._turned(parent.knobs[name])
+            yield self.candidate(values)
+
+    def _turned(self, knob: Knob) -> Any:
+        """Another option: mostly a near one if they are numbers, and an early one if they are in order of promise."""
+        others = [option for option in knob.options if option != knob.value]
+        if all(isinstance(option, int | float) for option in knob.options):
+            others.sort(key=lambda option: abs(option - knob.value))
+        return self._rng.choices(others, [1 / (2 + rank) for rank in range(len(others))])[0]
+
+    def _at_random(self) -> Iterator[Candidate]:
+        while True:
+            yield self._make(Knobs(otherwise=self._rng.choice))
+
+    def _in_order(self) -> Iterator[Candidate]:
+        """Counts like an odometer, whose later wheels depend on the earlier ones."""
+        knobs = list(self.default.knobs.items())
+        while knobs:
+            name, (options, value) = knobs.pop()
+            if (at := options.index(value) + 1) < len(options):
+                yield (candidate := self._make(Knobs({n: knob.value for n, knob in knobs} | {name: options[at]})))
+                knobs = list(candidate.knobs.items())
+
+    def candidate(self, values: Mapping[str, Any]) -> Candidate:
+        key = repr(sorted(values.items()))
+        if key not in self._made:
+            self._made[key] = self._make(Knobs(values))
+        return self._made[key]
+
+    def _make(self, knobs: Knobs) -> Candidate:
+        schedule = self._space(knobs)
+        features = relative(features_of(schedule, self._target), self._default_features)
+        return Candidate(knobs.asked, schedule, tuple(map(tuple, schedule.steps)), features)
+
+
+def _unseen(
+    candidates: Iterable[Candidate], seen: set[Steps | None], patience: float = PATIENCE
+) -> Iterator[Candidate]:
+    misses = 0
+    for candidate in candidates:
+        if candidate.steps not in seen:
+            seen.add(candidate.steps)
+            misses = 0
+            yield candidate
+        elif (misses := misses + 1) >= patience:
+            return

@@ -1,0 +1,84 @@
+"""What can be tuned: a model or a template. Each gives its tasks, and compiles with what the tuner chose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from dataclasses import dataclass
+
+from tilewright.driver.build import Build
+from tilewright.driver.compiler import Compiler
+from tilewright.driver.recorded import Recorded
+from tilewright.driver.variants import Variants
+from tilewright.errors import ScheduleError
+from tilewright.frontends.onnx.importer import Request
+from tilewright.ir.program import Program
+from tilewright.lower.nests import Nests
+from tilewright.model import Model, prepare, without_feeds
+from tilewright.runtime.runner import Runner
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.records import Choices, kernel_key
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import replay
+from tilewright.te.templates import Template
+from tilewright.tuning.tasks import Task, Typical, tasks_of
+
+
+@dataclass(eq=False)
+class ModelSubject:
+    compiler: Compiler
+    request: Request
+
+    @functools.cached_property
+    def program(self) -> Program:
+        with without_feeds():
+            return self.compiler.program(self.request)
+
+    def tasks(self, typical: Typical) -> list[Task]:
+        graph = Build(self.program, self.compiler.target).graph
+        return tasks_of(graph, self.compiler.target, typical, self)
+
+    def runner(self, choices: Choices) -> Runner:
+        return Runner(Build(self.program, self.compiler.target, scheduler=Recorded(choices)).executable())
+
+    def compile(self, choices: Choices) -> Model:
+        return Model(Variants(dataclasses.replace(self.compiler, choices=choices), self.request))
+
+
+class TemplateSubject(ModelSubject):
+    """One kernel, whose baseline is the template's first options."""
+
+    def __init__(self, template: Template, target: str, threads: int | None) -> None:
+        self._template, self._first = template, template()
+        super().__init__(*prepare(self._first.graph, None, target, threads, None, False, schedule=self._first))
+        # Times are recorded against the baseline, so templates that start from different ones must not share them.
+        self._key = hashlib.sha256(f"{kernel_key(self._first.kernel)} {self._first.steps}".encode()).hexdigest()[:32]
+
+    def tasks(self, typical: Typical) -> list[Task]:
+        (task,) = super().tasks(typical)
+        return [
+            dataclasses.replace(
+                task, name=getattr(self._template, "__name__", task.name), _key=self._key, _space=self._schedule
+            )
+        ]
+
+    def runner(self, choices: Choices) -> Runner:
+        return Runner(self._compiler_for(choices).executable(self.request))
+
+    def compile(self, choices: Choices) -> Model:
+        return Model(Variants(self._compiler_for(choices), self.request))
+
+    def _compiler_for(self, choices: Choices) -> Compiler:
+        steps = choices.get(self._key) or self._first.steps
+        return dataclasses.replace(self.compiler, scheduler=lambda kernel, _: replay(kernel, steps))
+
+    def _schedule(self, knobs: Knobs) -> Schedule:
+        """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
+        try:
+            Nests(schedule := self._template(knobs), self.compiler.target)
+        except ScheduleError:
+            return self._first
+        if kernel_key(schedule.kernel) != kernel_key(self._first.kernel):
+            raise ScheduleError("a template must schedule the same graph whatever its knobs are")
+        return schedule

@@ -1,0 +1,127 @@
+"""The distinct kernels of a model, read off the compiler's own grouping without generating code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.errors import InputError
+from tilewright.ir.definitions import Routine, Scatter
+from tilewright.ir.expr import Expr, symbols_in
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import typical
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.rewrite import substitute
+from tilewright.lower.library import flops_of, generalized
+from tilewright.schedule.bands import best_band
+from tilewright.schedule.default import default_schedule
+from tilewright.schedule.extents import stage_cycles
+from tilewright.schedule.records import kernel_key
+from tilewright.target import Target
+from tilewright.tuning.search import Space
+from tilewright.tuning.workload import Workload
+
+MAX_CASES = 4
+Typical = Mapping[str, int | Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel to tune. `flops` is for one use, and `weight` its expected share of the model's time, for all uses."""
+
+    name: str
+    count: int
+    flops: int
+    weight: float
+    operators: tuple[str, ...]
+    _names: tuple[str, ...] = field(repr=False)  # in the model's profile
+    _target: Target = field(repr=False)
+    _workload: Workload = field(repr=False)
+    _space: Space = field(repr=False)
+    _key: str = field(repr=False)  # in the records
+    _subject: Any = field(repr=False)  # what it is a task of
+
+
+@dataclass
+class _Uses:
+    kernel: Kernel
+    operators: tuple[str, ...]
+    names: dict[str, None] = field(default_factory=dict)
+    arguments: list[Mapping[Expr, Expr]] = field(default_factory=list)
+
+
+def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, subject: object) -> list[Task]:
+    """`graph` is one of kernels. The heaviest task comes first."""
+    generalize, key_of = functools.cache(generalized), functools.cache(kernel_key)
+    numbers: dict[tuple[Kernel | Routine, bool], int] = {}
+    found: dict[str, _Uses] = {}
+    for node in _nodes(graph):
+        if isinstance(node.definition, Kernel | Routine | Scatter):
+            general, updates, arguments = generalize(node.definition)
+            number = numbers.setdefault((general, updates), len(numbers))
+            if isinstance(general, Kernel):
+                operators = tuple(dict.fromkeys(origin.operator for origin in node.origins))
+                uses = found.setdefault(key_of(general), _Uses(general, operators))
+                uses.names[f"kernel{number}"] = None
+                uses.arguments.append(arguments)
+    settings = settings_of(graph, typical_sizes)
+    costs = [_cycles(uses.kernel, target) * len(uses.arguments) for uses in found.values()]
+    tasks = [
+        Task(
+            next(iter(uses.names)),
+            len(uses.arguments),
+            typical(flops_of(uses.kernel)),
+            cost / sum(costs),
+            uses.operators,
+            tuple(uses.names),
+            target,
+            workload_of(uses.kernel, uses.arguments, settings),
+            functools.partial(default_schedule, uses.kernel, target),
+            key,
+            subject,
+        )
+        for (key, uses), cost in zip(found.items(), costs, strict=True)
+    ]
+    return sorted(tasks, key=lambda task: -task.weight)
+
+
+def settings_of(graph: Graph, typical_sizes: Typical) -> list[dict[Expr, int]]:
+    """Each combination of the typical values of the inputs' open sizes."""
+    symbols = {s.name: s for s in symbols_in(size for tensor in graph.inputs for size in tensor.shape)}
+    values = {}
+    for name, given in typical_sizes.items():
+        if name not in symbols:
+            raise InputError(f"typical values are given for {name!r}, but the model's open sizes are {list(symbols)}")
+        values[symbols[name]] = list(given) if isinstance(given, Sequence) else [given]
+        if not values[symbols[name]] or not all(isinstance(n, int) and n > 0 for n in values[symbols[name]]):
+            raise InputError(f"the typical values of {name!r} must be positive whole numbers, but are {given!r}")
+    return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
+
+
+def workload_of(
+    kernel: Kernel, uses: Sequence[Mapping[Expr, Expr]], settings: Sequence[Mapping[Expr, int]]
+) -> Workload:
+    symbols = Workload(kernel, ()).symbols
+    by_name = [{symbol.name: size for symbol, size in arguments.items()} for arguments in uses]  # typical values vary
+    formulas = dict.fromkeys(tuple(sizes[symbol.name] for symbol in symbols) for sizes in by_name)
+    cases = sorted(
+        {tuple(typical(substitute(size, setting)) for size in sizes) for sizes in formulas for setting in settings}
+    )
+    step = max((len(cases) - 1) / (MAX_CASES - 1), 1)
+    return Workload(kernel, tuple(cases[round(n * step)] for n in range(min(len(cases), MAX_CASES))))
+
+
+def _cycles(kernel: Kernel, target: Target) -> float:
+    if len(kernel.results) > 1:  # only a schedule by hand has such a kernel
+        return sum(stage_cycles(compute, target) for _, compute in kernel.stages) + 1
+    return best_band(kernel, target).cycles
+
+
+def _nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for region in node.definition.regions:
+            yield from _nodes(region)
