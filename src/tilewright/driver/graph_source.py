@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.importer import Request
 from tilewright.frontends.onnx.interface import batch_names, with_shapes, with_sizes
 from tilewright.frontends.onnx.values import receive
 from tilewright.ir import builder
-from tilewright.ir.graph import Graph
+from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.instantiate import instantiate
 from tilewright.ir.program import Port, Program, dense_port
 
@@ -39,7 +39,7 @@ class GraphSource:
 def _cut(program: Program, names: Sequence[str]) -> Program:
     """The program with the tensors of these names as its outputs."""
     program.require_plain("given other outputs")
-    graph, outputs = program.graph, []
+    graph, outputs = program.graph, list[Tensor]()
     named = [*program.names.items(), *zip(graph.outputs, (port.name for port in program.outputs), strict=True)]
     for name in names:
         found = {tensor for tensor, its_name in named if its_name == name}

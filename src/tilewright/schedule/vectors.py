@@ -63,9 +63,11 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
         copies.append(copy)
     outer = [loop for loop in outer if loop not in copies]
     is_short = not copies and arithmetic(stage.compute.body) <= HEAVY
-    width = lanes * unit.choice(
-        "vectors", *(n for n in (2, 1, 4) if n == 1 or (is_short and unit.sizes[-1] >= n * lanes))
-    )
+    # A part of an axis is cut evenly, or the layout of a packed panel would need a division for each lane.
+    counts = [
+        n for n in (2, 4) if unit.sizes[-1] >= n * lanes and not (unit.is_cut[-1] and unit.sizes[-1] % (n * lanes))
+    ]
+    width = lanes * (unit.choice("vectors", *counts, 1) if is_short else 1)
     vectors, inner = stage.split(unit.loops[-1], width)
     steps = [vectors]
     if unit.threads > 1 and (not outer or unit.sizes[-1] > 2 * TASK_ELEMENTS):
