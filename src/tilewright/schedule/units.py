@@ -9,7 +9,7 @@ from typing import TypeVar
 from tilewright.ir.contraction import is_weight, stride
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
-from tilewright.ir.expr import ONE
+from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
@@ -97,11 +97,12 @@ def is_row_reduction(compute: Compute) -> bool:
     """Whether a reduction runs along memory, so that its vectors should too."""
     if not compute.combiner or not compute.axes:
         return compute.combiner is not None
-    if not compute.loads or not compute.reduce_axes:
+    if not compute.reduce_axes or typical(compute.reduce_shape[-1]) < min(8, typical(compute.shape[-1])):
         return False
-    main = max(compute.loads, key=lambda load: (len(load.variables), not is_weight(load)))
-    along_rows = stride(main, compute.reduce_axes[-1]) is ONE and stride(main, compute.axes[-1]) is not ONE
-    return along_rows and typical(compute.reduce_shape[-1]) >= min(8, typical(compute.shape[-1]))
+    # Weights can be packed for vectors across rows, so only other reads can make that way gather.
+    across = sum(stride(load, compute.axes[-1]) not in (ZERO, ONE) for load in compute.loads if not is_weight(load))
+    along = sum(stride(load, compute.reduce_axes[-1]) not in (ZERO, ONE) for load in compute.loads)
+    return along < across
 
 
 def epilogues(kernel: Kernel) -> dict[Buffer, Buffer]:

@@ -126,6 +126,8 @@ def check_attribute_types(operator: str, opset: int, attributes: Mapping[str, on
 
 @functools.lru_cache(maxsize=1024)
 def _attribute_types(operator: str, opset: int) -> Mapping[str, Any]:
+    if not onnx.defs.has(operator):  # a user's own
+        return {}
     try:
         schema = onnx.defs.get_schema(operator, opset)
     except (onnx.defs.SchemaError, TypeError):
