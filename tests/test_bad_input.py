@@ -162,3 +162,12 @@ def test_a_message_that_quotes_invalid_text_can_be_printed():
 def test_an_attribute_of_the_wrong_type():
     with pytest.raises(tw.ModelError, match="'seed' must be of type float, but is of type string"):
         tw.compile(parse('(float[2] x) => (float[2] y) { y = RandomNormalLike<seed="7">(x) }'))
+
+
+def test_a_failure_deep_in_a_fused_kernel_names_its_own_node():
+    before = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(12))
+    model = tw.compile(
+        parse(f"(int32[2] v0, int32[2] d) => (int32[2] y) {{ {before} [ratio] q = Div(v12, d) y = Abs(q) }}")
+    )
+    with pytest.raises(tw.InputError, match=r"^Div node 'ratio': integer division by zero$"):
+        model(np.int32([1, 2]), np.int32([1, 0]))

@@ -45,9 +45,10 @@ def test_the_frozen_sample_of_version_1_reads_whole_and_applies():
         lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
         lambda text: text.rstrip().encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(":1,", ":1.0,").replace(",8]", ",8.0]").encode(),
         lambda text: text.rstrip().encode("utf-8-sig") * 2,
     ],
-    ids=["BOM", "CRLF", "blank lines", "no last line end", "UTF-16", "concatenated"],
+    ids=["BOM", "CRLF", "blank lines", "no last line end", "UTF-16", "points", "concatenated"],
 )
 def test_a_resaved_file_reads_the_same(tmp_path, resave):
     (path := tmp_path / "records.jsonl").write_bytes(resave(SAMPLE.read_text()))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.backends.llvm.machine import Modules
 from tilewright.errors import InputError
 from tilewright.ir.definitions import HostCall
-from tilewright.ir.graph import Graph, Node, Tensor
+from tilewright.ir.graph import Graph, Node, Origin, Tensor
 from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
 from tilewright.ir.verify import verify_block, verify_graph
@@ -81,7 +81,10 @@ class Build:
             _kinds(program.graph.outputs),
             program.strings,
             tuple(self.modules.messages),
-            tuple(Site(site.kernel, tuple((name, operator) for name, operator in site.origins)) for site in host.sites),
+            tuple(
+                Site(site.kernel, _named(site.origins), _named(o for o in site.origins if o.may_fail))
+                for site in host.sites
+            ),
             tuple(map(_text_call, host.calls)),
             host.memory.block_count,
             objects,
@@ -102,6 +105,10 @@ class Build:
             case "asm":
                 return self.modules.assembly()
         raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(STAGES)}")
+
+
+def _named(origins: Iterable[Origin]) -> tuple[tuple[str, str], ...]:
+    return tuple(dict.fromkeys((origin.name, origin.operator) for origin in origins))
 
 
 def _kinds(tensors: Sequence[Tensor]) -> tuple[TensorKind, ...]:

@@ -16,7 +16,21 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.definitions import Bind, Compute, HostCall, Scatter, axes_of, operand
 from tilewright.ir.dtypes import BY_NAME, FLOAT64, INDEX, INT64, DType, dtype_of
-from tilewright.ir.expr import FALSE, TRUE, Expr, Shape, Size, Value, as_size, index, intern, symbol, variable, walk
+from tilewright.ir.expr import (
+    FAILURE,
+    FALSE,
+    TRUE,
+    Expr,
+    Shape,
+    Size,
+    Value,
+    as_size,
+    index,
+    intern,
+    symbol,
+    variable,
+    walk,
+)
 from tilewright.ir.graph import Check, Constant, Definition, Input, Node, Origin, Tensor, Type, is_effect, next_serial
 from tilewright.ir.indexing import flatten
 from tilewright.ir.loops import Buffer
@@ -78,7 +92,10 @@ def originating(*origins: Origin) -> Iterator[None]:
 
 def emit(definition: Definition, inputs: Sequence[Tensor]) -> Node:
     current = _scope.get(None)
-    node = Node(definition, inputs, current.origins if current else ())
+    origins = current.origins if current else ()
+    if isinstance(definition, Compute) and FAILURE in definition.body.sources:
+        origins = tuple(origin._replace(may_fail=True) for origin in origins)
+    node = Node(definition, inputs, origins)
     if is_effect(node):
         _scope.get().effects.append(node)
     return node

@@ -32,6 +32,7 @@ class Origin(NamedTuple):
 
     name: str
     operator: str
+    may_fail: bool = False  # on some data, so that an error in a fused kernel names just these
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"

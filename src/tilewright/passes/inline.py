@@ -59,7 +59,7 @@ def inline(graph: Graph) -> Graph:
                 stored.add(tensor)
                 continue
             reader.compute, reader.inputs = result[0], [inputs[n] for n in result[1]]
-            reader.origins = tuple(dict.fromkeys(node.origins + reader.origins))[-MAX_ORIGINS:]
+            reader.origins = _joined(node.origins, reader.origins)
             for source in node.inputs:
                 readers.setdefault(source, {})[reader] = None
         if tensor in stored:
@@ -69,6 +69,12 @@ def inline(graph: Graph) -> Graph:
             for source in node.inputs:
                 readers.setdefault(source, {})[reader] = None
     return _rebuilt(graph, kept)
+
+
+def _joined(first: tuple[Origin, ...], second: tuple[Origin, ...]) -> tuple[Origin, ...]:
+    """Of a long chain of views, only the last are remembered."""
+    origins = list(dict.fromkeys(first + second))
+    return (*(origin for origin in origins[:-MAX_ORIGINS] if origin.may_fail), *origins[-MAX_ORIGINS:])
 
 
 def _rebuilt(graph: Graph, kept: dict[Node, _Reader]) -> Graph:

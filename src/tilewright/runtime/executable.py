@@ -35,6 +35,7 @@ class Site:
 
     kernel: str
     nodes: tuple[tuple[str, str], ...]  # name and operator
+    suspects: tuple[tuple[str, str], ...]  # those of them that data can make fail
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,8 @@ class Runner:
         )
 
     def _raise(self, failure: int, site: int, details: tuple[int, ...], calls: TextCalls | None) -> NoReturn:
-        nodes = [f"{operator} node {name!r}" for name, operator in self.executable.sites[site].nodes]
+        step = self.executable.sites[site]
+        nodes = [f"{operator} node {name!r}" for name, operator in step.suspects or step.nodes]
         where = f"{', '.join(nodes[:_MAX_NAMED_NODES])}: " if nodes else ""
         if failure == _OUT_OF_MEMORY:
             raise ResourceError(f"{where}cannot allocate {details[0]:,} bytes")

@@ -175,7 +175,7 @@ def _objects(line: str) -> Iterator[Any]:
 
 
 def _record(fields: Any, path: Path) -> Record | None:
-    if not isinstance(fields, dict) or type(version := fields.pop("version", None)) is not int:
+    if not isinstance(fields, dict) or type(version := _frozen(fields.pop("version", None))) is not int:
         return None
     if version > VERSION:
         raise InputError(f"{path} has records of version {version}, and this release reads up to {VERSION}: upgrade it")
@@ -199,6 +199,8 @@ def _record(fields: Any, path: Path) -> Record | None:
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():  # some tools write every number with a point
+        return int(value)
     if isinstance(value, dict):
         return {name: _frozen(item) for name, item in value.items()}
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
