@@ -32,9 +32,8 @@ def throughput(seconds, folder):
         threads=2,
         callbacks=[lambda _: times.append(time.monotonic())],
     )
-    print(
-        f"{60 * (len(times) - 1) / (times[-1] - times[0]):.0f} trials a minute; {result.invalid} of {result.trials} invalid"
-    )
+    rate = 60 * (len(times) - 1) / (times[-1] - times[0])
+    print(f"{rate:.0f} trials a minute; {result.invalid} of {result.trials} invalid")
 
 
 def leaders(task, strategy, trials, seed, folder):

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE
-from tilewright.ir.graph import Graph, Node, Tensor, copy, is_effect
+from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
+from tilewright.passes.merging import Merged, with_merged_computes
 from tilewright.schedule.bands import best_band
 from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
@@ -29,20 +30,12 @@ _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
 def group_kernels(graph: Graph, target: Target) -> Graph:
     kernel_of = functools.cache(_kernel)
     groups = _Grouping(graph, functools.cache(lambda wiring: best_band(kernel_of(wiring), target).cycles)).groups()
-    new = {tensor: tensor for tensor in graph.inputs}
-    effects = []
-    for node in graph.nodes:
-        if node not in groups:
-            made = copy(node, [new[t] for t in node.inputs])
-            effects += [made] if is_effect(made) else []
-        elif node is groups[node][-1]:
-            wiring, operands = _wire(groups[node])
-            origins = tuple(dict.fromkeys(origin for member in groups[node] for origin in member.origins))
-            made = Node(kernel_of(wiring), [new[t] for t in operands], origins)
-        else:
-            continue
-        new.update(zip(node.outputs, made.outputs, strict=True))
-    return Graph(graph.inputs, tuple(new[t] for t in graph.outputs), tuple(effects))
+
+    def merged(group: list[Node]) -> Merged:
+        wiring, operands = _wire(group)
+        return kernel_of(wiring), operands, tuple(dict.fromkeys(origin for node in group for origin in node.origins))
+
+    return with_merged_computes(graph, {node: merged(group) for node, group in groups.items()})
 
 
 class _Grouping:
@@ -55,17 +48,18 @@ class _Grouping:
         self._claims: dict[Node, float] = {}  # a unit's cycles alone, less what it can save as the end of a kernel
 
     def groups(self) -> dict[Node, list[Node]]:
-        """The kernel of each compute. Going forwards finds the best kernel to end at each unit, net of what its members
+        """The kernels, by their last node. Going forwards finds the best to end at each unit, net of what its members
         could have saved elsewhere; going backwards then takes those that remain. On a chain that is optimal."""
         for node in self._nodes:
             self._units[node] = self._unit(node)
             if len(self._units[node]) > 1:
                 del self._units[self._units[node][0]]
         best = {node: self._best_group(node) for node in self._units}
-        groups: dict[Node, list[Node]] = {}
+        groups, taken = dict[Node, list[Node]](), set[Node]()
         for node in reversed(best):
-            if node not in groups:
-                groups.update(dict.fromkeys(best[node], best[node]))
+            if node not in taken:
+                groups[node] = best[node]
+                taken.update(best[node])
         return groups
 
     def _unit(self, node: Node) -> list[Node]:

@@ -14,11 +14,12 @@ from tilewright.ir.contraction import as_contraction
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE, Expr, walk
-from tilewright.ir.graph import Graph, Node, Origin, Tensor, copy, is_effect
+from tilewright.ir.graph import Graph, Node, Origin, Tensor
 from tilewright.ir.indexing import typical
 from tilewright.ir.interpret import work_of
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
+from tilewright.passes.merging import with_merged_computes
 from tilewright.passes.reindex import Reindexed, is_affine, refined
 
 MAX_DEPTH = 64
@@ -68,28 +69,13 @@ def inline(graph: Graph) -> Graph:
                 reader.compute = _with_operands_merged(producer, [reader.inputs.index(t) for t in node.inputs])
             for source in node.inputs:
                 readers.setdefault(source, {})[reader] = None
-    return _rebuilt(graph, kept)
+    return with_merged_computes(graph, {node: (one.compute, one.inputs, one.origins) for node, one in kept.items()})
 
 
 def _joined(first: tuple[Origin, ...], second: tuple[Origin, ...]) -> tuple[Origin, ...]:
     """Of a long chain of views, only the last are remembered."""
     origins = list(dict.fromkeys(first + second))
     return (*(origin for origin in origins[:-MAX_ORIGINS] if origin.may_fail), *origins[-MAX_ORIGINS:])
-
-
-def _rebuilt(graph: Graph, kept: dict[Node, _Reader]) -> Graph:
-    new = {tensor: tensor for tensor in graph.inputs}
-    effects = []
-    for node in graph.nodes:
-        if node in kept:
-            made = Node(kept[node].compute, [new[t] for t in kept[node].inputs], kept[node].origins)
-        elif isinstance(node.definition, Compute):
-            continue
-        else:
-            made = copy(node, [new[t] for t in node.inputs])
-            effects += [made] if is_effect(made) else []
-        new.update(zip(node.outputs, made.outputs, strict=True))
-    return Graph(graph.inputs, tuple(new[t] for t in graph.outputs), tuple(effects))
 
 
 def _epilogues(graph: Graph) -> set[Tensor]:
