@@ -132,7 +132,8 @@ def _attribute_types(operator: str, opset: int) -> Mapping[str, Any]:
         schema = onnx.defs.get_schema(operator, opset)
     except (onnx.defs.SchemaError, TypeError):
         schema = onnx.defs.get_schema(operator)  # the model claims an opset that lacks the operator
-    return {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    declared: Mapping[str, Any] = schema.attributes
+    return {name: attribute.type.value for name, attribute in declared.items()}
 
 
 def _schema_with_body(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
