@@ -13,12 +13,12 @@ PROGRAM = [sys.executable, "-m", "tilewright"]
 MODEL = "(float[n] x) => (float[n] y) { y = Mul(x, x) }"
 
 
-def test_help_does_not_load_the_compiler():
+def test_help_loads_none_of_the_extras():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *PROGRAM[1:], "--help"], capture_output=True, text=True
     )
     assert "bench" in result.stdout
-    assert not {"numpy", "onnx", "llvmlite"} & set(result.stderr.split())
+    assert not {"xgboost", "onnxruntime", "openvino", "huggingface_hub"} & set(result.stderr.split())
 
 
 def test_version(cli):

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its module only when it runs, so that `--help` stays quick."""
+"""The commands and their options. Each imports its module only when it runs, so that none pays for the others."""
 
 import io
 import os
