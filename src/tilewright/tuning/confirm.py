@@ -14,6 +14,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import substitute
+from tilewright.runtime.measure import tally
 from tilewright.runtime.runner import Runner
 from tilewright.schedule.records import Choices
 from tilewright.tuning.tuner import Progress
@@ -81,11 +82,12 @@ def _interleaved(runners: Sequence[Runner], cases: Sequence[Feeds]) -> list[np.n
     end = time.monotonic() + SECONDS
     while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
         for runner, found in zip(runners, rows, strict=True):
-            tallies, seconds = np.zeros((len(runner.executable.sites), 3), np.int64), 0.0  # of tw_tally
+            nanoseconds, seconds = np.zeros(len(runner.executable.sites)), 0.0
             for feeds in cases:
                 runner.run(feeds)  # so that the caches hold what they would in steady use
                 start = time.perf_counter()
-                runner.run(feeds, tallies=tallies.ctypes.data)
+                tallies = tally(runner, feeds)
                 seconds += time.perf_counter() - start
-            found.append(np.append(tallies[:, 0] * 1e-9, seconds))
+                nanoseconds += tallies[:, 0]
+            found.append(np.append(nanoseconds * 1e-9, seconds))
     return [np.array(found) for found in rows]

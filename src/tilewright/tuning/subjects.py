@@ -32,12 +32,13 @@ class ModelSubject:
 
     @functools.cached_property
     def program(self) -> Program:
+        """After the graph passes, which no schedule changes, so that they run once for all the builds."""
         with without_feeds():
-            return self.compiler.program(self.request)
+            program = self.compiler.program(self.request)
+        return dataclasses.replace(program, graph=Build(program, self.compiler.target).graph, is_grouped=True)
 
     def tasks(self, typical: Typical) -> list[Task]:
-        graph = Build(self.program, self.compiler.target).graph
-        return tasks_of(graph, self.compiler.target, typical, self)
+        return tasks_of(self.program.graph, self.compiler.target, typical, self)
 
     def runner(self, choices: Choices) -> Runner:
         return Runner(Build(self.program, self.compiler.target, scheduler=Recorded(choices)).executable())

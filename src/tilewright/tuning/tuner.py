@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import statistics
@@ -51,14 +52,11 @@ class Progress:
         self.stale = 0  # trials since the last gain
         self.is_exhausted = False
         self._strategy, self._rng = strategy, rng
-        self._search: Search | None = None
         self._best = self.ratio
 
-    @property
+    @functools.cached_property
     def search(self) -> Search:
-        if self._search is None:
-            self._search = Search(self.task._space, self.task._target, self._strategy, self._rng)
-        return self._search
+        return Search(self.task._space, self.task._target, self._strategy, self._rng)
 
     @property
     def leader(self) -> Standing | None:
