@@ -10,6 +10,7 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Shape, Size, index
 
+UNBOUNDED = 2**62  # the extent of a variable whose loop has no bound in sizes alone
 LoopKind = Literal["serial", "parallel", "unrolled", "vector"]
 # "global" memory is the caller's; "constant" is too, but holds weights, with room to read a vector past their end.
 # "thread" and "stack" memory belong to one task, the latter small enough to become registers.
@@ -88,6 +89,13 @@ class Prefetch:
 
 Statement: TypeAlias = For | While | When | Allocate | Store | Prefetch
 Block: TypeAlias = tuple[Statement, ...]
+
+
+def over(axes: Sequence[Expr], body: Block) -> Block:
+    """`body` inside a plain loop for each axis, of which those of size one are just zeros."""
+    for axis in reversed(axes):
+        body = body if axis.is_const else (For(axis, index(axis.extent), body),)
+    return body
 
 
 def statements(block: Block) -> Iterator[Statement]:

@@ -24,7 +24,7 @@ from tilewright.ir.definitions import Routine
 from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.expr import Expr, Size, Value, index, variable
 from tilewright.ir.graph import Tensor
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store, When, While
+from tilewright.ir.loops import UNBOUNDED, Allocate, Block, Buffer, For, Statement, Store, When, While
 
 
 class Array:
@@ -94,7 +94,7 @@ class RoutineBuilder:
         """Counts up to `extent`, which is evaluated once. Only a loop that holds the whole routine can be parallel."""
         extent = self._operands.close(scalar.cast(index(extent), INDEX))
         fixed = not extent.sources and all(v.op == "symbol" for v in extent.variables)
-        i = variable(f"n{next(self._numbers)}", extent if fixed else 2**62)
+        i = variable(f"n{next(self._numbers)}", extent if fixed else UNBOUNDED)
         self._blocks.append([])
         yield i
         body = self._end_block()

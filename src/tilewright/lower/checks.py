@@ -32,10 +32,7 @@ def _shadow(buffer: Buffer) -> Buffer:
 
 def _every(buffer: Buffer, action: Callable[[Sequence[Expr]], Statement]) -> Block:
     axes = axes_of(buffer.shape, f"{buffer.name}_")
-    block: Block = (action(axes),)
-    for axis in reversed(axes):
-        block = block if axis.is_const else (For(axis, index(axis.extent), block),)
-    return block
+    return loops.over(axes, (action(axes),))
 
 
 def _forget(buffer: Buffer) -> Block:

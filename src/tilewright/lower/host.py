@@ -174,9 +174,9 @@ class _Lowering:
         for packing in lowered.packings:
             arrays = [array for source in packing.compute.operands if (array := operands[source].array) is not None]
             places[packing.buffer] = Place("weights", 0, self.weights.place(arrays, packing))
-        for function, (sizes, *counts) in zip(lowered.functions, instance.launches, strict=True):
+        for function, sizes in zip(lowered.functions, instance.launches, strict=True):
             pointers = tuple(places[b] if b in places else memory_of(operands[b]).place for b in function.buffers)
-            self.steps.append(steps.Launch(site, function, pointers, sizes, *counts))
+            self.steps.append(steps.Launch(site, function, pointers, sizes))
         for memory in temporaries:
             self.plan.release(memory)
         return results

@@ -19,10 +19,9 @@ from tilewright.lower.nests import Nests
 from tilewright.lower.specialize import specialize
 from tilewright.lower.unroll import unroll
 from tilewright.lower.weights import Packing
+from tilewright.runtime.memory import ALIGNMENT
 from tilewright.schedule.schedule import Schedule, Stage
 from tilewright.target import Target
-
-ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -104,9 +103,7 @@ def scatter_routine(scatter: Scatter) -> Routine:
     """Applies the updates to a result that starts as a copy of the first operand."""
     result = scatter.operands[0]._replace(name="y0", scope="global")
     body: Block = (When(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.combiner),)),)
-    for axis in reversed(axes_of(scatter.domain)):
-        body = body if axis.is_const else (For(axis, index(axis.extent), body),)
-    return Routine(scatter.operands, (result,), body)
+    return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))
 
 
 def _is_packing(stage: Stage) -> bool:
@@ -141,7 +138,7 @@ def _written_out(outline: Block, target: Target) -> Function:
             isinstance(outer, For)
             and outer.kind == "parallel"
             and not outer.extent.sources
-            and outer.variable.hi != 2**62 - 1
+            and outer.variable.extent != loops.UNBOUNDED
         ):
             grid.append(outer.variable)
             entered.append(outer.variable < outer.extent)

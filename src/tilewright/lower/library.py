@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilewright.ir.cost import operations
 from tilewright.ir.definitions import Routine, Scatter
@@ -12,19 +11,12 @@ from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.kernel import Kernel, SizeParameters
 from tilewright.ir.rewrite import Rewriter
 from tilewright.lower.kernels import Lowered, lower_routine, lower_schedule, scatter_routine
+from tilewright.lower.steps import LaunchSizes
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
 Scheduler = Callable[[Kernel, Target], Schedule]
-
-
-class LaunchSizes(NamedTuple):
-    sizes: tuple[Expr, ...]
-    tasks: Expr
-    scratch_bytes: Expr
-    flops: Expr
-    traffic_bytes: Expr
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import bisect
 from dataclasses import dataclass
 
 from tilewright.lower.steps import ARENA, VARIABLES, Place
-
-ALIGNMENT = 64
+from tilewright.runtime.memory import ALIGNMENT
 
 
 @dataclass(eq=False)

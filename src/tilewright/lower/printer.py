@@ -25,7 +25,7 @@ def _lines(block: Sequence[steps.Step], program: HostProgram, names: Mapping[Fun
     for step in block:
         match step:
             case steps.Launch():
-                arguments = ", ".join(map(str, (*step.places, *step.sizes)))
+                arguments = ", ".join(map(str, (*step.places, *step.sizes.arguments)))
                 yield f"{names[step.function]}({arguments})  # {brief(program.sites[step.site].origins)}"
             case steps.Require():
                 yield f"assert {step.condition}, {step.message!r}"

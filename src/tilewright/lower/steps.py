@@ -33,16 +33,20 @@ class Place(NamedTuple):
         return f"{name}+{self.offset}" if self.offset else name
 
 
+class LaunchSizes(NamedTuple):
+    arguments: tuple[Expr, ...]  # for the function's symbols
+    tasks: Expr
+    scratch_bytes: Expr
+    flops: Expr
+    traffic_bytes: Expr
+
+
 @dataclass(frozen=True)
 class Launch:
     site: int
     function: Function
     places: tuple[Place, ...]
-    sizes: tuple[Expr, ...]
-    tasks: Expr
-    scratch_bytes: Expr
-    flops: Expr
-    traffic_bytes: Expr
+    sizes: LaunchSizes
 
 
 @dataclass(frozen=True)

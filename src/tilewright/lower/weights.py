@@ -13,10 +13,9 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.evaluate import evaluate_compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
-from tilewright.runtime.memory import aligned_bytes
+from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.schedule.schedule import Axis, Stage
 
-ALIGNMENT = 64
 SLICE_BYTES = 16 << 20
 SLACK = 128  # a vector may be read from the last element
 

@@ -7,6 +7,8 @@ import numpy as np
 from tilewright.errors import ResourceError
 from tilewright.runtime import _native
 
+ALIGNMENT = 64  # of every buffer, as TW_ALIGNMENT in the C runtime
+
 
 def aligned_bytes(count: int, purpose: str) -> np.ndarray:
     """Uninitialised bytes that start on a cache line, and lie on huge pages if they are many."""

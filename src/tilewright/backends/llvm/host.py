@@ -70,12 +70,16 @@ class _Writer(Expressions):
             case steps.Launch():
                 name = self._names[step.function]
                 code.declarations[f"declare hidden void @{name}(ptr, i64, i64, ptr, ptr)"] = None
-                counts = (step.tasks, step.scratch_bytes, step.flops, step.traffic_bytes)
+                counts = step.sizes[1:]
                 self.runtime(
-                    "tw_launch", step.site, Value(f"@{name}", "ptr"), self._arguments(step), *map(size, counts)
+                    "tw_launch",
+                    step.site,
+                    Value(f"@{name}", "ptr"),
+                    self._arguments(step.places, step.sizes.arguments),
+                    *map(size, counts),
                 )
             case steps.CallHost():
-                self.runtime("tw_call_host", step.site, integer(step.number), self._arguments(step))
+                self.runtime("tw_call_host", step.site, integer(step.number), self._arguments(step.places, step.sizes))
             case steps.Require():
                 condition = size(step.condition)
                 with code.nested() as report:
@@ -137,8 +141,8 @@ class _Writer(Expressions):
     def _size(self, e: Expr) -> Value:
         return self.value(plain_arithmetic(e))
 
-    def _arguments(self, step: steps.Launch | steps.CallHost) -> Value:
-        values = [*map(self._address, step.places), *map(self._size, step.sizes)]
+    def _arguments(self, places: Sequence[Place], sizes: Sequence[Expr]) -> Value:
+        values = [*map(self._address, places), *map(self._size, sizes)]
         self.most_arguments = max(self.most_arguments, len(values))
         for n, value in enumerate(values):
             self.code.line(f"store {value}, {self._address(Place('arguments', 0, 8 * n))}")
