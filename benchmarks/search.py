@@ -7,6 +7,7 @@ noisy times is partly luck, so both searches are judged by times taken afresh, a
 """
 
 import argparse
+import math
 import statistics
 import tempfile
 import time
@@ -18,6 +19,7 @@ import tilewright as tw
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.records import Records
 from tilewright.tuning.measure import Bench
+from tilewright.tuning.tuner import Budget, Tuner
 
 MODEL = ZOO / "resnet18.onnx"
 NEAR = 1.01
@@ -33,29 +35,43 @@ def throughput(seconds, folder):
         callbacks=[lambda _: times.append(time.monotonic())],
     )
     rate = 60 * (len(times) - 1) / (times[-1] - times[0])
-    print(f"{rate:.0f} trials a minute; {result.invalid} of {result.trials} invalid")
+    print(f"{rate:.0f} trials a minute; {result.invalid} of {result.trials} invalid", flush=True)
 
 
-def leaders(task, strategy, trials, seed, folder):
+def leaders(task, strategy, trials, seed, folder, benches):
     """Each trial that was the best so far: its number, and its time over the default's when measured again."""
-    path = folder / f"{task.name}-{strategy}-{seed}.jsonl"
-    tw.tune(task, records=path, trials=trials, strategy=strategy, seed=seed)
-    found, best = [], float("inf")
-    for number, record in enumerate(Records(path, task._target).all, 1):
+    records = Records(folder / f"{task.name}-{strategy}-{seed}.jsonl", task._target)
+    Tuner([task], records, strategy, seed, ()).run(benches[0], Budget(trials, math.inf, math.inf))
+    found, best = [], math.inf
+    for number, record in enumerate(records.all, 1):
         if record.ratio < best:
             best = record.ratio
             found.append((number, record.steps))
-    default = task._space(Knobs()).steps
-    with Bench(task._target, repeat=20) as bench:
-        outcomes = bench.measure(task._workload, default, [steps for _, steps in found])
-        return [
-            (number, outcome.seconds / outcome.baseline) for (number, _), outcome in zip(found, outcomes, strict=True)
-        ]
+    outcomes = benches[1].measure(task._workload, task._space(Knobs()).steps, [steps for _, steps in found])
+    return [(number, outcome.seconds / outcome.baseline) for (number, _), outcome in zip(found, outcomes, strict=True)]
+
+
+def compare(task, options, folder):
+    goals, needed = [], []
+    with Bench(task._target) as quick, Bench(task._target, repeat=30) as careful:
+        for seed in range(options.seeds):
+            by_chance = leaders(task, "random", options.trials, seed, folder, (quick, careful))
+            goals.append(min(ratio for _, ratio in by_chance))
+            # The search starts from the default, which is its trial number 0.
+            found = [(0, 1.0)]
+            if NEAR * goals[-1] < 1:
+                found += leaders(task, "evolution", options.trials // 3, seed, folder, (quick, careful))
+            needed.append(next((number for number, ratio in found if ratio <= NEAR * goals[-1]), math.inf))
+    print(
+        f"{task.name}: random search reaches {statistics.median(goals):.3f} of the default's time; "
+        f"evolution needs {statistics.median(needed)} trials for that (each seed: {needed})",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--trials", type=int, default=500)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--kernels", type=int, default=3)
@@ -63,17 +79,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         throughput(options.seconds, folder := Path(name))
         for task in tw.tasks(MODEL, threads=2)[: options.kernels]:
-            goals, needed = [], []
-            for seed in range(options.seeds):
-                goals.append(min(ratio for _, ratio in leaders(task, "random", options.trials, seed, folder)))
-                # The search starts from the default, which is its trial number 0.
-                found = [(0, 1.0), *leaders(task, "evolution", options.trials // 3, seed, folder)]
-                needed.append(next((number for number, ratio in found if ratio <= NEAR * goals[-1]), float("inf")))
-            print(
-                f"{task.name}: random search reaches {statistics.median(goals):.3f} of the default's time; "
-                f"evolution needs {statistics.median(needed)} trials for that (each seed: {needed})",
-                flush=True,
-            )
+            compare(task, options, folder)
 
 
 if __name__ == "__main__":

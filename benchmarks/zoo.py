@@ -12,7 +12,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,7 +46,7 @@ def calibrated(model, feeds):
     return model.eval()
 
 
-def export(model, feeds, path, **fixed):
+def export(model, feeds, path):
     """Exports the model's first output with static shapes, as one file."""
     import torch
 
@@ -54,7 +56,7 @@ def export(model, feeds, path, **fixed):
             self.model = model
 
         def forward(self, *arguments):
-            return self.model(**dict(zip(feeds, arguments, strict=True)), **fixed)[0]
+            return self.model(**dict(zip(feeds, arguments, strict=True)))[0]
 
     torch.onnx.export(
         FirstOutput().eval(),
@@ -68,13 +70,13 @@ def export(model, feeds, path, **fixed):
     )
 
 
-def published(kind, repository, feeds, path, **fixed):
+def published(kind, repository, feeds, attention="eager", **settings):
     import transformers
 
-    export(getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager"), feeds, path, **fixed)
+    return getattr(transformers, kind).from_pretrained(repository, attn_implementation=attention, **settings).eval()
 
 
-def seeded(family, feeds, path, **settings):
+def seeded(family, feeds, attention=None, **settings):
     import torch
     import transformers
 
@@ -83,31 +85,47 @@ def seeded(family, feeds, path, **settings):
     model = getattr(transformers, f"{family}ForImageClassification")(config)
     if family == "EfficientNet":  # its own pool has a window far larger than the image, which OpenVINO refuses
         model.base_model.pooler = torch.nn.AdaptiveAvgPool2d(1)
-    export(calibrated(model, feeds), feeds, path)
+    return calibrated(model, feeds)
 
 
-def downloaded(repository, file, feeds, path):
-    from huggingface_hub import hf_hub_download
+class Entry(NamedTuple):
+    feeds: dict
+    module: Callable  # makes the PyTorch model
+    onnx: str | None  # a repository whose own ONNX file is taken, instead of an export
 
-    shutil.copyfile(hf_hub_download(repository, file), path)
+    def write(self, path):
+        from huggingface_hub import hf_hub_download
+
+        if self.onnx:
+            shutil.copyfile(hf_hub_download(self.onnx, "onnx/model.onnx"), path)
+        else:
+            export(self.module(), self.feeds, path)
 
 
-def entry(feeds, write, *arguments, **settings):
-    return feeds, functools.partial(write, *arguments, feeds, **settings)
+def entry(feeds, module, *arguments, onnx=None, **settings):
+    return Entry(feeds, functools.partial(module, *arguments, feeds, **settings), onnx)
 
 
+def with_batch(feeds, size):
+    return {name: np.concatenate([np.roll(x, n, -1) for n in range(size)]) for name, x in feeds.items()}
+
+
+MINILM = published, "BertModel", "sentence-transformers/all-MiniLM-L6-v2"
+RESNET50 = published, "ResNetForImageClassification", "microsoft/resnet-50"
 MODELS = {
     "resnet18": entry(
         image(), seeded, "ResNet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
     ),
-    "resnet50": entry(image(), published, "ResNetForImageClassification", "microsoft/resnet-50"),
+    "resnet50": entry(image(), *RESNET50),
     "mobilenetv2": entry(image(), seeded, "MobileNetV2", tf_padding=False),
-    "minilm": entry(tokens(), downloaded, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm": entry(tokens(), *MINILM, onnx="Xenova/all-MiniLM-L6-v2"),
     "bert-base": entry(tokens(), published, "BertModel", "google-bert/bert-base-uncased"),
     "vit-base": entry(image(), published, "ViTForImageClassification", "google/vit-base-patch16-224"),
     "distilgpt2": entry(tokens(32, False), published, "GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False),
 }
 ON_REQUEST = {
+    "resnet50-batch8": entry(with_batch(image(), 8), *RESNET50),
+    "minilm-512": entry(tokens(512), *MINILM, onnx="Xenova/all-MiniLM-L6-v2"),
     # At its initial value of 1e-6, the layer scale would hide any error in a block.
     "convnext-tiny": entry(image(), seeded, "ConvNext", layer_scale_init_value=0.5),
     "efficientnet-b0": entry(
@@ -143,10 +161,10 @@ def main():
     for name in argument_parser(__doc__).parse_args().names:
         path = ZOO / f"{name}.onnx"
         if not path.with_suffix(".npz").exists():
-            feeds, write = (MODELS | ON_REQUEST)[name]
+            model = (MODELS | ON_REQUEST)[name]
             ZOO.mkdir(parents=True, exist_ok=True)
-            write(path)
-            np.savez(path.with_suffix(".npz"), **feeds)
+            model.write(path)
+            np.savez(path.with_suffix(".npz"), **model.feeds)
         print(path)
 
 

@@ -4,6 +4,7 @@ import math
 import random
 
 import numpy as np
+import onnx
 import pytest
 from onnx_cases import assert_same
 from reference import Interpreted, parse
@@ -17,10 +18,12 @@ from tilewright.model import prepare
 from tilewright.runtime.runner import Runner
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Record, Records
+from tilewright.schedule.records import Record, Records, algorithm_steps
 from tilewright.target import parse_target
+from tilewright.tuning.confirm import WholeModel
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.search import Search
+from tilewright.tuning.subjects import ModelSubject
 
 PRODUCT = "(float[50,64] a, float[64,80] b) => (float[50,80] y) { y = MatMul(a, b) }"
 
@@ -142,3 +145,47 @@ def test_an_interrupted_run_keeps_its_trials_and_the_next_goes_on_from_them(tmp_
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(tw.InputError, match=message):
         tw.tune(parse(PRODUCT), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "knob"),
+    [
+        ("(float[40,512] a, float[512,40] b) => (float[40,40] y) { y = MatMul(a, b) }", "depth"),
+        ("(float[40,512] a, float[512,40] b) => (float[40,40] y) { p = MatMul(a, b) y = Relu(p) }", "depth"),
+        ("(float[600,1000] a) => (float[1,1] y) { y = ReduceMean(a) }", "parts"),
+        ("(float[1,40000] a, float[40000,16] b) => (float[1,16] y) { y = MatMul(a, b) }", "parts"),
+        ("(float[1,400000] a) => (float[1,400000] y) { y = Softmax(a) }", "parts"),
+    ],
+)
+def test_each_way_to_split_a_reduction_gives_the_same_values(text, knob):
+    model = parse(text)
+    feeds = {value.name: noise(*value.shape) for value in tw.from_onnx(model).inputs}
+    compiler, request = prepare(model, None, "cpu", 2, None, False)
+    offered = {}
+    for task in tw.tasks(model, threads=2):
+        task._space(knobs := Knobs())
+        offered |= {name: asked.options for name, asked in knobs.asked.items() if name.endswith(knob)}
+    assert any(len(options) > 1 for options in offered.values())
+    for at in (0, 1, -1):
+        chosen = {name: options[at % len(options)] for name, options in offered.items()}
+        build = Build(
+            compiler.program(request),
+            compiler.target,
+            debug=at == 1,
+            scheduler=lambda kernel, target, chosen=chosen: default_schedule(kernel, target, Knobs(chosen)),
+        )
+        assert_same(Runner(build.executable()).run(feeds), Interpreted(model).run(feeds), 1e-3, 2e-3)
+
+
+def test_a_recorded_algorithm_is_applied_and_not_tried_again(tmp_path):
+    model = parse("(float[1,32,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(noise(32, 32, 3, 3), "w"))
+    subject = ModelSubject(*prepare(model, None, "cpu", 1, None, False))
+    ((name, knob),) = subject.algorithms.items()
+    whole = WholeModel(subject, {}, 0)
+    assert list(whole.choose_algorithms({}, math.inf)) == [name]
+    assert whole.choose_algorithms({name: None}, math.inf) == {}
+    Records(path := tmp_path / "r.jsonl", subject.compiler.target).add("choice", name, algorithm_steps(knob.options[1]))
+    usual, recorded = tw.compile(model, threads=1), tw.compile(model, threads=1, records=path)
+    assert usual.source("graph") != recorded.source("graph")
+    assert_same([recorded(x := noise(1, 32, 8, 8))], [usual(x)], 1e-3, 1e-3)

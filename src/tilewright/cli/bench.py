@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.cli import report, terminal
 from tilewright.cli.ceilings import measure_ceilings
 from tilewright.cli.comparison import relative_error
-from tilewright.cli.engines import require_peer
+from tilewright.cli.engines import loaders, require_peer
 from tilewright.cli.feeds import input_files, read_feeds
 from tilewright.cli.job import Job
 from tilewright.cli.race import Result, race
@@ -41,7 +41,7 @@ def bench(
     shapes = {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
     job = job.with_default_shapes({name: shape for name, shape in shapes.items() if name in job.interface.required})
     with terminal.progress() as progress:
-        results = race(job, feeds, ["tilewright", *peers], ROUNDS, progress)
+        results = race(loaders(job, ["tilewright", *peers]), feeds, ROUNDS, progress)
         kernels = job.compile(progress).profile(feeds) if profile or page else None
     if page is not None and kernels is not None:
         latencies = report.summary(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,10 @@ def _openvino(job: Job) -> Run:
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
 
 
-ENGINES: dict[str, Callable[[Job], Run]] = {
-    "tilewright": lambda job: job.compile().run,
-    "onnxruntime": _onnxruntime,
-    "openvino": _openvino,
-}
+def _tilewright(job: Job) -> Run:
+    return job.compile().run
+
+
+def loaders(job: Job, engines: Iterable[str]) -> dict[str, Callable[[], Run]]:
+    known = {"tilewright": _tilewright, "onnxruntime": _onnxruntime, "openvino": _openvino}
+    return {engine: functools.partial(known[engine], job) for engine in engines}

@@ -12,14 +12,13 @@ import multiprocessing
 import signal
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tilewright.cli.engines import ENGINES, blaming
+from tilewright.cli.engines import Run, blaming
 from tilewright.cli.feeds import Feeds
-from tilewright.cli.job import Job
 from tilewright.cli.terminal import note_warnings
 from tilewright.driver.build import Progress
 from tilewright.errors import Error, ResourceError
@@ -37,14 +36,15 @@ class Result:
 
 
 def race(
-    job: Job, feeds: Feeds, engines: Sequence[str], rounds: int, progress: Progress = lambda _: None
+    engines: Mapping[str, Callable[[], Run]], feeds: Feeds, rounds: int, progress: Progress = lambda _: None
 ) -> dict[str, Result]:
+    """Each engine is a function that loads the model, and that can be pickled."""
     with contextlib.ExitStack() as stack:
         workers, first = {}, {}
-        for engine in engines:
+        for engine, load in engines.items():
             progress(f"preparing {engine}")
             workers[engine] = stack.enter_context(_worker(engine))
-            first[engine] = workers[engine]((job, feeds))
+            first[engine] = workers[engine]((load, feeds))
         turns: dict[str, list[tuple[float, ...]]] = {engine: [] for engine in engines}
         for number in range(rounds):
             for engine, ask in workers.items():
@@ -92,11 +92,11 @@ def _worker(engine: str) -> Iterator[Callable[[object], Any]]:
 def _serve(engine: str, pipe: Connection) -> None:
     note_warnings()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
-        job, feeds = pipe.recv()
+        load, feeds = pipe.recv()
         try:
             with blaming(engine):
                 start = time.perf_counter()
-                run = ENGINES[engine](job)
+                run = load()
                 pipe.send((time.perf_counter() - start, run(feeds)))
                 while True:
                     pipe.send(benchmark(lambda: run(feeds), pipe.recv()))

@@ -19,6 +19,7 @@ from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
 from tilewright.runtime.executable import Executable, Site, TensorKind, TextCall
 from tilewright.schedule.default import default_schedule
+from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
 STAGES = ("graph", "schedule", "loops", "llvm", "asm")
@@ -33,14 +34,17 @@ class Build:
         debug: bool = False,
         progress: Progress = lambda _: None,
         scheduler: Scheduler = default_schedule,
+        algorithms: Knobs | None = None,
     ) -> None:
         self._program, self._target, self._debug, self._progress = program, target, debug, progress
+        self.algorithms = algorithms or Knobs()
         self.library = Library(target, debug, scheduler)
 
     @functools.cached_property
     def graph(self) -> Graph:
         self._progress("optimising the graph")
-        graph = run_passes(self._program.graph, () if self._program.is_grouped else passes(self._target))
+        steps = () if self._program.is_grouped else passes(self._target, self.algorithms)
+        graph = run_passes(self._program.graph, steps)
         if self._debug:
             verify_graph(graph)
         return graph

@@ -14,7 +14,8 @@ from tilewright.frontends.onnx.importer import Request
 from tilewright.ir.program import Program
 from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
-from tilewright.schedule.records import Choices
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.records import Choices, algorithms_in
 from tilewright.target import Target
 
 
@@ -65,4 +66,5 @@ class Compiler:
         return self.source.load(request)
 
     def _build(self, program: Program, recorded: Recorded) -> Build:
-        return Build(program, self.target, self.debug, self.progress, self.scheduler or recorded)
+        algorithms = Knobs(algorithms_in(self.choices))
+        return Build(program, self.target, self.debug, self.progress, self.scheduler or recorded, algorithms)

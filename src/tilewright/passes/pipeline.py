@@ -12,17 +12,18 @@ from tilewright.passes.layout import choose_layouts
 from tilewright.passes.scales import fold_scales
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd import use_winograd
+from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
 Pass = Callable[[Graph], Graph]
 
 
-def passes(target: Target) -> Sequence[Pass]:
+def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         simplify,
         inline,
         fold_scales,
-        partial(use_winograd, target=target),
+        partial(use_winograd, target=target, knobs=algorithms),
         simplify,
         inline,
         choose_layouts,

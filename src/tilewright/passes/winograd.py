@@ -23,11 +23,13 @@ from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
 from tilewright.schedule.bands import MEMORY_BYTES_PER_CYCLE
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.tiles import product_cycles
 from tilewright.target import Target
 
 TAPS = 3
 MIN_CHANNELS = 16
+LEEWAY = 1.5  # methods expected to be slower than the best by more than this are not offered
 Row = Sequence[Expr]
 
 
@@ -40,8 +42,9 @@ class _Convolution:
     tile: int
 
 
-def use_winograd(graph: Graph, target: Target) -> Graph:
-    match = functools.cache(functools.partial(_match, target=target))
+def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
+    """Each shape of convolution has a knob for its tile, where 1 is the direct method."""
+    match = functools.cache(functools.partial(_match, target=target, knobs=knobs))
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if not isinstance(node.definition, Compute) or (found := match(node.definition)) is None:
@@ -56,7 +59,7 @@ def use_winograd(graph: Graph, target: Target) -> Graph:
         return transform(graph, visit)
 
 
-def _match(definition: Compute, target: Target) -> _Convolution | None:
+def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | None:
     found = as_contraction(definition) if len(definition.shape) == 4 and definition.dtype is FLOAT32 else None
     if (
         found is None
@@ -80,8 +83,8 @@ def _match(definition: Compute, target: Target) -> _Convolution | None:
     ):
         return None
     costs = {tile: _cycles(definition.shape, typical(c.extent), tile, target) for tile in (1, 2, 4)}
-    tile = min(costs, key=costs.__getitem__)
-
+    close = [tile for tile in sorted(costs, key=costs.__getitem__) if costs[tile] <= LEEWAY * min(costs.values())]
+    tile = knobs.choice(f"winograd {'x'.join(str(typical(size)) for size in (*definition.shape, c.extent))}", close)
     operands = definition.operands
     return (
         None if tile == 1 else _Convolution(operands.index(found.left.value), operands.index(found.right.value), tile)

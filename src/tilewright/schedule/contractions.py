@@ -19,12 +19,14 @@ MIN_TASK_CYCLES = 8000
 TILE_LEEWAY = 1.35  # tiles expected to be slower than the best by more than this are not offered
 MIN_BLOCK_TILES = 8
 MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the other operand at run time
+LARGEST_PANEL = 1 / 3  # of the second cache
+MAX_PASSES, MIN_PASS_DEPTH = 32, 64
 CACHE_WAYS, WAY_BYTES = 8, 4096
 
 
 def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -> None:
     product = _Product(unit, contraction, target)
-    host, anchor = unit.host, unit.anchor
+    host = unit.host
     panels, tile_columns = host.split(unit.loops[-1], product.tile.columns)
     inside = {len(unit.loops) - 1: tile_columns}
     blocks, tiles = [unit.loops[n] for n in product.rows[:-1]], []
@@ -40,19 +42,27 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
         "blocks": ([*batch, *blocks, panels], tiles),
         "tiles": ([*batch, *blocks], [*tiles, panels]),
     }[product.order]
-    unit.finish_tile(shared + private, inside, not product.is_open)
+    if (depth := product.depth_per_pass()) is None:
+        unit.finish_tile(shared + private, inside, not product.is_open)
+        step = Level(host, panels)
+    else:
+        passes = unit.finish_in_passes(shared, *tiles, inside, depth)
+        step = Level(unit.anchor, passes)
+    anchor = unit.anchor
     for loop in shared if unit.threads > 1 else ():
         host.parallel(loop)
-    if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4):
+    if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
         anchor.unroll(anchor.reduce_axes[-1])
-    unit.unroll_reduction(4)
+    # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
+    unit.unroll_reduction(8, 1 if target.isa.registers > 16 else 2 if product.is_open else 4)
     if host is not anchor:
         pack_strided_weights(host)
-    _pack(unit, contraction, product, panels, shared[-1] if unit.threads > 1 and shared else panels, target)
+    _pack(unit, contraction, product, step, shared[-1] if unit.threads > 1 and shared else panels, target)
 
 
-def _pack(unit: Unit, contraction: Contraction, product: _Product, panels: Axis, task: Axis, target: Target) -> None:
-    """Copies the columns into panels: weights once and for all, and anything else where the rows repay it."""
+def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, task: Axis, target: Target) -> None:
+    """Copies the columns into panels: weights once and for all, and anything else where the rows repay it. Each `step`
+    fetches the weights of the next."""
     host, anchor = unit.host, unit.anchor
     axes, right = anchor.compute.axes, contraction.right
     batched = sum(axis in right.variables for axis in axes[:-1])
@@ -66,7 +76,7 @@ def _pack(unit: Unit, contraction: Contraction, product: _Product, panels: Axis,
         packed = anchor.cache_read(anchor.compute.loads.index(right))
         _store_in_panels(packed, batched, product.tile, unit.sizes[-1] if unit.is_cut[-1] else None)
         if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
-            anchor.prefetch(packed, host, panels)
+            anchor.prefetch(packed, step.stage, step.axis)
         return
     is_strided = stride(right, axes[-1]) is not ONE
     if unit.switch("pack", is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided)):
@@ -117,6 +127,24 @@ class _Product:
             return None
         sizes = (-(-row_tiles // blocks) for blocks in (-(-row_tiles // most), 1, 2, 3, 4, 6, 8, 12, 16, 32, 64))
         return unit.choice("block", *sizes) if row_tiles else 1
+
+    def depth_per_pass(self) -> int | None:
+        """A panel too large to stay in cache beside the next and the rows is taken a slice at a time."""
+        first = self._unit.anchor.compute.reduce_shape[:1]
+        if self.order == "tiles" or self.height <= self.tile.rows or not first or not isinstance(first[0], int):
+            return None
+        panel, l1, l2 = self._depth * self.tile.columns * self._bytes, self._target.l1_bytes, self._target.l2_bytes
+        counts = [n for n in range(2, min(MAX_PASSES, self._depth // MIN_PASS_DEPTH) + 1) if first[0] % n == 0]
+        slices = (l1, l1 / 2, 2 * l1, l2 / 4) if counts else ()
+        depths = [first[0] // min(counts, key=lambda n: abs(math.log(panel / n / size))) for size in slices]
+        is_crowded = panel > LARGEST_PANEL * l2 and self.height * self._depth * self._bytes > l2
+        return self._unit.choice("depth", *depths[:is_crowded], None, *depths)
+
+    def unrolls_taps(self) -> bool:
+        """Rows that share elements across taps would hold them in registers, which a small set cannot spare."""
+        tap, left = self._unit.anchor.compute.reduce_axes[-1], self._contraction.left
+        is_shared = any({tap, *self._contraction.rows[-1:]} <= i.variables for i in left.args)
+        return self._unit.switch("unroll taps", self._target.isa.registers > 16 or not is_shared)
 
     def _order(self) -> str:
         """What the outer loops step through. Whichever operand is larger is read once, each thread taking a part."""

@@ -7,10 +7,12 @@ knob whose first option is the analytic one, so the default is a point in the sp
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.cost import arithmetic
+from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.schedule.bands import best_band
 from tilewright.schedule.contractions import schedule_contraction
@@ -18,32 +20,37 @@ from tilewright.schedule.extents import UNCUT, regions_of, stage_cycles, stages_
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Level, Schedule
 from tilewright.schedule.strips import Strip, strips
-from tilewright.schedule.units import HEAVY, Unit, epilogues
+from tilewright.schedule.units import HEAVY, Unit, epilogues, is_row_reduction
 from tilewright.schedule.vectors import schedule_vectors
 from tilewright.target import Target
 
 MIN_PARALLEL_CYCLES = 4000
 MAX_STRIP_OPTIONS = 12
 MAX_INLINED_READS = 9
+PARTS_PER_THREAD = 4
+TILE_VECTORS = 8  # about what one task of a reduction keeps in registers
 
 
 def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:
     """With `knobs`, any other point of the space that the rules span."""
     schedule, knobs = Schedule(kernel), knobs or Knobs()
     kernel = _inline(schedule, knobs)
-    finished = epilogues(kernel)
     cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
     is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
     is_shared = cycles >= MIN_PARALLEL_CYCLES or is_open
     if target.threads > 1 and cycles < 8 * MIN_PARALLEL_CYCLES:
         is_shared = knobs.choice("parallel", (is_shared, not is_shared))
+    threads = target.threads if is_shared else 1
+    is_split = _split_reductions(schedule, threads, target, knobs)
+    kernel = _current_kernel(schedule) if is_split else kernel
+    finished = epilogues(kernel)
     units = [
         Unit.whole(schedule[buffer.name], schedule[finished.get(buffer, buffer).name], knobs)
         for buffer, _ in kernel.stages
         if buffer not in finished.values()
     ]
-    threads = target.threads if is_shared else 1
-    if len(units) == 1 or len(kernel.results) > 1 or not _cut_into_bands(kernel, units, target, threads, knobs):
+    is_whole = len(units) == 1 or len(kernel.results) > 1 or is_split
+    if is_whole or not _cut_into_bands(kernel, units, target, threads, knobs):
         for unit in units:
             unit.threads = threads
     for unit in units:
@@ -68,7 +75,32 @@ def _inline(schedule: Schedule, knobs: Knobs) -> Kernel:
     if (name := knobs.choice("inline", offers)) is None:
         return kernel
     schedule[name].compute_inline()
-    return replace(kernel, stages=tuple((stage.buffer, stage.compute) for stage in schedule.stages))
+    return _current_kernel(schedule)
+
+
+def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: Knobs) -> bool:
+    """Cuts each long reduction that has too few results to share out into parts, one for each task."""
+    split = False
+    for stage in list(schedule.stages) if threads > 1 else ():
+        compute = stage.compute
+        axis = next((axis for axis in stage.reduce_axes if axis.extent != 1), None)
+        if axis is None or not all(isinstance(size, int) for size in (*compute.shape, axis.extent)):
+            continue
+        length, results = typical(axis.extent), math.prod(map(typical, compute.shape))
+        tasks = results if is_row_reduction(compute) else results / (TILE_VECTORS * target.lanes(compute.dtype.bytes))
+        most = min(length, stage_cycles(compute, target) // MIN_PARALLEL_CYCLES)
+        # Parts of equal length need no guard on their reads.
+        counts = [n for n in range(2, int(min(most, PARTS_PER_THREAD * threads)) + 1) if length % n == 0]
+        if counts and tasks < PARTS_PER_THREAD * threads:
+            options = [*counts[-1:][: tasks < threads], 1, *counts[::-1]]
+            if (count := knobs.choice(f"{stage.name}.parts", options)) > 1:
+                stage.rfactor(stage.split(axis, length // count)[0])
+                split = True
+    return split
+
+
+def _current_kernel(schedule: Schedule) -> Kernel:
+    return replace(schedule.kernel, stages=tuple((stage.buffer, stage.compute) for stage in schedule.stages))
 
 
 def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: int, knobs: Knobs) -> bool:

@@ -80,6 +80,16 @@ def kernel_key(kernel: Kernel) -> str:
     return hashlib.sha256("\n".join([*lines, str(kernel.results)]).encode(errors="replace")).hexdigest()[:32]
 
 
+def algorithm_steps(option: object) -> Steps:
+    """An option of a graph pass, in the form of a schedule. The pass's knob names the record, in place of a kernel."""
+    return (("algorithm", option),)
+
+
+def algorithms_in(choices: Choices) -> dict[str, Any]:
+    firsts = {name: steps[0] for name, steps in choices.items() if steps and isinstance(steps[0], tuple)}
+    return {name: first[1] for name, first in firsts.items() if len(first) == 2 and first[0] == "algorithm"}
+
+
 def target_key(target: Target) -> str:
     return f"{target.isa.name} {target.processor}"
 
@@ -131,9 +141,11 @@ class Records:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b", buffering=0) as file:
                 end = file.seek(0, os.SEEK_END)
-                if os.pread(file.fileno(), 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                file.seek(0)
+                if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                     raise InputError(f"cannot add to the records in {self.path}: save the file as UTF-8, not UTF-16")
-                file.write(b"\n" + line if line and end and os.pread(file.fileno(), 1, end - 1) != b"\n" else line)
+                file.seek(max(end - 1, 0))
+                file.write(b"\n" + line if line and file.read(1) not in (b"", b"\n") else line)
         except OSError as error:
             raise InputError(f"cannot write the records to {self.path}: {error.strerror}") from None
 

@@ -68,11 +68,28 @@ class Unit:
         anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
         _mark_tile(anchor, inner, True)
 
-    def unroll_reduction(self, most_copies: int) -> None:
-        """Offers a few steps of the innermost reduction loop in each turn."""
-        axis = self.anchor.reduce_axes[-1] if self.anchor.reduce_axes else None
+    def finish_in_passes(self, outer: list[Axis], tiles: Axis, tile: dict[int, Axis], depth: int) -> Axis:
+        """Like `finish_tile`, but the anchor goes through all the `tiles` for each `depth` steps of its first
+        reduction axis, and keeps their sums in memory between these passes. Returns the loop over the passes."""
+        if self.host is self.anchor:
+            self.anchor = self.host.cache_write()
+        host, anchor, (row, column) = self.host, self.anchor, tile
+        host.reorder(*outer, tiles, *tile.values())
+        host.vectorize(tile[column])
+        anchor.compute_at(host, outer[-1])
+        row_tiles, rows = anchor.split(anchor.axes[row], typical(tile[row].extent))
+        passes, steps = anchor.split(anchor.reduce_axes[0], depth)
+        others = (axis for n, axis in enumerate(anchor.axes) if n not in tile)
+        anchor.reorder(*others, passes, row_tiles, steps, *anchor.reduce_axes[1:], rows, anchor.axes[column])
+        _mark_tile(anchor, [rows, anchor.axes[column]], True)
+        return passes
+
+    def unroll_reduction(self, most_copies: int, usual: int = 1) -> None:
+        """Offers a few steps of the innermost reduction loop in each turn, by default as near `usual` as divides it."""
+        axis = next((loop for loop in reversed(self.anchor.loops) if loop.is_reduction), None)
         if axis is not None and axis.kind == "serial" and isinstance(axis.extent, int):
-            steps = self.choice("steps", 1, *(n for n in (2, 4) if axis.extent % n == 0 and n <= most_copies))
+            counts = [n for n in (1, 2, 4, 8) if axis.extent % n == 0 and n <= max(most_copies, 1)]
+            steps = self.choice("steps", max(n for n in counts if n <= usual), *counts)
             if steps > 1:
                 self.anchor.unroll(self.anchor.split(axis, steps)[1])
 

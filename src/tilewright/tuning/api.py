@@ -9,19 +9,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ResourceError
 from tilewright.model import Model, ModelSource, Operators, Shapes, prepare
 from tilewright.schedule.records import Records
+from tilewright.target import why_not_runnable
 from tilewright.te.templates import Template
-from tilewright.tuning.confirm import Confirmed, clear_leaders, confirm, made_up_feeds
+from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
 from tilewright.tuning.measure import Bench
 from tilewright.tuning.search import STRATEGIES
 from tilewright.tuning.subjects import ModelSubject, TemplateSubject
-from tilewright.tuning.tasks import MAX_CASES, Task, Typical, settings_of
+from tilewright.tuning.tasks import Task, Typical
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
 DEFAULT_SECONDS = 60
-SEARCH_SHARE = 0.9  # of the time; the rest is for confirming the winners
+# Shares of the time: the most for choosing algorithms, the least for schedules, and that of one run-off between models.
+ALGORITHM_SHARE, MIN_SEARCH_SHARE, COMPARISON_SHARE = 0.25, 0.5, 0.025
 
 
 @dataclass(frozen=True)
@@ -90,22 +92,32 @@ def tune(
     only = [model] if isinstance(model, Task) else model
     if isinstance(only, list | tuple | Template) and (shapes or outputs or ops):
         raise InputError("tasks and templates are tuned as they stand, without shapes, outputs or ops")
+    given: Any = model
     if isinstance(only, list | tuple):
         subject = _subject_of(only, target, threads)
-        chosen = [task for task in subject.tasks(typical or {}) if any(task._key == one._key for one in only)]
+    elif isinstance(given, Template):
+        subject = TemplateSubject(given, target, threads)
     else:
-        given: Any = model
-        subject = (
-            TemplateSubject(given, target, threads)
-            if isinstance(given, Template)
-            else ModelSubject(*prepare(given, shapes, target, threads, outputs, False, ops=ops))
-        )
-        chosen = subject.tasks(typical or {})
+        subject = ModelSubject(*prepare(given, shapes, target, threads, outputs, False, ops=ops))
     machine = subject.compiler.target
+    if reason := why_not_runnable(machine.triple, machine.isa):
+        raise ResourceError(f"cannot time a kernel here: {reason}")
     log = Records(records, machine)
     log.check_writable()
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
-    budget = Budget(trials or math.inf, start + SEARCH_SHARE * (seconds or math.inf), early_stopping or math.inf)
+    is_model = not isinstance(only, list | tuple | Template)
+    subject = subject.with_algorithms(log.choices()) if is_model else subject
+    whole = WholeModel(subject, typical or {}, COMPARISON_SHARE * (seconds or 0))
+    if is_model and seconds:
+        for name, steps in whole.choose_algorithms(log.choices(), start + ALGORITHM_SHARE * seconds).items():
+            log.add("choice", name, steps)
+    chosen = whole.subject.tasks(typical or {})
+    if isinstance(only, list | tuple):
+        chosen = [task for task in chosen if any(task._key == one._key for one in only)]
+    deadline = math.inf
+    if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
+        deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
+    budget = Budget(trials or math.inf, deadline, early_stopping or math.inf)
     tuner = Tuner(chosen, log, strategy, seed, callbacks)
     with Bench(
         machine,
@@ -117,10 +129,7 @@ def tune(
     ) as bench:
         tuner.run(bench, budget)
 
-    cases = [
-        made_up_feeds(subject.program, one) for one in settings_of(subject.program.graph, typical or {})[:MAX_CASES]
-    ]
-    outcome = confirm(tuner.progress, subject.runner, cases)
+    outcome = whole.confirm(tuner.progress)
     outcome = outcome or Confirmed(clear_leaders(tuner.progress), tuner.estimate(tuned=False), tuner.estimate())
     for progress in tuner.progress:
         if progress.trials:

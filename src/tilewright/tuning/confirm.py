@@ -1,9 +1,9 @@
-"""Tries the winners in the whole model, and keeps only those that make it faster there."""
+"""Measures the whole model: to choose its algorithms, and to keep only those winners that make it faster."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,12 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import substitute
 from tilewright.runtime.measure import tally
 from tilewright.runtime.runner import Runner
-from tilewright.schedule.records import Choices
+from tilewright.schedule.records import Choices, Steps, algorithm_steps
+from tilewright.tuning.subjects import ModelSubject
+from tilewright.tuning.tasks import MAX_CASES, Typical, settings_of
 from tilewright.tuning.tuner import Progress
 
-SECONDS = 2.0  # for each comparison
+MIN_SECONDS = 2.0  # for each comparison
 MIN_ROUNDS, MAX_ROUNDS = 5, 200
 GAIN = 0.99
 
@@ -32,31 +34,74 @@ class Confirmed(NamedTuple):
     after: float
 
 
+class WholeModel:
+    """The model with the default schedules, which each challenger is timed in turns with."""
+
+    def __init__(self, subject: ModelSubject, typical_sizes: Typical, seconds_each: float) -> None:
+        self.subject, self._seconds = subject, max(seconds_each, MIN_SECONDS)
+        settings = settings_of(subject.program.graph, typical_sizes)[:MAX_CASES]
+        self._cases = [made_up_feeds(subject.program, setting) for setting in settings]
+        self._speed_up = 1.0  # that its algorithms have brought
+        start = time.monotonic()
+        self._default = subject.runner({})
+        self.challenge_seconds = time.monotonic() - start + self._seconds
+        try:
+            for feeds in self._cases:
+                self._default.run(feeds)
+        except InputError:  # it refuses the made-up feeds
+            self._cases = []
+
+    def choose_algorithms(self, settled: Choices, deadline: float) -> dict[str, Steps | None]:
+        """Tries the other options of each of the passes' knobs that is not settled, for as long as time allows."""
+        chosen: dict[str, Steps | None] = {}
+        for name, knob in self.subject.algorithms.items() if self._cases else ():
+            for option in knob.options[1:] if name not in settled else ():
+                if time.monotonic() + self.challenge_seconds > deadline:
+                    return chosen
+                chosen.setdefault(name, None)
+                subject = self.subject.with_algorithms({name: algorithm_steps(option)})
+                runner = subject.runner({})
+                if self._ratio(runner, MIN_SECONDS) < GAIN and (ratio := self._ratio(runner, self._seconds)) < GAIN:
+                    self.subject, self._default, self._speed_up = subject, runner, self._speed_up / ratio
+                    chosen[name] = algorithm_steps(option)
+        return chosen
+
+    def confirm(self, progress: Sequence[Progress]) -> Confirmed | None:
+        """None if the model refuses the made-up feeds."""
+        if not self._cases:
+            return None
+        leaders = {p.task._key: s.trial.steps for p in progress if (s := p.leader)}
+        tuned = self.subject.runner(leaders) if leaders else self._default
+        before, after = self._interleaved(tuned, self._seconds)
+        kernels, clear = np.array([site.kernel for site in self._default.executable.sites]), clear_leaders(progress)
+        kept = {}
+        for task in (p.task for p in progress if p.task._key in leaders):
+            old, new = (times[:, :-1][:, np.isin(kernels, task._names)].sum(axis=1) for times in (before, after))
+            if np.median(new / old) < GAIN if old.all() else task._key in clear:  # these feeds may not reach it
+                kept[task._key] = leaders[task._key]
+        ratio = 1.0
+        if kept:  # afresh, as the times that chose the kernels flatter them
+            ratio = self._ratio(tuned if kept == leaders else self.subject.runner(kept), self._seconds)
+        latency = float(np.median(before[:, -1])) / len(self._cases)
+        return Confirmed(kept if ratio < 1 else {}, latency * self._speed_up, latency * min(ratio, 1))
+
+    def _ratio(self, challenger: Runner, seconds: float) -> float:
+        before, after = self._interleaved(challenger, seconds)
+        return float(np.median(after[:, -1] / before[:, -1]))
+
+    def _interleaved(self, challenger: Runner, seconds: float) -> list[np.ndarray]:
+        """For the default and the challenger, a row for each round: the seconds of each site, and last of the run."""
+        rows: list[list[np.ndarray]] = [[], []]
+        end = time.monotonic() + seconds
+        while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
+            for runner, found in zip((self._default, challenger), rows, strict=True):
+                found.append(np.sum([_times(runner, feeds) for feeds in self._cases], axis=0))
+        return [np.array(found) for found in rows]
+
+
 def clear_leaders(progress: Sequence[Progress]) -> Choices:
     """The choice where no model can confirm one."""
     return {p.task._key: s.trial.steps for p in progress if (s := p.leader) and s.is_clear}
-
-
-def confirm(
-    progress: Sequence[Progress], build: Callable[[Choices], Runner], cases: Sequence[Feeds]
-) -> Confirmed | None:
-    """None if the model refuses the made-up feeds."""
-    leaders = {p.task._key: s.trial.steps for p in progress if (s := p.leader)}
-    default = build({})
-    try:
-        before, after = _interleaved([default, build(leaders) if leaders else default], cases)
-    except InputError:
-        return None
-    kernels, clear = np.array([site.kernel for site in default.executable.sites]), clear_leaders(progress)
-    kept = {}
-    for task in (p.task for p in progress if p.task._key in leaders):
-        old, new = (times[:, :-1][:, np.isin(kernels, task._names)].sum(axis=1) for times in (before, after))
-        if np.median(new / old) < GAIN if old.all() else task._key in clear:  # these feeds may not reach it
-            kept[task._key] = leaders[task._key]
-    if kept:  # afresh, as the times that chose the kernels flatter them
-        before, after = _interleaved([default, build(kept)], cases)
-    latency, ratio = float(np.median(before[:, -1])) / len(cases), float(np.median(after[:, -1] / before[:, -1]))
-    return Confirmed(kept, latency, latency * ratio) if kept and ratio < 1 else Confirmed({}, latency, latency)
 
 
 def made_up_feeds(program: Program, setting: Mapping[Expr, int]) -> Feeds:
@@ -76,18 +121,8 @@ def made_up_feeds(program: Program, setting: Mapping[Expr, int]) -> Feeds:
     return feeds
 
 
-def _interleaved(runners: Sequence[Runner], cases: Sequence[Feeds]) -> list[np.ndarray]:
-    """For each runner, a row for each round: the seconds of each site, and last of the whole run."""
-    rows: list[list[np.ndarray]] = [[] for _ in runners]
-    end = time.monotonic() + SECONDS
-    while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
-        for runner, found in zip(runners, rows, strict=True):
-            nanoseconds, seconds = np.zeros(len(runner.executable.sites)), 0.0
-            for feeds in cases:
-                runner.run(feeds)  # so that the caches hold what they would in steady use
-                start = time.perf_counter()
-                tallies = tally(runner, feeds)
-                seconds += time.perf_counter() - start
-                nanoseconds += tallies[:, 0]
-            found.append(np.append(nanoseconds * 1e-9, seconds))
-    return [np.array(found) for found in rows]
+def _times(runner: Runner, feeds: Feeds) -> np.ndarray:
+    runner.run(feeds)  # so that the caches hold what they would in steady use
+    start = time.perf_counter()
+    tallies = tally(runner, feeds)
+    return np.append(tallies[:, 0] * 1e-9, time.perf_counter() - start)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.driver.build import Build
@@ -17,8 +18,8 @@ from tilewright.ir.program import Program
 from tilewright.lower.nests import Nests
 from tilewright.model import Model, prepare, without_feeds
 from tilewright.runtime.runner import Runner
-from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Choices, kernel_key
+from tilewright.schedule.knobs import Knob, Knobs
+from tilewright.schedule.records import Choices, algorithms_in, kernel_key
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.te.templates import Template
@@ -30,12 +31,26 @@ class ModelSubject:
     compiler: Compiler
     request: Request
 
-    @functools.cached_property
+    @property
     def program(self) -> Program:
         """After the graph passes, which no schedule changes, so that they run once for all the builds."""
+        return self._optimised[0]
+
+    @property
+    def algorithms(self) -> Mapping[str, Knob]:
+        """What those passes had to choose."""
+        return self._optimised[1].asked
+
+    @functools.cached_property
+    def _optimised(self) -> tuple[Program, Knobs]:
         with without_feeds():
             program = self.compiler.program(self.request)
-        return dataclasses.replace(program, graph=Build(program, self.compiler.target).graph, is_grouped=True)
+        build = Build(program, self.compiler.target, algorithms=Knobs(algorithms_in(self.compiler.choices)))
+        return dataclasses.replace(program, graph=build.graph, is_grouped=True), build.algorithms
+
+    def with_algorithms(self, choices: Choices) -> ModelSubject:
+        compiler = dataclasses.replace(self.compiler, choices={**self.compiler.choices, **choices})
+        return ModelSubject(compiler, self.request)
 
     def tasks(self, typical: Typical) -> list[Task]:
         return tasks_of(self.program.graph, self.compiler.target, typical, self)

@@ -25,7 +25,7 @@ from tilewright.tuning.samples import RANGES, Expected, Ranges, aligned_array, s
 from tilewright.tuning.workload import Workload
 
 MAX_INTERPRETED_WORK = 1 << 24
-HOPELESS = 2.0  # a candidate this many times slower than the baseline is not repeated
+HOPELESS = 1.3  # a candidate this many times slower than the baseline is not repeated
 KEPT_WORKLOADS = 8
 KEPT_LAYOUTS = 4
 CLOCK_TICK = 1e-9

@@ -6,6 +6,7 @@ A worker is this module run as a program. Unlike those of `multiprocessing`, it 
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -178,6 +179,8 @@ def _serve(module: str, requests: Connection, replies: Connection) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     importlib.import_module(module)
+    gc.freeze()  # a build makes a great many objects and few cycles, so collecting less often speeds it up
+    gc.set_threshold(100_000)
     replies.send_bytes(b"")
     while True:
         try:
