@@ -10,7 +10,7 @@ setup(
     ext_modules=[
         Extension(
             "tilewright.runtime._native",
-            sources=sorted(map(str, SOURCES.glob("*.c"))),
+            sources=[str(SOURCES / f"{name}.c") for name in ("binding", "platform", "pool", "runtime")],
             depends=sorted(map(str, SOURCES.glob("*.h"))),
             extra_compile_args=["-std=gnu11", "-O2", "-g0", "-fvisibility=hidden"],
             libraries=["m"],

@@ -2,7 +2,7 @@
 
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
 from tilewright.graph import Graph
-from tilewright.model import Model, compile, from_onnx
+from tilewright.model import Model, compile, from_onnx, load
 from tilewright.tuning.api import tasks, tune
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "from_onnx",
+    "load",
     "tasks",
     "tune",
 ]

@@ -1,4 +1,4 @@
-"""`compile`, and the model that it returns."""
+"""`compile` and `load`, and the model that they return."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -14,14 +14,18 @@ import onnx
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.graph_source import GraphSource
+from tilewright.driver.loaded import Loaded
 from tilewright.driver.source import OnnxSource
 from tilewright.driver.variants import Variants
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
+from tilewright.export.folder import export
 from tilewright.frontends.onnx.importer import Request
 from tilewright.graph import Graph, by_name, described
 from tilewright.ir.program import NeedsFeeds
-from tilewright.runtime import measure
-from tilewright.schedule.records import Records
+from tilewright.runtime import measure, saved
+from tilewright.runtime.files import path_of
+from tilewright.runtime.threads import Threads
+from tilewright.schedule.records import Records, RecordsPath
 from tilewright.symbolic.custom import custom_operators
 from tilewright.target import parse_target
 from tilewright.te.schedule import Schedule, scheduled
@@ -29,7 +33,7 @@ from tilewright.te.schedule import Schedule, scheduled
 OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
 ModelSource = OnnxModel | Graph
 Operators = Mapping[str, Callable[..., Any]]
-RecordsPath = str | os.PathLike[str] | None
+FilePath = str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int | str]]
 
 
@@ -43,7 +47,7 @@ class Tuned(NamedTuple):
 class Model:
     """A compiled model. Several threads may call it at once."""
 
-    def __init__(self, variants: Variants) -> None:
+    def __init__(self, variants: Variants | Loaded) -> None:
         self._variants = variants
         self._only = None if variants.defaults else variants.usual
         self.inputs = list(map(described, variants.inputs))
@@ -75,12 +79,28 @@ class Model:
         return measure.profile(*self._variants.select(feeds))
 
     def benchmark(self, feeds: Mapping[str, Any]) -> measure.Benchmark:
-        """The latency of `run`, from about a second of calls."""
-        return measure.benchmark(lambda: self.run(feeds))
+        """The latency of `run`, from about a second of calls. It warns if the machine is too noisy."""
+        latency = measure.benchmark(lambda: self.run(feeds))
+        if noise := measure.noise_in(latency):
+            warnings.warn(noise, stacklevel=2)
+        return latency
 
     def source(self, stage: str = "asm") -> str:
         """The model as text at some stage: "graph", "schedule", "loops", "llvm" or "asm"."""
-        return source_text(self._variants.compiler, self._variants.request, stage)
+        return source_text(*self._variants.origin(), stage)
+
+    def save(self, path: FilePath, targets: Sequence[str] | None = None) -> None:
+        """Writes one file for `load`. With `targets`, it holds code for each, and `load` takes the best that runs."""
+        path = path_of(path)
+        if targets is not None and not (isinstance(targets, list | tuple) and targets):
+            raise InputError(f"targets must be a list of one or more, such as ['haswell', 'x86-64'], not {targets!r}")
+        with without_feeds():
+            saved.save(path, self._variants.executables(targets))
+
+    def export(self, folder: FilePath, name: str = "model") -> None:
+        """Writes a folder for C and C++ programs, where `make` builds a library whose functions start with `name`."""
+        with without_feeds():
+            export(*self._variants.origin(), path_of(folder), name)
 
 
 def compile(
@@ -89,6 +109,8 @@ def compile(
     *,
     target: str = "cpu",
     threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
     debug: bool = False,
@@ -99,15 +121,27 @@ def compile(
 
     shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
     target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=...".
-    threads: by default `TILEWRIGHT_NUM_THREADS`, or else the cores that this process may use.
+    threads: by default one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`, or the cores this process may use.
+    cores: to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
+    threading: "pool" for threads of tilewright's own, or "openmp" for those of the process's OpenMP runtime.
     outputs: names of any values in the graph, to return instead of the model's own outputs.
     ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
     debug: checks every read and write as the model runs.
     records: a file of tuning records, to apply instead of the user's own.
     schedule: a `te.Schedule` of the graph, to use in place of the default.
     """
-    compiler, request = prepare(model, shapes, target, threads, outputs, debug, ops=ops, schedule=schedule)
-    return compiled(compiler, request, records)
+    team = Threads.of(threads, cores, threading)
+    return compiled(*prepare(model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule), records)
+
+
+def load(
+    path: FilePath, *, threads: int | None = None, cores: Iterable[int] | None = None, threading: str = "pool"
+) -> Model:
+    """Opens a saved model, and compiles nothing. The file is executable code, so load only what you trust.
+
+    The options are those of `compile`, but by default there are no more threads than the model was compiled for.
+    """
+    return Model(Loaded(path_of(path), threads, cores, threading))
 
 
 def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:
@@ -117,7 +151,9 @@ def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Mode
             raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
         return Model(Variants(compiler, request))
     found = Records(records, compiler.target, must_exist=records is not None)
-    model = Model(Variants(dataclasses.replace(compiler, choices=found.choices()), request))
+    model = Model(
+        Variants(dataclasses.replace(compiler, choices=found.choices(), records=found.path.absolute()), request)
+    )
     if records is not None and model.tuned.kernels and not model.tuned.matched:
         elsewhere = f", as they were measured for {' and '.join(found.other_targets)}" if found.other_targets else ""
         warnings.warn(f"the records in {found.path} match none of the model's kernels{elsewhere}", stacklevel=3)
@@ -141,7 +177,7 @@ def prepare(
     model: ModelSource,
     shapes: Shapes | None,
     target: str,
-    threads: int | None,
+    threads: Threads | int | None,
     outputs: Sequence[str] | None,
     debug: bool,
     progress: Progress = lambda _: None,
@@ -149,7 +185,8 @@ def prepare(
     ops: Operators | None = None,
     schedule: Schedule | None = None,
 ) -> tuple[Compiler, Request]:
-    request, options = _request(shapes, outputs), (parse_target(target, threads), bool(debug), progress)
+    team = threads if isinstance(threads, Threads) else Threads.of(threads)
+    request, options = _request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
     if ops and isinstance(model, Graph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:
@@ -167,7 +204,7 @@ def prepare(
 
 def source_text(compiler: Compiler, request: Request, stage: str) -> str:
     with without_feeds():
-        return compiler.text(request, stage)
+        return compiler.build(request).text(stage)
 
 
 def _request(shapes: Shapes | None, outputs: Sequence[str] | None) -> Request:

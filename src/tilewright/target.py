@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import InputError
 from tilewright.runtime import _native
-
-MAX_THREADS = 1024
+from tilewright.runtime.threads import thread_count
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,15 @@ class InstructionSet:
     registers: int
     has_masked_memory: bool
     has_fma: bool
+    level: int = 1  # as the C runtime's tw_processor_level counts
 
 
 _V2 = ("sse4.2", "popcnt")
 _V3 = (*_V2, "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-AVX512 = InstructionSet("AVX-512", "x86_64", "x86-64-v4", _V4, 64, 32, True, True)
-AVX2 = InstructionSet("AVX2", "x86_64", "x86-64-v3", _V3, 32, 16, True, True)
-SSE4 = InstructionSet("SSE4.2", "x86_64", "x86-64-v2", _V2, 16, 16, False, False)
+AVX512 = InstructionSet("AVX-512", "x86_64", "x86-64-v4", _V4, 64, 32, True, True, 4)
+AVX2 = InstructionSet("AVX2", "x86_64", "x86-64-v3", _V3, 32, 16, True, True, 3)
+SSE4 = InstructionSet("SSE4.2", "x86_64", "x86-64-v2", _V2, 16, 16, False, False, 2)
 SSE2 = InstructionSet("SSE2", "x86_64", "x86-64", (), 16, 16, False, False)
 NEON = InstructionSet("NEON", "aarch64", "generic", (), 16, 32, False, True)
 INSTRUCTION_SETS = (AVX512, AVX2, SSE4, SSE2, NEON)
@@ -67,6 +66,10 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
+    @property
+    def system(self) -> str:
+        return _platform(self.triple)[1]
+
     def lanes(self, element_bytes: int) -> int:
         """The elements in a vector. Narrow ones are mostly widened to 32 bits, so they get no more than those."""
         return self.isa.vector_bytes // max(element_bytes, 4)
@@ -78,6 +81,10 @@ def host_features() -> frozenset[str]:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:
         return frozenset()
+
+
+def host_processor() -> str:
+    return str(llvm.get_host_cpu_name())
 
 
 def why_not_runnable(triple: str, isa: InstructionSet) -> str | None:
@@ -102,7 +109,7 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
         )
         if isa is None:
             raise InputError(f"this machine is {here}, and the targets are x86-64 and AArch64")
-        name = llvm.get_host_cpu_name()
+        name = host_processor()
         return Target(
             here,
             name if name in PROCESSORS else isa.baseline,
@@ -121,16 +128,6 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
     if _platform(triple)[0] != isa.architecture:
         raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
     return Target(triple, processor, isa, threads, l2_bytes=1 << 20 if isa is AVX512 else Target.l2_bytes)
-
-
-def thread_count(threads: int | None) -> int:
-    name, given = "threads", str(threads)
-    if threads is None:
-        name = "TILEWRIGHT_NUM_THREADS"
-        given = os.environ.get(name, "").strip() or str(min(_native.usable_cores(), MAX_THREADS))
-    if not given.isdecimal() or not 1 <= int(given) <= MAX_THREADS:
-        raise InputError(f"{name} must be a whole number from 1 to {MAX_THREADS}, but is {given}")
-    return int(given)
 
 
 def _triple_and_processor(text: str) -> tuple[str | None, str | None]:

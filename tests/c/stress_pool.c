@@ -17,7 +17,8 @@ static void count_tasks(const int64_t *arguments, int64_t begin, int64_t end, vo
 
 static void model(tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs) {
     int64_t arguments[] = {(int64_t)outputs->data};
-    for (int n = 0; n < LAUNCHES; n++) tw_launch(run, 0, count_tasks, arguments, inputs->shape[0], TW_ALIGNMENT, 0, 0);
+    for (int n = 0; n < LAUNCHES; n++)
+        run->services->launch(run, 0, count_tasks, arguments, inputs->shape[0], TW_ALIGNMENT, 0, 0);
 }
 
 static void *call_often(void *wrong) {
@@ -34,10 +35,11 @@ static void *call_often(void *wrong) {
 }
 
 int main(void) {
-    pool = tw_pool_create(4);
+    pool = tw_pool_create(4, 0, 0, 0, 0);
     pthread_t callers[CALLERS];
     int wrong[CALLERS] = {0}, any = 0;
     for (int n = 0; n < CALLERS; n++) pthread_create(&callers[n], 0, call_often, &wrong[n]);
     for (int n = 0; n < CALLERS; n++) any |= pthread_join(callers[n], 0) | wrong[n];
+    tw_pool_destroy(pool);
     return any;
 }

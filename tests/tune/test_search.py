@@ -186,6 +186,6 @@ def test_a_recorded_algorithm_is_applied_and_not_tried_again(tmp_path):
     assert list(whole.choose_algorithms({}, math.inf)) == [name]
     assert whole.choose_algorithms({name: None}, math.inf) == {}
     Records(path := tmp_path / "r.jsonl", subject.compiler.target).add("choice", name, algorithm_steps(knob.options[1]))
-    usual, recorded = tw.compile(model, threads=1), tw.compile(model, threads=1, records=path)
+    usual, recorded = tw.compile(model, threads=1), tw.tune(model, threads=1, records=path, trials=1).compile()
     assert usual.source("graph") != recorded.source("graph")
     assert_same([recorded(x := noise(1, 32, 8, 8))], [usual(x)], 1e-3, 1e-3)

@@ -18,7 +18,7 @@ from tilewright.cli.engines import loaders, require_peer
 from tilewright.cli.feeds import input_files, read_feeds
 from tilewright.cli.job import Job
 from tilewright.cli.race import Result, race
-from tilewright.runtime.measure import Profile, duration
+from tilewright.runtime.measure import Profile, duration, noise_in
 
 ROUNDS = 3
 
@@ -43,6 +43,8 @@ def bench(
     with terminal.progress() as progress:
         results = race(loaders(job, ["tilewright", *peers]), feeds, ROUNDS, progress)
         kernels = job.compile(progress).profile(feeds) if profile or page else None
+    if noise := noise_in(results["tilewright"].latency):
+        terminal.note(f"warning: {noise}")
     if page is not None and kernels is not None:
         latencies = report.summary(
             {f"latency in {engine}": duration(result.latency.median) for engine, result in results.items()}
@@ -63,9 +65,9 @@ def bench(
 
 def _table(results: Mapping[str, Result]) -> list[list[str]]:
     ours = results["tilewright"]
-    rows = [["engine", "median", "p10", "p90", "ready in", "relative time", "difference"]]
+    rows = [["engine", "median", "p10", "p90", "delta", "ready in", "relative time", "difference"]]
     for engine, result in results.items():
-        times = map(duration, (result.latency.median, result.latency.p10, result.latency.p90, result.ready))
+        times = map(duration, (*dataclasses.astuple(result.latency), result.ready))
         error = "" if result is ours else f"{relative_error(ours.outputs, result.outputs):.0e}"
         rows.append([engine, *times, f"{result.latency.median / ours.latency.median:.2f}", error])
     return rows if len(results) > 1 else [row[:-2] for row in rows]

@@ -13,7 +13,7 @@ from typing import Any
 from tilewright.cli.feeds import Feeds
 from tilewright.cli.job import Job
 from tilewright.errors import Error, InputError, ResourceError
-from tilewright.target import thread_count
+from tilewright.runtime.threads import thread_count
 
 Run = Callable[[Feeds], list[Any]]
 

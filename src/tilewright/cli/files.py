@@ -6,13 +6,12 @@ import contextlib
 import io
 import json
 import os
-import secrets
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,6 +20,7 @@ from google.protobuf.message import DecodeError
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.program import Port
+from tilewright.runtime.files import writing
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 # All that the parsers of NumPy, zip, JSON and protobuf raise on a damaged file.
@@ -66,22 +66,6 @@ def write_named(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, in_numpy_type(array), allow_pickle=False)
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
-    real = Path(os.path.realpath(path))
-    partial = real.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(real)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def in_numpy_type(array: np.ndarray) -> np.ndarray:

@@ -12,13 +12,16 @@ from pathlib import Path
 from tilewright.cli import terminal
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
+from tilewright.driver.loaded import Loaded
 from tilewright.driver.source import OnnxSource
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.importer import Request, default_names, input_ports
 from tilewright.ir.program import Port
-from tilewright.model import Model, Shapes, compiled, prepare, source_text
+from tilewright.model import Model, Shapes, compiled, load, prepare, source_text
+from tilewright.runtime import saved
+from tilewright.runtime.threads import thread_count
 from tilewright.schedule.records import Records
-from tilewright.target import parse_target, thread_count
+from tilewright.target import parse_target
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Job:
         for name, shape in map(_parse_shape, shapes or ()):
             if parsed.setdefault(name, shape) != shape:
                 raise InputError(f"--shape is given twice for {name!r}")
+        if saved.is_saved(path):
+            if parsed or target != "cpu" or records or debug:
+                raise InputError(f"{path} is compiled already, so it takes no --shape, --target, --records or --debug")
+            threads = Loaded(path, threads, None, "pool").threads.count
         return cls(path, parsed, target, parse_target(target, threads).threads, debug, records)
 
     @property
@@ -59,6 +66,9 @@ class Job:
     @functools.cached_property
     def interface(self) -> Interface:
         """Read without compiling, so that a wrong input is refused at once."""
+        if saved.is_saved(self.path):
+            stored = Loaded(self.path, self.threads, None, "pool").inputs
+            return Interface({port.name: port for port in stored}, [port.name for port in stored if not port.optional])
         model = OnnxSource(self.path).parse()[0]
         defaults = default_names(model)
         ports = input_ports(model, Request(self.shapes, overridden=defaults))
@@ -69,13 +79,18 @@ class Job:
         return dataclasses.replace(self, shapes={**shapes, **self.shapes})
 
     def compile(self, progress: Progress = lambda _: None, outputs: Sequence[str] | None = None) -> Model:
+        if outputs is None and saved.is_saved(self.path):
+            return load(self.path, threads=self.threads)
         return compiled(*self._prepare(progress, outputs), self.records)
 
     def text(self, stage: str) -> str:
         with terminal.progress() as progress:
-            compiler, request = self._prepare(progress)
-            records = Records(self.records, compiler.target, must_exist=self.records is not None)
-            return source_text(dataclasses.replace(compiler, choices=records.choices()), request, stage)
+            return source_text(*self.prepare(progress), stage)
+
+    def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
+        compiler, request = self._prepare(progress)
+        records = Records(self.records, compiler.target, must_exist=self.records is not None)
+        return dataclasses.replace(compiler, choices=records.choices(), records=records.path), request
 
     def _prepare(self, progress: Progress, outputs: Sequence[str] | None = None) -> tuple[Compiler, Request]:
         return prepare(self.path, self.shapes, self.target, self.threads, outputs, self.debug, progress)

@@ -23,7 +23,10 @@ class Stage(StrEnum):
     asm = "asm"
 
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+ModelFile = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="An ONNX file. `run` and `bench` take a saved model too.", show_default=False),
+]
 Input = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=FILE", help="One input, from .npy, .npz, .pb or JSON. May be repeated."),
@@ -148,6 +151,42 @@ def tune(
     from tilewright.cli.tune import tune
 
     tune(Job.parse(model, shape, target, threads, records), seconds, trials, report)
+
+
+@app.command()
+def compile(
+    model: ModelFile,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.twm", help="Write the saved model here.")],
+    shape: Shape = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="'cpu', the default, or a processor's name. Repeat it to save several.")
+    ] = None,
+    threads: Threads = None,
+    records: Records = None,
+) -> None:
+    """Save a compiled model, for `run`, `bench` and Python's `load`."""
+    from tilewright.cli.job import Job
+    from tilewright.cli.ship import save
+
+    targets = target or ["cpu"]
+    save(Job.parse(model, shape, targets[0], threads, records), targets, output)
+
+
+@app.command()
+def export(
+    model: ModelFile,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Write the sources here.")],
+    name: Annotated[str, typer.Option(help="Of the library, and the start of its functions' names.")] = "model",
+    shape: Shape = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    records: Records = None,
+) -> None:
+    """Write a folder for C and C++ programs, which needs neither Python nor LLVM."""
+    from tilewright.cli.job import Job
+    from tilewright.cli.ship import export
+
+    export(Job.parse(model, shape, target, threads, records), output, name)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from tilewright.cli import files, terminal
 from tilewright.cli.ceilings import Ceilings
 from tilewright.cli.charts import Chart, Scale, text
 from tilewright.cli.job import Job
+from tilewright.runtime.files import writing
 from tilewright.runtime.measure import KernelProfile, Profile, duration, merged_uses
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def write(path: Path, job: Job, sections: Sequence[str]) -> None:
         *sections,
         "</html>\n",
     ]
-    with files.writing(path) as file:
+    with writing(path) as file:
         file.write("\n".join(page).encode())
     terminal.note(f"wrote {path}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.backends.llvm.machine import Modules
@@ -17,12 +18,13 @@ from tilewright.lower.kernels import Function
 from tilewright.lower.library import Library, Scheduler
 from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
-from tilewright.runtime.executable import Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import ENTRY, Executable, Site, TensorKind, TextCall
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
 STAGES = ("graph", "schedule", "loops", "llvm", "asm")
+NAMED_OPERATORS = 4
 Progress = Callable[[str], None]
 
 
@@ -35,16 +37,19 @@ class Build:
         progress: Progress = lambda _: None,
         scheduler: Scheduler = default_schedule,
         algorithms: Knobs | None = None,
+        exported_as: str | None = None,
     ) -> None:
-        self._program, self._target, self._debug, self._progress = program, target, debug, progress
+        """`exported_as` starts every symbol, so that several models can be linked into one program."""
+        self._exported_as = exported_as
+        self.program, self._target, self._debug, self._progress = program, target, debug, progress
         self.algorithms = algorithms or Knobs()
         self.library = Library(target, debug, scheduler)
 
     @functools.cached_property
     def graph(self) -> Graph:
         self._progress("optimising the graph")
-        steps = () if self._program.is_grouped else passes(self._target, self.algorithms)
-        graph = run_passes(self._program.graph, steps)
+        steps = () if self.program.is_grouped else passes(self._target, self.algorithms)
+        graph = run_passes(self.program.graph, steps)
         if self._debug:
             verify_graph(graph)
         return graph
@@ -69,15 +74,28 @@ class Build:
 
     @functools.cached_property
     def modules(self) -> Modules:
-        return Modules(self.host, self.functions, self._target)
+        """A kernel's symbol names its operators too, for debuggers and profilers."""
+        operators: dict[str, list[str]] = {}
+        for site in self.host.sites:
+            if site.kernel not in operators:
+                operators[site.kernel] = [re.sub(r"\W", "", o.operator, flags=re.ASCII)[:32] for o in site.origins]
+        prefix = [self._exported_as] if self._exported_as else []
+        symbols = {
+            function: "_".join(
+                [*prefix, name, *list(dict.fromkeys(operators[name.partition("_")[0]]))[:NAMED_OPERATORS]]
+            )
+            for function, name in self.functions.items()
+        }
+        return Modules(self.host, symbols, self._target, f"{self._exported_as}_main" if prefix else ENTRY)
 
     def executable(self) -> Executable:
-        program, target, host = self._program, self._target, self.host
+        program, target, host = self.program, self._target, self.host
         self._progress("generating machine code")
-        objects = tuple(self.modules.objects())
+        objects = (self.modules.single_object(),) if self._exported_as else tuple(self.modules.objects())
         self._progress("packing weights")
         return Executable(
             target.triple,
+            target.processor,
             target.isa.name,
             target.threads,
             program.inputs,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import tempfile
 from pathlib import Path
 
 import llvmlite
@@ -18,6 +17,7 @@ import platformdirs
 import xxhash
 
 from tilewright.errors import InputError, ModelError
+from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
 
 DEFAULT_MEGABYTES = 4096
@@ -35,9 +35,8 @@ def key(*parts: object) -> str:
 def load(name: str) -> Executable | None:
     path = folder() / f"{_PREFIX}{name}"
     try:
-        with path.open("rb") as file:
-            executable = Executable.read(file)
-    except (OSError, ModelError):
+        (executable,) = saved.read(path, mapped=False)
+    except ModelError:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # so that it is the last to go
@@ -48,15 +47,9 @@ def store(name: str, executable: Executable) -> None:
     limit = _limit()
     if executable.weights.size >= limit:
         return
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, InputError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", _PREFIX, folder())
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                executable.write(file)
-            os.replace(partial, folder() / f"{_PREFIX}{name}")
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        saved.save(folder() / f"{_PREFIX}{name}", [executable], durably=False)
         _trim(limit)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tilewright.driver import cache
@@ -14,19 +15,27 @@ from tilewright.frontends.onnx.importer import Request
 from tilewright.ir.program import Program
 from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Choices, algorithms_in
-from tilewright.target import Target
+from tilewright.schedule.records import Choices, Records, RecordsPath, algorithms_in
+from tilewright.target import Target, parse_target
 
 
 @dataclass(frozen=True)
 class Compiler:
     source: Source
     target: Target
+    threads: Threads
     debug: bool
     progress: Progress
     scheduler: Scheduler | None = None  # by hand, and only for a graph, which is never cached
     choices: Choices = field(default_factory=dict)  # from tuning records
+    records: RecordsPath = None  # the file of those
+
+    def for_target(self, text: str) -> Compiler:
+        target = parse_target(text, self.target.threads)
+        choices = {} if self.scheduler else Records(self.records, target).choices()
+        return self if target == self.target else dataclasses.replace(self, target=target, choices=choices)
 
     def program(self, request: Request) -> Program:
         return self._load(request).program
@@ -51,8 +60,12 @@ class Compiler:
             cache.store(name, built)
         return built
 
-    def text(self, request: Request, stage: str) -> str:
-        return self._build(self.program(request), Recorded(self.choices)).text(stage)
+    def executables(self, request: Request, targets: Sequence[str]) -> list[Executable]:
+        compilers = {compiler.target: compiler for compiler in map(self.for_target, targets)}
+        return [compiler.executable(request) for compiler in compilers.values()]
+
+    def build(self, request: Request, exported_as: str | None = None) -> Build:
+        return self._build(self.program(request), Recorded(self.choices), exported_as)
 
     def _cache_name(self, request: Request) -> str | None:
         if self.source.key is None:
@@ -65,6 +78,6 @@ class Compiler:
         self.progress("reading the model")
         return self.source.load(request)
 
-    def _build(self, program: Program, recorded: Recorded) -> Build:
-        algorithms = Knobs(algorithms_in(self.choices))
-        return Build(program, self.target, self.debug, self.progress, self.scheduler or recorded, algorithms)
+    def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
+        scheduler, algorithms = self.scheduler or recorded, Knobs(algorithms_in(self.choices))
+        return Build(program, self.target, self.debug, self.progress, scheduler, algorithms, exported_as)

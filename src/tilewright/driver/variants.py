@@ -21,6 +21,7 @@ from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime.containers import open_shape
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 from tilewright.runtime.runner import Runner
 from tilewright.target import why_not_runnable
@@ -30,7 +31,9 @@ MAX_VARIANTS = 64
 
 class Variants:
     def __init__(self, compiler: Compiler, request: Request) -> None:
-        self.compiler, self.request = compiler, request
+        self._compiler, self._request = compiler, request
+        self.threads = compiler.threads
+        self._executable: Executable | None = None
         self.usual: Runner | None = None  # for feeds that override no default
         self.tuned: tuple[bool, ...] = ()
         self._needs = NeedsFeeds()
@@ -50,7 +53,17 @@ class Variants:
                 frozenset(executable.defaults),
             )
             self.tuned = executable.tuned
-            self.usual = None if self._obstacle else Runner(executable)
+            self._executable = executable
+            self.usual = None if self._obstacle else Runner(executable, self.threads)
+
+    def origin(self) -> tuple[Compiler, Request]:
+        return self._compiler, self._request
+
+    def executables(self, targets: Sequence[str] | None) -> Sequence[Executable]:
+        """What to save: this model's own code, or code for each of some targets. May raise NeedsFeeds."""
+        if targets is None:
+            return [self._executable or self._compiler.executable(self._request)]
+        return self._compiler.executables(self._request, targets)
 
     def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
         """If `error` is from a wrong guess at a rank, runs a variant for the sizes fed: just the 1s, if they do."""
@@ -102,7 +115,7 @@ class Variants:
                 [(n, x.shape, x.tolist()) for n, x in request.pinned.items()],
             )
         )
-        runner = self._runners.pop(key) if key in self._runners else Runner(self.compiler.executable(request))
+        runner = self._runners.pop(key, None) or Runner(self._compiler.executable(request), self.threads)
         self._runners[key] = runner  # now the last to go
         if len(self._runners) > MAX_VARIANTS:
             del self._runners[next(iter(self._runners))]
@@ -119,8 +132,8 @@ class Variants:
         needs = self._needs
         shapes = {name: open_shape(name, feeds.get(name)) for name in needs.ranks}
         return dataclasses.replace(
-            self.request,
-            shapes={**self.request.shapes, **shapes},
+            self._request,
+            shapes={**self._request.shapes, **shapes},
             overridden=sorted(self.defaults.intersection(feeds)),
             pinned={name: self._array(name, feeds) for name in needs.values if name in feeds},
             sizes={(name, axis): self._array(name, feeds).shape[axis] for name, axis in needs.sizes if name in feeds},
@@ -134,5 +147,5 @@ class Variants:
 
     @functools.cached_property
     def _ports(self) -> dict[str, Port]:
-        request = dataclasses.replace(self.request, overridden=self.defaults)
-        return {port.name: port for port in self.compiler.source.interface(request).inputs}
+        request = dataclasses.replace(self._request, overridden=self.defaults)
+        return {port.name: port for port in self._compiler.source.interface(request).inputs}

@@ -3,8 +3,11 @@ from typing import Any
 def allocate(bytes: int, /) -> Any:
     """Aligned memory, on huge pages if it is large, as an object with the buffer protocol."""
 
-def create_pool(threads: int, /) -> int:
-    """The address of a pool that lasts as long as the process. Its threads start when first needed."""
+def create_pool(threads: int, cores: tuple[int, ...], openmp: int, /) -> int:
+    """The address of a pool that lasts as long as the process. Its threads start when first needed.
+
+    `openmp` is 0, or the address of two pointers: to GOMP_parallel and to omp_get_thread_num.
+    """
 
 def create_session(entry: int, weights: int, pool: int, inputs: int, outputs: int, blocks: int, /) -> object:
     """The memory for one call at a time of a model."""
@@ -17,9 +20,12 @@ def call(session: object, arrays: list[Any], host: int, tallies: int, /) -> tupl
 
 def output_shape(session: object, output: int, rank: int, /) -> tuple[int, ...]: ...
 def usable_cores() -> int: ...
+def allowed_cores() -> tuple[int, ...]:
+    """Those that this thread may be pinned to, one thread of each physical core first."""
+
 def cache_bytes(level: int, /) -> int: ...
 def evict(array: Any, /) -> None:
     """Drops a dense array from the processor's caches."""
 
-def symbols() -> dict[str, int]:
-    """The addresses of the functions that generated code calls."""
+def checksum(array: Any, /) -> int:
+    """What an exported model checks its weights by."""

@@ -1,26 +1,16 @@
-"""A compiled model as plain data, and the file that holds one."""
+"""A compiled model as plain data. Saved files hold these fields by name, so one may be added only with a default."""
 
 from __future__ import annotations
 
-import dataclasses
-import io
-import json
-import os
-import struct
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import xxhash
 
-from tilewright.errors import ModelError
-from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.program import Port
-from tilewright.runtime.memory import aligned_bytes
 
 ENTRY = "tw_main"
-_MAGIC = b"tilewright\0\0"
-_PREFIX = struct.Struct("<12sQQ16s")  # the magic, the sizes of the description and the weights, a checksum of the rest
+_MAX_NAMED_NODES = 8
 
 
 @dataclass(frozen=True)
@@ -37,10 +27,16 @@ class Site:
     nodes: tuple[tuple[str, str], ...]  # name and operator
     suspects: tuple[tuple[str, str], ...]  # those of them that data can make fail
 
+    @property
+    def where(self) -> str:
+        """The start of a message about it."""
+        nodes = [f"{operator} node {name!r}" for name, operator in self.suspects or self.nodes]
+        return f"{', '.join(nodes[:_MAX_NAMED_NODES])}: " if nodes else ""
+
 
 @dataclass(frozen=True)
 class TextCall:
-    """A function of the operator library that generated code calls for work on text."""
+    """A function of the operator library that generated code calls for work on text. Saved files name it too."""
 
     module: str
     name: str
@@ -52,6 +48,7 @@ class TextCall:
 @dataclass(frozen=True)
 class Executable:
     triple: str
+    processor: str
     instruction_set: str
     threads: int
     inputs: tuple[Port, ...]
@@ -67,54 +64,3 @@ class Executable:
     tuned: tuple[bool, ...] = ()  # for each distinct kernel, whether tuning records had it
     defaults: tuple[str, ...] = ()  # inputs that were compiled in, at their stored values
     external_data: tuple[tuple[str, str], ...] = ()  # the files that the weights came from, and their digests
-
-    def write(self, file: BinaryIO) -> None:
-        fields = {
-            field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "weights"
-        }
-        description = json.dumps(fields, default=_plain).encode()
-        file.write(_PREFIX.pack(_MAGIC, len(description), self.weights.size, _checksum(description, self.weights)))
-        file.write(description)
-        file.write(self.weights.data)
-
-    @staticmethod
-    def read(file: io.BufferedReader) -> Executable:
-        magic, description_size, weights_size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size))
-        if magic != _MAGIC or _PREFIX.size + description_size + weights_size != os.fstat(file.fileno()).st_size:
-            raise ModelError(f"{file.name} is not a compiled model, or is cut short")
-        description, weights = file.read(description_size), aligned_bytes(weights_size, "the weights")
-        file.readinto(weights.data)
-        if _checksum(description, weights) != checksum:
-            raise ModelError(f"{file.name} is damaged")
-        return Executable(**json.loads(description, object_hook=_rich), weights=weights)
-
-
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Port, TensorKind, Site, TextCall)}
-
-
-def _checksum(description: bytes, weights: np.ndarray) -> bytes:
-    digest = xxhash.xxh3_128(description)
-    digest.update(weights.data)
-    return digest.digest()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return {"$": "bytes", "hex": value.hex()}
-    if isinstance(value, DType):
-        return {"$": "dtype", "name": value.name}
-    return {"$": type(value).__name__, **vars(value)}
-
-
-def _rich(fields: dict[str, Any]) -> Any:
-    kind = fields.pop("$", None)
-    if kind == "bytes":
-        return bytes.fromhex(fields["hex"])
-    if kind == "dtype":
-        return BY_NAME[fields["name"]]
-    fields = {name: _frozen(value) for name, value in fields.items()}
-    return _RECORDS[kind](**fields) if kind else fields
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value

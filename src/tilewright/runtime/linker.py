@@ -9,8 +9,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.runtime import _native
-
 _numbers = itertools.count()
 
 
@@ -21,8 +19,6 @@ class Linked:
         library = llvm.JITLibraryBuilder().add_current_process().export_symbol(entry)
         for image in objects:
             library.add_object_img(image)
-        for name, address in _native.symbols().items():
-            library.import_symbol(name, address)
         self._library = library.link(_linker(), f"model{next(_numbers)}")
         self.address: int = self._library[entry]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tilewright.runtime.runner import Runner
 
 SECONDS = 1.0
 MIN_RUNS = 5
+NOISY_SPREAD = 1.3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Benchmark:
     delta: float
 
     def __str__(self) -> str:
-        return f"{duration(self.median)} (p10 {duration(self.p10)}, p90 {duration(self.p90)})"
+        median, p10, p90, delta = map(duration, astuple(self))
+        return f"{median} (p10 {p10}, p90 {p90}, delta {delta})"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,13 @@ def benchmark(run: Callable[[], object], seconds: float = SECONDS) -> Benchmark:
     p10, median, p90 = map(float, np.percentile(times, [10, 50, 90]))
     count = max(len(times) // 7, 1)
     return Benchmark(median, p10, p90, (_timed(run, 2 * count) - _timed(run, count)) / count)
+
+
+def noise_in(latency: Benchmark) -> str | None:
+    """A warning, if the times are too spread out to trust."""
+    if latency.p90 <= NOISY_SPREAD * latency.p10 or not latency.p10:
+        return None
+    return f"the machine is too noisy for these times: p90 is {latency.p90 / latency.p10:.2f} times p10"
 
 
 def tally(runner: Runner, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> np.ndarray:

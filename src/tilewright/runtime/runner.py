@@ -17,17 +17,15 @@ from tilewright.runtime.executable import ENTRY, Executable
 from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.text_calls import TextCalls
+from tilewright.runtime.threads import Threads
 
 _OUT_OF_MEMORY, _INTERRUPTED, _WRONG_OUTPUT = -1, -2, -3
-_MAX_NAMED_NODES = 8
-
-# Models with the same number of threads share them, so that one's idle threads never spin against another's.
-_pool = functools.cache(_native.create_pool)
 
 
 class Runner:
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, threads: Threads | None = None) -> None:
         self.executable = executable
+        self._pool = (threads or Threads.of(executable.threads)).pool
         self._linked = Linked(executable.objects, ENTRY)
         self._idle: list[object] = []  # sessions; each concurrent call takes its own
         ports = executable.inputs + executable.outputs
@@ -136,20 +134,17 @@ class Runner:
 
     def _new_session(self) -> object:
         executable = self.executable
-        pool = _pool(executable.threads) if executable.threads > 1 else 0
         return _native.create_session(
             self._linked.address,
             executable.weights.ctypes.data,
-            pool,
+            self._pool,
             self._input_count,
             len(self._outputs),
             executable.block_count,
         )
 
     def _raise(self, failure: int, site: int, details: tuple[int, ...], calls: TextCalls | None) -> NoReturn:
-        step = self.executable.sites[site]
-        nodes = [f"{operator} node {name!r}" for name, operator in step.suspects or step.nodes]
-        where = f"{', '.join(nodes[:_MAX_NAMED_NODES])}: " if nodes else ""
+        where = self.executable.sites[site].where
         if failure == _OUT_OF_MEMORY:
             raise ResourceError(f"{where}cannot allocate {details[0]:,} bytes")
         if failure == _WRONG_OUTPUT:

@@ -46,7 +46,7 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
         unit.finish_tile(shared + private, inside, not product.is_open)
         step = Level(host, panels)
     else:
-        passes = unit.finish_in_passes(shared, *tiles, inside, depth)
+        passes = unit.finish_in_passes(shared, tiles[0], inside, depth)
         step = Level(unit.anchor, passes)
     anchor = unit.anchor
     for loop in shared if unit.threads > 1 else ():

@@ -25,6 +25,7 @@ from tilewright.target import Target
 VERSION = 1
 CLEAR_GAIN = 0.96  # a schedule that no model has confirmed must beat its baseline by this much
 Steps = tuple[tuple[Any, ...], ...]
+RecordsPath = str | os.PathLike[str] | None
 Choices = Mapping[str, Steps | None]  # by kernel
 
 
@@ -103,7 +104,7 @@ def default_path() -> Path:
 class Records:
     """The records of one file that were measured for a target."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, target: Target, must_exist: bool = False) -> None:
+    def __init__(self, path: RecordsPath, target: Target, must_exist: bool = False) -> None:
         if not isinstance(path, str | os.PathLike | None):
             raise InputError(f"records must be the path of a file, not {type(path).__name__}")
         self.path = default_path() if path is None else Path(path).expanduser()

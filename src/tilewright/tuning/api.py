@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.errors import InputError, ResourceError
 from tilewright.model import Model, ModelSource, Operators, Shapes, prepare
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import Records
 from tilewright.target import why_not_runnable
 from tilewright.te.templates import Template
@@ -62,6 +63,8 @@ def tune(
     *,
     target: str = "cpu",
     threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
     records: str | os.PathLike[str] | None = None,
@@ -95,10 +98,13 @@ def tune(
     given: Any = model
     if isinstance(only, list | tuple):
         subject = _subject_of(only, target, threads)
+        team = Threads.of(subject.compiler.target.threads, cores, threading)
+        subject = subject if team == subject.compiler.threads else subject.changed(threads=team)
     elif isinstance(given, Template):
-        subject = TemplateSubject(given, target, threads)
+        subject = TemplateSubject(given, target, Threads.of(threads, cores, threading))
     else:
-        subject = ModelSubject(*prepare(given, shapes, target, threads, outputs, False, ops=ops))
+        team = Threads.of(threads, cores, threading)
+        subject = ModelSubject(*prepare(given, shapes, target, team, outputs, False, ops=ops))
     machine = subject.compiler.target
     if reason := why_not_runnable(machine.triple, machine.isa):
         raise ResourceError(f"cannot time a kernel here: {reason}")
@@ -106,7 +112,7 @@ def tune(
     log.check_writable()
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
     is_model = not isinstance(only, list | tuple | Template)
-    subject = subject.with_algorithms(log.choices()) if is_model else subject
+    subject = subject.changed(choices=log.choices()) if is_model else subject
     whole = WholeModel(subject, typical or {}, COMPARISON_SHARE * (seconds or 0))
     if is_model and seconds:
         for name, steps in whole.choose_algorithms(log.choices(), start + ALGORITHM_SHARE * seconds).items():
@@ -121,6 +127,7 @@ def tune(
     tuner = Tuner(chosen, log, strategy, seed, callbacks)
     with Bench(
         machine,
+        threads=subject.compiler.threads,
         builders=builders,
         build_timeout=build_timeout,
         timeout=timeout,
@@ -141,7 +148,7 @@ def tune(
         outcome.after,
         target,
         machine.threads,
-        lambda: subject.compile(log.choices()),
+        lambda: subject.compile(log),
     )
 
 

@@ -15,6 +15,7 @@ from tilewright.ir.loops import Buffer
 from tilewright.ir.program import Port, Program
 from tilewright.lower.weights import Packing, Weights
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
 from tilewright.schedule.trace import replay
 from tilewright.target import Target
@@ -30,6 +31,7 @@ class Built:
     executable: Executable = field(compare=False)
     layout: WeightLayout
     code: tuple[bytes, ...]
+    threads: Threads | None = None  # to run it on, if not the usual ones
 
 
 def build(workload: Workload, steps: Sequence[Step], target: Target) -> Built:

@@ -59,7 +59,7 @@ class WholeModel:
                 if time.monotonic() + self.challenge_seconds > deadline:
                     return chosen
                 chosen.setdefault(name, None)
-                subject = self.subject.with_algorithms({name: algorithm_steps(option)})
+                subject = self.subject.changed(choices={**self.subject.compiler.choices, name: algorithm_steps(option)})
                 runner = subject.runner({})
                 if self._ratio(runner, MIN_SECONDS) < GAIN and (ratio := self._ratio(runner, self._seconds)) < GAIN:
                     self.subject, self._default, self._speed_up = subject, runner, self._speed_up / ratio

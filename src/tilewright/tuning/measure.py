@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from tilewright.errors import ResourceError
 from tilewright.runtime import _native
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
 from tilewright.target import Target, why_not_runnable
 from tilewright.tuning.building import Built, build
@@ -34,6 +35,7 @@ class Bench:
         self,
         target: Target,
         *,
+        threads: Threads | None = None,
         builders: int | None = None,
         build_timeout: float = 20.0,
         timeout: float = 5.0,
@@ -43,6 +45,7 @@ class Bench:
         if reason := why_not_runnable(target.triple, target.isa):
             raise ResourceError(f"cannot time a kernel here: {reason}")
         self._target, self._build_timeout, self._timeout = target, build_timeout, timeout
+        self._threads = threads
         self._repeats = Repeats(repeat, min_repeat_ms / 1000, timeout / 3)
         count = builders or min(_native.usable_cores(), MAX_DEFAULT_BUILDERS)
         self._builders = [Worker(build.__module__) for _ in range(count)]
@@ -82,7 +85,10 @@ class Bench:
         known = self._baselines.get(workload)
         ready = [known[1]] if known and known[0] == baseline else []
         calls = [partial(build, workload, steps, self._target) for steps in [baseline, *candidates][len(ready) :]]
-        built = [*ready, *call_all(self._builders, calls, self._build_timeout)]
+        built = [
+            replace(one, threads=self._threads) if isinstance(one, Built) else one
+            for one in (*ready, *call_all(self._builders, calls, self._build_timeout))
+        ]
         if isinstance(built[0], Built):
             self._baselines[workload] = baseline, built[0]
         return built

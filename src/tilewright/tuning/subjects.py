@@ -7,6 +7,7 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.driver.build import Build
 from tilewright.driver.compiler import Compiler
@@ -18,8 +19,9 @@ from tilewright.ir.program import Program
 from tilewright.lower.nests import Nests
 from tilewright.model import Model, prepare, without_feeds
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knob, Knobs
-from tilewright.schedule.records import Choices, algorithms_in, kernel_key
+from tilewright.schedule.records import Choices, Records, algorithms_in, kernel_key
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.te.templates import Template
@@ -48,24 +50,25 @@ class ModelSubject:
         build = Build(program, self.compiler.target, algorithms=Knobs(algorithms_in(self.compiler.choices)))
         return dataclasses.replace(program, graph=build.graph, is_grouped=True), build.algorithms
 
-    def with_algorithms(self, choices: Choices) -> ModelSubject:
-        compiler = dataclasses.replace(self.compiler, choices={**self.compiler.choices, **choices})
-        return ModelSubject(compiler, self.request)
+    def changed(self, **options: Any) -> ModelSubject:
+        return ModelSubject(dataclasses.replace(self.compiler, **options), self.request)
 
     def tasks(self, typical: Typical) -> list[Task]:
         return tasks_of(self.program.graph, self.compiler.target, typical, self)
 
     def runner(self, choices: Choices) -> Runner:
-        return Runner(Build(self.program, self.compiler.target, scheduler=Recorded(choices)).executable())
+        build = Build(self.program, self.compiler.target, scheduler=Recorded(choices))
+        return Runner(build.executable(), self.compiler.threads)
 
-    def compile(self, choices: Choices) -> Model:
-        return Model(Variants(dataclasses.replace(self.compiler, choices=choices), self.request))
+    def compile(self, records: Records) -> Model:
+        compiler = dataclasses.replace(self.compiler, choices=records.choices(), records=records.path.absolute())
+        return Model(Variants(compiler, self.request))
 
 
 class TemplateSubject(ModelSubject):
     """One kernel, whose baseline is the template's first options."""
 
-    def __init__(self, template: Template, target: str, threads: int | None) -> None:
+    def __init__(self, template: Template, target: str, threads: Threads) -> None:
         self._template, self._first = template, template()
         super().__init__(*prepare(self._first.graph, None, target, threads, None, False, schedule=self._first))
         # Times are recorded against the baseline, so templates that start from different ones must not share them.
@@ -80,10 +83,10 @@ class TemplateSubject(ModelSubject):
         ]
 
     def runner(self, choices: Choices) -> Runner:
-        return Runner(self._compiler_for(choices).executable(self.request))
+        return Runner(self._compiler_for(choices).executable(self.request), self.compiler.threads)
 
-    def compile(self, choices: Choices) -> Model:
-        return Model(Variants(self._compiler_for(choices), self.request))
+    def compile(self, records: Records) -> Model:
+        return Model(Variants(self._compiler_for(records.choices()), self.request))
 
     def _compiler_for(self, choices: Choices) -> Compiler:
         steps = choices.get(self._key) or self._first.steps

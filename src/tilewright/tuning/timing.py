@@ -97,7 +97,7 @@ class _Data:
         return any(expected.has_nans for case in self._cases for expected in case.expected)
 
     def load(self, built: Built) -> Runner:
-        return Runner(dataclasses.replace(built.executable, weights=_packed(self, built.layout)))
+        return Runner(dataclasses.replace(built.executable, weights=_packed(self, built.layout)), built.threads)
 
     def check(self, runner: Runner, complaint: str) -> None:
         for case in self._cases:

@@ -181,6 +181,6 @@ class Code:
             f"{label}.end:",
         )
 
-    def text(self, header: str) -> str:
-        lines = [*self.allocations, *self.scopes[0].lines, "ret void"]
+    def text(self, header: str, result: Value | None = None) -> str:
+        lines = [*self.allocations, *self.scopes[0].lines, f"ret {result or 'void'}"]
         return "\n".join([f"{header} {{", *(line if line.endswith(":") else f"  {line}" for line in lines), "}"])

@@ -16,15 +16,23 @@ from tilewright.lower.functions import plain_arithmetic
 from tilewright.lower.host import HostProgram
 from tilewright.lower.kernels import Function
 from tilewright.lower.steps import Place, Step
-from tilewright.runtime.executable import ENTRY
 
 # The layout of the runtime's structures, in bytes.
-_BLOCKS, MAX_DETAILS = 64, 6
+_BLOCKS, _SERVICES, MAX_DETAILS = 64, 72, 6
 _BLOCK, _TENSOR, _SHAPE = 16, 272, 16
+# The members of tw_services, in order, with the parameters that follow the run and the site.
+_SERVICE_PARAMETERS = {
+    "launch": ("ptr", "ptr", "i64", "i64", "i64", "i64"),
+    "reserve": ("i64", "i64", "i64"),
+    "reserve_output": ("ptr", "i64"),
+    "poll": (),
+    "call_host": ("i64", "ptr"),
+}
 _RUN = Value("%run", "ptr")
 
 
 def host_text(
+    name: str,
     program: HostProgram,
     names: Mapping[Function, str],
     declarations: dict[str, None],
@@ -36,9 +44,21 @@ def host_text(
         writer.block(program.steps)
     code.allocations.append(f"%arguments = alloca [{writer.most_arguments} x i64]")
     for block, size in ((steps.ARENA, program.memory.arena_bytes), (steps.VARIABLES, 8 * len(writer.variables))):
-        writer.runtime("tw_reserve", 0, integer(block), integer(min(size, 2**63 - 1)), integer(0))
+        writer.runtime("reserve", 0, integer(block), integer(min(size, 2**63 - 1)), integer(0))
     code.line(*body, "br label %exit", "exit:")
-    return code.text(f"define void @{ENTRY}(ptr %run, ptr %weights, ptr %inputs, ptr %outputs) #0")
+    entry = code.text(f"define void @{name}(ptr %run, ptr %weights, ptr %inputs, ptr %outputs) noinline optnone #0")
+    return "\n\n".join([entry, *map(_service_text, writer.services)])
+
+
+def _service_text(name: str) -> str:
+    """The runtime is reached through the run, so that generated code needs no symbol of it."""
+    types = ("i64", *_SERVICE_PARAMETERS[name])
+    parameters = ", ".join(["ptr %run", *(f"{kind} %a{n}" for n, kind in enumerate(types))])
+    code = Code({})
+    services = code.here(f"load ptr, {code.here(f'getelementptr i8, {_RUN}, i64 {_SERVICES}', 'ptr')}", "ptr")
+    slot = code.here(f"getelementptr ptr, {services}, i64 {list(_SERVICE_PARAMETERS).index(name)}", "ptr")
+    failure = code.here(f"tail call i64 {code.here(f'load ptr, {slot}', 'ptr').name}({parameters})", "i64")
+    return code.text(f"define internal i64 @runtime_{name}({parameters}) #0", failure)
 
 
 class _Writer(Expressions):
@@ -46,6 +66,7 @@ class _Writer(Expressions):
         super().__init__(code)
         self.variables: dict[Expr, int] = {}
         self.most_arguments = 0
+        self.services: dict[str, None] = {}
         self._names = names
         self._message_number = message_number
 
@@ -60,7 +81,9 @@ class _Writer(Expressions):
 
     def runtime(self, name: str, site: int, *arguments: Value) -> None:
         """Calls the runtime, and leaves if it fails."""
-        failure = self.code.here(self.code.call(name, "i64", _RUN, integer(site), *arguments), "i64")
+        self.services[name] = None
+        listed = ", ".join(map(str, (_RUN, integer(site), *arguments)))
+        failure = self.code.here(f"call i64 @runtime_{name}({listed})", "i64")
         failed, label = self.code.here(f"icmp ne {failure}, 0", "i1"), self.code.fresh("ok")
         self.code.line(f"br {failed}, label %exit, label %{label}", f"{label}:")
 
@@ -72,14 +95,14 @@ class _Writer(Expressions):
                 code.declarations[f"declare hidden void @{name}(ptr, i64, i64, ptr, ptr)"] = None
                 counts = step.sizes[1:]
                 self.runtime(
-                    "tw_launch",
+                    "launch",
                     step.site,
                     Value(f"@{name}", "ptr"),
                     self._arguments(step.places, step.sizes.arguments),
                     *map(size, counts),
                 )
             case steps.CallHost():
-                self.runtime("tw_call_host", step.site, integer(step.number), self._arguments(step.places, step.sizes))
+                self.runtime("call_host", step.site, integer(step.number), self._arguments(step.places, step.sizes))
             case steps.Require():
                 condition = size(step.condition)
                 with code.nested() as report:
@@ -102,9 +125,9 @@ class _Writer(Expressions):
             case steps.Write():
                 code.line(f"store {size(step.value)}, {self._address(step.place)}")
             case steps.Reserve(place=Place(area="output")):
-                self.runtime("tw_reserve_output", step.site, self._holder(step.place), size(step.size))
+                self.runtime("reserve_output", step.site, self._holder(step.place), size(step.size))
             case steps.Reserve():
-                self.runtime("tw_reserve", step.site, integer(step.place.number), size(step.size), size(step.kept))
+                self.runtime("reserve", step.site, integer(step.place.number), size(step.size), size(step.kept))
             case steps.Copy():
                 target = code.here(f"getelementptr i8, {self._address(step.target)}, {size(step.offset)}", "ptr")
                 code.line(
@@ -129,7 +152,7 @@ class _Writer(Expressions):
                 code.either(condition, self._apart(step.then), self._apart(step.otherwise))
             case steps.Repeat():
                 with code.nested() as test:
-                    self.runtime("tw_poll", step.site)
+                    self.runtime("poll", step.site)
                     condition = size(step.condition)
                 code.repeat(test, condition, self._apart(step.body))
 

@@ -18,20 +18,26 @@ from tilewright.target import Target
 class Modules:
     """The text of a model: its kernels, which are optimised, and its host program, which is not."""
 
-    def __init__(self, program: HostProgram, names: dict[Function, str], target: Target) -> None:
+    def __init__(self, program: HostProgram, names: dict[Function, str], target: Target, entry: str) -> None:
         self._target = target
         self.messages: dict[str, int] = {}  # by the number that a failure reports
         declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
         bodies = [kernel_text(name, function, target, declarations, self._number) for function, name in names.items()]
         self.kernels = self._module(bodies, declarations)
         declarations = {}
-        self.host = self._module([host_text(program, names, declarations, self._number)], declarations)
+        self.host = self._module([host_text(entry, program, names, declarations, self._number)], declarations)
 
     def objects(self) -> list[bytes]:
-        return self._emit(lambda machine, module: machine.emit_object(module))
+        """One for each module, as a long host program compiles much faster on its own."""
+        return [self._emit(_object, text) for text in (self.kernels, self.host)]
+
+    def single_object(self) -> bytes:
+        image: bytes = self._emit(_object, self.kernels, self.host)
+        return image
 
     def assembly(self) -> str:
-        return "\n".join(self._emit(lambda machine, module: machine.emit_assembly(module)))
+        """The text of the single object."""
+        return str(self._emit(lambda machine, module: machine.emit_assembly(module), self.kernels, self.host))
 
     def _number(self, message: str) -> int:
         return self.messages.setdefault(message, len(self.messages) + 1)
@@ -47,20 +53,24 @@ class Modules:
             ]
         )
 
-    def _emit(self, emit: Callable[[Any, Any], Any]) -> list[Any]:
+    def _emit(self, emit: Callable[[Any, Any], Any], *texts: str) -> Any:
+        """Makes one file of some of the modules."""
         _initialize()
-        results = []
-        for text, level in ((self.kernels, 2), (self.host, 0)):
-            machine = llvm.Target.from_triple(self._target.triple).create_target_machine(
-                self._target.isa.baseline, opt=level, reloc="pic", codemodel="small"
-            )
-            with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-                module.data_layout = str(machine.target_data)
-                module.verify()
-                if level:
-                    _optimize(module, machine)
-                results.append(emit(machine, module))
-        return results
+        machine = llvm.Target.from_triple(self._target.triple).create_target_machine(
+            self._target.isa.baseline, opt=2 if self.kernels in texts else 0, reloc="pic", codemodel="small"
+        )
+        with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            if texts[0] is self.kernels:
+                _optimize(module, machine)
+            for text in texts[1:]:
+                module.link_in(llvm.parse_assembly(text, context))
+            return emit(machine, module)
+
+
+def _object(machine: Any, module: Any) -> Any:
+    return machine.emit_object(module)
 
 
 def _optimize(module: Any, machine: Any) -> None:

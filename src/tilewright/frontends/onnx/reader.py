@@ -22,6 +22,7 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page, not a model: download the raw file",
     b"<html": "a web page, not a model: download the raw file",
     b"pk\x03\x04": "a zip archive (perhaps a PyTorch checkpoint), not an ONNX model",
+    b"\x89tilewright": "a saved model, which is compiled already: open it with `load`",
     b"\x1f\x8b": "compressed with gzip: unpack it first",
 }
 

@@ -44,10 +44,36 @@ static PyObject *allocate(PyObject *module, PyObject *argument) {
     return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes);
 }
 
-static PyObject *create_pool(PyObject *module, PyObject *argument) {
-    int threads = (int)PyLong_AsLong(argument);
+/* An OpenMP runtime that Python has found. GNU's, LLVM's and Intel's all have GNU's entry point for a parallel region. */
+typedef struct {
+    void (*parallel)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+} OpenMP;
+
+typedef struct {
+    const OpenMP *openmp;
+    void (*task)(void *, int);
+    void *argument;
+} Region;
+
+static void enter_region(void *argument) {
+    Region *region = argument;
+    region->task(region->argument, region->openmp->thread_number());
+}
+
+static void with_openmp(void *openmp, int count, void (*task)(void *, int), void *argument) {
+    ((OpenMP *)openmp)->parallel(enter_region, &(Region){openmp, task, argument}, (unsigned)count, 0);
+}
+
+static PyObject *create_pool(PyObject *module, PyObject *arguments) {
+    int threads, count = 0, cores[TW_MAX_CORES];
+    PyObject *listed;
+    unsigned long long openmp;
+    if (!PyArg_ParseTuple(arguments, "iO!K", &threads, &PyTuple_Type, &listed, &openmp)) return 0;
+    for (; count < PyTuple_Size(listed) && count < TW_MAX_CORES; count++)
+        cores[count] = (int)PyLong_AsLong(PyTuple_GetItem(listed, count));
     if (PyErr_Occurred()) return 0;
-    tw_pool *pool = tw_pool_create(threads);
+    tw_pool *pool = tw_pool_create(threads, cores, count, openmp ? with_openmp : 0, (void *)openmp);
     return pool ? PyLong_FromVoidPtr(pool) : PyErr_NoMemory();
 }
 
@@ -161,6 +187,13 @@ static PyObject *output_shape(PyObject *module, PyObject *arguments) {
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused) { return PyLong_FromLong(tw_usable_cores()); }
 
+static PyObject *allowed_cores(PyObject *module, PyObject *unused) {
+    int cores[TW_MAX_CORES], count = tw_allowed_cores(cores);
+    int64_t wide[TW_MAX_CORES];
+    for (int n = 0; n < count; n++) wide[n] = cores[n];
+    return integers(wide, count);
+}
+
 static PyObject *cache_bytes(PyObject *module, PyObject *level) {
     return PyLong_FromLongLong(tw_cache_bytes((int)PyLong_AsLong(level)));
 }
@@ -173,22 +206,25 @@ static PyObject *evict(PyObject *module, PyObject *array) {
     Py_RETURN_NONE;
 }
 
-static PyObject *symbols(PyObject *module, PyObject *unused) {
-#define SYMBOL(name) #name, (unsigned long long)(uintptr_t)name
-    return Py_BuildValue("{sKsKsKsKsK}", SYMBOL(tw_launch), SYMBOL(tw_reserve), SYMBOL(tw_reserve_output),
-                         SYMBOL(tw_poll), SYMBOL(tw_call_host));
+static PyObject *checksum(PyObject *module, PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)) return 0;
+    uint64_t sum = tw_checksum(view.buf, view.len);
+    PyBuffer_Release(&view);
+    return PyLong_FromUnsignedLongLong(sum);
 }
 
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, 0},
-    {"create_pool", create_pool, METH_O, 0},
+    {"create_pool", create_pool, METH_VARARGS, 0},
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
     {"output_shape", output_shape, METH_VARARGS, 0},
     {"usable_cores", usable_cores, METH_NOARGS, 0},
+    {"allowed_cores", allowed_cores, METH_NOARGS, 0},
     {"cache_bytes", cache_bytes, METH_O, 0},
     {"evict", evict, METH_O, 0},
-    {"symbols", symbols, METH_NOARGS, 0},
+    {"checksum", checksum, METH_O, 0},
     {0, 0, 0, 0},
 };
 

@@ -1,21 +1,231 @@
-/* Everything that the runtime asks of the operating system. */
+/* Everything that the runtime asks of the processor and the operating system: Windows, or else POSIX. */
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
 #include "runtime.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The processor */
+
+#if defined(__x86_64__) || defined(_M_X64)
+
+#ifdef _MSC_VER
+#include <intrin.h>
+static void ask_processor(int leaf, int words[4]) { __cpuidex(words, leaf, 0); }
+static uint64_t saved_registers(void) { return _xgetbv(0); }
+static void flush_line(const char *line, int overlaps) { overlaps ? _mm_clflushopt((void *)line) : _mm_clflush(line); }
+#else
+#include <emmintrin.h>
+static void ask_processor(int leaf, int words[4]) {
+    __asm__ volatile("cpuid" : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3]) : "a"(leaf), "c"(0));
+}
+static uint64_t saved_registers(void) {
+    uint32_t low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+static void flush_line(const char *line, int overlaps) {
+    if (overlaps) __asm__ volatile("clflushopt %0" : : "m"(*line));
+    else _mm_clflush(line);
+}
+#endif
+
+/* Whether a word of one of CPUID's leaves has all these bits. */
+static int has_bits(uint32_t leaf, int word, uint32_t bits) {
+    int words[4];
+    ask_processor((int)(leaf & 0x80000000), words);
+    if ((uint32_t)words[0] < leaf) return 0;
+    ask_processor((int)leaf, words);
+    return ((uint32_t)words[word] & bits) == bits;
+}
+
+int tw_processor_level(void) {
+    enum { EBX = 1, ECX = 2, AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
+    /* SSE3, SSSE3, CMPXCHG16B, SSE4.1, SSE4.2, POPCNT */
+    if (!has_bits(1, ECX, 1u | 1u << 9 | 1u << 13 | 1u << 19 | 1u << 20 | 1u << 23)) return 1;
+    /* FMA, MOVBE, OSXSAVE, AVX, F16C; BMI, AVX2, BMI2; LZCNT. The system must also save the wider registers. */
+    if (!has_bits(1, ECX, 1u << 12 | 1u << 22 | 1u << 27 | 1u << 28 | 1u << 29) ||
+        !has_bits(7, EBX, 1u << 3 | 1u << 5 | 1u << 8) || !has_bits(0x80000001, ECX, 1u << 5) ||
+        (saved_registers() & AVX_STATE) != AVX_STATE)
+        return 2;
+    /* AVX-512 F, DQ, CD, BW, VL */
+    if (!has_bits(7, EBX, 1u << 16 | 1u << 17 | 1u << 28 | 1u << 30 | 1u << 31)) return 3;
+#ifdef __APPLE__
+    return 4; /* macOS starts to save these registers when a thread first uses them */
+#else
+    return (saved_registers() & AVX512_STATE) == AVX512_STATE ? 4 : 3;
+#endif
+}
+
+void tw_evict(const char *memory, int64_t bytes) {
+    static int overlaps = -1; /* whether there is CLFLUSHOPT, which does not wait for each line */
+    if (overlaps < 0) overlaps = has_bits(7, 1, 1u << 23);
+    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) flush_line(memory + at, overlaps);
+    _mm_mfence();
+}
+
+void tw_pause(void) { _mm_pause(); }
+
+#elif defined(__aarch64__)
+
+int tw_processor_level(void) { return 1; }
+
+void tw_evict(const char *memory, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) __asm__ volatile("dc civac, %0" : : "r"(memory + at));
+    __asm__ volatile("dsb sy" : : : "memory");
+}
+
+void tw_pause(void) { __asm__ volatile("yield"); }
+
+#else
+#error "tilewright runs on x86-64 and AArch64"
+#endif
+
+/* The operating system */
+
+#ifdef _WIN32
+
+#define WIN32_LEAN_AND_MEAN
+#include <malloc.h>
+#include <process.h>
+#include <windows.h>
+
+void *tw_allocate(int64_t bytes) { return bytes < 0 ? 0 : _aligned_malloc((size_t)bytes + 1, 2 * TW_ALIGNMENT); }
+
+void tw_free(void *memory) { _aligned_free(memory); }
+
+void *tw_open_to_read(const char *path) {
+    int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, 0, 0);
+    wchar_t *wide = length ? malloc((size_t)length * sizeof *wide) : 0;
+    FILE *file = wide && MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length) ? _wfopen(wide, L"rb") : fopen(path, "rb");
+    free(wide);
+    return file;
+}
+
+int64_t tw_now(void) {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return ticks.QuadPart / rate.QuadPart * 1000000000 + ticks.QuadPart % rate.QuadPart * 1000000000 / rate.QuadPart;
+}
+
+/* Cores are numbered within the thread's group of up to 64. */
+int tw_get_affinity(tw_core_set *cores) {
+    GROUP_AFFINITY affinity;
+    DWORD_PTR allowed, all;
+    if (!GetThreadGroupAffinity(GetCurrentThread(), &affinity)) return 0;
+    *cores = (tw_core_set){{affinity.Mask}};
+    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed) cores->bits[0] &= allowed;
+    return 1;
+}
+
+int tw_set_affinity(const tw_core_set *cores) { return SetThreadAffinityMask(GetCurrentThread(), cores->bits[0]) != 0; }
+
+int tw_usable_cores(void) {
+    tw_core_set cores;
+    int count = 0;
+    for (uint64_t bits = tw_get_affinity(&cores) ? cores.bits[0] : 0; bits; bits &= bits - 1) count++;
+    return count ? count : 1;
+}
+
+/* The first of the system's records that describes a core's data cache of some level, or with level 0 the core. */
+static int describe_core(int core, int level, SYSTEM_LOGICAL_PROCESSOR_INFORMATION *found) {
+    DWORD bytes = 0;
+    GetLogicalProcessorInformation(0, &bytes);
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION *records = malloc(bytes);
+    size_t count = records && GetLogicalProcessorInformation(records, &bytes) ? bytes / sizeof *records : 0, n = 0;
+    for (; n < count; n++) {
+        *found = records[n];
+        int is_cache = found->Relationship == RelationCache && found->Cache.Type != CacheInstruction;
+        if (found->ProcessorMask >> core & 1 &&
+            (level ? is_cache && found->Cache.Level == level : found->Relationship == RelationProcessorCore))
+            break;
+    }
+    free(records);
+    return n < count;
+}
+
+int64_t tw_cache_bytes(int level) {
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION found;
+    return describe_core(0, level, &found) ? found.Cache.Size : 0;
+}
+
+int tw_first_sibling(int core) {
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION found;
+    if (!describe_core(core, 0, &found)) return core;
+    int first = 0;
+    while (!(found.ProcessorMask >> first & 1)) first++;
+    return first;
+}
+
+struct tw_thread {
+    void (*function)(void *);
+    void *argument;
+    HANDLE handle;
+};
+
+static unsigned __stdcall thread_main(void *thread) {
+    ((tw_thread *)thread)->function(((tw_thread *)thread)->argument);
+    return 0;
+}
+
+tw_thread *tw_thread_start(void (*function)(void *), void *argument) {
+    tw_thread *thread = malloc(sizeof *thread);
+    if (!thread) return 0;
+    *thread = (tw_thread){function, argument, 0};
+    if ((thread->handle = (HANDLE)_beginthreadex(0, 0, thread_main, thread, 0, 0))) return thread;
+    free(thread);
+    return 0;
+}
+
+void tw_thread_join(tw_thread *thread) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    free(thread);
+}
+
+void tw_yield(void) { SwitchToThread(); }
+
+int tw_fork_count(void) { return 0; }
+
+struct tw_signal {
+    SRWLOCK lock;
+    CONDITION_VARIABLE condition;
+};
+
+tw_signal *tw_signal_create(void) {
+    tw_signal *signal = malloc(sizeof *signal);
+    if (signal) *signal = (tw_signal){SRWLOCK_INIT, CONDITION_VARIABLE_INIT};
+    return signal;
+}
+
+void tw_signal_destroy(tw_signal *signal) { free(signal); }
+
+void tw_signal_wait(tw_signal *signal, int (*ready)(void *), void *argument) {
+    AcquireSRWLockExclusive(&signal->lock);
+    while (!ready(argument)) SleepConditionVariableSRW(&signal->condition, &signal->lock, INFINITE, 0);
+    ReleaseSRWLockExclusive(&signal->lock);
+}
+
+void tw_signal_raise(tw_signal *signal) {
+    AcquireSRWLockExclusive(&signal->lock);
+    WakeAllConditionVariable(&signal->condition);
+    ReleaseSRWLockExclusive(&signal->lock);
+}
+
+#else
 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 #ifdef __APPLE__
 #include <sys/sysctl.h>
-#endif
-#ifdef __x86_64__
-#include <cpuid.h>
 #endif
 
 enum { HUGE_PAGE = 2 << 20, PATH_BYTES = 4096 };
@@ -31,6 +241,8 @@ void *tw_allocate(int64_t bytes) {
 }
 
 void tw_free(void *memory) { free(memory); }
+
+void *tw_open_to_read(const char *path) { return fopen(path, "rb"); }
 
 int64_t tw_now(void) {
     struct timespec now;
@@ -77,6 +289,23 @@ static int within_quotas(int cores) {
     fclose(groups);
     return cores;
 }
+
+int tw_get_affinity(tw_core_set *cores) { return !sched_getaffinity(0, sizeof *cores, (cpu_set_t *)cores); }
+
+int tw_set_affinity(const tw_core_set *cores) { return !sched_setaffinity(0, sizeof *cores, (const cpu_set_t *)cores); }
+
+int tw_first_sibling(int core) {
+    char folder[64];
+    long long first, unused;
+    snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", core);
+    return read_numbers(folder, "thread_siblings_list", &first, &unused) > 0 ? (int)first : core;
+}
+#else
+int tw_get_affinity(tw_core_set *cores) { return (void)cores, 0; }
+
+int tw_set_affinity(const tw_core_set *cores) { return (void)cores, 0; }
+
+int tw_first_sibling(int core) { return core; }
 #endif
 
 int tw_usable_cores(void) {
@@ -89,7 +318,6 @@ int tw_usable_cores(void) {
     return cores > 0 ? cores : 1;
 }
 
-/* The size of a core's first or second data cache, or 0 if unknown. */
 int64_t tw_cache_bytes(int level) {
     int64_t bytes = 0;
 #if defined(_SC_LEVEL2_CACHE_SIZE)
@@ -97,45 +325,40 @@ int64_t tw_cache_bytes(int level) {
 #elif defined(__APPLE__)
     size_t width = sizeof bytes;
     sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &width, 0, 0);
+#else
+    (void)level;
 #endif
     return bytes > 0 ? bytes : 0;
 }
 
-/* Drops some memory from every cache of every core. */
-void tw_evict(const char *memory, int64_t bytes) {
-#if defined(__x86_64__)
-    static int overlaps = -1; /* whether there is clflushopt, which does not wait for each line */
-    unsigned a, b, c, d;
-    if (overlaps < 0) overlaps = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_CLFLUSHOPT);
-    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) {
-        if (overlaps) __asm__ volatile("clflushopt %0" : : "m"(memory[at]));
-        else __asm__ volatile("clflush %0" : : "m"(memory[at]));
-    }
-    __asm__ volatile("mfence" : : : "memory");
-#elif defined(__aarch64__)
-    for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) __asm__ volatile("dc civac, %0" : : "r"(memory + at));
-    __asm__ volatile("dsb sy" : : : "memory");
-#endif
+struct tw_thread {
+    void (*function)(void *);
+    void *argument;
+    pthread_t handle;
+};
+
+static void *thread_main(void *thread) {
+    ((tw_thread *)thread)->function(((tw_thread *)thread)->argument);
+    return 0;
 }
 
-int tw_start_thread(void *(*function)(void *), void *argument) {
+tw_thread *tw_thread_start(void (*function)(void *), void *argument) {
+    tw_thread *thread = malloc(sizeof *thread);
+    if (!thread) return 0;
+    *thread = (tw_thread){.function = function, .argument = argument};
     /* Signals are for the program's own threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    int started = !pthread_create(&thread, 0, function, argument);
+    int failed = pthread_create(&thread->handle, 0, thread_main, thread);
     pthread_sigmask(SIG_SETMASK, &before, 0);
-    if (started) pthread_detach(thread);
-    return started;
+    if (failed) free(thread);
+    return failed ? 0 : thread;
 }
 
-void tw_pause(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
+void tw_thread_join(tw_thread *thread) {
+    pthread_join(thread->handle, 0);
+    free(thread);
 }
 
 void tw_yield(void) { sched_yield(); }
@@ -161,6 +384,12 @@ tw_signal *tw_signal_create(void) {
     return signal;
 }
 
+void tw_signal_destroy(tw_signal *signal) {
+    pthread_cond_destroy(&signal->condition);
+    pthread_mutex_destroy(&signal->mutex);
+    free(signal);
+}
+
 void tw_signal_wait(tw_signal *signal, int (*ready)(void *), void *argument) {
     pthread_mutex_lock(&signal->mutex);
     while (!ready(argument)) pthread_cond_wait(&signal->condition, &signal->mutex);
@@ -172,3 +401,5 @@ void tw_signal_raise(tw_signal *signal) {
     pthread_cond_broadcast(&signal->condition);
     pthread_mutex_unlock(&signal->mutex);
 }
+
+#endif

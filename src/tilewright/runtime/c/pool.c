@@ -14,12 +14,17 @@ enum { CHUNKS_PER_THREAD = 64, YIELD_NANOSECONDS = 20 * 1000, SLEEP_NANOSECONDS 
 typedef struct {
     _Alignas(2 * TW_ALIGNMENT) _Atomic uint64_t share; /* the chunks left: from the low half up to the high half */
     tw_pool *pool;
-    int number;
+    tw_thread *thread;
+    int number, core;
     unsigned seen; /* the last kernel that this thread looked at */
 } member;
 
 struct tw_pool {
     int threads;
+    int is_pinned;
+    tw_core_set cores;
+    tw_parallel_for *parallel_for;
+    void *context;
     /* A forked child has the pool's memory but none of its threads, not even the one that may have held it. So these
      * say in which generation of forks the threads were started and the pool is held, or 0 for none. */
     int started_in;
@@ -28,7 +33,7 @@ struct tw_pool {
 
     /* The kernel being run. A thread reads it only after claiming a chunk, which keeps it from changing. */
     _Alignas(TW_ALIGNMENT) atomic_uint epoch;
-    atomic_int sleepers;
+    atomic_int sleepers, is_closing;
     tw_kernel *kernel;
     const int64_t *arguments;
     int64_t tasks, chunk;
@@ -40,16 +45,60 @@ struct tw_pool {
     member members[];
 };
 
-tw_pool *tw_pool_create(int threads) {
+/* The cores that this thread may use, in the order to take them: one thread of each physical core first. */
+int tw_allowed_cores(int cores[TW_MAX_CORES]) {
+    tw_core_set allowed;
+    int count = 0;
+    for (int round = tw_get_affinity(&allowed) ? 0 : 2; round < 2; round++)
+        for (int core = 0; core < TW_MAX_CORES; core++)
+            if (allowed.bits[core / 64] >> core % 64 & 1 && (tw_first_sibling(core) != core) == round)
+                cores[count++] = core;
+    return count;
+}
+
+static void add_core(tw_core_set *cores, int core) { cores->bits[core / 64] |= (uint64_t)1 << core % 64; }
+
+static int pin_to(int core) {
+    tw_core_set cores = {{0}};
+    add_core(&cores, core);
+    return tw_set_affinity(&cores);
+}
+
+tw_pool *tw_pool_create(int threads, const int *cores, int core_count, tw_parallel_for *parallel_for, void *context) {
     size_t bytes = sizeof(tw_pool) + (size_t)threads * sizeof(member);
     tw_pool *pool = tw_allocate((int64_t)bytes);
     if (!pool) return 0;
     memset(pool, 0, bytes);
     pool->threads = threads;
+    pool->is_pinned = core_count > 0;
+    pool->parallel_for = parallel_for;
+    pool->context = context;
+    for (int n = 0; n < core_count; n++) add_core(&pool->cores, cores[n]);
+    for (int n = 0; n < threads; n++)
+        pool->members[n] = (member){.pool = pool, .number = n, .core = core_count ? cores[n % core_count] : -1};
     return pool;
 }
 
+void tw_pool_destroy(tw_pool *pool) {
+    if (pool->wake && pool->started_in == tw_fork_count() + 1) {
+        atomic_store(&pool->is_closing, 1);
+        atomic_fetch_add(&pool->epoch, 1);
+        tw_signal_raise(pool->wake);
+        for (int number = 1; number < pool->threads; number++)
+            if (pool->members[number].thread) tw_thread_join(pool->members[number].thread);
+        tw_signal_destroy(pool->wake);
+    }
+    tw_free(pool);
+}
+
 int tw_pool_threads(const tw_pool *pool) { return pool->threads; }
+
+int tw_pool_is_pinned(const tw_pool *pool) { return pool->is_pinned; }
+
+/* The caller that holds the pool is its first thread. Any other works alone, on whichever of the cores is free. */
+int tw_pool_pin_caller(const tw_pool *pool, int holds_pool) {
+    return holds_pool ? pin_to(pool->members[0].core) : tw_set_affinity(&pool->cores);
+}
 
 static int64_t claim(member *owner, int from_front) {
     uint64_t share = atomic_load(&owner->share);
@@ -61,7 +110,8 @@ static int64_t claim(member *owner, int from_front) {
     }
 }
 
-static void work(tw_pool *pool, int number) {
+static void work(void *argument, int number) {
+    tw_pool *pool = argument;
     int64_t finished = 0;
     for (int step = 0; step < pool->threads; step++) {
         member *owner = &pool->members[(number + step) % pool->threads];
@@ -95,9 +145,10 @@ static int has_news(void *argument) {
 
 static int is_finished(void *argument) { return !atomic_load(&((tw_pool *)argument)->unfinished); }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     member *self = argument;
     tw_pool *pool = self->pool;
+    if (pool->is_pinned) pin_to(self->core);
     for (;;) {
         if (!spin(has_news, self)) {
             atomic_fetch_add(&pool->sleepers, 1);
@@ -105,24 +156,26 @@ static void *serve(void *argument) {
             atomic_fetch_sub(&pool->sleepers, 1);
         }
         self->seen = atomic_load(&pool->epoch);
+        if (atomic_load(&pool->is_closing)) return;
         work(pool, self->number);
     }
-    return 0;
 }
 
 int tw_pool_acquire(tw_pool *pool) {
     int generation = tw_fork_count() + 1;
     if (atomic_exchange(&pool->held_in, generation) == generation) return 0;
-    if (pool->started_in != generation) {
-        pool->started_in = generation;
-        pool->sleepers = 0;
-        pool->wake = tw_signal_create();
-        for (int number = 0; number < pool->threads; number++)
-            pool->members[number] = (member){.pool = pool, .number = number, .seen = pool->epoch};
-        /* If a thread cannot start, the others take its share. */
-        for (int number = 1; pool->wake && number < pool->threads; number++)
-            tw_start_thread(serve, &pool->members[number]);
+    if (pool->started_in == generation) return 1;
+    if (pool->parallel_for && pool->started_in) return 0; /* for good: nothing here can start another's threads again */
+    pool->started_in = generation;
+    pool->sleepers = 0;
+    pool->wake = pool->parallel_for ? 0 : tw_signal_create();
+    for (int number = 0; number < pool->threads; number++) {
+        atomic_store(&pool->members[number].share, 0);
+        pool->members[number].seen = pool->epoch;
     }
+    /* If a thread cannot start, the others take its share. */
+    for (int number = 1; pool->wake && number < pool->threads; number++)
+        pool->members[number].thread = tw_thread_start(serve, &pool->members[number]);
     return 1;
 }
 
@@ -145,8 +198,12 @@ void tw_pool_run(tw_pool *pool, tw_kernel *kernel, const int64_t *arguments, int
         uint64_t back = (uint64_t)((chunks * (number + 1) + threads - 1) / threads);
         atomic_store_explicit(&pool->members[number].share, back << 32 | front, memory_order_release);
     }
-    atomic_fetch_add(&pool->epoch, 1);
-    if (atomic_load(&pool->sleepers)) tw_signal_raise(pool->wake);
+    if (pool->parallel_for) {
+        pool->parallel_for(pool->context, pool->threads, work, pool);
+    } else {
+        atomic_fetch_add(&pool->epoch, 1);
+        if (atomic_load(&pool->sleepers)) tw_signal_raise(pool->wake);
+    }
     work(pool, 0);
     while (!spin(is_finished, pool)) tw_yield();
 }

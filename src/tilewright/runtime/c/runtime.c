@@ -6,30 +6,6 @@
 
 enum { POLL_NANOSECONDS = 50 * 1000 * 1000 };
 
-tw_run *tw_run_create(int64_t block_count) {
-    tw_run *run = calloc(1, sizeof(tw_run) + (size_t)block_count * sizeof(tw_block));
-    if (run) {
-        run->blocks = (tw_block *)(run + 1);
-        run->block_count = block_count;
-    }
-    return run;
-}
-
-void tw_run_destroy(tw_run *run) {
-    for (int64_t block = 0; block < run->block_count; block++) tw_free(run->blocks[block].data);
-    tw_free(run->scratch.data);
-    free(run);
-}
-
-int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs) {
-    run->failure = TW_OK;
-    run->next_poll = 0;
-    entry(run, weights, inputs, outputs);
-    if (run->holds_pool) tw_pool_release(run->pool);
-    run->holds_pool = 0;
-    return run->failure;
-}
-
 static int64_t fail(tw_run *run, int64_t site, int64_t failure, int64_t detail) {
     run->site = site;
     run->details[0] = detail;
@@ -53,19 +29,19 @@ static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
     return 1;
 }
 
-int64_t tw_reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes) {
+static int64_t reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes) {
     return grow(&run->blocks[block], bytes, kept_bytes) ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
 }
 
-int64_t tw_reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes) {
+static int64_t reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes) {
     if (output->data) return output->bytes == bytes ? TW_OK : fail(run, site, TW_WRONG_OUTPUT, bytes);
     output->data = tw_allocate(bytes);
     output->bytes = bytes;
     return output->data ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
 }
 
-int64_t tw_launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
-                  int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes) {
+static int64_t launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
+                      int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes) {
     if (tasks <= 0) return TW_OK;
     int64_t start = run->tallies ? tw_now() : 0;
     /* While another call holds the pool, this one works alone rather than wait. */
@@ -89,7 +65,7 @@ int64_t tw_launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *a
     return run->failure;
 }
 
-int64_t tw_poll(tw_run *run, int64_t site) {
+static int64_t poll_for_interrupt(tw_run *run, int64_t site) {
     if (!run->interrupted) return TW_OK;
     int64_t now = tw_now();
     if (now < run->next_poll) return TW_OK;
@@ -98,6 +74,53 @@ int64_t tw_poll(tw_run *run, int64_t site) {
     return !first && run->interrupted(run->context) ? fail(run, site, TW_INTERRUPTED, 0) : TW_OK;
 }
 
-int64_t tw_call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame) {
+static int64_t call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame) {
     return run->host && !run->host(call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
+}
+
+tw_run *tw_run_create(int64_t block_count) {
+    static const tw_services services = {launch, reserve, reserve_output, poll_for_interrupt, call_host};
+    tw_run *run = calloc(1, sizeof(tw_run) + (size_t)block_count * sizeof(tw_block));
+    if (run) {
+        run->blocks = (tw_block *)(run + 1);
+        run->services = &services;
+        run->block_count = block_count;
+    }
+    return run;
+}
+
+void tw_run_destroy(tw_run *run) {
+    for (int64_t block = 0; block < run->block_count; block++) tw_free(run->blocks[block].data);
+    tw_free(run->scratch.data);
+    free(run);
+}
+
+int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs) {
+    run->failure = TW_OK;
+    run->next_poll = 0;
+    tw_core_set before; /* the caller is pinned only for as long as it works for the model */
+    int is_pinned = run->pool && tw_pool_is_pinned(run->pool) && tw_get_affinity(&before);
+    if (is_pinned) is_pinned = tw_pool_pin_caller(run->pool, run->holds_pool = tw_pool_acquire(run->pool));
+    entry(run, weights, inputs, outputs);
+    if (is_pinned) tw_set_affinity(&before);
+    if (run->holds_pool) tw_pool_release(run->pool);
+    run->holds_pool = 0;
+    return run->failure;
+}
+
+/* Each step is invertible, so damage to any one word always shows. Four chains keep it at the speed of memory. */
+uint64_t tw_checksum(const void *memory, int64_t bytes) {
+    enum { CHAINS = 4 };
+    const uint64_t odd = 0x9e3779b97f4a7c15;
+    uint64_t chains[CHAINS] = {1, 2, 3, 4}, words[CHAINS], sum = (uint64_t)bytes;
+    for (int64_t at = 0; at < bytes; at += (int64_t)sizeof words) {
+        if (bytes - at >= (int64_t)sizeof words) memcpy(words, (const char *)memory + at, sizeof words);
+        else memcpy(memset(words, 0, sizeof words), (const char *)memory + at, (size_t)(bytes - at));
+        for (int n = 0; n < CHAINS; n++) {
+            uint64_t mixed = (chains[n] ^ words[n]) * odd;
+            chains[n] = mixed ^ mixed >> 29;
+        }
+    }
+    for (int n = 0; n < CHAINS; n++) sum = (sum ^ chains[n]) * odd;
+    return sum;
 }

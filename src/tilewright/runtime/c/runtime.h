@@ -2,15 +2,23 @@
 #ifndef TILEWRIGHT_RUNTIME_H
 #define TILEWRIGHT_RUNTIME_H
 
-#include <stdint.h>
+#include "tilewright.h"
 
-enum { TW_MAX_RANK = 32, TW_MAX_DETAILS = 6, TW_ALIGNMENT = 64 };
+/* An exported library includes these sources with this set to `static`, so that two models never share a symbol. */
+#ifndef TW_INTERNAL
+#define TW_INTERNAL
+#endif
+
+enum { TW_MAX_RANK = 32, TW_MAX_DETAILS = 6, TW_ALIGNMENT = 64, TW_MAX_CORES = 1024 };
 
 /* A positive failure is the number of one of the model's messages. */
 enum { TW_OK = 0, TW_OUT_OF_MEMORY = -1, TW_INTERRUPTED = -2, TW_WRONG_OUTPUT = -3 };
 
 typedef struct tw_pool tw_pool;
 typedef struct tw_run tw_run;
+
+/* Saved models hold code that was generated for everything from here down to `services` in tw_run. It cannot change,
+ * except that tw_services may grow at its end. */
 
 typedef struct {
     void *data;
@@ -24,67 +32,90 @@ typedef struct {
     int64_t shape[TW_MAX_RANK];
 } tw_tensor;
 
-typedef struct {
-    int64_t nanoseconds, flops, traffic_bytes;
-} tw_tally;
-
 /* Runs the tasks from `begin` up to `end`. */
 typedef void tw_kernel(const int64_t *arguments, int64_t begin, int64_t end, void *scratch, tw_run *run);
 
 typedef void tw_entry(tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs);
 
-/* The state of one call, kept between calls for its memory. Generated code knows the fields up to `blocks`. */
+/* What generated code calls. Each returns the run's failure. */
+typedef struct {
+    int64_t (*launch)(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
+                      int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes);
+    int64_t (*reserve)(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes);
+    int64_t (*reserve_output)(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes);
+    int64_t (*poll)(tw_run *run, int64_t site);
+    int64_t (*call_host)(tw_run *run, int64_t site, int64_t call, int64_t *frame);
+} tw_services;
+
+typedef struct {
+    int64_t nanoseconds, flops, traffic_bytes;
+} tw_tally;
+
+/* The state of one call, kept between calls for its memory. */
 struct tw_run {
     int64_t failure;
     int64_t site; /* the step of the model that failed */
     int64_t details[TW_MAX_DETAILS];
     tw_block *blocks;
+    const tw_services *services;
 
     int64_t block_count;
     tw_block scratch;
     tw_pool *pool;
     int holds_pool;
-    tw_tally *tallies;                           /* if set, one for each site */
-    int (*interrupted)(void *context);           /* if set, asked now and then during a loop */
-    int (*host)(int64_t call, int64_t *frame);   /* for work on text */
+    tw_tally *tallies;                         /* if set, one for each site */
+    int (*interrupted)(void *context);         /* if set, asked now and then during a loop */
+    int (*host)(int64_t call, int64_t *frame); /* for work on text */
     void *context;
     int64_t next_poll;
 };
 
-tw_pool *tw_pool_create(int threads);
-tw_run *tw_run_create(int64_t block_count);
-void tw_run_destroy(tw_run *run);
-int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs);
-
-/* Called by generated code. Each returns the run's failure. */
-int64_t tw_launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
-                  int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes);
-int64_t tw_reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes);
-int64_t tw_reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes);
-int64_t tw_poll(tw_run *run, int64_t site);
-int64_t tw_call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame);
-
-/* pool.c */
-int tw_pool_threads(const tw_pool *pool);
-int tw_pool_acquire(tw_pool *pool);
-void tw_pool_release(tw_pool *pool);
-void tw_pool_run(tw_pool *pool, tw_kernel *kernel, const int64_t *arguments, int64_t tasks, char *scratch,
-                 int64_t scratch_stride, tw_run *run);
+/* runtime.c */
+TW_INTERNAL tw_run *tw_run_create(int64_t block_count);
+TW_INTERNAL void tw_run_destroy(tw_run *run);
+TW_INTERNAL int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs,
+                            tw_tensor *outputs);
+TW_INTERNAL uint64_t tw_checksum(const void *memory, int64_t bytes);
 
 /* platform.c */
 typedef struct tw_signal tw_signal;
-void *tw_allocate(int64_t bytes);
-void tw_free(void *memory);
-int64_t tw_now(void);
-int tw_usable_cores(void);
-int64_t tw_cache_bytes(int level);
-void tw_evict(const char *memory, int64_t bytes);
-int tw_start_thread(void *(*function)(void *), void *argument);
-void tw_pause(void);
-void tw_yield(void);
-int tw_fork_count(void);
-tw_signal *tw_signal_create(void);
-void tw_signal_wait(tw_signal *signal, int (*ready)(void *), void *argument);
-void tw_signal_raise(tw_signal *signal);
+typedef struct tw_thread tw_thread;
+typedef struct {
+    uint64_t bits[TW_MAX_CORES / 64];
+} tw_core_set;
+
+TW_INTERNAL void *tw_allocate(int64_t bytes);
+TW_INTERNAL void tw_free(void *memory);
+TW_INTERNAL void *tw_open_to_read(const char *utf8_path); /* a FILE */
+TW_INTERNAL int64_t tw_now(void);
+TW_INTERNAL int tw_usable_cores(void);
+TW_INTERNAL int64_t tw_cache_bytes(int level); /* of a core's first or second data cache, or 0 if unknown */
+TW_INTERNAL int tw_processor_level(void);      /* of x86-64, from 1 to 4; any other processor has level 1 */
+TW_INTERNAL void tw_evict(const char *memory, int64_t bytes); /* from every cache of every core */
+TW_INTERNAL int tw_get_affinity(tw_core_set *cores);          /* of this thread. Both return 0 if they cannot. */
+TW_INTERNAL int tw_set_affinity(const tw_core_set *cores);
+TW_INTERNAL int tw_first_sibling(int core); /* among the hardware threads of one physical core */
+TW_INTERNAL tw_thread *tw_thread_start(void (*function)(void *), void *argument);
+TW_INTERNAL void tw_thread_join(tw_thread *thread);
+TW_INTERNAL void tw_pause(void);
+TW_INTERNAL void tw_yield(void);
+TW_INTERNAL int tw_fork_count(void);
+TW_INTERNAL tw_signal *tw_signal_create(void);
+TW_INTERNAL void tw_signal_destroy(tw_signal *signal);
+TW_INTERNAL void tw_signal_wait(tw_signal *signal, int (*ready)(void *), void *argument);
+TW_INTERNAL void tw_signal_raise(tw_signal *signal);
+
+/* pool.c. With `parallel_for`, a pool has no threads of its own, and only shares out the tasks. */
+TW_INTERNAL int tw_allowed_cores(int cores[TW_MAX_CORES]);
+TW_INTERNAL tw_pool *tw_pool_create(int threads, const int *cores, int core_count, tw_parallel_for *parallel_for,
+                                    void *context);
+TW_INTERNAL void tw_pool_destroy(tw_pool *pool);
+TW_INTERNAL int tw_pool_threads(const tw_pool *pool);
+TW_INTERNAL int tw_pool_is_pinned(const tw_pool *pool);
+TW_INTERNAL int tw_pool_pin_caller(const tw_pool *pool, int holds_pool);
+TW_INTERNAL int tw_pool_acquire(tw_pool *pool);
+TW_INTERNAL void tw_pool_release(tw_pool *pool);
+TW_INTERNAL void tw_pool_run(tw_pool *pool, tw_kernel *kernel, const int64_t *arguments, int64_t tasks, char *scratch,
+                             int64_t scratch_stride, tw_run *run);
 
 #endif

@@ -1,0 +1,1 @@
+"""Exports a model as a folder for C and C++ programs, which needs neither Python nor LLVM."""

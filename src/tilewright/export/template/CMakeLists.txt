@@ -1,0 +1,51 @@
+# Gives the targets @NAME@::static and @NAME@::shared, by add_subdirectory, or by find_package(@NAME@) once installed.
+cmake_minimum_required(VERSION 3.16)
+project(@NAME@ LANGUAGES C)
+include(GNUInstallDirs)
+
+option(@NAME@_OPENMP "Allow TW_OPENMP" OFF)
+find_package(Threads REQUIRED)
+if(@NAME@_OPENMP)
+  find_package(OpenMP REQUIRED COMPONENTS C)
+endif()
+
+set_source_files_properties(code/@NAME@.o PROPERTIES EXTERNAL_OBJECT ON)
+foreach(kind IN ITEMS static shared)
+  string(TOUPPER ${kind} library_type)
+  set(library @NAME@_${kind})
+  add_library(${library} ${library_type} code/@NAME@_interface.c code/@NAME@.o)
+  add_library(@NAME@::${kind} ALIAS ${library})
+  set_target_properties(${library} PROPERTIES
+    EXPORT_NAME ${kind} C_STANDARD 11 POSITION_INDEPENDENT_CODE ON WINDOWS_EXPORT_ALL_SYMBOLS ON)
+  target_include_directories(${library} PUBLIC
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PRIVATE Threads::Threads $<$<BOOL:${UNIX}>:m>)
+  if(@NAME@_OPENMP)
+    target_link_libraries(${library} PRIVATE OpenMP::OpenMP_C)
+  endif()
+  if(MSVC)
+    target_compile_options(${library} PRIVATE /experimental:c11atomics)
+  endif()
+  if(NOT MSVC OR kind STREQUAL shared) # under MSVC, the shared library's imports take the name @NAME@.lib
+    set_target_properties(${library} PROPERTIES OUTPUT_NAME @NAME@)
+  endif()
+endforeach()
+
+install(TARGETS @NAME@_static @NAME@_shared EXPORT @NAME@Targets)
+install(DIRECTORY include/ TYPE INCLUDE)
+install(FILES @NAME@.weights DESTINATION ${CMAKE_INSTALL_DATADIR}/@NAME@)
+install(EXPORT @NAME@Targets NAMESPACE @NAME@:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/@NAME@)
+include(CMakePackageConfigHelpers)
+configure_package_config_file(cmake/Config.cmake.in @NAME@Config.cmake
+  INSTALL_DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/@NAME@ PATH_VARS CMAKE_INSTALL_DATADIR)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/@NAME@Config.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/@NAME@)
+
+if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  enable_language(CXX)
+  add_executable(example example.cpp)
+  target_compile_features(example PRIVATE cxx_std_17)
+  target_link_libraries(example PRIVATE @NAME@::static)
+  target_compile_definitions(example PRIVATE "WEIGHTS_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}\"")
+else()
+  set(@NAME@_WEIGHTS ${CMAKE_CURRENT_SOURCE_DIR}/@NAME@.weights PARENT_SCOPE)
+endif()

@@ -1,0 +1,271 @@
+/* The life of an exported model: its weights, its threads and its calls. Nothing here aborts or prints. */
+#include "interface.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+enum { MAX_IDLE_SESSIONS = 64 };
+
+/* The memory for one call at a time. */
+typedef struct {
+    tw_run *run;
+    tw_tensor tensors[]; /* the inputs, then the outputs */
+} session;
+
+struct tw_model {
+    const tw_description *description;
+    const void *weights;
+    void *own_weights;
+    tw_pool *pool;
+    _Atomic(session *) idle[MAX_IDLE_SESSIONS];
+};
+
+/* Threads */
+
+#ifdef _OPENMP
+static void with_openmp(void *context, int count, void (*task)(void *, int), void *argument) {
+    (void)context;
+#pragma omp parallel num_threads(count)
+    task(argument, omp_get_thread_num()); /* a smaller team is fine, as each task takes what the others leave */
+}
+#else
+static tw_parallel_for *const with_openmp = 0;
+#endif
+
+/* A whole number from the environment: 0 if it is unset, and -1 if it is anything else or too large. */
+static int setting(const char *name, int most) {
+    const char *text = getenv(name);
+    if (!text || !text[strspn(text, " \t\r\n")]) return 0;
+    char *end;
+    long number = strtol(text, &end, 10);
+    return end == text || end[strspn(end, " \t\r\n")] || number < (most > 1) || number > most ? -1 : (int)number;
+}
+
+static tw_status check_cores(const tw_options *options, const int *allowed, int allowed_count, tw_error *error) {
+    if (options->core_count < 0 || options->core_count > TW_MAX_CORES || !options->cores != !options->core_count)
+        return tw_fail(error, TW_BAD_ARGUMENT, "cores must point to core_count numbers, and that is %d",
+                       options->core_count);
+    if (options->cores && options->threading != TW_THREAD_POOL)
+        return tw_fail(error, TW_BAD_ARGUMENT, "cores is for the model's own pool: pin other threads where they are made");
+    for (int n = 0; n < options->core_count; n++) {
+        int at = 0;
+        while (at < allowed_count && allowed[at] != options->cores[n]) at++;
+        if (at == allowed_count)
+            return tw_fail(error, TW_BAD_ARGUMENT, "this thread may not be pinned to core %d", options->cores[n]);
+    }
+    return TW_SUCCESS;
+}
+
+static tw_status make_pool(tw_model *model, const tw_options *options, tw_error *error) {
+    int allowed[TW_MAX_CORES], allowed_count = tw_allowed_cores(allowed);
+    tw_status status = check_cores(options, allowed, allowed_count, error);
+    if (status) return status;
+    if (options->threads < 0 || options->threads > TW_MAX_CORES)
+        return tw_fail(error, TW_BAD_ARGUMENT, "threads must be from 0 to %d, but is %d", TW_MAX_CORES, options->threads);
+    int threads = options->threads ? options->threads : options->core_count;
+    if (!threads && (threads = setting("TILEWRIGHT_NUM_THREADS", TW_MAX_CORES)) < 0)
+        return tw_fail(error, TW_BAD_ARGUMENT, "TILEWRIGHT_NUM_THREADS must be a whole number from 1 to %d", TW_MAX_CORES);
+    if (!threads && (threads = tw_usable_cores()) > model->description->threads) threads = model->description->threads;
+
+    int binds = setting("TILEWRIGHT_BIND_THREADS", 1);
+    if (binds < 0) return tw_fail(error, TW_BAD_ARGUMENT, "TILEWRIGHT_BIND_THREADS must be 0 or 1");
+    const int *cores = options->cores;
+    int core_count = options->core_count;
+    if (binds && !cores && options->threading == TW_THREAD_POOL)
+        cores = allowed, core_count = threads < allowed_count ? threads : allowed_count;
+
+    tw_parallel_for *parallel_for = options->threading == TW_OPENMP ? with_openmp : options->parallel_for;
+    if (options->threading == TW_OPENMP && !parallel_for)
+        return tw_fail(error, TW_BAD_ARGUMENT, "this library was built without OpenMP");
+    if ((unsigned)options->threading > TW_PARALLEL_FOR)
+        return tw_fail(error, TW_BAD_ARGUMENT, "threading has the unknown value %d", (int)options->threading);
+    if ((options->threading == TW_PARALLEL_FOR) != (options->parallel_for != 0))
+        return tw_fail(error, TW_BAD_ARGUMENT, "parallel_for must be set if, and only if, threading is TW_PARALLEL_FOR");
+    model->pool = tw_pool_create(threads, cores, core_count, parallel_for, options->context);
+    return model->pool ? TW_SUCCESS : tw_fail(error, TW_NO_MEMORY, "cannot allocate a pool of %d threads", threads);
+}
+
+/* Weights */
+
+static tw_status read_weights(tw_model *model, const char *path, tw_error *error) {
+    size_t bytes = (size_t)model->description->weight_bytes;
+    if (!(model->weights = model->own_weights = tw_allocate((int64_t)bytes)))
+        return tw_fail(error, TW_NO_MEMORY, "cannot allocate %llu bytes for the weights", (unsigned long long)bytes);
+    FILE *file = tw_open_to_read(path);
+    if (!file) return tw_fail(error, TW_BAD_WEIGHTS, "cannot read %.800s: %s", path, strerror(errno));
+    int fits = fread(model->own_weights, 1, bytes, file) == bytes && fgetc(file) == EOF;
+    int problem = ferror(file) ? errno : 0;
+    fclose(file);
+    if (problem) return tw_fail(error, TW_BAD_WEIGHTS, "cannot read %.800s: %s", path, strerror(problem));
+    return fits ? TW_SUCCESS
+                : tw_fail(error, TW_BAD_WEIGHTS, "%.800s is not this model's weights, which take %llu bytes", path,
+                          (unsigned long long)bytes);
+}
+
+static tw_status find_weights(tw_model *model, const char *path, const tw_options *options, tw_error *error) {
+    const tw_description *description = model->description;
+    if (!path == !options->weights)
+        return tw_fail(error, TW_BAD_ARGUMENT, "give either the path of the weights, or the weights in the options");
+    if (path) {
+        tw_status status = read_weights(model, path, error);
+        if (status) return status;
+    } else if ((uintptr_t)(model->weights = options->weights) % TW_ALIGNMENT) {
+        return tw_fail(error, TW_BAD_ARGUMENT, "the weights must be aligned to %d bytes", TW_ALIGNMENT);
+    } else if (options->weight_bytes != (size_t)description->weight_bytes) {
+        return tw_fail(error, TW_BAD_WEIGHTS, "this model's weights take %lld bytes, not %llu",
+                       (long long)description->weight_bytes, (unsigned long long)options->weight_bytes);
+    }
+    if (tw_checksum(model->weights, description->weight_bytes) == description->weight_checksum) return TW_SUCCESS;
+    return tw_fail(error, TW_BAD_WEIGHTS, "%.800s is damaged, or from another export", path ? path : "the block of weights");
+}
+
+/* The model */
+
+tw_status tw_model_create(const tw_description *description, const char *weights_path, const tw_options *options,
+                          tw_model **result, tw_error *error) {
+    static const tw_options defaults;
+    if (!result) return tw_fail(error, TW_BAD_ARGUMENT, "the place for the model's handle is null");
+    *result = 0;
+    if (tw_processor_level() < description->processor_level)
+        return tw_fail(error, TW_BAD_PROCESSOR, "the model is compiled for %s, which this processor lacks",
+                       description->target);
+    tw_model *model = calloc(1, sizeof *model);
+    if (!model) return tw_fail(error, TW_NO_MEMORY, "cannot allocate the model");
+    model->description = description;
+    tw_status status = make_pool(model, options ? options : &defaults, error);
+    if (!status) status = find_weights(model, weights_path, options ? options : &defaults, error);
+    if (status) tw_model_destroy(model);
+    else *result = model;
+    return status;
+}
+
+static void destroy_session(session *call) {
+    if (call && call->run) tw_run_destroy(call->run);
+    free(call);
+}
+
+void tw_model_destroy(tw_model *model) {
+    if (!model) return;
+    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) destroy_session(model->idle[n]);
+    if (model->pool) tw_pool_destroy(model->pool);
+    tw_free(model->own_weights);
+    free(model);
+}
+
+/* Calls */
+
+static session *take_session(tw_model *model) {
+    session *call = 0;
+    for (int n = 0; n < MAX_IDLE_SESSIONS; n++)
+        if ((call = atomic_exchange(&model->idle[n], 0))) return call;
+    const tw_signature *signature = &model->description->signature;
+    call = calloc(1, sizeof *call + (signature->input_count + signature->output_count) * sizeof(tw_tensor));
+    if (call && (call->run = tw_run_create(model->description->block_count))) {
+        call->run->pool = model->pool;
+        return call;
+    }
+    free(call);
+    return 0;
+}
+
+static void return_session(tw_model *model, session *call) {
+    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) {
+        session *vacant = 0;
+        if (atomic_compare_exchange_strong(&model->idle[n], &vacant, call)) return;
+    }
+    destroy_session(call);
+}
+
+static tw_status explain(const tw_description *description, const tw_run *run, tw_error *error) {
+    const char *where = description->sites[run->site];
+    long long bytes = run->details[0];
+    if (run->failure == TW_OUT_OF_MEMORY) return tw_fail(error, TW_NO_MEMORY, "%scannot allocate %lld bytes", where, bytes);
+    if (run->failure == TW_WRONG_OUTPUT)
+        return tw_fail(error, TW_BAD_ARGUMENT, "%san output has the wrong size: it takes %lld bytes", where, bytes);
+    char text[sizeof error->message];
+    size_t length = 0;
+    for (const char *at = description->messages[run->failure]; *at && length + 24 < sizeof text; at++) {
+        if (*at == '%' && *++at != '%') length += (size_t)snprintf(text + length, 24, "%lld", (long long)run->details[*at - '0']);
+        else text[length++] = *at;
+    }
+    text[length] = 0;
+    return tw_fail(error, TW_BAD_ARGUMENT, "%s%s", where, text);
+}
+
+static tw_status execute(tw_model *model, session *call, tw_error *error) {
+    const tw_description *description = model->description;
+    tw_tensor *outputs = call->tensors + description->signature.input_count;
+    int64_t failure = tw_call(description->entry, call->run, model->weights, call->tensors, outputs);
+    return failure ? explain(description, call->run, error) : TW_SUCCESS;
+}
+
+static int overlap(const tw_tensor *a, const tw_tensor *b) {
+    uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+    return a->bytes && b->bytes && first < second + (uintptr_t)b->bytes && second < first + (uintptr_t)a->bytes;
+}
+
+static tw_status write_outputs(tw_model *model, session *call, const DLTensor *outputs, size_t count, tw_error *error) {
+    const tw_signature *signature = &model->description->signature;
+    tw_tensor *results = call->tensors + signature->input_count;
+    tw_status status = tw_borrow("output", signature->outputs, signature->output_count, outputs, count, results, error);
+    for (size_t n = 0; !status && n < count; n++)
+        for (tw_tensor *other = call->tensors; other < &results[n]; other++)
+            if (overlap(other, &results[n]))
+                return tw_fail(error, TW_BAD_ARGUMENT, "the output '%.400s' overlaps an input or another output",
+                               signature->outputs[n].name);
+    if (!status) status = execute(model, call, error);
+    for (size_t n = 0; !status && n < count; n++)
+        status = tw_check_shape("output", &signature->outputs[n], results[n].shape, outputs[n].shape, error);
+    return status;
+}
+
+static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **outputs, size_t count, tw_error *error) {
+    const tw_signature *signature = &model->description->signature;
+    if (count != signature->output_count || (count && !outputs))
+        return tw_borrow("output", 0, signature->output_count, 0, count, 0, error); /* which says what is wrong */
+    tw_tensor *results = call->tensors + signature->input_count;
+    for (size_t n = 0; n < count; n++) results[n].data = 0;
+    tw_status status = execute(model, call, error);
+    for (size_t n = 0; !status && n < count; n++)
+        if (!(outputs[n] = tw_hand_over(&signature->outputs[n], &results[n])))
+            status = tw_fail(error, TW_NO_MEMORY, "cannot allocate an output");
+    for (size_t n = 0; status && n < count; n++) {
+        tw_free(results[n].data);
+        free(outputs[n]);
+        outputs[n] = 0;
+    }
+    return status;
+}
+
+static tw_status begin_call(tw_model *model, const DLTensor *inputs, size_t count, session **call, tw_error *error) {
+    if (!model) return tw_fail(error, TW_BAD_ARGUMENT, "the model's handle is null");
+    if (!(*call = take_session(model))) return tw_fail(error, TW_NO_MEMORY, "cannot allocate a call");
+    const tw_signature *signature = &model->description->signature;
+    return tw_borrow("input", signature->inputs, signature->input_count, inputs, count, (*call)->tensors, error);
+}
+
+tw_status tw_model_run(tw_model *model, const DLTensor *inputs, size_t input_count, DLManagedTensor **outputs,
+                       size_t output_count, tw_error *error) {
+    if (model && outputs && output_count == model->description->signature.output_count)
+        for (size_t n = 0; n < output_count; n++) outputs[n] = 0;
+    session *call = 0;
+    tw_status status = begin_call(model, inputs, input_count, &call, error);
+    if (!status) status = make_outputs(model, call, outputs, output_count, error);
+    if (call) return_session(model, call);
+    return status;
+}
+
+tw_status tw_model_run_into(tw_model *model, const DLTensor *inputs, size_t input_count, const DLTensor *outputs,
+                            size_t output_count, tw_error *error) {
+    session *call = 0;
+    tw_status status = begin_call(model, inputs, input_count, &call, error);
+    if (!status) status = write_outputs(model, call, outputs, output_count, error);
+    if (call) return_session(model, call);
+    return status;
+}

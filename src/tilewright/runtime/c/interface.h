@@ -1,0 +1,38 @@
+/* What an exported model's generated source tells interface.c, and the functions that it wraps under its own name. */
+#ifndef TILEWRIGHT_INTERFACE_H
+#define TILEWRIGHT_INTERFACE_H
+
+#include "runtime.h"
+
+typedef struct {
+    tw_entry *entry;
+    tw_signature signature;
+    const char *target;
+    int processor_level;
+    int threads;
+    int64_t block_count;
+    int64_t weight_bytes;
+    uint64_t weight_checksum;
+    const char *const *messages; /* by failure. "%0" to "%5" stand for its details, and "%%" for a per cent sign. */
+    const char *const *sites;    /* the nodes of each, to start a message with */
+} tw_description;
+
+typedef struct tw_model tw_model;
+
+TW_INTERNAL tw_status tw_model_create(const tw_description *description, const char *weights_path,
+                                      const tw_options *options, tw_model **model, tw_error *error);
+TW_INTERNAL void tw_model_destroy(tw_model *model);
+TW_INTERNAL tw_status tw_model_run(tw_model *model, const DLTensor *inputs, size_t input_count,
+                                   DLManagedTensor **outputs, size_t output_count, tw_error *error);
+TW_INTERNAL tw_status tw_model_run_into(tw_model *model, const DLTensor *inputs, size_t input_count,
+                                        const DLTensor *outputs, size_t output_count, tw_error *error);
+
+/* tensors.c */
+TW_INTERNAL tw_status tw_fail(tw_error *error, tw_status status, const char *format, ...);
+TW_INTERNAL tw_status tw_borrow(const char *role, const tw_port *ports, size_t expected, const DLTensor *given,
+                                size_t count, tw_tensor *tensors, tw_error *error);
+TW_INTERNAL tw_status tw_check_shape(const char *role, const tw_port *port, const int64_t *expected,
+                                     const int64_t *found, tw_error *error);
+TW_INTERNAL DLManagedTensor *tw_hand_over(const tw_port *port, const tw_tensor *tensor);
+
+#endif
