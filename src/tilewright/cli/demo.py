@@ -18,7 +18,8 @@ from tilewright.cli.feeds import Feeds
 from tilewright.cli.job import Job
 from tilewright.errors import ResourceError
 from tilewright.runtime.measure import duration
-from tilewright.target import parse_target, thread_count
+from tilewright.runtime.threads import thread_count
+from tilewright.target import parse_target
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I make my program run faster?"

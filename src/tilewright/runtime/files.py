@@ -20,7 +20,7 @@ def path_of(given: object) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
-    """Whoever has the old file open or mapped keeps it. Written `durably`, the new one is whole after a power cut too."""
+    """Whoever has the old file open or mapped keeps it. Written `durably`, the new one outlasts a power cut."""
     real = Path(os.path.realpath(path))
     if os.path.exists(real) and not os.path.isfile(real):
         raise InputError(f"cannot write {path}: it is a folder or a device")

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
-
-_numbers = itertools.count()
 
 
 class Linked:
@@ -19,12 +16,18 @@ class Linked:
         library = llvm.JITLibraryBuilder().add_current_process().export_symbol(entry)
         for image in objects:
             library.add_object_img(image)
-        self._library = library.link(_linker(), f"model{next(_numbers)}")
-        self.address: int = self._library[entry]
+        linker = _linker()  # one that was shared would keep a few kilobytes of every library that it ever held
+        linked = library.link(linker, "model")
+        self.address: int = linked[entry]
+        weakref.finalize(self, _unload, linked, linker).atexit = False
 
 
-@functools.cache
+def _unload(linked: Any, linker: Any) -> None:
+    linked.close()
+    linker.close()
+
+
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")  # there, llvmlite has only the older linker
