@@ -1,6 +1,7 @@
+import contextlib
 import os
-import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ from tilewright.tuning.workers import Worker, WorkerError
 from tilewright.tuning.workload import Workload
 
 TARGET = parse_target("cpu", 2)
+IS_WINDOWS = sys.platform == "win32"
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +72,8 @@ def test_plain_loops_agree_with_the_default_schedule(bench, model):
 
 def test_a_crash_or_a_wrong_result_costs_one_trial(bench):
     faults = {
-        ("build", "crash"): "building failed: it crashed (Abort",
-        ("run", "crash"): "running failed: it crashed (Segmentation",
+        ("build", "crash"): "building failed: it " + ("" if IS_WINDOWS else "crashed (Abort"),
+        ("run", "crash"): "running failed: it crashed (" + ("exception 0xc0000005" if IS_WINDOWS else "Segmentation"),
         ("y", "split", "nowhere", 2): "'nowhere' is not a loop of y",
         ("build", "other", scaled(2.01)): "its result is wrong",
         ("run", "idle"): "40 of 40 values differ",
@@ -117,7 +119,7 @@ def test_a_worker_ignores_ctrl_c_and_forgets_an_abandoned_call():
     worker = Worker("os")
     try:
         first = worker.submit(os.getpid, 60).result()
-        os.kill(first, signal.SIGINT)
+        worker.submit(partial(signal.raise_signal, signal.SIGINT), 60).result()
         with pytest.raises(WorkerError, match="ValueError"):
             worker.submit(partial(int, "x"), 60).result()
         assert worker.submit(os.getpid, 60).result() == first
@@ -127,14 +129,38 @@ def test_a_worker_ignores_ctrl_c_and_forgets_an_abandoned_call():
         worker.stop()
 
 
+def test_printing_and_reading_do_not_disturb_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('starting', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    worker, every_byte = Worker("os"), bytes(range(256)) * 4096
+    try:
+        assert worker.submit(partial(os.write, 1, b"noise"), 60).result() == 5
+        assert worker.submit(partial(os.read, 0, 1), 60).result() == b""
+        assert worker.submit(partial(bytes, every_byte), 60).result() == every_byte
+    finally:
+        worker.stop()
+
+
+def test_a_worker_that_cannot_start_says_why():
+    worker = Worker("no_such_module")
+    try:
+        with pytest.raises(tw.ResourceError, match="status 1: ModuleNotFoundError"):
+            worker.ready()
+    finally:
+        worker.stop()
+
+
 def test_a_busy_worker_dies_with_its_parent(tmp_path):
-    """The script has no main guard. The worker's end of the named pipe closes only when it dies."""
-    os.mkfifo(lifeline := tmp_path / "lifeline")
-    hang = f"import time; held = open({str(lifeline)!r}, 'w'); time.sleep(120)"
-    (script := tmp_path / "script.py").write_text(
-        "import functools\nfrom tilewright.tuning.workers import Worker\n"
-        f"Worker('os').submit(functools.partial(exec, {hang!r}), 120).result()"
-    )
-    with subprocess.Popen([sys.executable, script]) as parent, lifeline.open() as ours:
-        parent.kill()
-        assert select.select([ours], [], [], 60)[0]
+    """The script has no main guard. The worker's end of the connection closes only when it dies."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        hang = f"import socket, time; held = socket.create_connection({server.getsockname()}); time.sleep(120)"
+        (script := tmp_path / "script.py").write_text(
+            "import functools\nfrom tilewright.tuning.workers import Worker\n"
+            f"Worker('os').submit(functools.partial(exec, {hang!r}), 120).result()"
+        )
+        with subprocess.Popen([sys.executable, script]) as parent, server.accept()[0] as lifeline:
+            parent.kill()
+            lifeline.settimeout(60)
+            with contextlib.suppress(ConnectionResetError):
+                assert lifeline.recv(1) == b""

@@ -90,6 +90,7 @@ def _worker(engine: str) -> Iterator[Callable[[object], Any]]:
 
 
 def _serve(engine: str, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows that is not inherited
     note_warnings()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         load, feeds = pipe.recv()

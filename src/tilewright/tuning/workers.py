@@ -1,31 +1,40 @@
 """Calls functions in other processes, so that a crash or a hang costs one call.
 
 A worker is this module run as a program. Unlike those of `multiprocessing`, it never imports the user's script.
+Calls go to its standard input and replies come from its standard output. Threads read both, as only some systems can
+wait on several pipes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
 import pickle
 import queue
-import resource
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, Pipe, wait
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
+from typing import IO, Generic, TypeVar, cast
 
 from tilewright.errors import Error, ResourceError
 
 START_SECONDS = 120.0
 T = TypeVar("T")
+_GREETING = b"tilewright worker\n"  # follows whatever Python's own start wrote to the pipe
+_LENGTH = struct.Struct("<Q")
+_WAKE_SECONDS = 0.1  # on Windows, Ctrl-C takes effect only between waits
+_WINDOWS_EXCEPTIONS = 0xC0000000  # the least status of a crash
+
+Reply = futures.Future[bytes | None]  # None, if the process ended instead
 
 
 class WorkerError(Exception):
@@ -65,7 +74,7 @@ class Pending(Generic[T]):
         self._process, self._timeout = process, timeout
         process.send(pickle.dumps(call))
         self.deadline = time.monotonic() + timeout
-        self.replies = process.replies
+        self.reply = process.reply
 
     def result(self) -> T:
         result: T
@@ -91,8 +100,8 @@ def call_all(workers: Sequence[Worker], calls: Sequence[Callable[[], T]], timeou
         while waiting and idle:
             (n, call), worker = waiting.pop(0), idle.pop()
             running[worker.submit(call, timeout)] = n, worker
-        answered = wait([p.replies for p in running], min(p.deadline for p in running) - time.monotonic())
-        for pending in [p for p in running if p.replies in answered or p.deadline <= time.monotonic()]:
+        _wait_for_any([p.reply for p in running], min(p.deadline for p in running))
+        for pending in [p for p in running if p.reply.done() or p.deadline <= time.monotonic()]:
             n, worker = running.pop(pending)
             idle.append(worker)
             try:
@@ -102,23 +111,27 @@ def call_all(workers: Sequence[Worker], calls: Sequence[Callable[[], T]], timeou
     return [results[n] for n in range(len(calls))]
 
 
+def _wait_for_any(replies: Collection[Reply], deadline: float) -> None:
+    while not any(reply.done() for reply in replies) and (left := deadline - time.monotonic()) > 0:
+        futures.wait(replies, min(left, _WAKE_SECONDS), futures.FIRST_COMPLETED)
+
+
 class _Process:
     def __init__(self, module: str) -> None:
         self.is_busy = self._has_started = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the process)
-        their_requests, self._requests = Pipe(duplex=False)
-        self.replies, their_replies = Pipe(duplex=False)
-        with their_requests, their_replies:
-            pipes = their_requests.fileno(), their_replies.fileno()
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, *map(str, pipes)],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=pipes,
-                process_group=0,  # out of the reach of Ctrl-C, even while it starts
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-            )
+        self._popen = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            # Out of the reach of Ctrl-C, even while it starts: each system reads one of these two.
+            process_group=0,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._requests, self._replies = cast(IO[bytes], self._popen.stdin), cast(IO[bytes], self._popen.stdout)
+        self._expect(_read_greeting)
 
     @property
     def has_ended(self) -> bool:
@@ -134,24 +147,35 @@ class _Process:
 
     def send(self, message: bytes) -> None:
         self.is_busy = True
-        with contextlib.suppress(BrokenPipeError):  # `receive` says what became of it
-            self._requests.send_bytes(message)
+        with contextlib.suppress(OSError):  # `receive` says what became of it
+            _write(self._requests, message)
+        self._expect(_read)
 
     def receive(self, deadline: float) -> bytes:
-        if not self.replies.poll(max(deadline - time.monotonic(), 0)):
+        _wait_for_any([self.reply], deadline)
+        if not self.reply.done():
             self._kill()
             raise TimeoutError("it did not answer")
-        try:
-            message = self.replies.recv_bytes()
-        except (EOFError, OSError):
-            raise WorkerError(self._cause_of_death()) from None
+        if (message := self.reply.result()) is None:
+            raise WorkerError(self._cause_of_death())
         self.is_busy = False
         return message
 
     def close(self) -> None:
         self._kill()
-        for file in (self._requests, self.replies, self._log):
-            file.close()
+        for file in (self._requests, self._replies, self._log):
+            with contextlib.suppress(OSError):  # from the rest of a call that it never read
+                file.close()
+
+    def _expect(self, read: Callable[[IO[bytes]], bytes | None]) -> None:
+        def listen() -> None:
+            try:
+                reply.set_result(read(self._replies))
+            except Exception as error:
+                reply.set_exception(error)
+
+        self.reply = reply = Reply()
+        threading.Thread(target=listen, daemon=True).start()
 
     def _kill(self) -> None:
         self._popen.kill()
@@ -159,21 +183,63 @@ class _Process:
 
     def _cause_of_death(self) -> str:
         status = self._popen.wait()
-        cause = f"it crashed ({signal.strsignal(-status)})" if status < 0 else f"it ended with status {status}"
+        if status < 0:
+            cause = f"it crashed ({signal.strsignal(-status)})"
+        elif status >= _WINDOWS_EXCEPTIONS:
+            cause = f"it crashed (exception {status:#x})"
+        else:
+            cause = f"it ended with status {status}"
         self._log.seek(0)
         return ": ".join([cause, *self._log.read().decode(errors="replace").strip().splitlines()[-1:]])
 
 
-def _serve(module: str, requests: Connection, replies: Connection) -> None:
+def _write(pipe: IO[bytes], message: bytes) -> None:
+    pipe.writelines([_LENGTH.pack(len(message)), message])
+    pipe.flush()
+
+
+def _read(pipe: IO[bytes]) -> bytes | None:
+    """None, if the pipe closes first."""
+    if len(head := pipe.read(_LENGTH.size)) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack(head)
+    return message if len(message := pipe.read(length)) == length else None
+
+
+def _read_greeting(pipe: IO[bytes]) -> bytes | None:
+    return next((line for line in pipe if line.endswith(_GREETING)), None)
+
+
+def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Moves them out of the way of calls, which then read nothing and print to the log."""
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return pipes
+
+
+def _crash_quietly() -> None:
+    """With no core file and no dialogue box."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(3)  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _serve(module: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _crash_quietly()
+    requests, replies = _take_pipes()
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
         """The pipe closes however the parent ends, and this thread sees that even during a call that hangs."""
         try:
-            while True:
-                calls.put(requests.recv_bytes())
+            while (call := _read(requests)) is not None:
+                calls.put(call)
         finally:
             os._exit(0)
 
@@ -181,14 +247,15 @@ def _serve(module: str, requests: Connection, replies: Connection) -> None:
     importlib.import_module(module)
     gc.freeze()  # a build makes a great many objects and few cycles, so collecting less often speeds it up
     gc.set_threshold(100_000)
-    replies.send_bytes(b"")
+    replies.write(_GREETING)
+    replies.flush()
     while True:
         try:
             reply = pickle.dumps((None, pickle.loads(calls.get())()))
         except Exception as error:
             reply = pickle.dumps((str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", None))
-        replies.send_bytes(reply)
+        _write(replies, reply)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Connection(int(sys.argv[2]), writable=False), Connection(int(sys.argv[3]), readable=False))
+    _serve(sys.argv[1])
