@@ -6,6 +6,7 @@ import time
 
 import llvmlite.binding as llvm
 
+from tilewright.backends.llvm.machine import target_machine
 from tilewright.runtime.executable import ENTRY
 from tilewright.tuning import building
 
@@ -32,5 +33,5 @@ def build(workload, steps, target):
 
 
 def _entry(body, target):
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(opt=0, reloc="pic", codemodel="small")
+    machine = target_machine(target, 0, is_loaded=True)
     return machine.emit_object(llvm.parse_assembly(f"define void @{ENTRY}() {{\n{body}\n}}"))

@@ -125,6 +125,7 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
     triple = triple or "-".join([isa.architecture, *here.split("-")[1:]])
     if not _TRIPLE.fullmatch(triple) and triple.partition("-")[2] != here.partition("-")[2]:
         raise InputError(f"the triple {triple!r} is unknown: use one for Linux, Windows, macOS or FreeBSD, like {here}")
+    triple = re.sub(r"^(\w+)-windows", r"\1-pc-windows", triple)  # or LLVM takes the system for the vendor
     if _platform(triple)[0] != isa.architecture:
         raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
     return Target(triple, processor, isa, threads, l2_bytes=1 << 20 if isa is AVX512 else Target.l2_bytes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,9 @@ from tilewright.backends.llvm.kernels import kernel_text
 from tilewright.lower.host import HostProgram
 from tilewright.lower.kernels import Function
 from tilewright.target import Target
+
+# GNU's assembler for Windows refuses these and the section flag "i", and x86-64 code needs neither.
+_EPILOGUE_MARKS = re.compile(r"^\t\.seh_(start|end)epilogue\n", re.MULTILINE)
 
 
 class Modules:
@@ -28,16 +32,20 @@ class Modules:
         self.host = self._module([host_text(entry, program, names, declarations, self._number)], declarations)
 
     def objects(self) -> list[bytes]:
-        """One for each module, as a long host program compiles much faster on its own."""
-        return [self._emit(_object, text) for text in (self.kernels, self.host)]
+        """To load into a process. One for each module, as a long host program compiles much faster on its own."""
+        return [self._emit(_object, text, is_loaded=True) for text in (self.kernels, self.host)]
 
     def single_object(self) -> bytes:
+        """For the system's own linker."""
         image: bytes = self._emit(_object, self.kernels, self.host)
         return image
 
     def assembly(self) -> str:
         """The text of the single object."""
-        return str(self._emit(lambda machine, module: machine.emit_assembly(module), self.kernels, self.host))
+        text = self._emit(lambda machine, module: machine.emit_assembly(module), self.kernels, self.host)
+        if self._target.isa.architecture == "x86_64":
+            text = _EPILOGUE_MARKS.sub("", text)
+        return str(text).replace('.drectve,"yni"', '.drectve,"yn"')
 
     def _number(self, message: str) -> int:
         return self.messages.setdefault(message, len(self.messages) + 1)
@@ -53,20 +61,28 @@ class Modules:
             ]
         )
 
-    def _emit(self, emit: Callable[[Any, Any], Any], *texts: str) -> Any:
+    def _emit(self, emit: Callable[[Any, Any], Any], *texts: str, is_loaded: bool = False) -> Any:
         """Makes one file of some of the modules."""
-        _initialize()
-        machine = llvm.Target.from_triple(self._target.triple).create_target_machine(
-            self._target.isa.baseline, opt=2 if self.kernels in texts else 0, reloc="pic", codemodel="small"
-        )
+        machine = target_machine(self._target, 2 if self.kernels in texts else 0, is_loaded)
         with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
-            module.data_layout = str(machine.target_data)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
             if texts[0] is self.kernels:
                 _optimize(module, machine)
             for text in texts[1:]:
                 module.link_in(llvm.parse_assembly(text, context))
             return emit(machine, module)
+
+
+def target_machine(target: Target, level: int, is_loaded: bool) -> Any:
+    """The linker that loads code on Windows takes ELF, and may place sections any distance apart."""
+    _initialize()
+    triple, reloc, model = target.triple, "pic", "small"
+    if is_loaded and target.system == "windows":
+        triple, reloc, model = f"{target.isa.architecture}-pc-windows-msvc-elf", "static", "large"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        target.isa.baseline, opt=level, reloc=reloc, codemodel=model
+    )
 
 
 def _object(machine: Any, module: Any) -> Any:
