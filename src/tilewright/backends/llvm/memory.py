@@ -52,7 +52,8 @@ class Memory(Expressions):
             return self.instruction("icmp ne", loaded, integer(0, "i8"), "i1") if e.dtype is BOOL else loaded
         assert effect.op == "fail", f"{e} is not bound"
         mask = self._mask(condition, self.lane is not None and self.lane in condition.variables)
-        number = self._message_number(effect.value)  # the first failure stays, as it may be the cause of the rest
+        message = effect.value.replace("{", "{{").replace("}", "}}")  # it has no details to fill in
+        number = self._message_number(message)  # the first failure stays, as it may be the cause of the rest
         report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
         self.code.either(self.any_lane(mask or integer(1, "i1")), [report], [])
         return constant(0, e.dtype)._replace(depth=self.code.depth)
