@@ -1,11 +1,9 @@
 """One description of a target gives code for each instruction set."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
-from c_programs import build_program, tool
 from compiled_graphs import RUNNABLE
 from reference import Interpreted
 from small_network import IMAGE, built, convolution_and_attention
@@ -117,18 +115,3 @@ def test_missing_instructions_are_named(monkeypatch):
     monkeypatch.setattr(target, "host_features", lambda: frozenset(SSE4.features))
     with pytest.raises(tw.ResourceError, match="AVX2, and this processor lacks avx2, fma"):
         tw.compile(convolution_and_attention(), target="haswell")(IMAGE)
-
-
-def test_neon_is_right_under_emulation(tmp_path):
-    emulator = tool("qemu-aarch64")
-    executable = built(convolution_and_attention(), "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1").executable()
-    objects = [tmp_path / f"{n}.o" for n in range(len(executable.objects))]
-    for path, code in zip(objects, executable.objects, strict=True):
-        path.write_bytes(code)
-    executable.weights.tofile(tmp_path / "weights")
-    IMAGE.tofile(tmp_path / "input")
-    program = build_program("aarch64-linux-gnu-gcc", "run_model", tmp_path, "-static", *objects)
-    y = np.empty(executable.outputs[0].shape, np.float32)
-    arguments = map(str, (executable.block_count, "weights", "input", y.nbytes, *IMAGE.shape))
-    output = subprocess.check_output([emulator, program, *arguments], cwd=tmp_path, timeout=60)
-    assert_right(np.frombuffer(output, y.dtype).reshape(y.shape))

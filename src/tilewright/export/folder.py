@@ -22,8 +22,14 @@ from tilewright.target import Target
 MANIFEST = ".exported"  # a checksum of each file as it was written
 _TEMPLATE, _RUNTIME = Path(__file__).with_name("template"), Path(runtime.__file__).with_name("c")
 _RUNTIME_FILES = ("interface.c", "interface.h", "platform.c", "pool.c", "runtime.c", "runtime.h", "tensors.c")
-# A library or a header of one of these names would clash with the runtime's, the example's or the C library's.
-_TAKEN = re.compile(r"tw(_.*)?|tilewright|example|pthread|[cm]|gomp|omp", re.IGNORECASE)
+# The functions, the library or the header of one of these names would clash with the runtime's or the system's.
+_TAKEN = re.compile(
+    r"(tw|pthread|posix|g?omp)(_.*)?|tilewright|example|thread|timer(fd)?|sem|mtx|cnd|thrd|tss|epoll|memfd|[cm]"
+    r"|std(arg|atomic|bool|def|int|io|lib)|alloca|assert|complex|ctype|endian|errno|error|fcntl|features|fenv|float"
+    r"|inttypes|limits|locale|malloc|math|memory|process|sched|setjmp|signal|strings?|threads|time|unistd|wchar|wctype"
+    r"|windows",
+    re.IGNORECASE,
+)
 
 Contents = bytes | memoryview
 

@@ -41,6 +41,9 @@ configure_package_config_file(cmake/Config.cmake.in @NAME@Config.cmake
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/@NAME@Config.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/@NAME@)
 
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+  endif()
   enable_language(CXX)
   add_executable(example example.cpp)
   target_compile_features(example PRIVATE cxx_std_17)

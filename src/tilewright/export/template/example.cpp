@@ -51,7 +51,9 @@ Arguments parse(int argc, char **argv) {
         else if (word == "--threads") arguments.threads = number<int>(argv[n]);
         else if (word == "--seconds") arguments.seconds = number<double>(argv[n]);
         else if (word != "--cores") throw std::runtime_error(USAGE);
-        else for (std::istringstream list(argv[n]); getline(list, word, ',');) arguments.cores.push_back(number<int>(word));
+        else
+            for (std::istringstream list(argv[n]); getline(list, word, ',');)
+                arguments.cores.push_back(number<int>(word));
     }
     return arguments;
 }
@@ -113,13 +115,15 @@ int main(int argc, char **argv) try {
         throw std::runtime_error("give one file for each input, in order:" + names + "\n" + USAGE);
     }
     std::vector<npy::Array> arrays;
-    for (const std::string &path : arguments.inputs) arrays.push_back(npy::read(path, signature->inputs[arrays.size()].dtype));
+    for (const std::string &path : arguments.inputs)
+        arrays.push_back(npy::read(path, signature->inputs[arrays.size()].dtype));
     std::vector<DLTensor> inputs;
     for (npy::Array &array : arrays) inputs.push_back(array.tensor());
 
     Model model = create(arguments);
     std::vector<Output> outputs = run(model, inputs);
-    for (size_t n = 0; n < outputs.size(); n++) npy::write("output_" + std::to_string(n) + ".npy", outputs[n]->dl_tensor);
+    for (size_t n = 0; n < outputs.size(); n++)
+        npy::write("output_" + std::to_string(n) + ".npy", outputs[n]->dl_tensor);
     if (arguments.seconds > 0) benchmark(model, inputs, arguments.seconds);
     return 0;
 } catch (const std::exception &error) {

@@ -66,7 +66,8 @@ inline Array parse(const std::string &bytes, DLDataType opaque) {
     for (int64_t size; listed >> size && size >= 0; expected *= double(size)) array.shape.push_back(size);
     if (expected != double(array.data.size())) throw std::runtime_error("its data does not fit its shape");
 
-    for (auto at = array.data.begin(); order == '>' && at != array.data.end(); at += width) std::reverse(at, at + width);
+    for (auto at = array.data.begin(); order == '>' && at != array.data.end(); at += width)
+        std::reverse(at, at + width);
     if (field(header, "fortran_order")[0] == 'T') make_row_major(array, width);
     return array;
 }
@@ -87,12 +88,14 @@ inline void write(const std::string &path, const DLTensor &tensor) {
     size_t code = tensor.dtype.code, bytes = tensor.dtype.bits / 8;
     char kind = code < KINDS.size() && KINDS[code] != '?' ? KINDS[code] : 'V';
     std::string header = "{'descr': '<" + (kind + std::to_string(bytes)) + "', 'fortran_order': False, 'shape': (";
-    for (int axis = 0; axis < tensor.ndim; bytes *= tensor.shape[axis++]) header += std::to_string(tensor.shape[axis]) + ",";
+    for (int axis = 0; axis < tensor.ndim; bytes *= tensor.shape[axis++])
+        header += std::to_string(tensor.shape[axis]) + ",";
     header += ")}";
     header += std::string(63 - (10 + header.size()) % 64, ' ') + "\n";
     std::ofstream file(path, std::ios::binary);
     file << MAGIC << '\1' << '\0' << char(header.size() & 255) << char(header.size() >> 8) << header;
-    if (!file.write(static_cast<const char *>(tensor.data), bytes).flush()) throw std::runtime_error("cannot write " + path);
+    if (!file.write(static_cast<const char *>(tensor.data), bytes).flush())
+        throw std::runtime_error("cannot write " + path);
 }
 
 }  // namespace npy

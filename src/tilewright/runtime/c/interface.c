@@ -38,6 +38,13 @@ static void with_openmp(void *context, int count, void (*task)(void *, int), voi
 static tw_parallel_for *const with_openmp = 0;
 #endif
 
+static int available_threads(tw_threading threading) {
+#ifdef _OPENMP
+    if (threading == TW_OPENMP) return omp_get_max_threads(); /* OMP_PROC_BIND leaves the caller a mask of one core */
+#endif
+    return (void)threading, tw_usable_cores();
+}
+
 /* A whole number from the environment: 0 if it is unset, and -1 if it is anything else or too large. */
 static int setting(const char *name, int most) {
     const char *text = getenv(name);
@@ -52,7 +59,7 @@ static tw_status check_cores(const tw_options *options, const int *allowed, int 
         return tw_fail(error, TW_BAD_ARGUMENT, "cores must point to core_count numbers, and that is %d",
                        options->core_count);
     if (options->cores && options->threading != TW_THREAD_POOL)
-        return tw_fail(error, TW_BAD_ARGUMENT, "cores is for the model's own pool: pin other threads where they are made");
+        return tw_fail(error, TW_BAD_ARGUMENT, "cores is for the model's own pool: pin other threads yourself");
     for (int n = 0; n < options->core_count; n++) {
         int at = 0;
         while (at < allowed_count && allowed[at] != options->cores[n]) at++;
@@ -67,11 +74,13 @@ static tw_status make_pool(tw_model *model, const tw_options *options, tw_error 
     tw_status status = check_cores(options, allowed, allowed_count, error);
     if (status) return status;
     if (options->threads < 0 || options->threads > TW_MAX_CORES)
-        return tw_fail(error, TW_BAD_ARGUMENT, "threads must be from 0 to %d, but is %d", TW_MAX_CORES, options->threads);
+        return tw_fail(error, TW_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", TW_MAX_CORES, options->threads);
     int threads = options->threads ? options->threads : options->core_count;
     if (!threads && (threads = setting("TILEWRIGHT_NUM_THREADS", TW_MAX_CORES)) < 0)
-        return tw_fail(error, TW_BAD_ARGUMENT, "TILEWRIGHT_NUM_THREADS must be a whole number from 1 to %d", TW_MAX_CORES);
-    if (!threads && (threads = tw_usable_cores()) > model->description->threads) threads = model->description->threads;
+        return tw_fail(error, TW_BAD_ARGUMENT, "TILEWRIGHT_NUM_THREADS must be a whole number from 1 to %d",
+                       TW_MAX_CORES);
+    if (!threads && (threads = available_threads(options->threading)) > model->description->threads)
+        threads = model->description->threads;
 
     int binds = setting("TILEWRIGHT_BIND_THREADS", 1);
     if (binds < 0) return tw_fail(error, TW_BAD_ARGUMENT, "TILEWRIGHT_BIND_THREADS must be 0 or 1");
@@ -86,7 +95,7 @@ static tw_status make_pool(tw_model *model, const tw_options *options, tw_error 
     if ((unsigned)options->threading > TW_PARALLEL_FOR)
         return tw_fail(error, TW_BAD_ARGUMENT, "threading has the unknown value %d", (int)options->threading);
     if ((options->threading == TW_PARALLEL_FOR) != (options->parallel_for != 0))
-        return tw_fail(error, TW_BAD_ARGUMENT, "parallel_for must be set if, and only if, threading is TW_PARALLEL_FOR");
+        return tw_fail(error, TW_BAD_ARGUMENT, "parallel_for must be set exactly when threading is TW_PARALLEL_FOR");
     model->pool = tw_pool_create(threads, cores, core_count, parallel_for, options->context);
     return model->pool ? TW_SUCCESS : tw_fail(error, TW_NO_MEMORY, "cannot allocate a pool of %d threads", threads);
 }
@@ -122,7 +131,8 @@ static tw_status find_weights(tw_model *model, const char *path, const tw_option
                        (long long)description->weight_bytes, (unsigned long long)options->weight_bytes);
     }
     if (tw_checksum(model->weights, description->weight_bytes) == description->weight_checksum) return TW_SUCCESS;
-    return tw_fail(error, TW_BAD_WEIGHTS, "%.800s is damaged, or from another export", path ? path : "the block of weights");
+    return tw_fail(error, TW_BAD_WEIGHTS, "%.800s is damaged, or from another export",
+                   path ? path : "the block of weights");
 }
 
 /* The model */
@@ -185,17 +195,19 @@ static void return_session(tw_model *model, session *call) {
 static tw_status explain(const tw_description *description, const tw_run *run, tw_error *error) {
     const char *where = description->sites[run->site];
     long long bytes = run->details[0];
-    if (run->failure == TW_OUT_OF_MEMORY) return tw_fail(error, TW_NO_MEMORY, "%scannot allocate %lld bytes", where, bytes);
+    if (run->failure == TW_OUT_OF_MEMORY)
+        return tw_fail(error, TW_NO_MEMORY, "%.600scannot allocate %lld bytes", where, bytes);
     if (run->failure == TW_WRONG_OUTPUT)
-        return tw_fail(error, TW_BAD_ARGUMENT, "%san output has the wrong size: it takes %lld bytes", where, bytes);
+        return tw_fail(error, TW_BAD_ARGUMENT, "%.600san output has the wrong size: it takes %lld bytes", where, bytes);
     char text[sizeof error->message];
     size_t length = 0;
     for (const char *at = description->messages[run->failure]; *at && length + 24 < sizeof text; at++) {
-        if (*at == '%' && *++at != '%') length += (size_t)snprintf(text + length, 24, "%lld", (long long)run->details[*at - '0']);
+        if (*at == '%' && *++at != '%')
+            length += (size_t)snprintf(text + length, 24, "%lld", (long long)run->details[*at - '0']);
         else text[length++] = *at;
     }
     text[length] = 0;
-    return tw_fail(error, TW_BAD_ARGUMENT, "%s%s", where, text);
+    return tw_fail(error, TW_BAD_ARGUMENT, "%.600s%s", where, text);
 }
 
 static tw_status execute(tw_model *model, session *call, tw_error *error) {
@@ -225,7 +237,8 @@ static tw_status write_outputs(tw_model *model, session *call, const DLTensor *o
     return status;
 }
 
-static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **outputs, size_t count, tw_error *error) {
+static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **outputs, size_t count,
+                              tw_error *error) {
     const tw_signature *signature = &model->description->signature;
     if (count != signature->output_count || (count && !outputs))
         return tw_borrow("output", 0, signature->output_count, 0, count, 0, error); /* which says what is wrong */

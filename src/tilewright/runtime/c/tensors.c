@@ -8,11 +8,23 @@
 
 static const int64_t MAX_ELEMENTS = (int64_t)1 << 56; /* generated code counts on this, to rule out overflow */
 
+/* Cutting a long name short can split a character. What is left of one becomes dots. */
+static void mend_utf8(char *text) {
+    while (*text) {
+        unsigned char lead = (unsigned char)*text;
+        size_t expected = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : lead >= 0xc0 ? 2 : 1, found = 1;
+        while (found < expected && (text[found] & 0xc0) == 0x80) found++;
+        if (found < expected) memset(text, '.', found);
+        text += found;
+    }
+}
+
 tw_status tw_fail(tw_error *error, tw_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     if (error) vsnprintf(error->message, sizeof error->message, format, arguments);
     va_end(arguments);
+    if (error) mend_utf8(error->message);
     return status;
 }
 
@@ -57,7 +69,8 @@ static tw_status borrow_one(const char *role, const tw_port *port, const DLTenso
     for (int axis = 0; axis < port->ndim; axis++) {
         int64_t size = tensor->shape[axis] = given->shape[axis];
         if (size < 0) REFUSE("has a negative size on axis %d: %lld", axis, (long long)size);
-        if (size && size > (MAX_ELEMENTS - 1) / unless_empty) REFUSE("is too large, with a size of %lld", (long long)size);
+        if (size && size > (MAX_ELEMENTS - 1) / unless_empty)
+            REFUSE("is too large, with a size of %lld", (long long)size);
         count *= size;
         unless_empty *= size ? size : 1;
     }
@@ -70,8 +83,8 @@ static tw_status borrow_one(const char *role, const tw_port *port, const DLTenso
     int64_t dense = 1;
     for (int axis = port->ndim - 1; given->strides && axis >= 0; dense *= given->shape[axis--])
         if (given->shape[axis] > 1 && given->strides[axis] != dense)
-            REFUSE("must be dense and row-major, with a stride of %lld on axis %d, but has %lld", (long long)dense, axis,
-                   (long long)given->strides[axis]);
+            REFUSE("must be dense and row-major, with a stride of %lld on axis %d, but has %lld", (long long)dense,
+                   axis, (long long)given->strides[axis]);
     if (!given->data) REFUSE("has null %s", "data");
     uintptr_t room = UINTPTR_MAX - (uintptr_t)given->data, address = (uintptr_t)given->data + given->byte_offset;
     if (given->byte_offset >= (uint64_t)MAX_ELEMENTS || given->byte_offset + (uint64_t)tensor->bytes > room)
@@ -107,6 +120,7 @@ DLManagedTensor *tw_hand_over(const tw_port *port, const tw_tensor *tensor) {
         strides[axis] = stride;
         stride *= tensor->bytes ? shape[axis] : 1;
     }
-    *output = (DLManagedTensor){{tensor->data, {kDLCPU, 0}, port->ndim, port->dtype, shape, strides, 0}, 0, delete_output};
+    DLTensor view = {tensor->data, {kDLCPU, 0}, port->ndim, port->dtype, shape, strides, 0};
+    *output = (DLManagedTensor){view, 0, delete_output};
     return output;
 }

@@ -73,13 +73,13 @@ typedef void tw_parallel_for(void *context, int count, void (*task)(void *argume
 /* Zero in any field is its default, so start from `tw_options options = {0}`. */
 typedef struct {
     int threads;      /* by default one for each of `cores`; else TILEWRIGHT_NUM_THREADS; else as many as the model was
-                         compiled for, or as this process has cores if those are fewer */
+                         compiled for, or as this process has cores (or OpenMP has threads) if those are fewer */
     const int *cores; /* to pin the pool's threads to, in turn. TILEWRIGHT_BIND_THREADS=1 chooses some. */
     int core_count;
     tw_threading threading;
     tw_parallel_for *parallel_for;
     void *context;       /* for `parallel_for` */
-    const void *weights; /* the contents of the weights file, in place of its path: aligned to 64 bytes, and not copied */
+    const void *weights; /* the weights file's contents, in place of its path: aligned to 64 bytes, and not copied */
     size_t weight_bytes;
     void *reserved[4];
 } tw_options;

@@ -1,0 +1,33 @@
+"""The C interface refuses whatever is wrong, and is clean under the sanitizers."""
+
+import platform
+import shutil
+import subprocess
+
+import pytest
+from c_programs import build_with_export, run
+
+ADDRESSES = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+RACES = ("-g", "-fsanitize=thread")
+
+
+def run_program(net, folder, name, *flags):
+    shutil.copy(net / "net.weights", folder)
+    program = build_with_export(net, name, folder / name, *flags)
+    # Older sanitizers cannot place their shadow memory among the widely randomised addresses of newer kernels.
+    launcher = ["setarch", platform.machine(), "-R"]
+    launcher = launcher if subprocess.run([*launcher, "true"], capture_output=True).returncode == 0 else []
+    return run(*launcher, program, cwd=folder, env={"ASAN_OPTIONS": "allocator_may_return_null=1"})
+
+
+def test_everything_wrong_is_refused_and_the_model_still_works(net, tmp_path):
+    assert run_program(net, tmp_path, "wrong_arguments", *ADDRESSES).endswith(" refusals\n")
+
+
+@pytest.mark.parametrize("flags", [ADDRESSES, RACES], ids=["addresses", "races"])
+def test_concurrent_calls_are_clean(net, tmp_path, flags):
+    assert run_program(net, tmp_path, "concurrent_calls", *flags) == ""
+
+
+def test_memory_and_threads_are_flat(net, tmp_path):
+    assert run_program(net, tmp_path, "flat_memory", "-O1") == ""

@@ -1,0 +1,53 @@
+"""Exports for other processors, run under an emulator."""
+
+import platform
+
+import numpy as np
+import pytest
+from c_programs import run, run_example, tool
+from reference import Interpreted
+from small_network import IMAGE, convolution_and_attention
+
+import tilewright as tw
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="this is not an x86-64 machine")
+
+
+def assert_right(command, folder):
+    (y,) = run_example(command, folder, [IMAGE])
+    (want,) = Interpreted(convolution_and_attention()).run({"x": IMAGE})
+    np.testing.assert_allclose(y, want, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def exported(target, folder):
+    tw.compile(convolution_and_attention(), target=target, threads=2).export(folder, name="net")
+    return folder
+
+
+def test_aarch64(tmp_path):
+    tool("aarch64-linux-gnu-g++")
+    exported("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76", tmp_path)
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a53"]
+    run("make", "CROSS=aarch64-linux-gnu-", "CFLAGS=-O1 -Wall -Wextra -Werror", "CXXFLAGS=-O0", cwd=tmp_path)
+    assert_right([*emulator, "./example", "--threads", 2], tmp_path)
+    assert run("aarch64-linux-gnu-as", "code/net.s", "-o", "assembled.o", cwd=tmp_path) == ""
+
+
+@pytest.mark.parametrize(
+    ("target", "enough", "lacking"),
+    [
+        ("skylake-avx512", None, ["Haswell"]),
+        ("haswell", "Haswell", ["SandyBridge", "Haswell,-fma", "Haswell,-xsave", "Nehalem"]),
+        ("x86-64-v2", "Nehalem", ["core2duo", "Nehalem,-popcnt"]),
+        ("x86-64", "Opteron_G1", []),
+    ],
+)
+def test_x86_runs_where_it_can_and_is_refused_elsewhere(link_example, tmp_path, target, enough, lacking):
+    tool("qemu-x86_64")
+    example = link_example(exported(target, tmp_path))
+    if enough:
+        assert_right(["qemu-x86_64", "-cpu", enough, example, "--threads", 2], tmp_path)
+    np.save(tmp_path / "image.npy", IMAGE)
+    for processor in lacking:
+        printed = run("qemu-x86_64", "-cpu", processor, example, "image.npy", cwd=tmp_path, status=1)
+        assert f"error: the model is compiled for {target} " in printed and "this processor lacks" in printed
