@@ -26,7 +26,7 @@ const tw_signature *@NAME@_signature(void);
 /* Checks the processor, and reads and checks the weights, which are the file @NAME@.weights. `options` may be null. */
 tw_status @NAME@_create(const char *weights_path, const tw_options *options, @NAME@_handle **model, tw_error *error);
 
-/* Ends the model's threads and frees its memory. No call may be running. Its outputs stay valid, and null is ignored. */
+/* Ends the model's threads and frees its memory. No call may be running. Outputs stay valid, and null is ignored. */
 void @NAME@_destroy(@NAME@_handle *model);
 
 /* Runs the model, and sets each of `outputs` to a new tensor, which the caller frees with `output->deleter(output)`.
