@@ -3,7 +3,7 @@
     python benchmarks/metaschedule.py [--seconds S] [--threads N] [--records FILE] [NAME ...]
 
 Needs `pip install apache-tvm==0.27.* apache-tvm-ffi==0.1.14.post1 cloudpickle psutil scipy`; with a later
-apache-tvm-ffi it crashes. MetaSchedule counts trials and not time, so it is stopped after the batch that ends the budget.
+apache-tvm-ffi it crashes. MetaSchedule counts trials and not time, so it is stopped when a batch ends the budget.
 Its batches are made small, as a kernel that gets none runs as plain loops. `--records` is from `tuning.py`.
 """
 
@@ -35,17 +35,26 @@ def tune(path, feeds, options, folder):
     """Writes the tuned library, and returns its path and the number of trials."""
     import tvm
     from tvm import relax
+    from tvm.ir.utils import derived_object
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
+    from tvm.s_tir import tensor_intrin  # noqa: F401  (slow, and not to be counted against the budget)
 
     deadline, trials = time.monotonic() + options.seconds, []
 
-    @ms.utils.derived_object
+    @derived_object
     class Clock(ms.measure_callback.PyMeasureCallback):
         def apply(self, scheduler, task, candidates, built, results):
             trials.extend(results)
             if time.monotonic() > deadline:
                 raise OutOfTimeError
+
+    def build(module, target, parameters):
+        """As the default does, but for its import of the tensor intrinsics, which takes each new worker 20 seconds."""
+        import tvm
+        from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+
+        return tvm.driver.build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module), target=target)
 
     target = tvm.target.Target({"kind": "llvm", "mcpu": host_processor(), "num-cores": options.threads})
     module = from_onnx(onnx.load(path), {name: list(x.shape) for name, x in feeds.items()})
@@ -61,6 +70,7 @@ def tune(path, feeds, options, folder):
             max_trials_global=10**6,
             num_trials_per_iter=BATCH,
             database=database,
+            builder=ms.builder.LocalBuilder(options.threads, f_build=build),
             strategy=ms.search_strategy.EvolutionarySearch(population_size=POPULATION, init_min_unmeasured=BATCH),
             measure_callbacks=[*ms.measure_callback.MeasureCallback.create("default"), Clock()],
         )

@@ -94,9 +94,9 @@ def test_a_wrong_variable(monkeypatch):
 @pytest.mark.parametrize(("ours", "other"), [("gomp", "omp"), ("omp", "gomp")])
 def test_the_openmp_runtime_that_is_loaded_is_the_one_used(ours, other):
     library = ctypes.util.find_library(ours) or pytest.skip(f"lib{ours} is not installed")
-    script = f"""import ctypes; ctypes.CDLL({library!r}); workers = check(threads=3, threading="openmp")
+    script = f"""import ctypes; ctypes.CDLL({library!r}); workers = check(threading="openmp")
         print(len(workers), "/lib{other}.so" in open("/proc/self/maps").read())"""
-    assert in_a_new_process(script) == "2 False"
+    assert in_a_new_process(script, OMP_NUM_THREADS="3", OMP_PROC_BIND="true", TILEWRIGHT_NUM_THREADS="") == "2 False"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="this is not Linux")

@@ -35,7 +35,7 @@ class Threads:
         if cores is not None and kind != "pool":
             raise InputError("cores is for the built-in pool: pin OpenMP's threads with OMP_PLACES and OMP_PROC_BIND")
         pinned = () if cores is None else _checked(cores)
-        count = thread_count(len(pinned) if count is None and pinned else count, most)
+        count = thread_count(len(pinned) if count is None and pinned else count, most, kind)
         if _binds() and not pinned and kind == "pool":
             pinned = _native.allowed_cores()[:count]
         return Threads(count, pinned, kind)
@@ -46,11 +46,13 @@ class Threads:
         return _pool(self) if self.count > 1 or self.cores else 0
 
 
-def thread_count(threads: int | None, most: int = MAX_THREADS) -> int:
+def thread_count(threads: int | None, most: int = MAX_THREADS, kind: str = "pool") -> int:
+    """OpenMP is asked for its own default, as its binding leaves the first thread a mask of one core."""
     name, given = "threads", str(threads)
     if threads is None:
         name = "TILEWRIGHT_NUM_THREADS"
-        given = os.environ.get(name, "").strip() or str(min(_native.usable_cores(), most))
+        usual = _native.usable_cores() if kind == "pool" else _openmp().omp_get_max_threads()
+        given = os.environ.get(name, "").strip() or str(min(usual, most))
     if not given.isdecimal() or not 1 <= int(given) <= MAX_THREADS:
         raise InputError(f"{name} must be a whole number from 1 to {MAX_THREADS}, but is {given}")
     return int(given)
@@ -78,17 +80,22 @@ def _checked(cores: Iterable[int]) -> tuple[int, ...]:
 def _pool(threads: Threads) -> int:
     """Models with the same settings share their threads, so that one's idle threads never spin against another's."""
     return _native.create_pool(
-        threads.count, threads.cores, ctypes.addressof(_openmp()) if threads.kind != "pool" else 0
+        threads.count, threads.cores, 0 if threads.kind == "pool" else ctypes.addressof(_entries())
     )
 
 
 @functools.cache
-def _openmp() -> Any:
-    """The entry points of the OpenMP runtime that the process has loaded, or failing that, of one that is installed."""
+def _entries() -> Any:
+    functions = _openmp().GOMP_parallel, _openmp().omp_get_thread_num
+    return (ctypes.c_void_p * 2)(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL:
+    """The OpenMP runtime that the process has loaded, or failing that, one that is installed."""
     loaded = [(name, os.RTLD_NOLOAD) for name in (None, *_OPENMP_LIBRARIES)] if hasattr(os, "RTLD_NOLOAD") else []
     for name, mode in loaded + [(name, ctypes.DEFAULT_MODE) for name in _OPENMP_LIBRARIES]:
-        with contextlib.suppress(OSError, AttributeError):
-            library = ctypes.CDLL(name, mode)
-            functions = library.GOMP_parallel, library.omp_get_thread_num
-            return (ctypes.c_void_p * 2)(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(name, mode), "GOMP_parallel"):
+                return library
     raise ResourceError(f"threading='openmp' needs an OpenMP runtime, and none is among {', '.join(_OPENMP_LIBRARIES)}")

@@ -92,7 +92,7 @@ class _Writer(Expressions):
         match step:
             case steps.Launch():
                 name = self._names[step.function]
-                code.declarations[f"declare hidden void @{name}(ptr, i64, i64, ptr, ptr)"] = None
+                code.declarations[f"declare void @{name}(ptr, i64, i64, ptr, ptr)"] = None
                 counts = step.sizes[1:]
                 self.runtime(
                     "launch",

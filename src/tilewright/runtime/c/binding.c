@@ -44,7 +44,7 @@ static PyObject *allocate(PyObject *module, PyObject *argument) {
     return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes);
 }
 
-/* An OpenMP runtime that Python has found. GNU's, LLVM's and Intel's all have GNU's entry point for a parallel region. */
+/* An OpenMP runtime that Python has found. LLVM's and Intel's have GNU's entry point for a parallel region too. */
 typedef struct {
     void (*parallel)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
     int (*thread_number)(void);
@@ -172,9 +172,8 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
         }
     }
     if (PyErr_Occurred()) return 0;
-    if (run->failure)
-        return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, integers(run->details, TW_MAX_DETAILS));
-    Py_RETURN_NONE;
+    if (!run->failure) Py_RETURN_NONE;
+    return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, integers(run->details, TW_MAX_DETAILS));
 }
 
 static PyObject *output_shape(PyObject *module, PyObject *arguments) {

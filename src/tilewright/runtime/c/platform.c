@@ -100,7 +100,8 @@ void tw_free(void *memory) { _aligned_free(memory); }
 void *tw_open_to_read(const char *path) {
     int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, 0, 0);
     wchar_t *wide = length ? malloc((size_t)length * sizeof *wide) : 0;
-    FILE *file = wide && MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length) ? _wfopen(wide, L"rb") : fopen(path, "rb");
+    int is_converted = wide && MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length);
+    FILE *file = is_converted ? _wfopen(wide, L"rb") : fopen(path, "rb");
     free(wide);
     return file;
 }
