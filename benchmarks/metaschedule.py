@@ -70,7 +70,7 @@ def tune(path, feeds, options, folder):
             max_trials_global=10**6,
             num_trials_per_iter=BATCH,
             database=database,
-            builder=ms.builder.LocalBuilder(options.threads, f_build=build),
+            builder=ms.builder.LocalBuilder(max_workers=options.threads, f_build=build),
             strategy=ms.search_strategy.EvolutionarySearch(population_size=POPULATION, init_min_unmeasured=BATCH),
             measure_callbacks=[*ms.measure_callback.MeasureCallback.create("default"), Clock()],
         )

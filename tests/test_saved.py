@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import gc
+import mmap
 import os
 import platform
 import struct
@@ -201,3 +202,15 @@ def test_a_file_of_version_1_still_runs():
     assert (model.run(feeds)[0] == 8 * x).all()
     with pytest.raises(tw.InputError, match="Gather"):
         model.run(feeds | {"row": np.array([64])})
+
+
+@on_linux
+def test_the_objects_of_a_model_may_land_far_apart(path):
+    """Each round leaves a gap that may suit one object and not the other, beside a mapping of over 2 GB."""
+    kept = []
+    for pages in range(1, 12):
+        kept += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(1000)]
+        with mmap.mmap(-1, pages * mmap.PAGESIZE):
+            kept += [mmap.mmap(-1, 3 << 30, prot=0), *(mmap.mmap(-1, mmap.PAGESIZE) for _ in range(600))]
+        kept.append(model := tw.load(path))
+        assert_dense(model(PIXELS))
