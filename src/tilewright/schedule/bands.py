@@ -26,6 +26,8 @@ TASK_CYCLES = 60
 NEAR_BYTES_PER_CYCLE = 32  # for one core, from its second-level cache
 FAR_BYTES_PER_CYCLE = 8  # from the shared cache or another core
 MEMORY_BYTES_PER_CYCLE = 5
+SHARED_CACHE_BYTES = 8 << 20  # the largest tensor that is likely to stay in the shared cache, beside its neighbours
+SPILLED_BYTES_PER_CYCLE = 3  # for a larger one, which is written to memory too, and which nothing prefetches
 RUN_START_BYTES = 128  # what each run of a partial row wastes, before the processor sees where it is going
 CACHE_SHARE = 0.6
 UNEVENNESS = 0.25  # of a band: how long the other threads wait for the last
@@ -91,7 +93,8 @@ def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], ta
             nearness = np.where(is_whole_rows, 0.6, 0.3) * (2 * total <= cache * target.threads)
             run = np.maximum(regions[buffer][-1] * buffer.dtype.bytes, 1) if buffer.shape else 1
             far = (1 - nearness) * np.where(is_whole_rows, 1, 1 + RUN_START_BYTES / run)
-            traffic = traffic + size * (nearness / NEAR_BYTES_PER_CYCLE + far / FAR_BYTES_PER_CYCLE)
+            rate = FAR_BYTES_PER_CYCLE if total <= SHARED_CACHE_BYTES else SPILLED_BYTES_PER_CYCLE
+            traffic = traffic + size * (nearness / NEAR_BYTES_PER_CYCLE + far / rate)
     work = sum(stage.cycles(regions[buffer]) + TASK_CYCLES for buffer, stage in stages.items())
     per_band = np.maximum(work, weights) + 0.4 * np.minimum(work, weights) + traffic  # prefetching is not free
     rounds = np.maximum(bands / target.threads, np.ceil(tasks / target.threads) - (tasks - bands))

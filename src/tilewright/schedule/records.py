@@ -193,7 +193,8 @@ def _record(fields: Any, path: Path) -> Record | None:
     if version > VERSION:
         raise InputError(f"{path} has records of version {version}, and this release reads up to {VERSION}: upgrade it")
     try:
-        record = Record(**{name: _frozen(value) for name, value in fields.items() if name in Record.__annotations__})
+        known = (item for item in fields.items() if item[0] in Record.__annotations__)
+        record = Record(**{name: value if name == "features" else _frozen(value) for name, value in known})
         numbers = [record.seconds or 1, record.baseline or 1]
         is_sound = (
             record.kind in ("trial", "choice")
@@ -212,8 +213,8 @@ def _record(fields: Any, path: Path) -> Record | None:
 
 
 def _frozen(value: Any) -> Any:
+    if type(value) is list:  # a long file is mostly names in lists, and a call for each would slow every compile
+        return tuple([item if type(item) is str else _frozen(item) for item in value])
     if isinstance(value, float) and value.is_integer():  # some tools write every number with a point
         return int(value)
-    if isinstance(value, dict):
-        return {name: _frozen(item) for name, item in value.items()}
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return {name: _frozen(item) for name, item in value.items()} if isinstance(value, dict) else value
