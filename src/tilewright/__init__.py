@@ -1,6 +1,7 @@
 """tilewright: a deep-learning compiler. The names here are its public interface; the modules beneath are private."""
 
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
+from tilewright.gradients.api import grad
 from tilewright.graph import Graph
 from tilewright.model import Model, compile, from_onnx, load
 from tilewright.tuning.api import tasks, tune
@@ -17,6 +18,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "from_onnx",
+    "grad",
     "load",
     "tasks",
     "tune",

@@ -11,13 +11,13 @@ import numpy as np
 
 from tilewright.errors import Error, ModelError
 from tilewright.ir import graph as ir
-from tilewright.ir.builder import placeholder
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.instantiate import instantiate
 from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Port, Program
+from tilewright.ir.weights import with_inputs_stored
 from tilewright.passes.inline import inline
-from tilewright.passes.pipeline import run_passes
+from tilewright.passes.pipeline import Pass, run_passes
 from tilewright.passes.simplify import simplify
 from tilewright.symbolic.trail import building
 from tilewright.symbolic.values import Tensor, tensors_in, trails_of
@@ -65,13 +65,7 @@ class Graph:
 
     def simplify(self) -> Graph:
         """An equal graph with constants folded, repeated work shared, and cheap computes merged into their readers."""
-        program, graph = self._program, self._program.graph
-        # The passes see each weight as an input, so that none is folded away or merged with its equal.
-        fed = {t: placeholder(name, t.shape, t.dtype) for name, t in program.used_weights().items()}
-        opened = _with_replaced(graph, fed, (*graph.inputs, *fed.values()))
-        simple = run_passes(opened, (simplify, inline, simplify))
-        closed = _with_replaced(simple, {new: old for old, new in fed.items()}, graph.inputs)
-        return Graph(dataclasses.replace(program, graph=closed, names={}))
+        return Graph(rewritten(self._program, simplify, inline, simplify))
 
     def __call__(self, /, *positional: Tensor, **named: Tensor) -> Any:
         """The outputs for some `te` tensors: one tensor, or a tuple of several. Weights may be replaced by name."""
@@ -85,12 +79,17 @@ class Graph:
             raise ModelError(f"the graph has no input or weight named {unknown[0]!r}: its inputs are {list(inputs)}")
         if missing := [name for name in inputs if name not in given]:
             raise ModelError(f"the graph's input {missing[0]!r} is not given")
+        fed = [name for name in given if name not in inputs]
+        graph = program.with_weights_fed(fed).graph if fed else program.graph
+        arguments = {
+            tensor: (name, given[name]._ir) for tensor, name in zip(graph.inputs, [*inputs, *fed], strict=True)
+        }
         with building(ir.Origin("", "call"), trails_of(given.values())) as trail:
-            copies = instantiate(program.graph, {known[name]: (name, x._ir) for name, x in given.items()})
+            copies = instantiate(graph, arguments)
         replaced = {known[name] for name in given}
         trail.names = {copies[t]: name for t, name in program.names.items() if t in copies and t not in replaced}
-        trail.weights = {copies[t]: name for t, name in program.weights.items() if t in copies and t not in replaced}
-        results = zip(program.graph.outputs, program.outputs, strict=True)
+        trail.weights = {copies.get(t, t): name for t, name in program.weights.items() if t not in replaced}
+        results = zip(graph.outputs, program.outputs, strict=True)
         outputs = [Tensor(copies[tensor], trail, port.name) for tensor, port in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -107,13 +106,9 @@ def by_name(
     return {**given, **named}
 
 
-def _with_replaced(graph: ir.Graph, new: Mapping[ir.Tensor, ir.Tensor], inputs: tuple[ir.Tensor, ...]) -> ir.Graph:
-    """The graph with other inputs or constants in place of some of its own."""
-
-    def visit(node: ir.Node, given: list[ir.Tensor]) -> Sequence[ir.Tensor] | None:
-        if isinstance(node.definition, ir.Constant) and node.output in new:
-            return [new[node.output]]
-        return ir.copy(node, [new.get(t, t) if t in graph.inputs else t for t in given]).outputs or None
-
-    made = ir.transform(graph, visit)
-    return ir.Graph(inputs, tuple(new.get(t, t) if t in graph.inputs else t for t in made.outputs), made.effects)
+def rewritten(program: Program, *steps: Pass) -> Program:
+    """The passes see each weight as an input, so that none is folded away or merged with its equal."""
+    weights = program.used_weights()
+    opened = run_passes(program.with_weights_fed(list(weights)).graph, steps)
+    stored = dict(zip(opened.inputs[len(program.graph.inputs) :], weights.values(), strict=True))
+    return dataclasses.replace(program, graph=with_inputs_stored(opened, stored), names={})

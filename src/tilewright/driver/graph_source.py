@@ -25,12 +25,15 @@ class GraphSource:
 
     def load(self, request: Request) -> Imported:
         program = self._program if request.outputs is None else _cut(self._program, request.outputs)
+        defaults = self._program.defaults
+        if fed := [name for name in defaults if name in request.overridden]:
+            program = program.with_weights_fed(fed)
         ports = tuple(with_sizes(with_shapes(program.inputs, request.shapes), request.sizes))
-        return Imported(program if ports == program.inputs else _resized(program, ports))
+        return Imported(program if ports == program.inputs else _resized(program, ports), defaults)
 
     def interface(self, request: Request) -> Interface:
         program = self.load(request).program
-        return Interface(program.inputs, program.outputs)
+        return Interface(program.inputs, program.outputs, self._program.defaults)
 
     def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
         return ()

@@ -16,8 +16,7 @@ from tilewright.ir.rewrite import rebuild
 
 
 def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) -> dict[Tensor, Tensor]:
-    """The copy of each tensor, built in the current scope. `arguments` has a name and a tensor for each input, and for
-    any constants to replace."""
+    """The copy of each tensor, built in the current scope. `arguments` has a name and a tensor for each input."""
     sizes: dict[Expr, Expr] = {}
     for old, (name, new) in arguments.items():
         if (old.rank, old.dtype) != (new.rank, new.dtype):
@@ -33,7 +32,7 @@ def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) ->
             check = resize.any(node.definition)
             with builder.originating(*node.origins):
                 builder.require(check.condition, check.message, *check.sizes)
-        elif not (node.outputs and node.outputs[0] in copies) and is_effect(made := resize.node(node, copies)):
+        elif is_effect(made := resize.node(node, copies)):
             builder.current_scope().effects.append(made)
     return copies
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import DType
-from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.graph import Graph, Input, Node, Tensor
+from tilewright.ir.weights import constants_in, with_constants_fed
 
 # Ends the message of a check that guards a guess at a rank. The model may yet run if compiled for the sizes fed.
 RANK_GUESSED = "which changes the rank of the result"
@@ -49,16 +50,27 @@ class Program:
     strings: tuple[str, ...] = ("",)  # the start of each run's string table
     names: Mapping[Tensor, str] = field(default_factory=dict)  # that its user gave to tensors
     weights: Mapping[Tensor, str] = field(default_factory=dict)  # the constants that may be replaced, by name
+    defaults: tuple[str, ...] = ()  # the weights that may be fed to the compiled model
     is_grouped: bool = False  # into kernels already, so that no pass is to run
 
     def used_weights(self) -> dict[str, Tensor]:
-        """The weights that the graph reads. Where several share a name, the later ones get a number after it."""
+        """The weights that the graph reads or takes. Of several with one name, the later ones get a number."""
         found: dict[str, Tensor] = {}
-        for tensor in (t for node in self.graph.nodes for t in node.outputs if t in self.weights):
+        outermost = dict.fromkeys(t for node in self.graph.nodes for t in node.outputs if t in self.weights)
+        nested = constants_in(self.graph) - {tensor.node.definition for tensor in outermost}
+        others = (t for t, name in self.weights.items() if t.node.definition in nested or name in self.defaults)
+        for tensor in dict.fromkeys([*outermost, *others]):
             stem = self.weights[tensor]
             names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
             found[next(name for name in names if name not in found)] = tensor
         return found
+
+    def with_weights_fed(self, names: Sequence[str]) -> Program:
+        """The program with these weights as its last inputs."""
+        weights = self.used_weights()
+        fed = {weights[name]: Node(Input(name, weights[name].type), ()).output for name in names}
+        graph, ports = with_constants_fed(self.graph, fed), map(dense_port, names, fed)
+        return replace(self, graph=graph, inputs=(*self.inputs, *ports))
 
     def require_plain(self, action: str) -> None:
         if any(port.tensor_count > 1 for port in self.inputs + self.outputs) or len(self.strings) > 1:

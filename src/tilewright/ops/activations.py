@@ -25,7 +25,8 @@ def hard_swish(x: Expr) -> Expr:
 
 
 def softplus(x: Expr) -> Expr:
-    return scalar.maximum(x, 0) + scalar.unary("log1p", scalar.exp(-scalar.absolute(x)))
+    """Both terms take the same side at zero, so that the derivatives are right there too."""
+    return scalar.where(x > 0, x, 0) + scalar.unary("log1p", scalar.exp(scalar.where(x > 0, -x, x)))
 
 
 def softsign(x: Expr) -> Expr:
@@ -45,11 +46,11 @@ def tanh_gelu(x: Expr) -> Expr:
 
 
 def leaky_relu(x: Expr, alpha: Value = 0.01) -> Expr:
-    return scalar.where(x < 0, x * alpha, x)
+    return scalar.where(x > 0, x, x * alpha)
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
-    return scalar.where(x < 0, scalar.unary("expm1", x) * alpha, x)
+    return scalar.where(x > 0, x, scalar.unary("expm1", x) * alpha)
 
 
 def selu(x: Expr, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Expr:

@@ -27,7 +27,7 @@ def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = _below_peak(x, axes)
     # The peak's own term is left for log1p to add, or a confident answer's log-probability would round to zero.
     peaks = reduce("add", shifted, axes, keep=True, of=lambda v: scalar.cast(scalar.eq(v, 0), v.dtype))
-    others = reduce("add", shifted, axes, keep=True, of=lambda v: scalar.where(scalar.eq(v, 0), 0, scalar.exp(v)))
+    others = reduce("add", shifted, axes, keep=True, of=lambda v: scalar.exp(v) - scalar.cast(scalar.eq(v, 0), v.dtype))
     offset = elementwise(lambda count, rest: scalar.unary("log1p", count - 1 + rest), peaks, others)
     return cast(elementwise(scalar.sub, shifted, offset), x.dtype)
 
