@@ -125,13 +125,13 @@ def _taped(loop: Loop) -> Loop:
     if _changes_size(loop):
         return loop
     body, stacks = loop.body, loop.results[loop.carried :]
-    fresh = () if stacks else (builder.fresh_symbol(),)
+    fresh = [] if stacks else [builder.fresh_symbol()]
     steps, kept = stacks[0].shape[0] if stacks else fresh[0], body.inputs[: 1 + loop.carried]
     return replace(
         loop,
         body=Graph(body.inputs, (*body.outputs, *kept), body.effects),
         results=(*loop.results, *(Type((steps, *tensor.shape), tensor.dtype) for tensor in kept)),
-        fresh=loop.fresh + fresh,
+        fresh=(*loop.fresh, *fresh),
     )
 
 
