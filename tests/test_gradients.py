@@ -60,6 +60,16 @@ CASES = {
            y = If(c) <then_branch = a () => (double[3] p) { p = Mul(x, w) },
                       else_branch = b () => (double[6] q) { e = Exp(w)  q = Concat<axis=0>(e, x) }>""",
     ),
+    "scan": (
+        (3, 4),
+        (4,),
+        """z, s = Scan<num_scan_inputs=1, body = b (double[4] h, double[4] row) => (double[4] g, double[4] m)
+           { m = Mul(h, row)  g = Tanh(m) }>(w, x)  y = Mul(z, s)""",
+    ),
+    **{
+        op: ((3, 2, 2), (1, 2 * gates, 2), f"y = {op}<hidden_size=2>(x, w, w)")
+        for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    },
     "loop": ((2, 4), (4, 4), LOOP.replace("y, s =", "z, s =") + "  y = Mul(z, s)"),
 }
 
