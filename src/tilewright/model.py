@@ -151,9 +151,7 @@ def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Mode
             raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
         return Model(Variants(compiler, request))
     found = Records(records, compiler.target, must_exist=records is not None)
-    model = Model(
-        Variants(dataclasses.replace(compiler, choices=found.choices(), records=found.path.absolute()), request)
-    )
+    model = Model(Variants(compiler.with_records(found), request))
     if records is not None and model.tuned.kernels and not model.tuned.matched:
         elsewhere = f", as they were measured for {' and '.join(found.other_targets)}" if found.other_targets else ""
         warnings.warn(f"the records in {found.path} match none of the model's kernels{elsewhere}", stacklevel=3)

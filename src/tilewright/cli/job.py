@@ -90,7 +90,7 @@ class Job:
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
         compiler, request = self._prepare(progress)
         records = Records(self.records, compiler.target, must_exist=self.records is not None)
-        return dataclasses.replace(compiler, choices=records.choices(), records=records.path), request
+        return compiler.with_records(records), request
 
     def _prepare(self, progress: Progress, outputs: Sequence[str] | None = None) -> tuple[Compiler, Request]:
         return prepare(self.path, self.shapes, self.target, self.threads, outputs, self.debug, progress)

@@ -32,10 +32,15 @@ class Compiler:
     choices: Choices = field(default_factory=dict)  # from tuning records
     records: RecordsPath = None  # the file of those
 
+    def with_records(self, records: Records) -> Compiler:
+        return dataclasses.replace(self, choices=records.choices(), records=records.path.absolute())
+
     def for_target(self, text: str) -> Compiler:
         target = parse_target(text, self.target.threads)
-        choices = {} if self.scheduler else Records(self.records, target).choices()
-        return self if target == self.target else dataclasses.replace(self, target=target, choices=choices)
+        if target == self.target:
+            return self
+        other = dataclasses.replace(self, target=target)
+        return other if self.scheduler else other.with_records(Records(self.records, target))
 
     def program(self, request: Request) -> Program:
         return self._load(request).program

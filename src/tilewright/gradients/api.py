@@ -6,14 +6,14 @@ import functools
 from collections.abc import Sequence
 
 from tilewright.errors import InputError
-from tilewright.gradients.reverse import Tape, as_shape
+from tilewright.gradients.reverse import Tape
 from tilewright.gradients.rules import rule_of
 from tilewright.graph import Graph, rewritten
 from tilewright.ir import builder, scalar
 from tilewright.ir import graph as ir
 from tilewright.ir.expr import symbol, symbols_in
 from tilewright.ir.graph import Tensor
-from tilewright.ir.instantiate import instantiate
+from tilewright.ir.instantiate import as_shape, instantiate
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.simplify import simplify
 

@@ -14,8 +14,9 @@ from tilewright.ir import builder, control, scalar
 from tilewright.ir.builder import compute, emit
 from tilewright.ir.definitions import Branch, Compute, Loop, Scatter
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import TRUE, Expr, Shape, symbols_in
+from tilewright.ir.expr import TRUE, Expr, symbols_in
 from tilewright.ir.graph import Graph, Node, Tensor, Type
+from tilewright.ir.instantiate import as_shape
 
 MAX_TERMS = 8  # of one sum
 
@@ -113,11 +114,6 @@ class Tape:
         targets = [*(initial[n] for n in floats), *wanted]
         found = zip(targets, control.loop(steps, TRUE, start, step)[0], strict=True)
         return ((tensor, as_shape(part, tensor.shape)) for tensor, part in found if tensor in self._active)
-
-
-def as_shape(x: Tensor, shape: Shape) -> Tensor:
-    """`x` under a shape that is known to equal its own."""
-    return x if x.shape == shape else compute(shape, lambda *i: x[i])
 
 
 def _taped(loop: Loop) -> Loop:

@@ -26,7 +26,7 @@ def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) ->
             message = f"axis {axis} of {name!r}".replace("{", "{{").replace("}", "}}")
             builder.require(scalar.eq(wanted, found), message + " must have size {}, but has {}", wanted, found)
     resize = _Resizer(sizes)
-    copies = {old: _as_shape(new, resize.shape(old.shape)) for old, (_, new) in arguments.items()}
+    copies = {old: as_shape(new, resize.shape(old.shape)) for old, (_, new) in arguments.items()}
     for node in graph.nodes:
         if isinstance(node.definition, Check):
             check = resize.any(node.definition)
@@ -37,8 +37,8 @@ def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) ->
     return copies
 
 
-def _as_shape(x: Tensor, shape: Shape) -> Tensor:
-    """`x` under a shape that is checked to equal its own."""
+def as_shape(x: Tensor, shape: Shape) -> Tensor:
+    """`x` under a shape that is known to equal its own."""
     return x if x.shape == shape else builder.compute(shape, lambda *i: x[i])
 
 

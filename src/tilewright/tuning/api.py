@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.errors import InputError, ResourceError
+from tilewright.errors import InputError
 from tilewright.model import Model, ModelSource, Operators, Shapes, prepare
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import Records
-from tilewright.target import why_not_runnable
 from tilewright.te.templates import Template
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
-from tilewright.tuning.measure import Bench
+from tilewright.tuning.measure import Bench, require_runnable
 from tilewright.tuning.search import STRATEGIES
 from tilewright.tuning.subjects import ModelSubject, TemplateSubject
 from tilewright.tuning.tasks import Task, Typical
@@ -106,8 +105,7 @@ def tune(
         team = Threads.of(threads, cores, threading)
         subject = ModelSubject(*prepare(given, shapes, target, team, outputs, False, ops=ops))
     machine = subject.compiler.target
-    if reason := why_not_runnable(machine.triple, machine.isa):
-        raise ResourceError(f"cannot time a kernel here: {reason}")
+    require_runnable(machine)  # before the whole model runs in this process
     log = Records(records, machine)
     log.check_writable()
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds

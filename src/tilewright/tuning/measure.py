@@ -30,6 +30,11 @@ class Outcome:
     lacks_baseline: bool = False  # so the fault is not the candidate's
 
 
+def require_runnable(target: Target) -> None:
+    if reason := why_not_runnable(target.triple, target.isa):
+        raise ResourceError(f"cannot time a kernel here: {reason}")
+
+
 class Bench:
     def __init__(
         self,
@@ -42,8 +47,7 @@ class Bench:
         repeat: int = 3,
         min_repeat_ms: float = 5.0,
     ) -> None:
-        if reason := why_not_runnable(target.triple, target.isa):
-            raise ResourceError(f"cannot time a kernel here: {reason}")
+        require_runnable(target)
         self._target, self._build_timeout, self._timeout = target, build_timeout, timeout
         self._threads = threads
         self._repeats = Repeats(repeat, min_repeat_ms / 1000, timeout / 3)

@@ -61,8 +61,7 @@ class ModelSubject:
         return Runner(build.executable(), self.compiler.threads)
 
     def compile(self, records: Records) -> Model:
-        compiler = dataclasses.replace(self.compiler, choices=records.choices(), records=records.path.absolute())
-        return Model(Variants(compiler, self.request))
+        return Model(Variants(self.compiler.with_records(records), self.request))
 
 
 class TemplateSubject(ModelSubject):
