@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 
-from tilewright.frontends.onnx.importer import Request, default_names, import_model
+from tilewright.frontends.interface import Request
+from tilewright.frontends.onnx.importer import default_names, import_model
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.interpret import Interpreter

@@ -6,7 +6,8 @@ from reference import parse
 from small_models import noise
 
 from tilewright.driver.build import Build
-from tilewright.frontends.onnx.importer import Request, import_model
+from tilewright.frontends.interface import Request
+from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.target import parse_target
 

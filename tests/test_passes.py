@@ -9,7 +9,8 @@ from small_models import noise
 
 import tilewright as tw
 from tilewright.driver.build import Build
-from tilewright.frontends.onnx.importer import Request, import_model
+from tilewright.frontends.interface import Request
+from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import walk

@@ -3,7 +3,8 @@
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
 from tilewright.gradients.api import grad
 from tilewright.graph import Graph
-from tilewright.model import Model, compile, from_onnx, load
+from tilewright.importing.onnx import from_onnx
+from tilewright.model import Model, compile, load
 from tilewright.tuning.api import tasks, tune
 
 __version__ = "0.1.0"

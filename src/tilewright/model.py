@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -19,7 +18,7 @@ from tilewright.driver.source import OnnxSource
 from tilewright.driver.variants import Variants
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.export.folder import export
-from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.graph import Graph, by_name, described
 from tilewright.ir.program import NeedsFeeds
 from tilewright.runtime import measure, saved
@@ -34,7 +33,6 @@ OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
 ModelSource = OnnxModel | Graph
 Operators = Mapping[str, Callable[..., Any]]
 FilePath = str | os.PathLike[str]
-Shapes = Mapping[str, Sequence[int | str]]
 
 
 class Tuned(NamedTuple):
@@ -158,19 +156,6 @@ def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Mode
     return model
 
 
-def from_onnx(
-    model: OnnxModel,
-    shapes: Shapes | None = None,
-    *,
-    outputs: Sequence[str] | None = None,
-    ops: Operators | None = None,
-) -> Graph:
-    """The graph of an ONNX model. The options are those of `compile`."""
-    request = dataclasses.replace(_request(shapes, outputs), open_weights=True)
-    with without_feeds():
-        return Graph(OnnxSource(model, custom_operators(ops)).load(request).program)
-
-
 def prepare(
     model: ModelSource,
     shapes: Shapes | None,
@@ -184,7 +169,7 @@ def prepare(
     schedule: Schedule | None = None,
 ) -> tuple[Compiler, Request]:
     team = threads if isinstance(threads, Threads) else Threads.of(threads)
-    request, options = _request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
+    request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
     if ops and isinstance(model, Graph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:
@@ -203,17 +188,6 @@ def prepare(
 def source_text(compiler: Compiler, request: Request, stage: str) -> str:
     with without_feeds():
         return compiler.build(request).text(stage)
-
-
-def _request(shapes: Shapes | None, outputs: Sequence[str] | None) -> Request:
-    if shapes is not None and not (
-        isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
-    ):
-        raise InputError(f"shapes must be a dict from input names to shapes, but is {shapes!r}")
-    if outputs is not None and not (isinstance(outputs, Collection) and all(isinstance(name, str) for name in outputs)):
-        raise InputError(f"outputs must be a list of names, but is {outputs!r}")
-    names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    return Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, names)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from reference import parse
 from small_models import model, noise
 
 from tilewright.errors import InputError, ModelError
-from tilewright.frontends.onnx.importer import Request, import_model
+from tilewright.frontends.interface import Request
+from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.reader import TensorReader
 
 

@@ -4,7 +4,8 @@ from operator_checks import check, check_refused
 from reference import parse
 
 from tilewright.errors import InputError
-from tilewright.frontends.onnx.importer import Request, import_model
+from tilewright.frontends.interface import Request
+from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.definitions import Bind
 from tilewright.ir.graph import Check

@@ -15,9 +15,10 @@ from tilewright.driver.compiler import Compiler
 from tilewright.driver.loaded import Loaded
 from tilewright.driver.source import OnnxSource
 from tilewright.errors import InputError
-from tilewright.frontends.onnx.importer import Request, default_names, input_ports
+from tilewright.frontends.interface import Request, Shapes
+from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.ir.program import Port
-from tilewright.model import Model, Shapes, compiled, load, prepare, source_text
+from tilewright.model import Model, compiled, load, prepare, source_text
 from tilewright.runtime import saved
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule.records import Records

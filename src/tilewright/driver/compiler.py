@@ -11,7 +11,7 @@ from tilewright.driver.build import Build, Progress
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.source import Imported, Source
 from tilewright.errors import ResourceError
-from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.interface import Request
 from tilewright.ir.program import Program
 from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable

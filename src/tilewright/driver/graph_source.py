@@ -7,9 +7,7 @@ from dataclasses import replace
 
 from tilewright.driver.source import Imported, Interface
 from tilewright.errors import InputError, ModelError
-from tilewright.frontends.onnx.importer import Request
-from tilewright.frontends.onnx.interface import batch_names, with_shapes, with_sizes
-from tilewright.frontends.onnx.values import receive
+from tilewright.frontends.interface import Request, batch_names, input_tensor, with_shapes, with_sizes
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.instantiate import instantiate
@@ -58,7 +56,7 @@ def _cut(program: Program, names: Sequence[str]) -> Program:
 def _resized(program: Program, ports: tuple[Port, ...]) -> Program:
     program.require_plain("given other shapes")
     with builder.scope() as scope:
-        inputs = {port.name: receive(port, batch_names(ports))[1][0] for port in ports}
+        inputs = {port.name: input_tensor(port, batch_names(ports)) for port in ports}
         try:
             copies = instantiate(program.graph, dict(zip(program.graph.inputs, inputs.items(), strict=True)))
         except ModelError as error:

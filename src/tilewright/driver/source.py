@@ -12,8 +12,9 @@ import xxhash
 from google.protobuf.message import EncodeError
 
 from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx import importer
-from tilewright.frontends.onnx.importer import CustomOperator, Request
+from tilewright.frontends.onnx.importer import CustomOperator
 from tilewright.frontends.onnx.reader import TensorReader, parse_model
 from tilewright.ir.program import Port, Program
 from tilewright.runtime.memory import aligned_bytes

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.driver.compiler import Compiler
 from tilewright.errors import InputError, ResourceError, UnsupportedError
-from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.interface import Request
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable

@@ -13,7 +13,7 @@ from tilewright import runtime
 from tilewright.driver.compiler import Compiler
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.export import source
-from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.interface import Request
 from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import writing

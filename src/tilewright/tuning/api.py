@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.model import Model, ModelSource, Operators, Shapes, prepare
+from tilewright.frontends.interface import Shapes
+from tilewright.model import Model, ModelSource, Operators, prepare
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import Records
 from tilewright.te.templates import Template

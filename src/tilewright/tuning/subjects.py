@@ -14,7 +14,7 @@ from tilewright.driver.compiler import Compiler
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.variants import Variants
 from tilewright.errors import ScheduleError
-from tilewright.frontends.onnx.importer import Request
+from tilewright.frontends.interface import Request
 from tilewright.ir.program import Program
 from tilewright.lower.nests import Nests
 from tilewright.model import Model, prepare, without_feeds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 import onnx
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
+from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
 from tilewright.frontends.onnx import operators, values  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.onnx.call import HANDLERS, Call
 from tilewright.frontends.onnx.functions import Functions, check_attribute_types, domain_of, operator_name, opsets_of
-from tilewright.frontends.onnx.interface import Shapes, batch_names, declared_port, with_shapes, with_sizes
+from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.values import OnnxValue
@@ -27,18 +28,6 @@ from tilewright.ir.strings import StringTable
 
 # From a node's inputs and attributes to its outputs.
 CustomOperator = Callable[[Sequence[Tensor | None], Mapping[str, Any]], Sequence[Tensor]]
-
-
-@dataclass(frozen=True)
-class Request:
-    """How to import a model."""
-
-    shapes: Shapes = field(default_factory=dict)
-    outputs: Sequence[str] | None = None
-    overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
-    pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
-    sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
-    open_weights: bool = False  # folds no weight into a formula, so that any can be replaced later
 
 
 def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.errors import ModelError
+from tilewright.frontends.interface import input_tensor
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, placeholder
 from tilewright.ir.control import require_of_data
 from tilewright.ir.dtypes import BOOL, INT64, DType
-from tilewright.ir.expr import FALSE, TRUE, TYPICAL_SIZE, Expr, symbol
+from tilewright.ir.expr import FALSE, TRUE, Expr, symbol
 from tilewright.ir.graph import Tensor
 from tilewright.ir.program import Port, dense_port
 from tilewright.ops.sequences import Listed, Outline, Packed, by_rank, common_outline, outline, pack
@@ -125,22 +126,14 @@ class Form:
 
 
 def receive(port: Port, batches: Container[str]) -> tuple[OnnxValue, Sequence[Tensor]]:
-    """The value of an input whose rank is known, and the placeholders that carry it. Schedules expect the sizes named
-    in `batches` to be one."""
+    """The value of an input whose rank is known, and the placeholders that carry it."""
     assert port.shape is not None
     name, tensors = port.name, [placeholder(port.name, (), BOOL)] if port.optional else []
     if port.sequence:
         tensors.append(placeholder(name, [symbol(f"{name}.elements")], port.dtype))
         tensors.append(placeholder(name, [symbol(f"{name}.length"), len(port.shape)], INT64))
     else:
-        # An absent optional has sizes of zero, so it cannot share them with other inputs.
-        shape = [
-            symbol(f"{name}.{axis}" if port.optional else size, 1 if size in batches else TYPICAL_SIZE)
-            if isinstance(size, str)
-            else size
-            for axis, size in enumerate(port.shape)
-        ]
-        tensors.append(placeholder(name, shape, port.dtype))
+        tensors.append(input_tensor(port, batches))
     form = Form(Packed if port.sequence else Tensor, port.dtype, (outline(port.shape),), port.optional)
     return form.rebuild(iter(tensors)), tensors
 

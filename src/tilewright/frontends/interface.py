@@ -1,0 +1,102 @@
+"""What every front end is asked for, and the inputs of a model as its user's shapes narrow them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.ir.builder import placeholder
+from tilewright.ir.expr import TYPICAL_SIZE, symbol
+from tilewright.ir.graph import Tensor
+from tilewright.ir.program import Port
+
+Shapes = Mapping[str, Sequence[int | str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to import a model."""
+
+    shapes: Shapes = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
+    pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
+    sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
+    open_weights: bool = False  # folds no weight into a formula, so that any can be replaced later
+
+
+def checked_request(shapes: Shapes | None, outputs: Sequence[str] | None = None) -> Request:
+    """The request for options as a user gave them."""
+    if shapes is not None and not (
+        isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
+    ):
+        raise InputError(f"shapes must be a dict from input names to shapes, but is {shapes!r}")
+    return Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, checked_names("outputs", outputs))
+
+
+def checked_names(option: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
+    if names is not None and not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+        raise InputError(f"{option} must be a list of names, but is {names!r}")
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:
+    """Applies the user's shapes. A name that one input's shape settles is settled for the others too."""
+    by_name = {port.name: port for port in ports}
+    settled: dict[int | str, int | str] = {}
+    for name, shape in shapes.items():
+        if name not in by_name:
+            raise InputError(f"a shape is given for {name!r}, but the model's inputs are {list(by_name)}")
+        if isinstance(shape, str) or not all(
+            isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape
+        ):
+            raise InputError(f"the shape of {name!r} must hold sizes and names, but is {shape!r}")
+        shape, declared = tuple(n if isinstance(n, str) else int(n) for n in shape), by_name[name].shape
+        if declared is not None:
+            if len(shape) != len(declared):
+                raise InputError(f"the input {name!r} has rank {len(declared)}, but the shape given is {shape}")
+            settled.update((old, new) for old, new in zip(declared, shape, strict=True) if isinstance(old, str))
+        by_name[name] = replace(by_name[name], shape=shape)
+    return [
+        port
+        if port.name in shapes or port.shape is None
+        else replace(port, shape=tuple(settled.get(size, size) for size in port.shape))
+        for port in by_name.values()
+    ]
+
+
+def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> list[Port]:
+    """Settles the named sizes on some axes of some inputs, wherever those names appear."""
+    shapes = {port.name: port.shape for port in ports}
+    settled: dict[int | str, int] = {
+        shape[axis]: size
+        for (name, axis), size in sizes.items()
+        if (shape := shapes.get(name)) and isinstance(shape[axis], str)
+    }
+    return [
+        port if port.shape is None else replace(port, shape=tuple(settled.get(size, size) for size in port.shape))
+        for port in ports
+    ]
+
+
+def batch_names(ports: Sequence[Port]) -> set[str]:
+    """The sizes that seem to count a batch: they lead a shape with other open sizes or of an image, and no more."""
+    shapes = [port.shape for port in ports if port.shape]
+    leading = {shape[0] for shape in shapes if len(shape) > 2 or any(isinstance(size, str) for size in shape[1:])}
+    return {size for size in leading if isinstance(size, str) and all(size not in shape[1:] for shape in shapes)}
+
+
+def input_tensor(port: Port, batches: Container[str]) -> Tensor:
+    """The placeholder of a dense input whose rank is known. Schedules expect the sizes named in `batches` to be one."""
+    assert port.shape is not None
+    # An absent optional has sizes of zero, so it cannot share them with other inputs.
+    shape = [
+        symbol(f"{port.name}.{axis}" if port.optional else size, 1 if size in batches else TYPICAL_SIZE)
+        if isinstance(size, str)
+        else size
+        for axis, size in enumerate(port.shape)
+    ]
+    return placeholder(port.name, shape, port.dtype)

@@ -1,0 +1,1 @@
+"""The public functions that make a graph from another framework's model."""
