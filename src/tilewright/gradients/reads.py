@@ -9,9 +9,9 @@ from tilewright.gradients.inversion import Inverse, invert
 from tilewright.gradients.scalars import Adjoint
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, scatter, total
-from tilewright.ir.expr import TRUE, Expr, Shape, as_size, index, walk
+from tilewright.ir.expr import FAILURE, TRUE, Expr, Shape, as_size, index, loads, walk
 from tilewright.ir.graph import Tensor, Type
-from tilewright.ir.indexing import interval_of, typical, whole
+from tilewright.ir.indexing import interval_of, is_in_range, typical, whole
 from tilewright.ir.rewrite import Rewriter, renaming
 
 MAX_WASTE = 8  # how many times the steps of a scatter a compute may take, which is worth it for vectors and threads
@@ -28,15 +28,16 @@ def transposed_read(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, varia
     indices, adjoint = list(map(apart, indices)), Adjoint(*map(apart, adjoint))
     element = [index(0) if size == 1 else reduce_axis(size) for size in kind.shape]
     inverse = invert(variables, indices, element, kind.shape)
-    domain, size = tuple(v.extent for v in variables), _count(kind.shape)
-    if inverse is None or size * _count(tuple(v.extent for v in inverse.free)) > MAX_WASTE * (_count(domain) + size):
-
-        def update(*at: Expr) -> tuple[list[Expr], Expr, Expr]:
-            rename = renaming(variables, at)
-            return list(map(rename, indices)), rename(adjoint.value), rename(adjoint.condition)
-
-        return scatter(zeros(kind), domain, update, "add")
-    term = _term(inverse, adjoint)
+    if inverse and _is_wasteful(inverse, variables, kind.shape):
+        inverse = None
+    term = _plain_term(inverse, adjoint) if inverse else None
+    if term is None:
+        used = [v for v in variables if any(v in i.variables for i in indices)]
+        if len(used) < len(variables) and (sums := _summed_first(adjoint, variables, used)):
+            return transposed_read(kind, indices, Adjoint(sums[used], adjoint.condition), used)
+    if inverse is None:
+        return _scattered(kind, indices, adjoint, variables)
+    term = _guarded_term(inverse, adjoint) if term is None else term
     if term.op == "load" and not inverse.free and list(term.args) == element and term.value.shape == kind.shape:
         same: Tensor = term.value
         return same
@@ -44,15 +45,45 @@ def transposed_read(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, varia
     return compute(kind.shape, lambda *at: renaming(element, at)(body))
 
 
-def _term(inverse: Inverse, adjoint: Adjoint) -> Expr:
+def _is_wasteful(inverse: Inverse, variables: Sequence[Expr], shape: Shape) -> bool:
+    size, steps = math.prod(map(typical, shape)), math.prod(typical(v.extent) for v in variables)
+    return size * math.prod(typical(v.extent) for v in inverse.free) > MAX_WASTE * (steps + size)
+
+
+def _scattered(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, variables: Sequence[Expr]) -> Tensor:
+    def update(*at: Expr) -> tuple[list[Expr], Expr, Expr]:
+        rename = renaming(variables, at)
+        return list(map(rename, indices)), rename(adjoint.value), rename(adjoint.condition)
+
+    return scatter(zeros(kind), [v.extent for v in variables], update, "add")
+
+
+def _summed_first(adjoint: Adjoint, variables: Sequence[Expr], kept: Sequence[Expr]) -> Tensor | None:
+    """The sum over the loops that the indices ignore. It is free of their conditions, so a product stays a contraction."""
+    others = [v for v in variables if v not in kept]
+    is_safe = FAILURE not in adjoint.value.sources and all(map(is_in_range, loads(adjoint.value)))
+    if adjoint.condition is not TRUE and not (is_safe and adjoint.condition.variables.isdisjoint(others)):
+        return None
+    body = total(adjoint.value, others)
+    return compute([v.extent for v in kept], lambda *at: renaming(kept, at)(body))
+
+
+def _plain_term(inverse: Inverse, adjoint: Adjoint) -> Expr | None:
+    """What each free step adds to an element, if that needs no condition."""
     solved = Rewriter(inverse.values)
-    ranges = {v: scalar.within(value, v.extent) for v, value in inverse.values.items()}
-    straying = {v: inverse.values[v] for v, condition in ranges.items() if condition is not TRUE}
-    is_plain_sum = inverse.free and inverse.condition is TRUE and solved(adjoint.condition) is TRUE
-    if is_plain_sum and straying and (product := _padded_product(adjoint.value, straying, solved)) is not None:
-        return product
-    inner = Adjoint(solved(adjoint.value), solved(adjoint.condition)).or_zero
-    return Adjoint(inner, scalar.all_of(ranges.values()) & inverse.condition).or_zero
+    if inverse.condition is not TRUE or solved(adjoint.condition) is not TRUE:
+        return None
+    straying = {v: value for v, value in inverse.values.items() if scalar.within(value, v.extent) is not TRUE}
+    if not straying:
+        return solved(adjoint.value)
+    is_window = any(not value.variables.isdisjoint(inverse.free) for value in straying.values())
+    return _padded_product(adjoint.value, straying, solved) if is_window else None
+
+
+def _guarded_term(inverse: Inverse, adjoint: Adjoint) -> Expr:
+    solved = Rewriter(inverse.values)
+    in_range = scalar.all_of(scalar.within(value, v.extent) for v, value in inverse.values.items())
+    return Adjoint(Adjoint(*map(solved, adjoint)).or_zero, in_range & inverse.condition).or_zero
 
 
 def _padded_product(value: Expr, straying: Mapping[Expr, Expr], solved: Rewriter) -> Expr | None:
@@ -84,7 +115,3 @@ def _padded_product(value: Expr, straying: Mapping[Expr, Expr], solved: Rewriter
         return compute(shape, element)[[solved(i) - shift for i, shift in zip(load.args, shifts, strict=True)]]
 
     return padded(value.args[0]) * padded(value.args[1])
-
-
-def _count(shape: Shape) -> int:
-    return math.prod(map(typical, shape))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tilewright.ir import polynomial
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr
-from tilewright.ir.indexing import offset_of
+from tilewright.ir.indexing import offset_of, typical
+
+MIN_COLUMNS = 8  # fewer leave a vector partly empty
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Contraction:
     @property
     def has_weights(self) -> bool:
         return is_weight(self.right)
+
+    @property
+    def swapped(self) -> Contraction:
+        return Contraction(self.right, self.left, self.batch, self.columns, self.rows)
 
 
 def is_weight(load: Expr) -> bool:
@@ -52,6 +59,18 @@ def as_contraction(compute: Compute) -> Contraction | None:
         tuple(axis for axis in own if axis not in columns),
         columns,
     )
+
+
+def best_way_round(contraction: Contraction) -> Contraction:
+    """With the operand that acts as the weights on the right, though neither is stored: the one that no window slides
+    over, or else the one with fewer axes of its own."""
+    if contraction.has_weights or max((typical(axis.extent) for axis in contraction.rows), default=0) < MIN_COLUMNS:
+        return contraction
+    return min(contraction, contraction.swapped, key=lambda way: (_is_windowed(way.right), len(way.columns)))
+
+
+def _is_windowed(load: Expr) -> bool:
+    return math.prod(typical(v.extent) for v in load.variables if v.op == "var") > typical(load.value.size)
 
 
 def stride(load: Expr, axis: Expr) -> Expr | None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.contraction import Contraction, as_contraction, is_weight, stride
+from tilewright.ir.contraction import MIN_COLUMNS, Contraction, as_contraction, best_way_round, is_weight, stride
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import Expr, Shape, index
 from tilewright.ir.graph import Graph, Node, Tensor, Type, copy, is_effect
@@ -89,7 +89,7 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | Non
     else:
         split = refined(start, lambda c: c.loads)
         contraction = as_contraction(split.compute)
-        chosen = _arrange_contraction(split, contraction) if contraction else _follow_input(start)
+        chosen = _arrange_contraction(split, best_way_round(contraction)) if contraction else _follow_input(start)
     return chosen.compute, _Layout(chosen.compute.shape, chosen.position, bool(compute.combiner))
 
 
@@ -125,7 +125,8 @@ def _adopt(start: Reindexed, source: Buffer) -> Reindexed | None:
 def _arrange_contraction(start: Reindexed, contraction: Contraction) -> Reindexed:
     outer = [axis for axis in start.compute.axes if axis in contraction.batch + contraction.rows]
     chosen = _order_reduction(start, contraction.left)
-    chosen = chosen.permuted(_in_memory_order(outer, contraction.left) + list(contraction.columns))
+    columns = sorted(contraction.columns, key=lambda axis: typical(axis.extent) >= MIN_COLUMNS)
+    chosen = chosen.permuted(_in_memory_order(outer, contraction.left) + columns)
     for at in reversed(range(len(chosen.compute.shape) - 1)):
         found = as_contraction(chosen.compute)
         pair = set(chosen.compute.axes[at : at + 2])

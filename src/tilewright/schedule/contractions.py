@@ -7,11 +7,11 @@ import math
 from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.expr import ONE, TYPICAL_SIZE
 from tilewright.ir.indexing import typical
-from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.schedule import Axis, Level, Stage
-from tilewright.schedule.tiles import MAX_ROWS, Tile, register_tiles
+from tilewright.schedule.packing import pack_panels
+from tilewright.schedule.schedule import Axis, Level
+from tilewright.schedule.tiles import MAX_ROWS, register_tiles
 from tilewright.schedule.units import Unit
-from tilewright.schedule.vectors import pack_strided_weights, schedule_vectors
+from tilewright.schedule.vectors import pack_strided_weights
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 8
@@ -19,6 +19,7 @@ MIN_TASK_CYCLES = 8000
 TILE_LEEWAY = 1.35  # tiles expected to be slower than the best by more than this are not offered
 MIN_BLOCK_TILES = 8
 MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the other operand at run time
+MIN_SHARED_COPIES = 3
 LARGEST_PANEL = 1 / 3  # of the second cache
 MAX_PASSES, MIN_PASS_DEPTH = 32, 64
 CACHE_WAYS, WAY_BYTES = 8, 4096
@@ -61,29 +62,24 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
 
 
 def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, task: Axis, target: Target) -> None:
-    """Copies the columns into panels: weights once and for all, and anything else where the rows repay it. Each `step`
-    fetches the weights of the next."""
-    host, anchor = unit.host, unit.anchor
-    axes, right = anchor.compute.axes, contraction.right
-    batched = sum(axis in right.variables for axis in axes[:-1])
+    """Copies the columns into panels: all at once if many tasks read them, and otherwise where the rows repay it. Each
+    `step` fetches the panel of the next."""
+    anchor, right, width = unit.anchor, contraction.right, product.tile.columns
+    if product.is_packed_once:
+        packed = pack_panels(anchor, contraction, width, None, unit.sizes[-1] if unit.is_cut[-1] else None, target)
+        if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
+            anchor.prefetch(packed, step.stage, step.axis)
+        return
     is_reused = (
         unit.band is not None
         and right.value not in unit.by_strip
         and bool(product.rows)
         and unit.is_cut[product.rows[-1]]
     )
-    if contraction.has_weights:
-        packed = anchor.cache_read(anchor.compute.loads.index(right))
-        _store_in_panels(packed, batched, product.tile, unit.sizes[-1] if unit.is_cut[-1] else None)
-        if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
-            anchor.prefetch(packed, step.stage, step.axis)
-        return
-    is_strided = stride(right, axes[-1]) is not ONE
+    is_strided = stride(right, anchor.compute.axes[-1]) is not ONE
     if unit.switch("pack", is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided)):
-        packed = anchor.cache_read(anchor.compute.loads.index(right))
-        level = unit.band if unit.band and is_reused else Level(host, task)
-        packed.compute_at(level.stage, level.axis)
-        _store_in_panels(packed, batched, product.tile, None, target)
+        level = unit.band if unit.band and is_reused else Level(unit.host, task)
+        pack_panels(anchor, contraction, width, level, None, target)
 
 
 class _Product:
@@ -105,8 +101,9 @@ class _Product:
         )
         shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
         self.tile = shapes[unit.choice("tile", *shapes)]
+        self.is_packed_once = contraction.has_weights or self._is_worth_packing_once()
         is_tiled_both_ways = self._all_rows > self.tile.rows and unit.sizes[-1] > self.tile.columns
-        others = ("panels", "blocks", "tiles") if contraction.has_weights and is_tiled_both_ways else ()
+        others = ("panels", "blocks", "tiles") if self.is_packed_once and is_tiled_both_ways else ()
         self.order = unit.choice("order", self._order(), *others)
 
     def tiles_per_block(self) -> int | None:
@@ -120,7 +117,7 @@ class _Product:
             split_panels = 1 if self.order == "tiles" else panels
             strips = math.prod(size for n, size in enumerate(unit.sizes[:-1]) if n != self.rows[-1]) * split_panels
             least = MIN_TASK_CYCLES * row_tiles * split_panels / max(tile.cycles, 1)
-            if not self._contraction.has_weights:
+            if not self.is_packed_once:
                 least = max(least, 2 * MIN_PACKED_ROWS / tile.rows)
             most = max(min(most, row_tiles * strips // (TASKS_PER_THREAD * unit.threads)), math.ceil(least), 1)
         elif self.order != "blocks" or most >= row_tiles:
@@ -146,10 +143,19 @@ class _Product:
         is_shared = any({tap, *self._contraction.rows[-1:]} <= i.variables for i in left.args)
         return self._unit.switch("unroll taps", self._target.isa.registers > 16 or not is_shared)
 
+    def _is_worth_packing_once(self) -> bool:
+        """Whether the right operand is best treated as weights are, as many tasks would each make their own copy."""
+        unit, contraction = self._unit, self._contraction
+        rows = math.prod(typical(axis.extent) for axis in contraction.rows)
+        if contraction.right.value not in unit.host.schedule.kernel.operands or rows < MIN_PACKED_ROWS:
+            return False
+        is_tall = rows > unit.sizes[-1] and not contraction.batch
+        return unit.switch("pack once", is_tall or rows >= MIN_SHARED_COPIES * self.height)
+
     def _order(self) -> str:
         """What the outer loops step through. Whichever operand is larger is read once, each thread taking a part."""
         columns = self._unit.sizes[-1]
-        if not self._contraction.has_weights or self._all_rows <= columns:
+        if not self.is_packed_once or self._all_rows <= columns:
             return "panels"
         if self._depth * columns * self._bytes <= self._target.l2_bytes // 3:
             return "tiles"
@@ -161,20 +167,3 @@ class _Product:
         step = stride(left, self._contraction.rows[-1]) if self.rows else None
         is_spread = step is not None and step.is_const and step.value * left.dtype.bytes % (WAY_BYTES // 2)
         return MAX_ROWS if is_spread and not self.is_open else CACHE_WAYS
-
-
-def _store_in_panels(packed: Stage, batched: int, tile: Tile, band: int | None, target: Target | None = None) -> None:
-    """Lays a copy out in the order that it is read, each panel followed by the next. With a target, it is made at run
-    time, and so needs a schedule of its own."""
-    *others, column = packed.axes
-    bands: list[Axis] = []
-    if band is not None:
-        outer, column = packed.split(column, band)
-        bands = [outer]
-    panels, columns = packed.split(column, tile.columns)
-    if target is not None:
-        packed.reorder(panels, *others, columns)
-        sizes = [*map(typical, packed.buffer.shape[:-1]), tile.columns]
-        schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
-    order = [*bands, *others[:batched], panels, *others[batched:], columns]
-    packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))

@@ -12,10 +12,12 @@ from dataclasses import replace
 
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.cost import arithmetic
+from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.schedule.bands import best_band
 from tilewright.schedule.contractions import schedule_contraction
+from tilewright.schedule.deep import block_elements, is_deep, schedule_deep
 from tilewright.schedule.extents import UNCUT, regions_of, stage_cycles, stages_of
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Level, Schedule
@@ -55,10 +57,12 @@ def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None)
             unit.threads = threads
     for unit in units:
         contraction = as_contraction(unit.anchor.compute)
-        if contraction and contraction.columns[-1] is unit.anchor.compute.axes[-1]:
-            schedule_contraction(unit, contraction, target)
-        else:
+        if contraction is None or contraction.columns[-1] is not unit.anchor.compute.axes[-1]:
             schedule_vectors(unit, target)
+        elif is_deep(unit.anchor.compute, contraction):
+            schedule_deep(unit, contraction, target)
+        else:
+            schedule_contraction(unit, contraction, target)
     return schedule
 
 
@@ -87,7 +91,7 @@ def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: K
         if axis is None or not all(isinstance(size, int) for size in (*compute.shape, axis.extent)):
             continue
         length, results = typical(axis.extent), math.prod(map(typical, compute.shape))
-        tasks = results if is_row_reduction(compute) else results / (TILE_VECTORS * target.lanes(compute.dtype.bytes))
+        tasks = results / _results_per_task(compute, target)
         most = min(length, stage_cycles(compute, target) // MIN_PARALLEL_CYCLES)
         # Parts of equal length need no guard on their reads.
         counts = [n for n in range(2, int(min(most, PARTS_PER_THREAD * threads)) + 1) if length % n == 0]
@@ -97,6 +101,12 @@ def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: K
                 stage.rfactor(stage.split(axis, length // count)[0])
                 split = True
     return split
+
+
+def _results_per_task(compute: Compute, target: Target) -> int:
+    if (contraction := as_contraction(compute)) and is_deep(compute, contraction):
+        return block_elements(compute, target)
+    return 1 if is_row_reduction(compute) else TILE_VECTORS * target.lanes(compute.dtype.bytes)
 
 
 def _current_kernel(schedule: Schedule) -> Kernel:

@@ -56,8 +56,9 @@ class StageModel:
         sizes = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(sizes[self.contraction.rows[-1]] if self.contraction.rows else 1, 1)
         columns = np.maximum(sizes[self.contraction.columns[-1]], 1)
-        packing = 0 if self.contraction.has_weights or not packs else depth * columns * 4 / self.lanes
-        return (product_cycles(rows, columns, depth, self.lanes, self._target) + packing) * count / (rows * columns)
+        all_rows = np.maximum(math.prod(sizes[axis] for axis in self.contraction.rows), 1)
+        packing = 0 if self.contraction.has_weights or not packs else depth * 4 / self.lanes / all_rows
+        return (product_cycles(rows, columns, depth, self.lanes, self._target) / (rows * columns) + packing) * count
 
 
 Stages = Mapping[Buffer, StageModel]  # the last is the result

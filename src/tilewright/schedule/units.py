@@ -58,15 +58,15 @@ class Unit:
         inner = list(tile.values())
         host.reorder(*outer, *host.reduce_axes, *inner)
         if host is anchor:
-            _mark_tile(host, inner, True)
+            mark_tile(host, inner, True)
             return
         # A heavy epilogue gains nothing from staying in registers.
         cost = arithmetic(host.compute.body)
-        _mark_tile(host, inner, may_unroll and cost <= HEAVY and self.switch("unroll epilogue", cost <= LIGHT))
+        mark_tile(host, inner, may_unroll and cost <= HEAVY and self.switch("unroll epilogue", cost <= LIGHT))
         anchor.compute_at(host, outer[-1])
         inner = [anchor.axes[n] for n in tile]
         anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
-        _mark_tile(anchor, inner, True)
+        mark_tile(anchor, inner, True)
 
     def finish_in_passes(self, outer: list[Axis], tiles: Axis, tile: dict[int, Axis], depth: int) -> Axis:
         """Like `finish_tile`, but the anchor goes through all the `tiles` for each `depth` steps of its first
@@ -81,7 +81,7 @@ class Unit:
         passes, steps = anchor.split(anchor.reduce_axes[0], depth)
         others = (axis for n, axis in enumerate(anchor.axes) if n not in tile)
         anchor.reorder(*others, passes, row_tiles, steps, *anchor.reduce_axes[1:], rows, anchor.axes[column])
-        _mark_tile(anchor, [rows, anchor.axes[column]], True)
+        mark_tile(anchor, [rows, anchor.axes[column]], True)
         return passes
 
     def unroll_reduction(self, most_copies: int, usual: int = 1) -> None:
@@ -94,7 +94,7 @@ class Unit:
                 self.anchor.unroll(self.anchor.split(axis, steps)[1])
 
 
-def _mark_tile(stage: Stage, loops: list[Axis], unrolled: bool) -> None:
+def mark_tile(stage: Stage, loops: list[Axis], unrolled: bool) -> None:
     for loop in loops[:-1] if unrolled else ():
         stage.unroll(loop)
     stage.vectorize(loops[-1])

@@ -1,0 +1,40 @@
+"""Copies of a contraction's right operand, in panels as wide as its register tile."""
+
+from __future__ import annotations
+
+from tilewright.ir.contraction import Contraction
+from tilewright.ir.indexing import typical
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.schedule import Axis, Level, Stage
+from tilewright.schedule.units import Unit
+from tilewright.schedule.vectors import schedule_vectors
+from tilewright.target import Target
+
+MIN_SHARED_ELEMENTS = 1 << 14  # of a copy that is worth sharing among the threads
+
+
+def pack_panels(
+    anchor: Stage, contraction: Contraction, width: int, level: Level | None, band: int | None, target: Target
+) -> Stage:
+    """A copy in the order that it is read, each panel followed by the next, and starting afresh with each `band` of
+    columns. Without a level it is made before all else: for weights, at compile time."""
+    packed = anchor.cache_read(anchor.compute.loads.index(contraction.right))
+    if level is not None:
+        packed.compute_at(level.stage, level.axis)
+    *others, column = packed.axes
+    bands: list[Axis] = []
+    if band is not None:
+        outer, column = packed.split(column, band)
+        bands = [outer]
+    panels, columns = packed.split(column, width)
+    if level is not None or not contraction.has_weights:
+        packed.reorder(*bands, panels, *others, columns)
+        sizes = [*map(typical, packed.buffer.shape[:-1]), width]
+        schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
+        is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS
+        for loop in (*bands, panels) if is_shared else ():
+            packed.parallel(loop)
+    batched = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
+    order = [*bands, *others[:batched], panels, *others[batched:], columns]
+    packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))
+    return packed
