@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, reduce, reduce_axis, scatter, total
+from tilewright.ir.builder import compute, reduce, reduce_axis, require, scatter, total
 from tilewright.ir.dtypes import INDEX, INT64, DType
 from tilewright.ir.expr import TRUE, Expr, Size, as_size
 from tilewright.ir.graph import Tensor
@@ -35,6 +35,30 @@ def average_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False, c
         return scalar.cast(sums[i] / scalar.maximum(count, 1), x.dtype)
 
     return compute(sums.shape, element)
+
+
+def adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """The means of so many bins along each spatial axis. Bins that do not divide an axis overlap."""
+    require_rank(x, "the data", len(counts) + 2, len(counts) + 2)
+    require(min(counts) > 0, f"the pooled shape must be positive, but is {list(counts)}")
+    lengths, data = x.shape[2:], cast(x, x.dtype.working)
+    # A bin that starts within an element can take one more than its share.
+    longest = [scalar.ceildiv(n, count) + int(n % count != 0) for n, count in zip(lengths, counts, strict=True)]
+    tap = [reduce_axis(as_size(n)) for n in longest]
+
+    def element(n: Expr, c: Expr, *bins: Expr) -> Expr:
+        axes = list(zip(bins, lengths, counts, strict=True))
+        starts = [i * length // count for i, length, count in axes]
+        ends = [scalar.ceildiv((i + 1) * length, count) for i, length, count in axes]
+        at = list(map(scalar.add, starts, tap))
+        inside = scalar.where(scalar.all_of(map(scalar.lt, at, ends)), data[[n, c, *at]], 0)
+        return total(inside, tap) / scalar.cast(scalar.product(map(scalar.sub, ends, starts)), data.dtype)
+
+    return cast(compute((*x.shape[:2], *counts), element), x.dtype)
+
+
+def sum_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False) -> Tensor:
+    return cast(_pool("add", cast(x, x.dtype.working), windows, round_up), x.dtype)
 
 
 def lp_pool(x: Tensor, windows: Sequence[Window], p: float, round_up: bool = False) -> Tensor:
