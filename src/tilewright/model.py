@@ -12,9 +12,9 @@ import onnx
 
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
+from tilewright.driver.framework_sources import source_of
 from tilewright.driver.graph_source import GraphSource
 from tilewright.driver.loaded import Loaded
-from tilewright.driver.source import OnnxSource
 from tilewright.driver.variants import Variants
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.export.folder import export
@@ -115,7 +115,9 @@ def compile(
     records: RecordsPath = None,
     schedule: Schedule | None = None,
 ) -> Model:
-    """Compiles a graph, or an ONNX model given as a path, bytes or a `ModelProto`, or takes that from the cache.
+    """Compiles a graph, a model's file, or ONNX as bytes or a `ModelProto`, or takes that from the cache.
+
+    The file may be ONNX, PyTorch's .pt2, an MXNet checkpoint, or in any format that `from_tensorflow` takes.
 
     shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
     target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=...".
@@ -173,7 +175,7 @@ def prepare(
     if ops and isinstance(model, Graph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:
-        source = GraphSource(model._program) if isinstance(model, Graph) else OnnxSource(model, custom_operators(ops))
+        source = GraphSource(model._program) if isinstance(model, Graph) else source_of(model, custom_operators(ops))
         return Compiler(source, *options), request
     if not isinstance(schedule, Schedule):
         raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")

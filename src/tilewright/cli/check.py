@@ -13,15 +13,14 @@ from tilewright.cli.comparison import difference, relative_error
 from tilewright.cli.engines import blaming, onnxruntime_session, require_peer
 from tilewright.cli.feeds import Feeds, read_feeds
 from tilewright.cli.job import Job
-from tilewright.driver.source import OnnxSource
 from tilewright.frontends.onnx.functions import operator_name
 from tilewright.frontends.onnx.ordering import label, names_read, needed_nodes
 
 
 def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
     require_peer("onnxruntime")
+    model = job.onnx.parse(whole=True)[0]
     feeds = read_feeds(job.interface, singles, bundles, fill=True)
-    model = OnnxSource(job.path).parse(whole=True)[0]
     wrong = []
     for name, (got, want) in _both(job, model, feeds, [output.name for output in model.graph.output]).items():
         if problem := difference(got, want):
@@ -56,7 +55,7 @@ def _first_difference(job: Job, model: onnx.ModelProto, feeds: Feeds, wrong: Seq
 def _both(job: Job, model: onnx.ModelProto, feeds: Feeds, names: Sequence[str]) -> dict[str, tuple[Any, Any]]:
     """Each value from tilewright, and from ONNX Runtime running node by node. It adds them to the model's outputs."""
     with terminal.progress() as progress:
-        ours = job.compile(progress, names).run(feeds)
+        ours = job.compile_onnx(names, progress).run(feeds)
         progress("running ONNX Runtime")
         declared = {output.name for output in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)

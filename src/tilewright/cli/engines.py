@@ -55,17 +55,17 @@ def onnxruntime_session(
     return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def _onnxruntime(job: Job) -> Run:
-    session = onnxruntime_session(job.path, job.threads)
+def _onnxruntime(job: Job, onnx: Path | bytes) -> Run:
+    session = onnxruntime_session(onnx, job.threads)
     return lambda feeds: session.run(None, feeds)
 
 
-def _openvino(job: Job) -> Run:
+def _openvino(job: Job, onnx: Path | bytes) -> Run:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it uses its silent stand-in
     import openvino
 
     core = openvino.Core()
-    model = core.read_model(job.path)
+    model = core.read_model(onnx)
     shapes = {name: [size if isinstance(size, int) else -1 for size in shape] for name, shape in job.shapes.items()}
     if shapes := {name: shapes[name] for port in model.inputs for name in port.get_names() if name in shapes}:
         model.reshape({name: openvino.PartialShape(shape) for name, shape in shapes.items()})
@@ -83,5 +83,11 @@ def _tilewright(job: Job) -> Run:
 
 
 def loaders(job: Job, engines: Iterable[str]) -> dict[str, Callable[[], Run]]:
-    known = {"tilewright": _tilewright, "onnxruntime": _onnxruntime, "openvino": _openvino}
-    return {engine: functools.partial(known[engine], job) for engine in engines}
+    """The peers get a model that is converted already, so that their time to be ready is their own."""
+    peers = {"onnxruntime": _onnxruntime, "openvino": _openvino}
+    return {
+        engine: functools.partial(peers[engine], job, job.onnx.for_peers())
+        if engine in peers
+        else functools.partial(_tilewright, job)
+        for engine in engines
+    }

@@ -12,15 +12,16 @@ from pathlib import Path
 from tilewright.cli import terminal
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
+from tilewright.driver.framework_sources import onnx_form, source_of
 from tilewright.driver.loaded import Loaded
-from tilewright.driver.source import OnnxSource
-from tilewright.errors import InputError
-from tilewright.frontends.interface import Request, Shapes
+from tilewright.driver.source import OnnxSource, Source
+from tilewright.errors import InputError, UnsupportedError
+from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.ir.program import Port
-from tilewright.model import Model, compiled, load, prepare, source_text
+from tilewright.model import Model, compiled, source_text
 from tilewright.runtime import saved
-from tilewright.runtime.threads import thread_count
+from tilewright.runtime.threads import Threads, thread_count
 from tilewright.schedule.records import Records
 from tilewright.target import parse_target
 
@@ -29,6 +30,11 @@ from tilewright.target import parse_target
 class Interface:
     ports: dict[str, Port]  # all that may be fed
     required: list[str]
+
+    @classmethod
+    def of(cls, ports: Sequence[Port], defaults: Sequence[str] = ()) -> Interface:
+        required = [port.name for port in ports if not port.optional and port.name not in defaults]
+        return cls({port.name: port for port in ports}, required)
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,18 @@ class Job:
         for name, shape in map(_parse_shape, shapes or ()):
             if parsed.setdefault(name, shape) != shape:
                 raise InputError(f"--shape is given twice for {name!r}")
-        if saved.is_saved(path):
-            if parsed or target != "cpu" or records or debug:
-                raise InputError(f"{path} is compiled already, so it takes no --shape, --target, --records or --debug")
-            threads = Loaded(path, threads, None, "pool").threads.count
-        return cls(path, parsed, target, parse_target(target, threads).threads, debug, records)
+        if not saved.is_saved(path):
+            return cls(path, parsed, target, parse_target(target, threads).threads, debug, records)
+        if parsed or target != "cpu" or records or debug:
+            raise InputError(f"{path} is compiled already, so it takes no --shape, --target, --records or --debug")
+        loaded = Loaded(path, threads, None, "pool")
+        job = cls(path, threads=loaded.threads.count)
+        vars(job)["_loaded"] = loaded  # as if the property had been read
+        return job
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another process opens the model for itself."""
+        return {option.name: getattr(self, option.name) for option in dataclasses.fields(self)}
 
     @property
     def files(self) -> list[Path]:
@@ -67,34 +80,55 @@ class Job:
     @functools.cached_property
     def interface(self) -> Interface:
         """Read without compiling, so that a wrong input is refused at once."""
-        if saved.is_saved(self.path):
-            stored = Loaded(self.path, self.threads, None, "pool").inputs
-            return Interface({port.name: port for port in stored}, [port.name for port in stored if not port.optional])
-        model = OnnxSource(self.path).parse()[0]
-        defaults = default_names(model)
-        ports = input_ports(model, Request(self.shapes, overridden=defaults))
-        required = [port.name for port in ports if not port.optional and port.name not in defaults]
-        return Interface({port.name: port for port in ports}, required)
+        if self._loaded is not None:
+            return Interface.of(self._loaded.inputs)
+        if isinstance(self._source, OnnxSource):
+            defaults = default_names(model := self._source.parse()[0])
+            return Interface.of(input_ports(model, Request(self.shapes, overridden=defaults)), defaults)
+        compiler, request = self.prepare(lambda _: None)
+        return Interface.of((compiler.cached(request) or self._source.interface(request)).inputs)  # spares a framework
+
+    @functools.cached_property
+    def onnx(self) -> OnnxSource:
+        """The model as the other engines take it."""
+        if self._loaded is not None or (form := onnx_form(self._source, Request(self.shapes))) is None:
+            raise UnsupportedError(
+                f"{self.path} has no ONNX form, so no other engine can run it: "
+                "only ONNX models and TensorFlow's formats have one, and not a saved model"
+            )
+        return form
 
     def with_default_shapes(self, shapes: Shapes) -> Job:
-        return dataclasses.replace(self, shapes={**shapes, **self.shapes})
+        return self if self._loaded is not None else dataclasses.replace(self, shapes={**shapes, **self.shapes})
 
-    def compile(self, progress: Progress = lambda _: None, outputs: Sequence[str] | None = None) -> Model:
-        if outputs is None and saved.is_saved(self.path):
-            return load(self.path, threads=self.threads)
-        return compiled(*self._prepare(progress, outputs), self.records)
+    def compile(self, progress: Progress = lambda _: None) -> Model:
+        if self._loaded is not None:
+            return Model(self._loaded)
+        return compiled(self._compiler(self._source, progress), checked_request(self.shapes), self.records)
+
+    def compile_onnx(self, outputs: Sequence[str], progress: Progress) -> Model:
+        """For any values of the ONNX form."""
+        return compiled(self._compiler(self.onnx, progress), checked_request(self.shapes, outputs), self.records)
 
     def text(self, stage: str) -> str:
         with terminal.progress() as progress:
             return source_text(*self.prepare(progress), stage)
 
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
-        compiler, request = self._prepare(progress)
+        compiler = self._compiler(self._source, progress)
         records = Records(self.records, compiler.target, must_exist=self.records is not None)
-        return compiler.with_records(records), request
+        return compiler.with_records(records), checked_request(self.shapes)
 
-    def _prepare(self, progress: Progress, outputs: Sequence[str] | None = None) -> tuple[Compiler, Request]:
-        return prepare(self.path, self.shapes, self.target, self.threads, outputs, self.debug, progress)
+    @functools.cached_property
+    def _loaded(self) -> Loaded | None:
+        return Loaded(self.path, self.threads, None, "pool") if saved.is_saved(self.path) else None
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        return source_of(self.path)
+
+    def _compiler(self, source: Source, progress: Progress) -> Compiler:
+        return Compiler(source, parse_target(self.target, self.threads), Threads.of(self.threads), self.debug, progress)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

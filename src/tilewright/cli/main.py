@@ -25,7 +25,11 @@ class Stage(StrEnum):
 
 ModelFile = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", help="An ONNX file. `run` and `bench` take a saved model too.", show_default=False),
+    typer.Argument(
+        metavar="MODEL",
+        help="ONNX, .pt2, an MXNet checkpoint, a SavedModel, .pb, Keras or TFLite. `run` and `bench` take .twm too.",
+        show_default=False,
+    ),
 ]
 Input = Annotated[
     list[str] | None,
@@ -57,7 +61,7 @@ def tilewright(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Compiles ONNX models to fast native code."""
+    """Compiles models from ONNX, PyTorch, MXNet and TensorFlow to fast native code."""
     from tilewright.cli.terminal import note_warnings
 
     note_warnings()

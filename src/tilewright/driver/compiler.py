@@ -45,10 +45,15 @@ class Compiler:
     def program(self, request: Request) -> Program:
         return self._load(request).program
 
-    def executable(self, request: Request) -> Executable:
+    def cached(self, request: Request) -> Executable | None:
         name = self._cache_name(request)
         found = None if name is None else cache.load(name)
         if found is not None and found.external_data == self.source.external_digests(dict(found.external_data)):
+            return found
+        return None
+
+    def executable(self, request: Request) -> Executable:
+        if (found := self.cached(request)) is not None:
             return found
         try:
             program, defaults, external = self._load(request)
@@ -61,7 +66,7 @@ class Compiler:
             external_data=self.source.external_digests(external),
             tuned=tuple(recorded.matched),
         )
-        if name is not None:
+        if (name := self._cache_name(request)) is not None:
             cache.store(name, built)
         return built
 

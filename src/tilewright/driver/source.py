@@ -1,4 +1,4 @@
-"""Where a program comes from: an ONNX model, or a graph. Either can be asked for one any number of times."""
+"""Where a program comes from: what every source offers, and ONNX. Each can be asked for one any number of times."""
 
 from __future__ import annotations
 
@@ -98,6 +98,10 @@ class OnnxSource:
     def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
         reader = TensorReader(self.path)
         return tuple((location, file_digest(reader.locate(location), location)) for location in locations)
+
+    def for_peers(self) -> Path | bytes:
+        """In a form that other engines open."""
+        return self.path or bytes(self._data or b"")
 
     def parse(self, whole: bool = False) -> tuple[onnx.ModelProto, TensorReader]:
         """The model, and the reader of its tensors. Only one parsed `whole` holds its large weights itself."""
