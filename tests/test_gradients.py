@@ -70,6 +70,34 @@ CASES = {
         op: ((3, 2, 2), (1, 2 * gates, 2), f"y = {op}<hidden_size=2>(x, w, w)")
         for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))
     },
+    "running product": ((2, 5), (5,), "a = Constant<value_int=1>()  p = Mul(x, w)  y = CumProd<reverse=1>(p, a)"),
+    "determinant": ((2, 3, 3), (3,), "p = Mul(x, w)  y = Det(p)"),
+    "triangle": ((3, 4), (4,), "p = Mul(x, w)  y = Trilu(p)"),
+    "regions": (
+        (1, 2, 6, 6),
+        (6,),
+        """p = Mul(x, w)  r = Constant<value=double[2,5] {0,0,0,5,4, 0,1,2,3,5}>()
+           y = MaxRoiPool<pooled_shape=[2,2]>(p, r)""",
+    ),
+    "adaptive samples": (
+        (1, 2, 6, 6),
+        (2, 4),
+        """c = Constant<value=double[2,4] {1,1,5,4, 1,2,3,3}>()  r = Add(c, w)  i = Constant<value_ints=[0,0]>()
+           y = RoiAlign<output_height=2, output_width=2>(x, r, i)""",
+    ),
+    "sequences": (
+        (3, 2),
+        (2,),
+        """s = SplitToSequence<keepdims=0>(x)  t = SequenceInsert(s, w)  i = Constant<value_int=1>()
+           e = SequenceErase(t, i)  a = SequenceAt(e, i)  c = ConcatFromSequence<axis=0, new_axis=1>(e)  y = Mul(c, a)""",
+    ),
+    "growing loop": (
+        (2, 3),
+        (3, 3),
+        """n = Constant<value_int=3>()  y = Loop(n, , x) <body = b (int64 i, bool c, double[?,3] h)
+           => (bool d, double[?,3] g) { d = Identity(c)  m = MatMul(h, w)  t = Tanh(m)  g = Concat<axis=0>(t, x) }>""",
+    ),
+    "long sequence": ((9, 1, 8), (1, 8, 8), "y = RNN<hidden_size=8>(x, w, w)"),
     "loop": ((2, 4), (4, 4), LOOP.replace("y, s =", "z, s =") + "  y = Mul(z, s)"),
 }
 
@@ -80,7 +108,7 @@ def problem(name, sizes=list):
     text = f"(double{sizes(x)} x, double{list(w)} w) => (double loss) {{ {body} }}"
     rng = np.random.default_rng(0)
     feeds, direction = ({"x": rng.normal(size=x) / 2, "w": rng.normal(size=w) / 2} for _ in range(2))
-    return tw.from_onnx(parse(text.replace("'", ""), 21)), feeds, direction
+    return tw.from_onnx(parse(text.replace("'", ""), 26)), feeds, direction
 
 
 def assert_slopes_agree(graph, feeds, direction):
@@ -97,7 +125,9 @@ def test_the_first_order(name):
     assert_slopes_agree(*problem(name))
 
 
-@pytest.mark.parametrize("name", ["LogSoftmax", "Prod", "strided", "gather", "branch", "loop"])
+@pytest.mark.parametrize(
+    "name", ["LogSoftmax", "Prod", "strided", "gather", "branch", "loop", "running product", "determinant", "scan"]
+)
 def test_the_second_order(name):
     graph, feeds, direction = problem(name)
     assert_slopes_agree(tw.grad(graph, wrt=["x"]), feeds, direction)
@@ -111,6 +141,15 @@ def test_open_sizes(name):
         ]
 
     assert_slopes_agree(*problem(name, opened))
+
+
+@pytest.mark.parametrize("rows", [(1, 3), (3, 1), (3, 3)])
+def test_open_sizes_that_may_broadcast(rows):
+    graph = tw.from_onnx(parse("(double[n,4] x, double[m,4] w) => (double[] y) { p = Mul(x, w)  y = Sin(p) }"))
+    rng = np.random.default_rng(0)
+    feeds, direction = ({name: rng.normal(size=(n, 4)) for name, n in zip("xw", rows, strict=True)} for _ in range(2))
+    assert_slopes_agree(graph, feeds, direction)
+    assert "scatter" not in str(tw.grad(graph, wrt=["x", "w"]))
 
 
 @pytest.mark.parametrize(
@@ -154,9 +193,7 @@ def test_a_cotangent_and_an_unused_input():
 
 
 def test_mistakes_are_named():
-    graph = tw.from_onnx(
-        parse("(float[4] x, int64 axis) => (float[4] y) { a = Constant<value_int=0>()  [sums] y = CumSum(x, a) }")
-    )
+    graph = tw.from_onnx(parse("(float[4] x, int64 axis) => (float[4] y) { y = Neg(x) }"))
     for options, message in [
         ({"wrt": ["z"]}, "no input or weight named 'z'"),
         ({"wrt": ["axis"]}, "'axis' is int64"),
@@ -166,5 +203,3 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(tw.InputError, match=message):
             tw.grad(graph, **options)
-    with pytest.raises(tw.UnsupportedError, match="CumSum node 'sums'"):
-        tw.grad(graph, wrt=["x"])

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.gradients.inversion import Inverse, invert
 from tilewright.gradients.scalars import Adjoint
+from tilewright.gradients.sums import zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, scatter, total
 from tilewright.ir.expr import FAILURE, TRUE, Expr, Shape, as_size, index, loads, walk
@@ -15,10 +16,6 @@ from tilewright.ir.indexing import interval_of, is_in_range, typical, whole
 from tilewright.ir.rewrite import Rewriter, renaming
 
 MAX_WASTE = 8  # how many times the steps of a scatter a compute may take, which is worth it for vectors and threads
-
-
-def zeros(kind: Type) -> Tensor:
-    return compute(kind.shape, lambda *_: scalar.const(0, kind.dtype))
 
 
 def transposed_read(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, variables: Sequence[Expr]) -> Tensor:
@@ -59,7 +56,7 @@ def _scattered(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, variables:
 
 
 def _summed_first(adjoint: Adjoint, variables: Sequence[Expr], kept: Sequence[Expr]) -> Tensor | None:
-    """The sum over the loops that the indices ignore. It is free of their conditions, so a product stays a contraction."""
+    """The sum over the loops that the indices ignore. Free of their conditions, a product stays a contraction."""
     others = [v for v in variables if v not in kept]
     is_safe = FAILURE not in adjoint.value.sources and all(map(is_in_range, loads(adjoint.value)))
     if adjoint.condition is not TRUE and not (is_safe and adjoint.condition.variables.isdisjoint(others)):

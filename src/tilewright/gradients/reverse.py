@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.errors import UnsupportedError
-from tilewright.gradients.reads import zeros
-from tilewright.gradients.rules import Rule, is_padding
-from tilewright.ir import builder, control, scalar
-from tilewright.ir.builder import compute, emit
-from tilewright.ir.definitions import Branch, Compute, Loop, Scatter
-from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import TRUE, Expr, symbols_in
-from tilewright.ir.graph import Graph, Node, Tensor, Type
+from tilewright.gradients.loops import loop_parts, taped
+from tilewright.gradients.rules import Rule
+from tilewright.gradients.sums import Gradients, Part, added
+from tilewright.ir import builder, control
+from tilewright.ir.builder import emit
+from tilewright.ir.definitions import Backward, Branch, Compute, Loop, Routine, Scatter
+from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.instantiate import as_shape
 
-MAX_TERMS = 8  # of one sum
-
 Rules = Callable[..., Rule]  # `rule_of`, remembered so that equal layers share one
-Gradients = Sequence[Tensor | None]  # None for zeros
-Parts = Iterator[tuple[Tensor, Tensor]]  # each a tensor, and a part of its gradient
 
 
 class Tape:
@@ -34,9 +26,10 @@ class Tape:
         copies = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             operands, definition = [copies[tensor] for tensor in node.inputs], node.definition
-            is_active = not self._active.isdisjoint(operands)
+            is_detached = isinstance(definition, Compute) and definition.is_detached
+            is_active = not is_detached and not self._active.isdisjoint(operands)
             with builder.originating(*node.origins):
-                made = emit(_taped(definition) if is_active and isinstance(definition, Loop) else definition, operands)
+                made = emit(taped(definition) if is_active and isinstance(definition, Loop) else definition, operands)
             copies.update(zip(node.outputs, made.outputs, strict=False))
             if is_active:
                 self._nodes[made] = None
@@ -45,33 +38,46 @@ class Tape:
 
     def backward(self, seeds: Gradients) -> list[Tensor]:
         """The gradient of each active input, given those of the outputs."""
+        return [added(parts, tensor.type) for tensor, parts in zip(self._wanted, self.parts(seeds), strict=True)]
+
+    def parts(self, seeds: Gradients) -> list[list[Tensor]]:
+        """Like `backward`, with the sums left to do."""
         parts: dict[Tensor, list[Tensor]] = {}
         for output, seed in zip(self.outputs, seeds, strict=True):
             if seed is not None and output in self._active:
                 parts.setdefault(output, []).append(as_shape(seed, output.shape))
         for node in reversed(self._nodes):
             with builder.originating(*node.origins):
-                given = [_total(parts.pop(tensor)) if tensor in parts else None for tensor in node.outputs]
-                for tensor, part in self._parts(node, given) if any(given) else ():
+                given = [added(parts.pop(tensor), tensor.type) if tensor in parts else None for tensor in node.outputs]
+                for tensor, part in self._through(node, given) if any(given) else ():
                     parts.setdefault(tensor, []).append(part)
-        return [_total(parts[tensor]) if tensor in parts else zeros(tensor.type) for tensor in self._wanted]
+        return [parts.get(tensor, []) for tensor in self._wanted]
 
-    def _parts(self, node: Node, seeds: Gradients) -> Parts:
+    def _through(self, node: Node, seeds: Gradients) -> Iterable[Part]:
         match definition := node.definition:
             case Compute() | Scatter():
                 return self._by_rule(node, definition, seeds)
             case Branch():
                 return self._branch(node, definition, seeds)
             case Loop():
-                return self._loop(node, definition, seeds)
-        raise UnsupportedError(f"{_named(node)} is sequential work, which has no gradient")
+                return loop_parts(node, definition, seeds, self._active, self._differentiate)
+            case Routine() if definition.gradient and seeds[0]:
+                found = definition.gradient(Backward(node.inputs, node.output, seeds[0], self._like(node, seeds)))
+                return [(t, part) for t, part in zip(node.inputs, found, strict=True) if t in self._active]
+        raise UnsupportedError(f"{', '.join(map(str, node.origins)) or 'a step of the graph'} has no gradient")
 
-    def _by_rule(self, node: Node, definition: Compute | Scatter, seeds: Gradients) -> Parts:
-        is_reduction = isinstance(definition, Compute) and definition.combiner is not None
-        paddings = tuple(
-            t.node.definition if is_reduction and t.node in self._nodes and is_padding(t.node.definition) else None
-            for t in node.inputs
-        )
+    def _differentiate(
+        self, graph: Graph, inputs: Sequence[Tensor], active: Sequence[Tensor], seeds: Gradients
+    ) -> list[list[Tensor]]:
+        return Tape(graph, inputs, active, self._rules).parts(seeds)
+
+    def _by_rule(self, node: Node, definition: Compute | Scatter, seeds: Gradients) -> Iterator[Part]:
+        def padding(maker: Node) -> Compute | None:
+            is_reduced = isinstance(definition, Compute) and definition.combiner and maker in self._nodes
+            found = maker.definition
+            return found if is_reduced and isinstance(found, Compute) and found.is_padding else None
+
+        paddings = tuple(padding(tensor.node) for tensor in node.inputs)
         graph, positions = self._rules(definition, tuple(t in self._active for t in node.inputs), paddings)
         copies = dict(zip(graph.inputs, (*node.inputs, node.output, *filter(None, seeds)), strict=True))
         for step in graph.nodes:
@@ -80,7 +86,7 @@ class Tape:
             tensor = node.inputs[position]
             yield tensor.node.inputs[0] if paddings[position] else tensor, copies[part]
 
-    def _branch(self, node: Node, branch: Branch, seeds: Gradients) -> Parts:
+    def _branch(self, node: Node, branch: Branch, seeds: Gradients) -> Iterable[Part]:
         """The arm that ran is run again."""
         flag, *captured = node.inputs
         wanted, split = [t for t in dict.fromkeys(captured) if t in self._active], len(branch.then.inputs)
@@ -91,63 +97,12 @@ class Tape:
         )
         return zip(wanted, found, strict=True)
 
-    def _loop(self, node: Node, loop: Loop, seeds: Gradients) -> Parts:
-        """Each step is run again, from the last to the first, on the values that `_taped` kept."""
-        count = loop.carried
-        if _changes_size(loop):
-            raise UnsupportedError(f"{_named(node)} changes the size of a value that it carries, so it has no gradient")
-        initial, captured, history = node.inputs[2 : 2 + count], node.inputs[2 + count :], node.outputs[-count - 1 :]
-        floats = [n for n, tensor in enumerate(initial) if tensor.dtype.is_float]
-        wanted, steps = [t for t in dict.fromkeys(captured) if t in self._active], history[0].shape[0]
+    def _like(self, node: Node, seeds: Gradients) -> Callable[[Callable[..., Tensor]], Sequence[Tensor]]:
+        def gradients(function: Callable[..., Tensor]) -> Sequence[Tensor]:
+            with builder.scope() as scope:
+                inputs = tuple(builder.placeholder("operand", t.shape, t.dtype) for t in node.inputs)
+                graph = Graph(inputs, (function(*inputs),), tuple(scope.effects))
+            apart = [builder.compute(t.shape, lambda *i, t=t: t[i]) for t in node.inputs]  # one may be given twice
+            return Tape(graph, apart, apart, self._rules).backward(seeds)
 
-        def step(turn: Tensor, carried: list[Tensor]) -> tuple[Expr, list[Tensor], list[Tensor]]:
-            at = steps - 1 - scalar.cast(turn[()], INDEX)
-            iteration, *state = (_row(stack, at) for stack in history)
-            tape = Tape(loop.body, [iteration, *state, *captured], [*(state[n] for n in floats), *wanted], self._rules)
-            following = dict(zip(floats, carried, strict=False))
-            stacked = [seed and _row(seed, at) for seed in seeds[count:]]
-            found = tape.backward([None, *map(following.get, range(count)), *stacked])
-            sums = [_total(pair) for pair in zip(carried[len(floats) :], found[len(floats) :], strict=True)]
-            return TRUE, [*found[: len(floats)], *sums], []
-
-        start = [seeds[n] or zeros(initial[n].type) for n in floats] + [zeros(tensor.type) for tensor in wanted]
-        targets = [*(initial[n] for n in floats), *wanted]
-        found = zip(targets, control.loop(steps, TRUE, start, step)[0], strict=True)
-        return ((tensor, as_shape(part, tensor.shape)) for tensor, part in found if tensor in self._active)
-
-
-def _taped(loop: Loop) -> Loop:
-    """The loop, also stacking the number of each iteration and the values that it starts with."""
-    if _changes_size(loop):
-        return loop
-    body, stacks = loop.body, loop.results[loop.carried :]
-    fresh = [] if stacks else [builder.fresh_symbol()]
-    steps, kept = stacks[0].shape[0] if stacks else fresh[0], body.inputs[: 1 + loop.carried]
-    return replace(
-        loop,
-        body=Graph(body.inputs, (*body.outputs, *kept), body.effects),
-        results=(*loop.results, *(Type((steps, *tensor.shape), tensor.dtype) for tensor in kept)),
-        fresh=(*loop.fresh, *fresh),
-    )
-
-
-def _changes_size(loop: Loop) -> bool:
-    return any(not set(loop.fresh).isdisjoint(symbols_in(kind.shape)) for kind in loop.results[: loop.carried])
-
-
-def _row(stack: Tensor, at: Expr) -> Tensor:
-    return compute(stack.shape[1:], lambda *i: stack[[at, *i]])
-
-
-def _total(parts: Sequence[Tensor]) -> Tensor:
-    while len(parts) > 1:
-        parts = [_sum(parts[n : n + MAX_TERMS]) for n in range(0, len(parts), MAX_TERMS)]
-    return parts[0]
-
-
-def _sum(parts: Sequence[Tensor]) -> Tensor:
-    return compute(parts[0].shape, lambda *i: functools.reduce(operator.add, (part[i] for part in parts)))
-
-
-def _named(node: Node) -> str:
-    return ", ".join(map(str, node.origins)) or "a step of the graph"
+        return gradients

@@ -11,7 +11,7 @@ from tilewright.gradients.scalars import Adjoint, pull_back
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, placeholder, scatter
 from tilewright.ir.definitions import Compute, Scatter, axes_of
-from tilewright.ir.dtypes import INT64
+from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Tensor, Type
 from tilewright.ir.indexing import flatten
@@ -24,15 +24,6 @@ Combine = Callable[[str, OfTerm], Tensor]
 class Rule(NamedTuple):
     graph: Graph  # from the node's inputs, its output and the output's gradient, to parts of the inputs' gradients
     positions: tuple[int, ...]  # the input that each part is for
-
-
-def is_padding(definition: object) -> bool:
-    """Whether a compute only surrounds its one operand with a constant."""
-    if not isinstance(definition, Compute) or definition.combiner or (body := definition.body).op != "select":
-        return False
-    reads = [arg for arg in body.args[1:] if not arg.is_const]
-    is_direct = len(reads) == 1 and reads[0].op == "load" and not any(i.sources for i in reads[0].args)
-    return is_direct and not body.args[0].sources
 
 
 def rule_of(definition: Compute | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]) -> Rule:
@@ -95,7 +86,9 @@ def _compute_terms(definition: Compute, opened: Rewriter, result: Tensor, seed: 
         not i.variables.isdisjoint(axes) and not i.variables.isdisjoint(over) for e in definition.loads for i in e.args
     )
     if definition.combiner in ("min", "max") and is_window:  # as PyTorch's pools: all to the first of equals
-        place, none = scalar.cast(flatten(over, definition.reduce_shape), INT64), scalar.identity("min", INT64)
+        position = flatten(over, definition.reduce_shape)
+        counter = INT32 if position.hi < 2**31 - 1 else INT64
+        place, none = scalar.cast(position, counter), scalar.identity("min", counter)
         first = combined("min", lambda v, at: scalar.where(_wins(v, result[at]), place, none))
         adjoint = Adjoint(seed[axes], scalar.eq(first[axes], place))
     else:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -147,6 +147,12 @@ def compute(shape: Sequence[Size], element: Callable[..., Value]) -> Tensor:
     shape = checked_shape(shape)
     axes = axes_of(shape)
     return _compute(shape, axes, scalar.expression(element(*axes)))
+
+
+def detached(x: Tensor) -> Tensor:
+    """The result of a compute, marked as one that gradients need not go through."""
+    made = x.node.definition
+    return emit(replace(made, is_detached=True), x.node.inputs).output if isinstance(made, Compute) else x
 
 
 def scatter(

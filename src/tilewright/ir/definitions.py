@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.ir import loops
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import ZERO, Expr, Shape, Size, loads, variable
+from tilewright.ir.expr import FAILURE, ZERO, Expr, Shape, Size, loads, variable
 from tilewright.ir.graph import Definition, Graph, Tensor, Type
 from tilewright.ir.loops import Block, Buffer
 
@@ -33,6 +34,7 @@ class Compute(Definition):
     body: Expr
     reduce_shape: Shape = ()
     combiner: str | None = None
+    is_detached: bool = False  # a hint that the gradient through it cancels, as for the peak that softmax subtracts
 
     @property
     def dtype(self) -> DType:
@@ -58,6 +60,15 @@ class Compute(Definition):
     def loads(self) -> list[Expr]:
         return loads(self.body)
 
+    @property
+    def is_padding(self) -> bool:
+        """Whether it only surrounds its one operand with a constant."""
+        body = self.body
+        is_choice = body.op == "select" and sorted(arg.op for arg in body.args[1:]) == ["const", "load"]
+        if self.combiner or not is_choice:
+            return False
+        return not body.args[0].sources and len(self.loads) == 1 and FAILURE not in body.sources
+
 
 @dataclass(frozen=True)
 class Scatter(Definition):
@@ -80,6 +91,18 @@ class Scatter(Definition):
         return (*self.domain, *self.indices, self.value, self.condition)
 
 
+class Backward(NamedTuple):
+    """What the gradient of a routine with one result is made from."""
+
+    inputs: Sequence[Tensor]
+    result: Tensor
+    seed: Tensor  # the result's gradient
+    like: Callable[[Callable[..., Tensor]], Sequence[Tensor]]  # the gradients of an equal function of the inputs
+
+
+Gradient = Callable[[Backward], Sequence[Tensor]]  # of each input
+
+
 @dataclass(frozen=True)
 class Routine(Definition):
     """Sequential loops that fill `results`: for sorting, scanning and the like."""
@@ -87,6 +110,7 @@ class Routine(Definition):
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     body: Block
+    gradient: Gradient | None = field(default=None, compare=False)
 
     @property
     def types(self) -> tuple[Type, ...]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.ir import builder, scalar
-from tilewright.ir.definitions import Compute, Scatter
-from tilewright.ir.expr import ZERO, Expr, Shape, as_size, index, variable
+from tilewright.ir.definitions import Compute, Loop, Scatter
+from tilewright.ir.expr import ZERO, Expr, Shape, as_size, index, symbols_in, variable
 from tilewright.ir.graph import Check, Constant, Graph, Node, Tensor, Type, is_effect
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import rebuild
@@ -35,6 +35,14 @@ def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) ->
         elif is_effect(made := resize.node(node, copies)):
             builder.current_scope().effects.append(made)
     return copies
+
+
+def with_fresh_symbols(loop: Loop) -> Loop:
+    """A loop that binds other symbols, so that it can run while those of the original are in use."""
+    sizes = (size for kind in loop.results for size in kind.shape)
+    kept = {size: size for size in symbols_in([*loop.uses, *sizes]) if size not in loop.fresh}
+    renamed: Loop = _Resizer(kept).any(loop)
+    return renamed
 
 
 def as_shape(x: Tensor, shape: Shape) -> Tensor:

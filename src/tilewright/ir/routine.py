@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import Operands, checked_shape, emit
-from tilewright.ir.definitions import Routine
+from tilewright.ir.definitions import Gradient, Routine
 from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.expr import Expr, Size, Value, index, variable
 from tilewright.ir.graph import Tensor
@@ -51,8 +51,9 @@ class Array:
 
 
 class RoutineBuilder:
-    def __init__(self) -> None:
-        self._operands = Operands()
+    def __init__(self, inputs: Sequence[Tensor] = ()) -> None:
+        """A routine with a gradient lists its `inputs`, so that it knows their order."""
+        self._operands = Operands(inputs)
         self._results: list[Buffer] = []
         self._blocks: list[list[Statement | Buffer]] = [[]]  # a buffer lives until the end of its block
         self._numbers = itertools.count()
@@ -124,9 +125,9 @@ class RoutineBuilder:
         body = self._end_block()
         self._blocks[-1].append(When(first.condition, first.body, body))
 
-    def finish(self) -> tuple[Tensor, ...]:
-        body = self._end_block()
-        return emit(Routine(self._operands.buffers, tuple(self._results), body), self._operands.tensors).outputs
+    def finish(self, gradient: Gradient | None = None) -> tuple[Tensor, ...]:
+        routine = Routine(self._operands.buffers, tuple(self._results), self._end_block(), gradient)
+        return emit(routine, self._operands.tensors).outputs
 
     def _end_block(self) -> Block:
         block: Block = ()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, reduce_axis, require, total
+from tilewright.ir.builder import compute, detached, reduce_axis, require, total
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.arithmetic import is_finite
@@ -20,6 +21,15 @@ from tilewright.ops.windows import Window, padded
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     powers = elementwise(scalar.exp, _below_peak(x, axes))
     scale = elementwise(lambda s: 1 / s, reduce("add", powers, axes, keep=True))
+    return cast(elementwise(scalar.mul, powers, scale), x.dtype)
+
+
+def masked_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Like `softmax`, but a row that is minus infinity throughout gives zeros rather than NaN."""
+    wide = cast(x, x.dtype.working)
+    peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), detached(reduce("max", wide, axes, keep=True)))
+    powers = elementwise(lambda v, p: scalar.exp(v - p), wide, peak)
+    scale = elementwise(lambda s: 1 / scalar.where(scalar.eq(s, 0), 1, s), reduce("add", powers, axes, keep=True))
     return cast(elementwise(scalar.mul, powers, scale), x.dtype)
 
 

@@ -106,7 +106,7 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
     """A routine, since in a `compute` every box would cost as much as the largest. Channels are innermost."""
     pixels, channels = transpose(x, (0, 2, 3, 1)), x.shape[1]
     down, across, combiner = rows.adaptive_samples(), columns.adaptive_samples(), "add" if average else "max"
-    r = RoutineBuilder()
+    r = RoutineBuilder([pixels, images, down, across, rows.starts, rows.widths, columns.starts, columns.widths])
     pooled = r.result((images.size, rows.count, columns.count, channels), x.dtype)
 
     def held_tap(bins: _Bins, box: Expr, bin_: Expr, tap: Expr, samples: Expr) -> tuple[Expr, Expr]:
@@ -124,13 +124,33 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
                 with r.loop(channels) as c:
                     term = pixels[image, row, column, c] * weight
                     pooled[box, i, j, c] = scalar.BINARY[combiner](pooled[box, i, j, c], term)
-    (combined,) = r.finish()
+    twin = functools.partial(_combine_masked_samples, combiner, (rows.count, columns.count))
+    (combined,) = r.finish(lambda given: given.like(twin))
 
     def element(box: Expr, c: Expr, i: Expr, j: Expr) -> Expr:
         count, value = scalar.cast(down[box] * across[box], x.dtype), combined[box, i, j, c]
         return scalar.where(count > 0, value / count if average else value, 0)
 
     return compute((images.size, channels, rows.count, columns.count), element)
+
+
+def _combine_masked_samples(
+    combiner: str, counts: Sequence[int], pixels: Tensor, images: Tensor, down: Tensor, across: Tensor, *cuts: Tensor
+) -> Tensor:
+    """The routine above as a compute, which has a gradient."""
+    rows, columns = map(_Bins, cuts[::2], cuts[1::2], counts, pixels.shape[1:3])
+    most = (scalar.maximum(reduction.reduce("max", samples, [0])[()], 0) for samples in (down, across))
+    p, q = (reduce_axis(2 * bind_size(samples)) for samples in most)
+
+    def element(box: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
+        row, row_weight = rows.tap(box, i, p // 2, down[box], p % 2)
+        column, column_weight = columns.tap(box, j, q // 2, across[box], q % 2)
+        pixel = pixels[images[box], clamped_index(row, rows.length), clamped_index(column, columns.length), c]
+        is_taken = (p < 2 * scalar.cast(down[box], INDEX)) & (q < 2 * scalar.cast(across[box], INDEX))
+        term = scalar.where(is_taken, pixel * (row_weight * column_weight), scalar.identity(combiner, pixels.dtype))
+        return reduce(combiner, term, [p, q])
+
+    return compute((images.size, *counts, pixels.shape[3]), element)
 
 
 def max_roi_pool(x: Tensor, boxes: Tensor, images: Tensor, bins: Sequence[int], scale: float) -> Tensor:

@@ -7,7 +7,8 @@ go, so a diamond shows as one reader, and a transpose knows the contraction that
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from tilewright.ir import scalar
 from tilewright.ir.contraction import as_contraction
@@ -53,7 +54,11 @@ def inline(graph: Graph) -> Graph:
         shared = len(waiting) > 1 or tensor in stored
         for reader in waiting:
             position, result = reader.inputs.index(tensor), None
-            if is_worthwhile(reader.compute, position, producer, shared, tensor in epilogues):
+            if not shared and producer.combiner and _is_transpose(reader.compute):
+                inputs = list(dict.fromkeys(node.inputs))
+                reduction = _with_operands_merged(producer, list(map(inputs.index, node.inputs)))
+                result = _transposed(reduction, reader.compute), list(range(len(inputs)))
+            elif is_worthwhile(reader.compute, position, producer, shared, tensor in epilogues):
                 inputs = list(dict.fromkeys([*reader.inputs, *node.inputs]))
                 result = merged(reader.compute, position, producer, tuple(map(inputs.index, node.inputs)))
             if result is None:
@@ -102,7 +107,7 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bo
     repeats = len(reads) * work_of(reader) > 1.05 * size
     if FAILURE in producer.body.sources:  # every element must be checked, even one that is not read
         return not shared and not repeats and work_of(reader) == size and not _is_conditional(reader, reads)
-    if _is_padding(producer) or (not producer.loads and cost <= 4):
+    if producer.is_padding or (not producer.loads and cost <= 4):
         return True
     if repeats or (is_epilogue and (shared or reader.combiner or work_of(reader) != size)):
         return False
@@ -125,14 +130,15 @@ def _is_view(compute: Compute) -> bool:
     return body.is_const or (body.op == "load" and not any(i.sources for i in body.args))
 
 
-def _is_padding(compute: Compute) -> bool:
+def _is_transpose(compute: Compute) -> bool:
     body = compute.body
-    return (
-        body.op == "select"
-        and not body.args[0].sources
-        and sorted(arg.op for arg in body.args[1:]) == ["const", "load"]
-        and len(body.sources) == 1
-    )
+    is_whole = body.op == "load" and body.value.shape == tuple(i.extent if i.op == "var" else 1 for i in body.args)
+    return is_whole and not compute.combiner and Counter(body.args) == Counter(compute.axes)
+
+
+def _transposed(reduction: Compute, transpose: Compute) -> Compute:
+    """The reduction with its results in the order that they are wanted."""
+    return replace(reduction, shape=transpose.shape, body=renaming(reduction.axes, transpose.body.args)(reduction.body))
 
 
 def _is_conditional(reader: Compute, reads: list[Expr]) -> bool:

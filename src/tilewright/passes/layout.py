@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.contraction import MIN_COLUMNS, Contraction, as_contraction, best_way_round, is_weight, stride
 from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.expr import Expr, Shape, index
+from tilewright.ir.expr import ONE, Expr, Shape, index
 from tilewright.ir.graph import Graph, Node, Tensor, Type, copy, is_effect
 from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
 from tilewright.ir.kernel import Alias
@@ -40,7 +40,9 @@ def choose_layouts(graph: Graph) -> Graph:
     def in_declared_order(tensor: Tensor) -> Tensor:
         if tensor not in declared:
             stored, layout = placed[tensor]
-            declared[tensor] = Node(restore(tensor.type, layout), [stored], stored.node.origins).output
+            for step in restore(tensor.type, layout):
+                stored = Node(step, [stored], stored.node.origins).output
+            declared[tensor] = stored
         return declared[tensor]
 
     effects = []
@@ -61,11 +63,20 @@ def _as_declared(tensor: Tensor) -> _Layout:
     return _Layout(tensor.shape, axes_of(tensor.shape))
 
 
-def _restore(kind: Type, layout: _Layout) -> Alias | Compute:
+def _restore(kind: Type, layout: _Layout) -> tuple[Alias | Compute, ...]:
+    """The steps that put a tensor in its declared order."""
     if flatten(layout.position, layout.shape) is flatten(axes_of(kind.shape), kind.shape):
-        return Alias(kind)
+        return (Alias(kind),)
     source = Buffer("a0", layout.shape, kind.dtype)
-    return Compute((source,), kind.shape, scalar.load(source, layout.position))
+    moved = Reindexed(Compute((source,), kind.shape, scalar.load(source, layout.position)), axes_of(kind.shape))
+    while (
+        len(shape := moved.compute.shape) > 1
+        and all(isinstance(size, int) and size for size in shape[-2:])
+        and typical(shape[-1]) < 2 * MIN_COLUMNS
+        and stride(moved.compute.body, moved.compute.axes[-2]) is not ONE
+    ):
+        moved = moved.merged(len(shape) - 2)
+    return (moved.compute,) if shape == kind.shape else (moved.compute, Alias(kind))
 
 
 def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | None, _Layout]:

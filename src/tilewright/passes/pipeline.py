@@ -9,6 +9,7 @@ from tilewright.ir.graph import Definition, Graph, Node, transform
 from tilewright.passes.group import group_kernels
 from tilewright.passes.inline import inline
 from tilewright.passes.layout import choose_layouts
+from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd import use_winograd
@@ -25,6 +26,7 @@ def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         fold_scales,
         partial(use_winograd, target=target, knobs=algorithms),
         simplify,
+        recompute,
         inline,
         choose_layouts,
         partial(group_kernels, target=target),

@@ -8,6 +8,7 @@ fewer multiplications, and 1.8 or 4 times the weights. An infinity in the input 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import numpy as np
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, constant, reduce_axis, total
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import as_contraction, best_way_round
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, Size, as_size
@@ -35,10 +36,12 @@ Row = Sequence[Expr]
 
 @dataclass(frozen=True)
 class _Convolution:
-    """y[*outer, f, h, w] = sum of x[*outer, c, h + i, w + j] * weights[f, c, i, j]"""
+    """y[n, f, h, w] = sum of x[n, c, h + i, w + j] * weights[i, j, c, f], in some order of the weights' axes."""
 
     data: int  # operand positions
     weights: int
+    order: tuple[int, ...]  # the weights' axis for each of i, j, c and f
+    is_flipped: bool  # whether the taps run backwards, as in a gradient
     tile: int
 
 
@@ -49,11 +52,11 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if not isinstance(node.definition, Compute) or (found := match(node.definition)) is None:
             return None
-        weights = inputs[found.weights].array
-        if weights is None or not np.isfinite(weights).all():
+        weights = inputs[found.weights]
+        if weights.array is not None and not np.isfinite(weights.array).all():
             return None
         with builder.originating(*node.origins):
-            return [_convolve(inputs[found.data], weights, node.output.shape, found.tile)]
+            return [_convolve(inputs[found.data], _filters(weights, found), node.output.shape, found.tile)]
 
     with builder.scope():
         return transform(graph, visit)
@@ -61,50 +64,68 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
 
 def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | None:
     found = as_contraction(definition) if len(definition.shape) == 4 and definition.dtype is FLOAT32 else None
-    if (
-        found is None
-        or not found.has_weights
-        or definition.body.args not in ((found.left, found.right), (found.right, found.left))
-    ):
+    if found is None or set(definition.body.args) != {found.left, found.right} or len(definition.reduce_axes) != 3:
         return None
-    n, f, h, w = definition.axes
-    if (
-        len(found.right.args) != 4
-        or found.right.args[0] is not f
-        or set(found.right.args[1:]) != set(definition.reduce_axes)
-    ):
+    (n, f, h, w), found = definition.axes, best_way_round(found)
+    data, weights = found.left, found.right
+    for (c, i, j), is_flipped in itertools.product(itertools.permutations(definition.reduce_axes), (False, True)):
+        if data.args == ((n, c, h + TAPS - 1 - i, w + TAPS - 1 - j) if is_flipped else (n, c, h + i, w + j)):
+            break
+    else:
         return None
-    c, i, j = found.right.args[1:]
-    if found.left.args != (n, c, h + i, w + j) or (i.extent, j.extent) != (TAPS, TAPS) or h.is_const or w.is_const:
+    if (i.extent, j.extent) != (TAPS, TAPS) or h.is_const or w.is_const or set(weights.args) != {i, j, c, f}:
         return None
-    if (
-        found.right.value.shape != (f.extent, c.extent, TAPS, TAPS)
-        or min(typical(f.extent), typical(c.extent)) < MIN_CHANNELS
-    ):
+    if min(typical(f.extent), typical(c.extent)) < MIN_CHANNELS or len(weights.args) != 4:
         return None
-    costs = {tile: _cycles(definition.shape, typical(c.extent), tile, target) for tile in (1, 2, 4)}
+    if weights.value.shape != tuple(axis.extent for axis in weights.args):
+        return None
+    costs = {tile: _cycles(definition.shape, typical(c.extent), tile, found.has_weights, target) for tile in (1, 2, 4)}
     close = [tile for tile in sorted(costs, key=costs.__getitem__) if costs[tile] <= LEEWAY * min(costs.values())]
-    tile = knobs.choice(f"winograd {'x'.join(str(typical(size)) for size in (*definition.shape, c.extent))}", close)
-    operands = definition.operands
-    return (
-        None if tile == 1 else _Convolution(operands.index(found.left.value), operands.index(found.right.value), tile)
+    sizes = "x".join(str(typical(size)) for size in (*definition.shape, c.extent))
+    if (tile := knobs.choice(f"winograd {sizes}{'' if found.has_weights else ' fed'}", close)) == 1:
+        return None
+    positions = (definition.operands.index(load.value) for load in (data, weights))
+    return _Convolution(
+        next(positions), next(positions), tuple(map(weights.args.index, (i, j, c, f))), is_flipped, tile
     )
 
 
-def _cycles(shape: Sequence[Size], channels: int, tile: int, target: Target) -> float:
+def _cycles(shape: Sequence[Size], channels: int, tile: int, is_stored: bool, target: Target) -> float:
     """An estimate for one core, where a tile of 1 stands for the direct method."""
     batch, filters, height, width = map(typical, shape)
     points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
     products = points * float(product_cycles(patches, filters, channels, target.lanes(4), target))
     streaming = points * channels * filters * 4 / MEMORY_BYTES_PER_CYCLE
     transforms = 0 if tile == 1 else points * patches * (channels + filters) / target.lanes(4) * 5
-    return max(products, streaming) + 0.2 * min(products, streaming) + transforms
+    preparing = 0 if is_stored else streaming * (1 if tile == 1 else 3)  # to pack, and before that to transform
+    return max(products, streaming) + 0.2 * min(products, streaming) + transforms + preparing
 
 
-def _convolve(x: Tensor, weights: np.ndarray, shape: Sequence[Size], tile: int) -> Tensor:
+def _filters(weights: Tensor, found: _Convolution) -> Tensor:
+    """The transformed filters, as [side, side, channels, filters]."""
+    matrix, step = _METHODS[found.tile][1], -1 if found.is_flipped else 1
+    side, sizes = len(matrix), [weights.shape[axis] for axis in found.order[2:]]
+    if weights.array is not None:
+        taps = np.ascontiguousarray(weights.array.transpose(found.order)[::step, ::step]).reshape(TAPS * TAPS, -1)
+        return constant((np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(side, side, *sizes))
+
+    def transformed(taps: Row) -> Row:
+        terms = ([tap * float(x) for tap, x in zip(taps[::step], row, strict=True) if x] for row in matrix)
+        return [functools.reduce(scalar.add, row) for row in terms]
+
+    def element(a: Expr, b: Expr, c: Expr, f: Expr) -> Expr:
+        def tap(i: int, j: int) -> Expr:
+            return weights[[(i, j, c, f)[found.order.index(axis)] for axis in range(weights.rank)]]
+
+        return _both_ways(transformed, tap, TAPS, a, b)
+
+    return compute((side, side, *sizes), element)
+
+
+def _convolve(x: Tensor, filtered: Tensor, shape: Sequence[Size], tile: int) -> Tensor:
     batch, filters, height, width = shape
-    channels, side = weights.shape[1], tile + TAPS - 1
-    transform_input, filter_matrix, transform_output = _METHODS[tile]
+    channels, side = filtered.shape[2], tile + TAPS - 1
+    transform_input, _, transform_output = _METHODS[tile]
 
     def patch(a: Expr, b: Expr, n: Expr, y: Expr, z: Expr, c: Expr) -> Expr:
         def element(i: int, j: int) -> Expr:
@@ -115,9 +136,6 @@ def _convolve(x: Tensor, weights: np.ndarray, shape: Sequence[Size], tile: int) 
 
     rows, columns = (as_size(scalar.ceildiv(size, tile)) for size in (height, width))
     patches = compute((side, side, batch, rows, columns, channels), patch)
-    pairs = np.kron(filter_matrix, filter_matrix).astype(np.float32)
-    flat = pairs @ np.ascontiguousarray(weights.transpose(2, 3, 1, 0)).reshape(TAPS * TAPS, -1)
-    filtered = constant(flat.reshape(side, side, channels, -1))
     k = reduce_axis(channels)
     sums = compute(
         (side, side, batch, rows, columns, filters),

@@ -10,7 +10,7 @@ from tilewright.ir import scalar
 from tilewright.ir.contraction import is_weight, stride
 from tilewright.ir.cost import arithmetic, selectors
 from tilewright.ir.definitions import Compute
-from tilewright.ir.expr import ONE, ZERO, Expr
+from tilewright.ir.expr import ONE, ZERO, Expr, index
 from tilewright.ir.indexing import typical
 from tilewright.schedule.schedule import Axis, Stage, is_conditional
 from tilewright.schedule.units import HEAVY, LIGHT, Unit, is_row_reduction
@@ -96,12 +96,15 @@ def _periods(body: Expr, axes: tuple[Expr, ...]) -> dict[int, int]:
 
 
 def _transposing(compute: Compute, sizes: list[int], lanes: int) -> dict[int, int]:
-    """The axis along which a load is contiguous, if that is not the last: then square blocks avoid gathers."""
+    """The axes along which a load is contiguous, if that is not the last: then square blocks avoid gathers."""
     for load in compute.loads if arithmetic(compute.body) <= LIGHT else ():
-        if stride(load, compute.axes[-1]) not in (None, ZERO, ONE):
-            for n, axis in enumerate(compute.axes[:-1]):
-                if sizes[n] >= lanes and isinstance(compute.shape[n], int) and stride(load, axis) is ONE:
-                    return {n: lanes}
+        steps = {stride(load, axis): n for n, axis in enumerate(compute.axes[:-1]) if isinstance(compute.shape[n], int)}
+        is_gathered = stride(load, compute.axes[-1]) not in (ZERO, ONE) and len(load.sources) == 1
+        block: dict[int, int] = {}
+        while is_gathered and (n := steps.pop(index(math.prod(block.values())), None)) is not None:
+            block[n] = min(sizes[n], -(-lanes // math.prod(block.values())))
+            if math.prod(block.values()) >= lanes:
+                return dict(sorted(block.items()))
     return {}
 
 

@@ -42,7 +42,7 @@ def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr
     for load in parts:
         if load.op == "load" and load not in guarded and load.value not in written and load.dtype is not BOOL:
             offset = offset_of(load)
-            if not offset.sources and polynomial.coefficient_of(offset, lane) not in (None, ZERO, ONE):
+            if not offset.sources and polynomial.coefficient_of(offset, lane) not in (ZERO, ONE):
                 column = polynomial.terms(offset).get(ONE, 0)
                 found.setdefault((load.value, offset - column), {})[column] = load
     return found
