@@ -288,6 +288,7 @@ def operators(folder):
             *(f(steps) for f in [S.SequenceMask, S.SequenceLast, S.SequenceReverse]),
             S.SequenceMask(S.swapaxes(steps, 0, 1), lengths, use_sequence_length=True, axis=1, value=-9),
             *(S.arange(5), S.arange(1, 3, 0.5, repeat=2), S.eye(2, 3, 1), S.full((2,), 3.5), S.ones((2,), "int32")),
+            S.elemwise_add(S.arange(2, step=3, infer_range=True), lengths),
             *(S.contrib.arange_like(a, start=1, step=0.5), S.contrib.arange_like(steps, axis=-1, repeat=2)),
         ],
         "reductions": [

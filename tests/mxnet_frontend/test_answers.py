@@ -53,6 +53,17 @@ def test_one_compiled_bert_takes_other_lengths(checkpoint):
     np.testing.assert_allclose(pooled, all_pooled[1:], atol=1e-5)
 
 
+def test_gluon_inputs_are_in_the_order_of_the_call(checkpoint):
+    saved = checkpoint("bert")
+    saved.edit_nodes(lambda nodes: (nodes["data0"].update(name="data1"), nodes["data1"].update(name="data0")))
+    assert [value.name for value in saved.graph().inputs] == ["data0", "data1", "data2"]
+
+
+def test_the_symbol_file_compiles_by_its_path(checkpoint):
+    saved = checkpoint("legacy")
+    saved.check(tw.compile(saved.symbol, shapes=saved.shapes))
+
+
 def test_a_label_is_no_input_but_may_be_given_a_shape(checkpoint):
     saved = checkpoint("v2")
     graph = saved.graph(shapes=saved.shapes | {"softmax_label": (2,)})

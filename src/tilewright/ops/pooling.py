@@ -37,10 +37,11 @@ def average_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False, c
     return compute(sums.shape, element)
 
 
-def adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
+def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
     """The means of so many bins along each spatial axis. Bins that do not divide an axis overlap."""
     require_rank(x, "the data", len(counts) + 2, len(counts) + 2)
-    require(min(counts) > 0, f"the pooled shape must be positive, but is {list(counts)}")
+    for count in counts:
+        require(scalar.lt(0, count), "a pooled size must be positive, but is {}", count)
     lengths, data = x.shape[2:], cast(x, x.dtype.working)
     # A bin that starts within an element can take one more than its share.
     longest = [scalar.ceildiv(n, count) + int(n % count != 0) for n, count in zip(lengths, counts, strict=True)]

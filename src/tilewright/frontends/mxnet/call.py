@@ -18,7 +18,7 @@ _TYPES = {key: dtype for code, dtype in ELEMENT_TYPES.items() for key in (str(co
 # These steer training, pick a library's algorithm, or repeat what the inputs show. None changes what inference gives.
 _INERT = frozenset(
     {
-        *("workspace", "cudnn_off", "cudnn_tune", "ctx", "forward_stype", "stype", "num_args", "is_int"),
+        *("workspace", "ctx", "forward_stype", "stype", "num_args", "is_int"),
         *("momentum", "use_global_stats", "ndev", "key", "sparse_grad", "min_calib_range", "max_calib_range"),
         *("grad_scale", "ignore_label", "use_ignore", "normalization", "out_grad", "smooth_alpha", "valid_thresh"),
         *("margin", "regularization_coefficient", "use_linear", "sparseness_target", "penalty"),
@@ -84,7 +84,10 @@ class Call:
         unread = [
             f"{name}={text}"
             for name, text in self.attributes.items()
-            if name not in self._read and name not in _INERT and not name.startswith("__") and text != "None"
+            if name not in self._read
+            and name not in _INERT
+            and not name.startswith(("__", "cudnn_"))
+            and text != "None"
         ]
         if unread:
             raise UnsupportedError(f"these attributes are not supported: {', '.join(unread)}")

@@ -111,12 +111,30 @@ def _symbol(document: Any) -> Symbol:
             inputs += map(Entry, nodes[-2:])
         if operator in ("argmax", "argmin") and version < 905 and attributes.get("axis") == "-1":
             del attributes["axis"]  # which then meant all axes
+        if operator.startswith("elemwise_") and len(inputs) == 2:
+            for side, (entry, other) in enumerate([inputs, inputs[::-1]]):
+                if sized := _sized_like(entry.node, other):
+                    nodes.append(sized)
+                    inputs[side] = Entry(sized)
         listed.append(Node(operator, name, attributes, tuple(inputs)))
         nodes.append(listed[-1])
     heads = tuple(_entry(entry, listed, "the list of outputs") for entry in _field(document, "heads", list, "it"))
     if not heads:
         raise ModelError("it has no outputs")
     return Symbol(tuple(nodes), heads, bool(_setting(document, "is_np_shape", 0)))
+
+
+def _sized_like(node: Node, other: Entry) -> Node | None:
+    """A range with no end takes its length from what it is combined with. Older BERTs number their positions so."""
+    given = node.attributes
+    if (
+        node.operator != "_arange"
+        or given.get("infer_range") not in ("True", "1")
+        or given.get("stop", "None") != "None"
+    ):
+        return None
+    kept = {name: given[name] for name in ("start", "step", "repeat") if name in given}
+    return Node("_contrib_arange_like", node.name, kept, (other,))
 
 
 def _attributes(description: dict[str, Any], where: str) -> dict[str, str]:

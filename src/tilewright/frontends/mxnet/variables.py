@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def input_ports(
     """The variables among `nodes` that are not stored, or that the user gives a shape."""
     variables = {node.name: node for node in nodes if node.is_variable}
     fed = [node for name, node in variables.items() if name in shapes or name not in arrays]
+    if all(re.fullmatch("data[0-9]+", node.name) for node in fed):  # Gluon numbers them as a block takes them
+        fed.sort(key=lambda node: int(node.name.removeprefix("data")))
     if absent := [node.name for node in fed if node.name not in shapes and node.name.endswith(_WEIGHT_ENDINGS)]:
         spare = [name for name in arrays if name not in variables]
         advice = f"; it holds {_listed(spare)}, so it is another model's, or from save_parameters rather than export"
