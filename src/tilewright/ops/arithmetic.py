@@ -34,6 +34,32 @@ def modulo(a: Expr, b: Expr) -> Expr:
     return unless_zero(b, result)
 
 
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    """The quotient that goes with `modulo`. For floats that is not always floor(a / b): 1 // 0.1 is 9."""
+    left = scalar.rem(a, b)
+    quotient = (a - left) / b
+    quotient = scalar.where(((left < 0) & (b > 0)) | ((left > 0) & (b < 0)), quotient - 1, quotient)
+    if a.dtype.is_float:
+        return scalar.where(scalar.eq(b, 0), a / b, scalar.round_even(quotient))
+    return unless_zero(b, quotient)
+
+
+def truncate(x: Expr) -> Expr:
+    return scalar.where(x < 0, scalar.ceil(x), scalar.floor(x))
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    def is_negative(v: Expr) -> Expr:
+        return (v < 0) | (1 / v < 0)  # also for -0.0
+
+    rise, run = scalar.absolute(y), scalar.absolute(x)
+    is_indeterminate = scalar.eq(rise, run) & (scalar.eq(run, 0) | is_infinite(run))
+    slope = scalar.where(is_indeterminate, scalar.cast(rise > 0, y.dtype), rise / run)
+    angle = scalar.unary("atan", slope)
+    angle = scalar.where(is_negative(x), math.pi - angle, angle)
+    return scalar.where(is_negative(y), -angle, angle)
+
+
 def shift_left(x: Expr, count: Expr) -> Expr:
     return scalar.where(_is_shift(count), x << count, 0)
 

@@ -1,0 +1,51 @@
+"""PyTorch's element types, and its tensors as arrays over the same memory."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from tilewright.errors import UnsupportedError
+from tilewright.ir.dtypes import BY_NAME, DType
+
+DTYPES = {
+    getattr(torch, name): dtype
+    for name, dtype in BY_NAME.items()
+    if hasattr(torch, name) and dtype.bits in (1, 8, 16, 32, 64)
+}
+# NumPy's side of DLPack knows neither bfloat16 nor the 8-bit floats, so they cross as integers.
+_CARRIERS = {
+    theirs: torch.int8 if ours.bits == 8 else torch.int16
+    for theirs, ours in DTYPES.items()
+    if ours.is_float and ours.numpy.type not in (np.float16, np.float32, np.float64)
+}
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"elements of type {dtype}")
+    return DTYPES[dtype]
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype in _CARRIERS:
+        return np.from_dlpack(tensor.view(_CARRIERS[tensor.dtype])).view(DTYPES[tensor.dtype].numpy)
+    return np.from_dlpack(tensor)
+
+
+def as_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    if dtype in _CARRIERS:
+        return torch.from_dlpack(array.view(DTYPES[_CARRIERS[dtype]].numpy)).view(dtype)
+    return torch.from_dlpack(array)
+
+
+def snapshot(tensor: torch.Tensor) -> np.ndarray:
+    """A dense copy, which later writes to the tensor leave alone."""
+    element_type(tensor.dtype)
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise UnsupportedError("a tensor on the meta device" if tensor.is_meta else f"the layout {tensor.layout}")
+    with unset_fake_temporarily():
+        return as_array(tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True))

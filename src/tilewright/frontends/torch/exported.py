@@ -1,0 +1,173 @@
+"""An `ExportedProgram` as a program: its inputs, weights and outputs, by the names that its user knows."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node, map_arg
+from torch.utils._pytree import TreeSpec
+
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.torch.arrays import snapshot
+from tilewright.frontends.torch.call import HANDLERS, tensor_of
+from tilewright.frontends.torch.decompositions import export_decompositions
+from tilewright.frontends.torch.guards import require_guard
+from tilewright.frontends.torch.inputs import Feed, receive
+from tilewright.frontends.torch.translator import Translator
+from tilewright.ir import builder, scalar
+from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.program import Program, dense_port
+
+MAX_LISTED = 5
+
+
+def import_exported(exported: ExportedProgram) -> Program:
+    core = _decomposed(exported)
+    _refuse_mutation(core)
+    signature = exported.module_call_graph[0].signature
+    specs = dict(zip(core.graph.find_nodes(op="placeholder"), core.graph_signature.input_specs, strict=True))
+    given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    with builder.scope() as scope:
+        translator = Translator()
+        names = _unique(list(_leaf_names(_arguments(signature, iter(given)), "")))
+        feeds = [
+            Feed(node, name, range(getattr(node.meta["val"], "ndim", 0)))
+            for node, name in zip(given, names, strict=True)
+            if isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
+        ]
+        translator.values.update((node, node.meta.get("val")) for node in given)  # the rest were fixed by the trace
+        inputs = receive(translator, feeds, _size_names(exported))
+        _require_ranges(translator, exported)
+        for guard in exported._guards_code:
+            require_guard(guard, _arguments(signature, (translator.values[node] for node in given)))
+        stored, weights = {**core.constants, **core.state_dict}, {}
+        for node, spec in specs.items():
+            if spec.kind is not InputKind.USER_INPUT and node.users:
+                tensor = translator.values[node] = _stored(spec.target, stored.get(spec.target))
+                if tensor.contents is None or (tensor.dtype.is_float and spec.kind is not InputKind.CONSTANT_TENSOR):
+                    tensor.contents, weights[tensor] = None, spec.target
+        translator.translate(core.graph.nodes)
+        _refuse_operators(translator)
+        results = map_arg(core.graph.output_node().args[0], translator.values.__getitem__)
+        names = _unique(list(_leaf_names(_nested(signature.out_spec, iter(results)), "")))
+        outputs = {name: tensor_of(value) for name, value in zip(names, results, strict=True) if value is not None}
+    if not outputs:
+        raise ModelError("the model returns no tensors")
+    return Program(
+        Graph(tuple(inputs), tuple(outputs.values()), tuple(scope.effects)),
+        tuple(dense_port(feed.name, tensor) for feed, tensor in zip(feeds, inputs, strict=True)),
+        tuple(itertools.starmap(dense_port, outputs.items())),
+        names={value: node.name for node, value in translator.values.items() if _is_inner(node, value, outputs)},
+        weights=weights,
+    )
+
+
+def _is_inner(node: Node, value: Any, outputs: dict[str, Tensor]) -> bool:
+    return node.op == "call_function" and isinstance(value, Tensor) and node.name not in outputs
+
+
+def _decomposed(exported: ExportedProgram) -> ExportedProgram:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's use of its own deprecated classes
+            return exported.run_decompositions(export_decompositions(HANDLERS))
+    except Exception as error:  # PyTorch's share no other base
+        raise ModelError(f"PyTorch cannot decompose the model into core operators: {error}") from error
+
+
+def _refuse_mutation(core: ExportedProgram) -> None:
+    specs = core.graph_signature.output_specs
+    if changed := [spec.target or "an outside state" for spec in specs if spec.kind is not OutputKind.USER_OUTPUT]:
+        listed = ", ".join(map(repr, changed[:MAX_LISTED])) + ", ..." * (len(changed) > MAX_LISTED)
+        raise UnsupportedError(
+            f"the model changes {listed} in place, and a graph has no state: call .eval() if it is in training mode, "
+            'return the new values instead, or use torch.compile(module, backend="tilewright")'
+        )
+
+
+def _refuse_operators(translator: Translator) -> None:
+    first = {name: node for node, names in reversed(translator.refused.items()) for name in names}
+    if first:
+        listed = ", ".join(f"{name} (node {node.name!r})" for name, node in reversed(first.items()))
+        is_random = any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in first.values())
+        hint = "; if the random numbers are for dropout, call .eval() on the module" * is_random
+        raise UnsupportedError(f"these operators are not supported: {listed}{hint}")
+
+
+def _stored(name: str, value: Any) -> Tensor:
+    try:
+        if not isinstance(value, torch.Tensor):
+            raise UnsupportedError("an object that is not a tensor")
+        return builder.constant(snapshot(value))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the weight {name!r} is not supported: {error}") from None
+
+
+def _require_ranges(translator: Translator, exported: ExportedProgram) -> None:
+    """PyTorch gives every size a lower bound of 2, which it does not enforce."""
+    for e, bounds in exported.range_constraints.items():
+        if (size := translator.sizes.find(e)) is not None:
+            message = f"the model was exported for {size}".replace("{", "{{").replace("}", "}}")
+            if isinstance(least := bounds.lower, sympy.Integer) and least > 2:
+                builder.require(scalar.le(int(least), size), f"{message} of at least {least}, but it is {{}}", size)
+            if isinstance(most := bounds.upper, sympy.Integer) and most < builder.MAX_ELEMENTS:
+                builder.require(scalar.le(size, int(most)), f"{message} of at most {most}, but it is {{}}", size)
+
+
+def _size_names(exported: ExportedProgram) -> dict[sympy.Expr, str]:
+    """Those given to `Dim`. A file does not keep them."""
+    examples = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    sizes = (size for x in examples for size in getattr(x, "shape", ()) if isinstance(size, torch.SymInt))
+    return {
+        size.node.expr: name
+        for size in sizes
+        for source in size.node.shape_env.var_to_sources.get(size.node.expr, ())
+        if (name := size.node.shape_env.source_name_to_debug_name.get(source.name, "")).isidentifier()
+    }
+
+
+def _arguments(signature: Any, leaves: Iterator[Any]) -> dict[str, Any]:
+    """The arguments of the model by name, with these values inside them."""
+    positional, named = _nested(signature.in_spec, leaves).values()
+    names = signature.forward_arg_names or [f"input_{n}" for n in positional]
+    return {**dict(zip(names[: len(positional)], positional.values(), strict=True)), **named}
+
+
+def _nested(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
+    """The leaves in the shape of `spec`, with a dict for each container: by its keys or fields, or else by position."""
+    if spec.is_leaf():
+        return next(leaves)
+    keys = getattr(spec.context, "_fields", spec.context)
+    return dict(zip(child_keys(keys, spec.num_children), (_nested(c, leaves) for c in spec.children()), strict=True))
+
+
+def child_keys(context: Any, count: int) -> Sequence[str | int]:
+    """A dataclass has the keys first in its context, and a defaultdict has them last."""
+    for keys in (context, *context) if isinstance(context, list | tuple) else ():
+        is_list = isinstance(keys, list | tuple) and all(isinstance(key, str | int) for key in keys)
+        if is_list and len(keys) == len(set(keys)) == count:
+            return list(keys)
+    return range(count)
+
+
+def _leaf_names(tree: Any, path: str) -> Iterator[str]:
+    if not isinstance(tree, dict):
+        yield path or "output"
+        return
+    for key, child in tree.items():
+        yield from _leaf_names(child, f"{path or 'output'}_{key}" if path or isinstance(key, int) else key)
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    found: dict[str, None] = {}
+    for name in names:
+        numbered = (f"{name}_{n}" for n in itertools.count(1))
+        found[name if name not in found else next(n for n in numbered if n not in found and n not in names)] = None
+    return list(found)

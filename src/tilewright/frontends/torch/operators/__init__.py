@@ -1,0 +1,17 @@
+"""The handlers of ATen's operators, by family."""
+
+from tilewright.frontends.torch.operators import (  # noqa: F401
+    attention,
+    control,
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    normalization,
+    numbers,
+    recurrent,
+    reduction,
+    resampling,
+    views,
+    windows,
+)

@@ -1,0 +1,41 @@
+"""Matrix products and distances."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.call import Call, handles
+from tilewright.ir import scalar
+from tilewright.ir.expr import Expr, Value
+from tilewright.ir.graph import Tensor
+from tilewright.ops import linalg, reduction, views
+from tilewright.ops.elementwise import elementwise
+
+
+@handles("mm", "bmm", "matmul", "mv", "dot")
+def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return linalg.matmul(a, b)
+
+
+@handles("addmm", "baddbmm", "addmv")
+def addmm(call: Call, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+    if isinstance(alpha, Expr) or isinstance(beta, Expr):
+        raise UnsupportedError("with a symbolic alpha or beta")
+    return linalg.gemm(a, b, addend, alpha, beta)
+
+
+@handles("linear")
+def linear(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    return linalg.gemm(x, views.move_axis(weights, 0, -1), bias)
+
+
+@handles("_cdist_forward")
+def cdist(call: Call, a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    gaps = elementwise(lambda u, v: scalar.absolute(u - v), views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3]))
+    if p == math.inf:
+        return reduction.reduce("max", gaps, [-1])
+    if p == 0:
+        return reduction.reduce("add", gaps, [-1], of=lambda v: scalar.cast(scalar.ne(v, 0), v.dtype))
+    sums = reduction.reduce("add", gaps, [-1], of=lambda v: scalar.power(v, p))
+    return elementwise(scalar.sqrt if p == 2 else lambda v: scalar.power(v, 1 / p), sums)

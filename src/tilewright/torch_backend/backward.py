@@ -1,0 +1,93 @@
+"""The backward operators that PyTorch does not decompose. Most are our own reverse mode, applied to the forward one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.frontends.torch.call import HANDLERS, Call, Handler, handles, number, shape_of
+from tilewright.frontends.torch.operators import attention, resampling, windows
+from tilewright.gradients.reverse import Tape
+from tilewright.gradients.rules import rule_of
+from tilewright.ir import builder
+from tilewright.ir.expr import Size
+from tilewright.ir.graph import Graph, Tensor
+from tilewright.ops import views
+from tilewright.ops.creation import full
+from tilewright.ops.elementwise import cast
+from tilewright.ops.reduction import reduce
+from tilewright.ops.scattering import scatter_elements
+
+BACKWARD: dict[str, Handler] = {}
+backward_of = functools.partial(handles, table=BACKWARD)
+
+
+def _pulled_back(forward: Callable[..., Tensor], seed: Tensor, *primals: Tensor) -> list[Tensor]:
+    """The gradient of each of the primals. What is not used of these, and of the forward result, is never computed."""
+    wide = [cast(x, x.dtype.working) for x in primals]
+    wide = [builder.compute(x.shape, lambda *i, x=x: x[i]) if x in wide[:n] else x for n, x in enumerate(wide)]
+    with builder.scope() as scope:
+        parameters = [builder.placeholder("primal", x.shape, x.dtype) for x in wide]
+        result = forward(*parameters)
+    tape = Tape(Graph(tuple(parameters), (result,), tuple(scope.effects)), wide, wide, functools.cache(rule_of))
+    return tape.backward([cast(seed, result.dtype)])
+
+
+def _wanted(gradients: Sequence[Tensor], mask: Sequence[bool]) -> list[Tensor | None]:
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, mask, strict=True)]
+
+
+@backward_of("convolution_backward")
+def convolution(
+    call: Call, seed: Tensor, x: Tensor, weights: Tensor, bias_shape: Any, *rest: Any
+) -> list[Tensor | None]:
+    *geometry, mask = rest
+    found = _pulled_back(lambda *primals: windows.convolve(call, *primals, None, *geometry), seed, x, weights)
+    return _wanted([*found, reduce("add", seed, [0, *range(2, seed.rank)])], mask)
+
+
+@backward_of("avg_pool2d_backward", "avg_pool3d_backward")
+def average_pool(call: Call, seed: Tensor, x: Tensor, *geometry: Any) -> Tensor:
+    return _pulled_back(lambda primal: windows.average_pool(call, primal, *geometry), seed, x)[0]
+
+
+@backward_of("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def adaptive_pool(call: Call, seed: Tensor, x: Tensor) -> Tensor:
+    lengths = seed.shape[-windows.spatial_rank(call) :]
+    return _pulled_back(lambda primal: windows.adaptive_pool(call, primal, lengths), seed, x)[0]
+
+
+@backward_of("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+def max_pool(call: Call, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """By the indices, since of equal peaks PyTorch credits only the first."""
+    kept = x.rank - windows.spatial_rank(call)
+    blank, indices, updates = (views.flatten_at(t, kept) for t in (full(x.shape, number(0, x.dtype)), rest[-1], seed))
+    return views.reshape(scatter_elements(blank, indices, updates, 1, "add"), x.shape)
+
+
+@backward_of(*(f"{name}_backward" for name in resampling.RESIZES))
+def resize(call: Call, seed: Tensor, sizes: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Tensor:
+    forward = HANDLERS[call.name.removesuffix("_backward")]
+    x = full(shape_of(shape), number(0, seed.dtype))  # a resize is linear, so any point will do
+    return _pulled_back(lambda primal: forward(call, primal, sizes, *rest), seed, x)[0]
+
+
+@backward_of("_scaled_dot_product_flash_attention_for_cpu_backward")
+def flash_attention(
+    call: Call,
+    seed: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    log_sums: Tensor,
+    dropout: float,
+    is_causal: bool,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> list[Tensor]:
+    def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return attention.attend(q, k, v, mask, dropout, is_causal, scale)[0]
+
+    return _pulled_back(forward, seed, query, key, value, *filter(None, [attn_mask]))[:3]
