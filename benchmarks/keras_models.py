@@ -3,12 +3,14 @@
     python benchmarks/keras_models.py [--threads N] [--rounds R] [--size PIXELS] [NAME ...]
 
 A NAME is that of a model in `keras.applications`; its weights are seeded. tilewright reads the .keras file. TensorFlow
-runs it as a `tf.function`, with and without XLA. ONNX Runtime gets what tf2onnx makes of it with every optimiser on.
+runs it as a `tf.function`, with and without XLA. ONNX Runtime runs two translations, as either may suit it better:
+tf2onnx's own, with its optimisers on, and the plain one that tilewright compiles.
 The method is that of `tilewright bench --against`. It exits 1 if an answer is wrong or another engine is faster.
 """
 
 import argparse
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -39,11 +41,13 @@ def write(name, path, shape):
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
-    model(np.random.default_rng(1).standard_normal((8, *shape[1:]), np.float32), training=True)
+    model([np.random.default_rng(1).standard_normal((8, *shape[1:]), np.float32)], training=True)
     model.save(path)
     signature = [tf.TensorSpec(shape, name="image")]
-    function = tf.function(lambda image: model(image, training=False), signature)
+    function = tf.function(lambda image: model([image], training=False), signature)
+    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     tf2onnx.convert.from_function(function, signature, opset=18, output_path=str(path.with_suffix(".onnx")))
+    path.with_suffix(".plain").write_bytes(Job(path, {"image": shape}).onnx.for_peers())
 
 
 def tensorflow(path, threads, jit_compile):
@@ -53,7 +57,7 @@ def tensorflow(path, threads, jit_compile):
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     model = keras.saving.load_model(path, compile=False)
-    function = tf.function(lambda image: model(image, training=False), jit_compile=jit_compile)
+    function = tf.function(lambda image: model([image], training=False), jit_compile=jit_compile)
     return lambda feeds: [function(feeds["image"]).numpy()]
 
 
@@ -70,14 +74,15 @@ def is_ahead(name, folder, options):
         "tilewright": functools.partial(tilewright, path, options.threads, shape),
         "tensorflow": functools.partial(tensorflow, path, options.threads, False),
         "tensorflow+xla": functools.partial(tensorflow, path, options.threads, True),
-        **loaders(Job(path.with_suffix(".onnx"), threads=options.threads), ["onnxruntime"]),
     }
+    for engine, suffix in (("onnxruntime", ".onnx"), ("onnxruntime, plain", ".plain")):
+        (engines[engine],) = loaders(Job(path.with_suffix(suffix), threads=options.threads), ["onnxruntime"]).values()
     results = race(engines, feeds, options.rounds)
     times = {engine: result.latency.median for engine, result in results.items()}
     errors = {engine: relative_error(r.outputs, results["tensorflow"].outputs) for engine, r in results.items()}
     for engine, result in results.items():
         print(
-            f"{name:12} {engine:15} {times[engine] * 1e3:8.2f} ms, {times[engine] / times['tilewright']:5.2f}x "
+            f"{name:12} {engine:18} {times[engine] * 1e3:8.2f} ms, {times[engine] / times['tilewright']:5.2f}x "
             f"(ready {result.ready:4.1f} s, error {errors[engine]:.0e})",
             flush=True,
         )

@@ -37,6 +37,7 @@ def test_export_writes_a_folder_for_the_shapes_given(cli, save_model):
         ("export m.onnx -o out --name my-model", "C identifier"),
         ("export m.onnx -o m.onnx", "cannot export to m.onnx"),
         ("run m.twm --shape x=1,3", "compiled already"),
+        ("bench m.twm --against onnxruntime", "no other engine can run m.twm"),
         ("show m.twm", "saved model"),
         ("export m.twm -o out", "saved model"),
     ],

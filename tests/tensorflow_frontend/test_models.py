@@ -89,6 +89,15 @@ def test_an_input_of_unknown_rank_needs_a_shape(tf, tmp_path):
     assert_close(tw.compile(path, {"x": ("n", 4)})(X), tf.nn.softmax(X))
 
 
+def test_a_placeholder_with_a_default_is_an_input_only_if_named(tf, tmp_path):
+    def build(v1):
+        tf.multiply(v1.placeholder(tf.float32, [3, 4], "x"), v1.placeholder_with_default(2.0, [], "gain"))
+
+    path = graph_def(tf, tmp_path, build)
+    assert_close(tw.compile(path)(X), 2 * X)
+    assert_close(tw.compile(tw.from_tensorflow(path, inputs=["gain", "x"]))(np.float32(3), X), 3 * X)
+
+
 def test_the_control_flow_of_tensorflow_1(tf, tmp_path):
     def build(v1):
         x = v1.placeholder(tf.float32, [3, 4], "x")
@@ -110,7 +119,7 @@ def test_a_keras_model_for_text(keras, tmp_path):
     layers = keras.layers
     words, extra = keras.Input((None,), dtype="int32", name="words"), keras.Input((4,), name="extra")
     y = layers.Embedding(11, 8)(words)
-    y = layers.LayerNormalization()(y + layers.MultiHeadAttention(2, 4)(y, y))
+    y = layers.LayerNormalization()(y + layers.MultiHeadAttention(2, 4)(y, y, use_causal_mask=True))
     state = layers.LSTM(4)(layers.Dropout(0.5)(layers.Conv1D(6, 2, activation="gelu")(y)))
     original = keras.Model({"words": words, "extra": extra}, {"state": state, "mixed": state * extra})
     original.save(tmp_path / "text.keras")
@@ -136,6 +145,21 @@ def test_operators_that_tf2onnx_lacks(tf, tmp_path, name):
     model, x = tw.compile(tmp_path / name), np.float32([-1, -0.7, -0.3, -1e-9, 0, 1e-9, 0.4, 3, 50])
     for value, got in zip(model.outputs, model.run({"x": x}), strict=True):
         np.testing.assert_allclose(got, serve(x)[value.name], rtol=1e-5)
+
+
+def test_sizes_stay_symbols_through_int32_arithmetic(tf, tmp_path):
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 4])])
+    def serve(x):
+        batch, length, _ = tf.unstack(tf.shape(x))
+        positions = tf.cast(tf.range(length), tf.float32)[:, None]
+        return {"rows": tf.reshape(x + positions, [batch * length, 4]), "size": tf.shape(x)[1] * 2 + 1}
+
+    tf.saved_model.save(tf.Module(), tmp_path, serve)
+    model, x = tw.compile(tmp_path, {"x": ("n", "m", 4)}), np.stack([X, -X])
+    assert model.outputs[0].shape in [("n * m", 4), ("m * n", 4)]
+    rows, size = model(x)
+    assert_close(rows, serve(x)["rows"])
+    assert size == 7 and size.dtype == np.int32
 
 
 def test_a_grouped_convolution_which_keras_leaves_to_xla(keras, tmp_path):

@@ -93,8 +93,7 @@ class Job:
         """The model as the other engines take it."""
         if self._loaded is not None or (form := onnx_form(self._source, Request(self.shapes))) is None:
             raise UnsupportedError(
-                f"{self.path} has no ONNX form, so no other engine can run it: "
-                "only ONNX models and TensorFlow's formats have one, and not a saved model"
+                f"no other engine can run {self.path}: they need ONNX, or one of TensorFlow's formats to make it from"
             )
         return form
 

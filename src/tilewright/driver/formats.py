@@ -71,6 +71,7 @@ _MODEL_SUFFIXES = (".onnx", ".pt2", ".keras", ".h5", ".tflite", ".pb", "-symbol.
 
 def identify(path: Path, label: str) -> Format | None:
     """None leaves the path to the ONNX reader, which also explains an unreadable or unknown file."""
+    found: Format | str | None
     try:
         if os.path.isdir(path):
             found = _folder(path, label)

@@ -18,6 +18,7 @@ from tilewright.frontends.tensorflow.framework import Choice, Kind, failing_as
 from tilewright.frontends.tensorflow.frozen import Frozen, cut
 from tilewright.frontends.tensorflow.keras_models import load_keras
 from tilewright.frontends.tensorflow.loaders import load_graph_def, load_graph_text, load_saved_model
+from tilewright.frontends.tensorflow.sizes import widen_sizes
 from tilewright.frontends.tensorflow.supplements import add_functions, supplement
 from tilewright.frontends.tensorflow.tflite import load_tflite
 
@@ -74,6 +75,7 @@ def _translated(graph: Any, ends: Ends, **options: str) -> onnx.ModelProto:
             listed = ", ".join(f"{operator} (node {name!r})" for operator, name in sorted(unknown.items()))
             raise UnsupportedError(f"these operators are not supported: {listed}")
     model: onnx.ModelProto = translated.make_model("")
+    widen_sizes(model.graph)
     _give_ends(model.graph, ends)
     add_functions(model, OPSET)
     return model

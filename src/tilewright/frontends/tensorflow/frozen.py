@@ -81,6 +81,8 @@ def cut(frozen: Frozen, choice: Choice) -> tuple[Any, Ends]:
         if node.name not in held and not edges and (array := _weight_in(node)) is not None:
             weights[f"{node.name}:0"] = frozen.variables.get(node.name, node.name), array
             _add_placeholder(graph, node.name, node.attr["dtype"].type, array.shape)
+        elif node.op == "PlaceholderWithDefault":  # which `inputs` does not name
+            graph.node.add(name=node.name, op="Identity", input=edges, attr={"T": node.attr["dtype"]})
         else:
             graph.node.add(name=node.name, op=node.op, input=edges, attr=node.attr)
     _drop_hints(graph)
