@@ -3,7 +3,10 @@
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
 from tilewright.gradients.api import grad
 from tilewright.graph import Graph
+from tilewright.importing.mxnet import from_mxnet
 from tilewright.importing.onnx import from_onnx
+from tilewright.importing.tensorflow import from_tensorflow
+from tilewright.importing.torch import from_torch
 from tilewright.model import Model, compile, load
 from tilewright.tuning.api import tasks, tune
 
@@ -18,7 +21,10 @@ __all__ = [
     "ScheduleError",
     "UnsupportedError",
     "compile",
+    "from_mxnet",
     "from_onnx",
+    "from_tensorflow",
+    "from_torch",
     "grad",
     "load",
     "tasks",
