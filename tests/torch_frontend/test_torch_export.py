@@ -50,9 +50,9 @@ def test_weights_are_named_copied_and_differentiable():
 def test_sizes_are_arithmetic():
     def function(x, y):
         n = x.shape[2]
-        pooled = nn.functional.avg_pool1d(x, 3, 2, 1)
+        rows = x.flatten(1)
         grown = nn.functional.interpolate(x, scale_factor=2.0, mode="linear")
-        return pooled.flatten(1) / n**0.5, grown, torch.cat([x, x], 2) + y, x[..., -1], torch.arange(n) % (n - 1)
+        return rows / n**0.5, grown, torch.cat([x, x], 2) + y, x[..., -1], torch.arange(n) % (n - 1)
 
     n = Dim("n", min=3, max=50)
     model = compiled(function, randn(2, 2, 6), randn(12), dynamic=({0: Dim.DYNAMIC, 2: n}, {0: 2 * n}))

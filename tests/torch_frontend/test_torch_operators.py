@@ -22,6 +22,7 @@ def unary(x, odd):
     names = "relu relu6 silu mish hardswish hardsigmoid elu selu celu gelu softplus logsigmoid leaky_relu softshrink"
     yield from (getattr(F, name)(x * 3) for name in names.split())
     yield from (F.gelu(x, approximate="tanh"), F.prelu(x, x[0]), F.glu(x), 2**x, x.clamp(min=x[0]), x.clamp(1, -1))
+    yield from (torch.fmax(odd[:, None], odd), torch.copysign(x[0, 0], odd[1:]), x.round(decimals=1))
     yield from (odd.isnan(), odd.isinf(), odd.isfinite(), odd.sign(), odd.relu(), odd.nan_to_num(), odd.clamp(-1, 1))
     yield from (torch.atan2(odd[:, None], odd), torch.maximum(odd[:, None], odd), odd[:, None] >= odd, odd.bool())
 
@@ -101,6 +102,11 @@ def indexing(x, i):
     yield from (torch.repeat_interleave(i.flatten()), torch.searchsorted(x[0, 0].sort()[0], x), torch.isin(i, i[0, :1]))
 
 
+def bags(table, i, offsets):
+    yield from (F.embedding_bag(i, table, offsets, mode=mode, padding_idx=1) for mode in ("sum", "mean", "max"))
+    yield F.embedding_bag(i, table, offsets, mode="sum", per_sample_weights=table[0], include_last_offset=True)
+
+
 def reductions(x):
     yield from (
         x.sum(),
@@ -127,6 +133,7 @@ def windows(x, w):
     yield from (*F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.max_pool2d(x[0], 2, dilation=2))
     yield from (F.avg_pool2d(x, 3, 2, 1, True, counted) for counted in (True, False))
     yield from (F.avg_pool2d(x, 2, divisor_override=3), F.avg_pool3d(x, 2), F.fold(F.unfold(x, 2), (7, 6), 2))
+    yield from F.adaptive_max_pool2d(x, (1, 2), return_indices=True)
     yield from (F.adaptive_avg_pool2d(x, size) for size in (1, (3, 4), (7, 2)))
 
 
@@ -153,6 +160,7 @@ FAMILIES = {
     promotion: [randn(2, 3), WHOLE, WHOLE.abs().byte() * 30, WHOLE > 0, randn(2, 3).half() / 9],
     rearranging: [randn(2, 3, 4), randn(1, 4, 5, 6)],
     indexing: [randn(3, 3, 4), torch.tensor([[2, 0, 0], [1, 2, 0]])],
+    bags: [randn(4, 5), torch.tensor([3, 1, 0, 3, 2]), torch.tensor([0, 3, 3, 5])],
     reductions: [randn(2, 3, 4)],
     windows: [randn(2, 4, 7, 6), randn(4, 2, 3, 3)],
     resampling: [randn(1, 2, 7, 6), randn(1, 3, 4, 2)],

@@ -48,16 +48,21 @@ def truncate(x: Expr) -> Expr:
     return scalar.where(x < 0, scalar.ceil(x), scalar.floor(x))
 
 
-def atan2(y: Expr, x: Expr) -> Expr:
-    def is_negative(v: Expr) -> Expr:
-        return (v < 0) | (1 / v < 0)  # also for -0.0
+def is_negative(x: Expr) -> Expr:
+    """Also true of -0.0."""
+    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
 
+
+def copy_sign(magnitude: Expr, x: Expr) -> Expr:
+    return scalar.where(is_negative(x), -scalar.absolute(magnitude), scalar.absolute(magnitude))
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
     rise, run = scalar.absolute(y), scalar.absolute(x)
     is_indeterminate = scalar.eq(rise, run) & (scalar.eq(run, 0) | is_infinite(run))
     slope = scalar.where(is_indeterminate, scalar.cast(rise > 0, y.dtype), rise / run)
     angle = scalar.unary("atan", slope)
-    angle = scalar.where(is_negative(x), math.pi - angle, angle)
-    return scalar.where(is_negative(y), -angle, angle)
+    return copy_sign(scalar.where(is_negative(x), math.pi - angle, angle), y)
 
 
 def shift_left(x: Expr, count: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Which operators PyTorch is to break up: its core ATen set, less those that have a handler, which see more of them."""
+"""Which operators PyTorch is to break up into core ATen ones: all but those that have handlers of their own."""
 
 from __future__ import annotations
 
@@ -10,23 +10,17 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 
 from tilewright.frontends.torch.call import operator_name
 
-# Outside the core set, or in it but made of operators that have handlers.
+# PyTorch can break these up too, though it does not by default.
 _MORE = """
-    _batch_norm_no_update _batch_norm_with_update_functional
-    addmv bucketize dist fmax fmin hypot linalg_vector_norm
-    new_empty_strided permute_copy round.decimals
-    tril_indices triu_indices view_copy
+    _batch_norm_no_update bucketize dist linalg_vector_norm narrow_copy new_empty_strided permute_copy tril_indices
+    triu_indices unbind_copy view_copy
 """
 
 
 def decompositions(handled: Container[str]) -> dict[Any, Callable[..., Any]]:
     """For a graph in which composite operators are gone already, as they are under autograd."""
-    aten = torch.ops.aten
-    more = [
-        getattr(getattr(aten, name), overload) if overload else getattr(aten, name)
-        for name, _, overload in (entry.partition(".") for entry in _MORE.split())
-    ]
-    table = {**_core_aten_decompositions_post_autograd(), **get_decompositions(more)}
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
+    table = {**_core_aten_decompositions_post_autograd(), **more}
     return {target: rule for target, rule in table.items() if operator_name(target) not in handled}
 
 

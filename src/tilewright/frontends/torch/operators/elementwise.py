@@ -48,6 +48,10 @@ def _of_floats(rounding: Formula) -> Formula:
     return lambda x: rounding(x) if x.dtype.is_float else x
 
 
+def _ignoring_nan(formula: Formula) -> Formula:
+    return lambda a, b: scalar.where(scalar.is_nan(a), b, scalar.where(scalar.is_nan(b), a, formula(a, b)))
+
+
 def _overloads(formulas: dict[str, Formula], *overloads: str) -> dict[str, Formula]:
     return {f"{name}.{overload}": formula for name, formula in formulas.items() for overload in overloads}
 
@@ -71,6 +75,8 @@ _FORMULAS: dict[str, Formula] = {
     "atan2": arithmetic.atan2,
     "maximum": scalar.maximum,
     "minimum": scalar.minimum,
+    "fmax": _ignoring_nan(scalar.maximum),
+    "fmin": _ignoring_nan(scalar.minimum),
     "relu": lambda x: scalar.maximum(x, 0),
     "sigmoid": activations.sigmoid,
     "silu": activations.swish,
@@ -97,6 +103,7 @@ _FORMULAS: dict[str, Formula] = {
             "sub": lambda a, b, alpha: a - b * alpha,
             "mul": lambda a, b: a & b if a.dtype is BOOL else a * b,
             "div": scalar.div,
+            "copysign": arithmetic.copy_sign,
             "fmod": arithmetic.remainder,
             "remainder": arithmetic.modulo,
             "__lshift__": arithmetic.shift_left,
@@ -141,6 +148,13 @@ def gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
     if approximate not in _GELUS:
         raise UnsupportedError(f"approximate={approximate!r}")
     return pointwise(_GELUS[approximate], call.dtype, x)
+
+
+@handles("round.decimals")
+def round_to(call: Call, x: Tensor, decimals: int) -> Tensor:
+    unit = 10.0 ** abs(decimals)
+    there, back = (scalar.mul, scalar.div) if decimals >= 0 else (scalar.div, scalar.mul)
+    return pointwise(lambda v: back(scalar.round_even(there(v, unit)), unit), call.dtype, x)
 
 
 @handles("clamp", "clamp.Tensor")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import Call, Operand, handles, number, size_of
-from tilewright.ir import scalar
+from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import BOOL, INDEX, INT64, UINT8
 from tilewright.ir.expr import Expr, Size
@@ -38,6 +38,47 @@ def _with_axis(x: Tensor) -> Tensor:
 @handles("embedding")
 def embedding(call: Call, table: Tensor, indices: Tensor, *about_gradients: Any) -> Tensor:
     return gathering.gather(table, _from_start(indices, table.shape[0]), 0)
+
+
+@handles("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    call: Call,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    include_last_offset: bool,
+    padding: int,
+) -> list[Tensor | None]:
+    """The modes are sum, mean and maximum. The other results are PyTorch's notes for its own backward pass."""
+    if any(user.args[1] and user.users for user in call.node.users):
+        raise UnsupportedError("with gradients")
+    rows, k = embedding(call, table, indices), reduce_axis(offsets.size)
+    bags, width = offsets.size - include_last_offset, table.shape[1]
+    started = compute(indices.shape, lambda n: total(scalar.cast(scalar.cast(offsets[k], INDEX) <= n, INT64), [k]))
+
+    def gathered(columns: Size, combiner: str, value: Callable[[Expr, Expr], Expr]) -> Tensor:
+        def update(n: Expr, column: Expr) -> tuple[list[Expr], Expr, Expr]:
+            bag = scalar.cast(started[n], INDEX) - 1
+            return [bag, column], value(n, column), scalar.within(bag, bags) & scalar.ne(indices[n], padding)
+
+        blank = full([bags, columns], scalar.identity(combiner, rows.dtype.working))
+        return builder.scatter(blank, [indices.size, columns], update, combiner)
+
+    def row(n: Expr, column: Expr) -> Expr:
+        return scalar.cast(rows[n, column] * (1 if weights is None else weights[n]), rows.dtype.working)
+
+    found = gathered(width, "max" if mode == 2 else "add", row)
+    counts = gathered(1, "add", lambda *_: number(1, found.dtype))
+    return [
+        elementwise(lambda v, n: scalar.where(n > 0, v / n if mode == 1 else v, 0), found, counts),
+        None,
+        None,
+        None,
+    ]
 
 
 @handles("index_select")

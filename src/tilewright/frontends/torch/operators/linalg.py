@@ -22,7 +22,8 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def addmm(call: Call, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
     if isinstance(alpha, Expr) or isinstance(beta, Expr):
         raise UnsupportedError("with a symbolic alpha or beta")
-    return linalg.gemm(a, b, addend, alpha, beta)
+    factors = (alpha, beta) if a.dtype.is_float else (int(alpha), int(beta))
+    return linalg.gemm(a, b, addend, *factors)
 
 
 @handles("linear")

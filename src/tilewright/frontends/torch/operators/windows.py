@@ -99,6 +99,15 @@ def adaptive_pool(call: Call, x: Tensor, lengths: Sequence[Size]) -> Tensor:
     return _batched(x, spatial_rank(call), lambda data: pooling.adaptive_average_pool(data, shape_of(lengths)))
 
 
+@handles("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    lengths = x.shape[-len(counts) :]
+    sizes = [n // count for n, count in zip(lengths, counts, strict=True) if isinstance(n, int) and n % count == 0]
+    if len(sizes) < len(counts):
+        raise UnsupportedError(f"with {list(counts)} bins, which must divide {list(lengths)}")
+    return max_pool(call, x, sizes, sizes, 0, 1, False)
+
+
 @handles("col2im")
 def col2im(
     call: Call, columns: Tensor, lengths: Sequence[Size], size: Ints, dilation: Ints, padding: Ints, stride: Ints
