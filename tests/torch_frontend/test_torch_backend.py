@@ -155,6 +155,16 @@ def test_an_unsupported_operator_stays_in_pytorch_with_one_warning(models):
     assert len(models) == 3
 
 
+def test_control_flow_and_sizes_that_data_decides():
+    def function(x):
+        y = torch.cond(x.sum() > 0, torch.cos, lambda x: x.cumsum(0), (x,))
+        return y[y > 0.5].lgamma() * 2, (y.argmax().item() + 1) * x
+
+    module, x = fast(function), randn(7).abs()
+    with torch.inference_mode(), pytest.warns(UserWarning, match="support: aten::lgamma$"):
+        assert_same([module(x), module(-x)], [function(x), function(-x)])
+
+
 def test_views_strides_and_writes_are_those_of_eager_mode():
     def function(x, counter):
         counter += 1

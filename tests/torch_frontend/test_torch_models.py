@@ -29,7 +29,6 @@ def seeded(kind, **settings):
 
 MODELS = {
     "ResNetForImageClassification": (IMAGE, STAGES | {"embedding_size": 8}),
-    "MobileNetV2Model": (IMAGE, {"depth_multiplier": 0.1, "finegrained_output": False}),
     "ConvNextForImageClassification": (IMAGE, STAGES | {"num_stages": 2}),
     "ViTForImageClassification": (IMAGE, ENCODER | {"image_size": 32}),
     "GPT2LMHeadModel": (
@@ -54,6 +53,15 @@ def test_architecture(kind):
     model, expected = tw.compile(tw.from_torch(module, (), inputs)), module(**inputs)
     assert [value.name for value in model.outputs] == list(expected)
     assert_same(model.run({value.name: inputs[value.name] for value in model.inputs}), expected, 1e-4)
+
+
+def test_mobilenets_block():
+    """The whole network has no setting for its depth."""
+    from transformers.models.mobilenet_v2.modeling_mobilenet_v2 import MobileNetV2InvertedResidual
+
+    torch.manual_seed(0)
+    block, x = MobileNetV2InvertedResidual(transformers.MobileNetV2Config(), 8, 16, 2).eval(), randn(1, 8, 10, 9) * 9
+    assert_same(tw.compile(tw.from_torch(block, (x,)))(x), block(x), 1e-4)
 
 
 def test_bert_from_a_file_with_open_sizes(tmp_path):

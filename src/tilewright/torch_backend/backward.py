@@ -43,7 +43,7 @@ def convolution(
     call: Call, seed: Tensor, x: Tensor, weights: Tensor, bias_shape: Any, *rest: Any
 ) -> list[Tensor | None]:
     *geometry, mask = rest
-    found = _pulled_back(lambda *primals: windows.convolve(call, *primals, None, *geometry), seed, x, weights)
+    found = _pulled_back(lambda data, kernel: windows.convolve(call, data, kernel, None, *geometry), seed, x, weights)
     return _wanted([*found, reduce("add", seed, [0, *range(2, seed.rank)])], mask)
 
 

@@ -32,7 +32,7 @@ class _Sighting(NamedTuple):
     storage: torch.UntypedStorage  # held, so that no other tensor gets its address
     address: int
     marks: _Marks
-    count: int
+    mark: int  # the one that was seen, by number
 
 
 _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, _Marks] = weakref.WeakKeyDictionary()
@@ -56,7 +56,7 @@ class Watch:
         """Whether the weights, which need not be the same objects, hold the values that were first seen."""
         for n, seen in self._sightings.items():
             tensor = arguments[n]
-            if _is_marked(tensor) and seen.marks.count == seen.count and tensor.const_data_ptr() == seen.address:
+            if _is_marked(tensor) and seen.marks.count == seen.mark and tensor.const_data_ptr() == seen.address:
                 continue
             if (fresh := _sighting(tensor)) is None or _digest(tensor) != self._digests[n]:
                 return False

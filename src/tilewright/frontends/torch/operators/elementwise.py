@@ -103,6 +103,7 @@ _FORMULAS: dict[str, Formula] = {
             "sub": lambda a, b, alpha: a - b * alpha,
             "mul": lambda a, b: a & b if a.dtype is BOOL else a * b,
             "div": scalar.div,
+            "true_divide": scalar.div,
             "copysign": arithmetic.copy_sign,
             "fmod": arithmetic.remainder,
             "remainder": arithmetic.modulo,

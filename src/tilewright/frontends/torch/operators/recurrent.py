@@ -57,7 +57,7 @@ def recurrent(
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             own = [_reordered(parameter, _GATES[call.name]) for parameter in parameters[n * each :][:each]]
-            projection, recurrence = map(Linear, own[:2], own[2:] or [None, None])
+            projection, recurrence = (Linear(own[side], own[side + 2] if has_biases else None) for side in (0, 1))
             start = [slice_at(state, 0, index(n)) for state in states]
             output, *last = recur(x, projection, _cell(call.name, recurrence), start, None, bool(n % directions))
             outputs.append(output)
