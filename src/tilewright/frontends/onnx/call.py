@@ -128,7 +128,7 @@ def require_short(tensor: Tensor, most: int) -> None:
 
 
 Handler: TypeAlias = Callable[[Call], OnnxValue | Sequence[OnnxValue | None]]
-HANDLERS: dict[str, Handler] = {}
+HANDLERS: dict[str, Handler] = {}  # by name, which outside the default domain is "domain::name"
 _H = TypeVar("_H", bound=Handler)
 
 

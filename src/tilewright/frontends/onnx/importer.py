@@ -12,9 +12,9 @@ import onnx
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
-from tilewright.frontends.onnx import operators, values  # noqa: F401  (importing the operators registers them)
+from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
 from tilewright.frontends.onnx.call import HANDLERS, Call
-from tilewright.frontends.onnx.functions import Functions, check_attribute_types, domain_of, operator_name, opsets_of
+from tilewright.frontends.onnx.functions import Functions, check_attribute_types, operator_name, opsets_of
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
@@ -201,8 +201,8 @@ class _Importer:
         attributes.update(
             (a.name, frame.attributes[a.ref_attr_name]) for a in node.attribute if a.ref_attr_name in frame.attributes
         )
-        if (name := operator_name(node)) in self._custom or (domain_of(node) == "" and name in HANDLERS):
-            check_attribute_types(node.op_type, frame.opsets[""], attributes)
+        if (name := operator_name(node)) in self._custom or name in HANDLERS:
+            check_attribute_types(name, frame.opsets[""], attributes)
             plain = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             call = Call(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
             if name in self._custom:

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from microsoft_checks import check_node, floats, node_model
+from numpy import int32, int64
+
+import tilewright as tw
+from tilewright.errors import Error, UnsupportedError
+
+PAST = floats(2, 2, 2, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("mask", "past", "bias", "options"),
+    [
+        (None, None, None, {"unidirectional": 1, "scale": 0.3}),
+        (int32([2, 3]), None, floats(1, 2, 3, 3), {}),
+        (int32([5, 4, 1, 2]), PAST, None, {"compiled": True}),
+        (int32([[0, 1, 1, 1, 1], [1, 1, 0, 1, 0]]), PAST, None, {"unidirectional": 1}),
+        (int32(floats(2, 3, 3) > 0), None, None, {"mask_filter_value": -2.0}),
+        (None, None, None, {"qkv_hidden_sizes": [6, 6, 12]}),
+    ],
+)
+def test_attention(mask, past, bias, options):
+    inputs = [floats(2, 3, 6), floats(6, 24) / 2, floats(24), mask, past, bias]
+    outputs = "y" if past is None else "y present"
+    check_node("Attention", inputs, fed=(0, 3, 4, 5), outputs=outputs, num_heads=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("steps", "others", "outputs", "options"),
+    [
+        (3, [floats(2, 5, 8), floats(2, 5, 12), floats(28), int32([5, 2]), floats(2, 1, 3, 5)], "y", {}),
+        (3, [floats(2, 2, 5, 4), floats(2, 2, 5, 4, seed=1), floats(24)], "y", {"scale": 0.2}),
+        (
+            3,
+            [floats(2, 3, 8, seed=1), floats(2, 3, 8, seed=2), None, None, None, *PAST],
+            "y k v",
+            {"unidirectional": 1},
+        ),
+        (1, [floats(2, 1, 8, seed=1), floats(2, 1, 8), None, int32([[0, 1, 1]] * 2), None, *PAST], "y k v", {}),
+        (1, [floats(2, 5, 8), floats(2, 5, 8, seed=1)], "y", {"unidirectional": 1}),
+    ],
+)
+def test_multi_head_attention(steps, others, outputs, options):
+    inputs = [floats(2, steps, 8), *others]
+    check_node("MultiHeadAttention", inputs, fed=(0, 1, 2, 4, 5, 6, 7), outputs=outputs, num_heads=2, **options)
+
+
+def angles(pairs):
+    return [np.cos(floats(12, pairs)), np.sin(floats(12, pairs))]
+
+
+@pytest.mark.parametrize(
+    ("x", "positions", "pairs", "options"),
+    [
+        (floats(2, 3, 16), int64([[0, 1, 2], [11, 4, 4]]), 4, {}),
+        (floats(2, 2, 3, 8), int64([5]), 4, {"interleaved": 1}),
+        (floats(2, 3, 16), int64([2]), 2, {"num_heads": 2, "rotary_embedding_dim": 4, "compiled": True}),
+    ],
+)
+def test_rotary_embedding(x, positions, pairs, options):
+    check_node("RotaryEmbedding", [x, positions, *angles(pairs)], fed=(0, 1), **options)
+
+
+def grouped(steps, room, lengths, *others, packed=False):
+    """Four heads of 16 features, which share two."""
+    batch = len(lengths)
+    new = [floats(batch, steps, width, seed=n) for n, width in enumerate([64, 32, 32])]
+    past = [None if room is None else floats(batch, 2, room, 16, seed=n) for n in range(2)]
+    new = [np.concatenate(new, -1), None, None] if packed else new
+    return [*new, *past, int32(lengths) - 1, int32(max(lengths)), *others]
+
+
+GROUPED = {"fed": (0, 1, 2, 3, 4, 5, 6, 9, 10), "outputs": "y k v", "num_heads": 4, "kv_num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options"),
+    [
+        (grouped(3, None, [3, 3]), {"softcap": 1.5, "smooth_softmax": 1}),
+        (grouped(3, 0, [3], *angles(8), packed=True), {"do_rotary": 1, "rotary_interleaved": 1}),
+        (grouped(1, 4, [5, 3], *angles(8)), {"do_rotary": 1, "scale": 0.1, "compiled": True}),
+        (grouped(2, 9, [6]), {"local_window_size": 3}),
+        (grouped(2, 3, [5], *angles(8), int64([[7, 2]]), floats(1, 1, 2, 5), floats(4)), {"do_rotary": 1}),
+        (grouped(3, 0, [3, 3], *angles(8), int64([[4, 5, 6], [4, 5, 6]])), {"do_rotary": 1}),
+    ],
+)
+def test_group_query_attention(inputs, options):
+    check_node("GroupQueryAttention", inputs, **GROUPED, **options)
+
+
+def test_a_padded_prompt_is_as_it_would_be_alone():
+    padded = grouped(4, 0, [4, 2], *angles(8))
+    alone = [*(x[1:, :2] for x in padded[:3]), *grouped(2, 0, [2], *angles(8))[3:]]
+    models = [node_model("GroupQueryAttention", x, do_rotary=1, **GROUPED) for x in (padded, alone)]
+    together, apart = (tw.compile(model).run(feeds)[0] for model, feeds in models)
+    np.testing.assert_allclose(together[1:, :2], apart, atol=1e-5)
+
+
+def test_lengths_and_positions_out_of_range_are_errors():
+    model, feeds = node_model("GroupQueryAttention", grouped(1, 12, [5], *angles(8)), do_rotary=1, **GROUPED)
+    compiled = tw.compile(model)
+    for last, total, message in [(-1, 5, "seqlens_k"), (13, 14, "seqlens_k"), (12, 13, "table of angles")]:
+        with pytest.raises(Error, match=message):
+            compiled.run(feeds | {"x5": int32([last]), "x6": np.array(total, int32)})
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "options", "message"),
+    [
+        ("Attention", [floats(1, 3, 6), floats(6, 24)], {"do_rotary": 1}, "do_rotary=1"),
+        ("Attention", [floats(1, 3, 6), floats(6, 24), None, np.ones((1, 1, 4, 4), int32)], {}, "rank 4"),
+        ("MultiHeadAttention", [floats(1, 3, 2, 3, 4)], {}, "packed"),
+        ("GroupQueryAttention", grouped(1, 4, [5]), {"kv_num_heads": 2, "k_quant_type": "PER_TENSOR"}, "k_quant_type"),
+    ],
+)
+def test_modes_that_are_refused(operator, inputs, options, message):
+    with pytest.raises(UnsupportedError, match=message):
+        tw.compile(node_model(operator, inputs, num_heads=2, **options)[0])
