@@ -15,6 +15,7 @@ from tilewright.driver.compiler import Compiler
 from tilewright.driver.framework_sources import source_of
 from tilewright.driver.graph_source import GraphSource
 from tilewright.driver.loaded import Loaded
+from tilewright.driver.precision import Accuracy, Feeds, Precision, several_feeds
 from tilewright.driver.variants import Variants
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.export.folder import export
@@ -83,6 +84,15 @@ class Model:
             warnings.warn(noise, stacklevel=2)
         return latency
 
+    def accuracy(self, feeds: Feeds | Iterable[Feeds] | None = None) -> Accuracy:
+        """What a lower precision costs on some feeds, by default those of calibration, and which layers cause it."""
+        compiler, request = self._variants.origin()
+        if compiler.precision.name == "f32":
+            raise InputError("the model has its own precision: compile it with precision='bf16' or 'int8' to compare")
+        with without_feeds():
+            given = compiler.precision.calibration if feeds is None else feeds
+            return compiler.accuracy(request, several_feeds(given, "what accuracy is measured on"))
+
     def source(self, stage: str = "asm") -> str:
         """The model as text at some stage: "graph", "schedule", "loops", "llvm" or "asm"."""
         return source_text(*self._variants.origin(), stage)
@@ -112,6 +122,8 @@ def compile(
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
     debug: bool = False,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
     records: RecordsPath = None,
     schedule: Schedule | None = None,
 ) -> Model:
@@ -127,11 +139,14 @@ def compile(
     outputs: names of any values in the graph, to return instead of the model's own outputs.
     ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
     debug: checks every read and write as the model runs.
+    precision: "f32" keeps the model's own. "bf16" and "int8" lower that of its products; see `Model.accuracy`.
+    calibration: typical feeds, by which "int8" quantises the data of convolutions.
     records: a file of tuning records, to apply instead of the user's own.
     schedule: a `te.Schedule` of the graph, to use in place of the default.
     """
-    team = Threads.of(threads, cores, threading)
-    return compiled(*prepare(model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule), records)
+    team, lower = Threads.of(threads, cores, threading), Precision.of(precision, calibration)
+    prepared = prepare(model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule, precision=lower)
+    return compiled(*prepared, records)
 
 
 def load(
@@ -169,6 +184,7 @@ def prepare(
     *,
     ops: Operators | None = None,
     schedule: Schedule | None = None,
+    precision: Precision | None = None,
 ) -> tuple[Compiler, Request]:
     team = threads if isinstance(threads, Threads) else Threads.of(threads)
     request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
@@ -176,13 +192,15 @@ def prepare(
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:
         source = GraphSource(model._program) if isinstance(model, Graph) else source_of(model, custom_operators(ops))
-        return Compiler(source, *options), request
+        return Compiler(source, *options, precision=precision or Precision()), request
     if not isinstance(schedule, Schedule):
         raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")
     if schedule.graph is not model:
         raise ScheduleError("the schedule was made for another graph")
-    if request != Request():
-        raise InputError("a schedule is for a graph as it stands, so it cannot go with shapes or outputs")
+    if request != Request() or (precision and precision.name != "f32"):
+        raise InputError(
+            "a schedule is for a graph as it stands, so it cannot go with shapes or outputs, or a precision"
+        )
     program, scheduler = scheduled(schedule)
     return Compiler(GraphSource(program), *options, scheduler), request
 

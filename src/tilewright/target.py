@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from tilewright.errors import InputError
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
 from tilewright.runtime import _native
 from tilewright.runtime.threads import thread_count
 
@@ -50,6 +53,16 @@ _PROCESSORS = {
     "ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
 }
 PROCESSORS = {name: isa for isa, names in _PROCESSORS.items() for name in names.split()}
+# Instructions beyond those sets, by LLVM's names, in the order of the C runtime's bits. Code needs those it uses.
+_EXTENDED = {
+    "avx512vnni": "cascadelake cooperlake icelake-client icelake-server rocketlake tigerlake sapphirerapids "
+    "emeraldrapids graniterapids diamondrapids znver4 znver5",
+    "avxvnni": "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake gracemont sierraforest",
+    "avx512bf16": "cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5",
+    "dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a710 cortex-a720 cortex-x1 cortex-x2 "
+    "cortex-x3 cortex-x4 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
+}
+EXTENSIONS = tuple(_EXTENDED)
 # It also aborts on a system, an ABI or an object format that it cannot pair with the processor.
 _TRIPLE = re.compile(
     r"\w+(-(unknown|pc|w64|alpine|redhat|suse|conda))?-(linux(-(gnu|musl|android\d*))?|windows(-(gnu|msvc))?|freebsd[\d.]*)"
@@ -57,14 +70,48 @@ _TRIPLE = re.compile(
 )
 
 
+class Dot(NamedTuple):
+    """An instruction that adds to each lane the products of `count` pairs of narrow elements."""
+
+    name: str
+    left: DType
+    right: DType
+    total: DType
+    count: int
+    extension: str | None  # None for one of x86-64's own, which takes a separate addition
+    level: int = 1  # of the instruction set
+
+
+# From the fastest. pmaddubsw could saturate with larger weights.
+DOTS = (
+    Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avx512vnni"),
+    Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avxvnni"),
+    Dot("sdot", INT8, INT8, INT32, 4, "dotprod"),
+    Dot("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, "avx512bf16"),
+    Dot("pmaddubsw", UINT8, SMALL_INT8, INT32, 4, None, level=2),
+    Dot("pmaddwd", INT16, INT8, INT32, 2, None),
+    Dot("pmaddwd", INT16, INT16, INT32, 2, None),
+)
+
+
 @dataclass(frozen=True)
 class Target:
     triple: str
-    processor: str  # only tunes the code: `isa` alone says which instructions it may use
+    processor: str  # only tunes the code: `isa` and `extensions` say which instructions it may use
     isa: InstructionSet
     threads: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    extensions: tuple[str, ...] = ()
+
+    @property
+    def dots(self) -> list[Dot]:
+        is_x86 = self.isa.architecture == "x86_64"
+        own = [dot for dot in DOTS if is_x86 and dot.extension is None and dot.level <= self.isa.level]
+        return [dot for dot in DOTS if dot.extension in self.extensions] + own
+
+    def dot(self, left: DType, right: DType) -> Dot | None:
+        return next((dot for dot in self.dots if (dot.left, dot.right) == (left, right)), None)
 
     @property
     def system(self) -> str:
@@ -83,14 +130,19 @@ def host_features() -> frozenset[str]:
         return frozenset()
 
 
+def host_extensions() -> tuple[str, ...]:
+    return tuple(name for bit, name in enumerate(EXTENSIONS) if _native.processor_extensions() >> bit & 1)
+
+
 def host_processor() -> str:
     return str(llvm.get_host_cpu_name())
 
 
-def why_not_runnable(triple: str, isa: InstructionSet) -> str | None:
+def why_not_runnable(triple: str, isa: InstructionSet, extensions: Iterable[str] = ()) -> str | None:
     if _platform(triple) != _platform(llvm.get_process_triple()):
         return f"it is compiled for {triple}, and this machine is {llvm.get_process_triple()}"
     missing = [feature for feature in isa.features if feature not in host_features()]
+    missing += [extension for extension in extensions if extension not in host_extensions()]
     return f"it is compiled for {isa.name}, and this processor lacks {', '.join(missing)}" if missing else None
 
 
@@ -117,6 +169,7 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
             threads,
             _native.cache_bytes(1) or Target.l1_bytes,
             _native.cache_bytes(2) or Target.l2_bytes,
+            tuple(name for name in host_extensions() if name != "avxvnni" or isa is AVX2),
         )
     processor = processor or (NEON if _platform(triple or "")[0] == "aarch64" else SSE2).baseline
     if processor not in PROCESSORS:
@@ -128,7 +181,9 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
     triple = re.sub(r"^(\w+)-windows", r"\1-pc-windows", triple)  # or LLVM takes the system for the vendor
     if _platform(triple)[0] != isa.architecture:
         raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
-    return Target(triple, processor, isa, threads, l2_bytes=1 << 20 if isa is AVX512 else Target.l2_bytes)
+    extensions = tuple(name for name, processors in _EXTENDED.items() if processor in processors.split())
+    l2_bytes = 1 << 20 if isa is AVX512 else Target.l2_bytes
+    return Target(triple, processor, isa, threads, l2_bytes=l2_bytes, extensions=extensions)
 
 
 def _triple_and_processor(text: str) -> tuple[str | None, str | None]:

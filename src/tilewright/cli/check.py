@@ -18,6 +18,9 @@ from tilewright.frontends.onnx.ordering import label, names_read, needed_nodes
 
 
 def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
+    if job.precision != "f32":
+        _say_accuracy(job, singles, bundles)
+        return True
     require_peer("onnxruntime")
     model = job.onnx.parse(whole=True)[0]
     feeds = read_feeds(job.interface, singles, bundles, fill=True)
@@ -31,6 +34,16 @@ def check(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> bool:
     if wrong:
         terminal.say(_first_difference(job, model, feeds, wrong))
     return not wrong
+
+
+def _say_accuracy(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> None:
+    is_calibrated = job.calibration and not singles and not bundles
+    feeds = None if is_calibrated else read_feeds(job.interface, singles, bundles, fill=True)
+    with terminal.progress() as progress:
+        model = job.compile(progress)
+        progress("comparing each layer with float32")
+        found = model.accuracy(feeds)
+    terminal.say(str(found))
 
 
 def _first_difference(job: Job, model: onnx.ModelProto, feeds: Feeds, wrong: Sequence[str]) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilewright.cli import files
-from tilewright.cli.job import Interface
 from tilewright.cli.terminal import note
 from tilewright.errors import InputError, ResourceError
 from tilewright.ir.dtypes import STRING
@@ -21,6 +21,17 @@ from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 Feeds = dict[str, Any]
 
 OPEN_BATCH, OPEN_SIZE = 1, 128
+
+
+@dataclass(frozen=True)
+class Interface:
+    ports: dict[str, Port]  # all that may be fed
+    required: list[str]
+
+    @classmethod
+    def of(cls, ports: Sequence[Port], defaults: Sequence[str] = ()) -> Interface:
+        required = [port.name for port in ports if not port.optional and port.name not in defaults]
+        return cls({port.name: port for port in ports}, required)
 
 
 def split_input(text: str, interface: Interface) -> tuple[str, Path]:

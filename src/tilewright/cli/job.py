@@ -10,31 +10,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilewright.cli import terminal
+from tilewright.cli.feeds import Feeds, Interface, read_feeds
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.framework_sources import onnx_form, source_of
 from tilewright.driver.loaded import Loaded
+from tilewright.driver.precision import Precision
 from tilewright.driver.source import OnnxSource, Source
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.onnx.importer import default_names, input_ports
-from tilewright.ir.program import Port
 from tilewright.model import Model, compiled, source_text
 from tilewright.runtime import saved
 from tilewright.runtime.threads import Threads, thread_count
 from tilewright.schedule.records import Records
 from tilewright.target import parse_target
-
-
-@dataclass(frozen=True)
-class Interface:
-    ports: dict[str, Port]  # all that may be fed
-    required: list[str]
-
-    @classmethod
-    def of(cls, ports: Sequence[Port], defaults: Sequence[str] = ()) -> Interface:
-        required = [port.name for port in ports if not port.optional and port.name not in defaults]
-        return cls({port.name: port for port in ports}, required)
 
 
 @dataclass(frozen=True)
@@ -45,6 +35,8 @@ class Job:
     threads: int = field(default_factory=lambda: thread_count(None))
     debug: bool = False
     records: Path | None = None
+    precision: str = "f32"
+    calibration: tuple[Path, ...] = ()  # each a file of feeds
 
     @classmethod
     def parse(
@@ -54,6 +46,8 @@ class Job:
         target: str,
         threads: int | None,
         records: Path | None,
+        precision: str,
+        calibration: Sequence[Path] | None,
         debug: bool = False,
     ) -> Job:
         parsed: dict[str, tuple[int | str, ...]] = {}
@@ -61,9 +55,11 @@ class Job:
             if parsed.setdefault(name, shape) != shape:
                 raise InputError(f"--shape is given twice for {name!r}")
         if not saved.is_saved(path):
-            return cls(path, parsed, target, parse_target(target, threads).threads, debug, records)
-        if parsed or target != "cpu" or records or debug:
-            raise InputError(f"{path} is compiled already, so it takes no --shape, --target, --records or --debug")
+            count = parse_target(target, threads).threads
+            return cls(path, parsed, target, count, debug, records, precision, tuple(calibration or ()))
+        if parsed or target != "cpu" or records or debug or precision != "f32" or calibration:
+            options = "--shape, --target, --precision, --records or --debug"
+            raise InputError(f"{path} is compiled already, so it takes no {options}")
         loaded = Loaded(path, threads, None, "pool")
         job = cls(path, threads=loaded.threads.count)
         vars(job)["_loaded"] = loaded  # as if the property had been read
@@ -75,7 +71,12 @@ class Job:
 
     @property
     def files(self) -> list[Path]:
-        return [self.path] if self.records is None else [self.path, self.records]
+        return [self.path, *self.calibration, *filter(None, [self.records])]
+
+    @functools.cached_property
+    def calibration_feeds(self) -> list[Feeds] | None:
+        plain = dataclasses.replace(self, precision="f32", calibration=())
+        return [read_feeds(plain.interface, (), [path]) for path in self.calibration] or None
 
     @functools.cached_property
     def interface(self) -> Interface:
@@ -127,7 +128,8 @@ class Job:
         return source_of(self.path)
 
     def _compiler(self, source: Source, progress: Progress) -> Compiler:
-        return Compiler(source, parse_target(self.target, self.threads), Threads.of(self.threads), self.debug, progress)
+        target, lower = parse_target(self.target, self.threads), Precision.of(self.precision, self.calibration_feeds)
+        return Compiler(source, target, Threads.of(self.threads), self.debug, progress, precision=lower)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

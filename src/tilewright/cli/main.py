@@ -45,6 +45,10 @@ Shape = Annotated[
 Target = Annotated[str, typer.Option(help="'cpu' for this processor, or a name such as 'haswell' or 'neoverse-n1'.")]
 Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE", help="Tuning records to apply. By default, your own.")]
+Precision = Annotated[str, typer.Option(help="'f32' keeps the model's own; 'bf16' and 'int8' lower it.")]
+Calibration = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE.npz", help="Typical inputs, for int8 convolutions. Repeatable.")
+]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts here.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Check every read and write, and name the node at fault.")]
 
@@ -84,6 +88,8 @@ def run(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
     debug: Debug = False,
 ) -> None:
@@ -91,7 +97,12 @@ def run(
     from tilewright.cli.job import Job
     from tilewright.cli.run import run
 
-    run(Job.parse(model, shape, target, threads, records, debug), input or [], inputs or [], output)
+    run(
+        Job.parse(model, shape, target, threads, records, precision, calibration, debug),
+        input or [],
+        inputs or [],
+        output,
+    )
 
 
 @app.command()
@@ -106,6 +117,8 @@ def bench(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
 ) -> None:
     """Measure a model's latency. Inputs that are not given are random."""
@@ -113,7 +126,13 @@ def bench(
     from tilewright.cli.job import Job
 
     bench(
-        Job.parse(model, shape, target, threads, records), input or [], inputs or [], against, profile, as_json, report
+        Job.parse(model, shape, target, threads, records, precision, calibration),
+        input or [],
+        inputs or [],
+        against,
+        profile,
+        as_json,
+        report,
     )
 
 
@@ -125,14 +144,21 @@ def check(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
     debug: Debug = False,
 ) -> None:
-    """Compare with ONNX Runtime, and name the first node that differs. Inputs that are not given are random."""
+    """Compare with ONNX Runtime, and name the first node that differs. Inputs that are not given are random.
+
+    With --precision, compare with float32 instead, and name the layers that cause most of the error.
+    """
     from tilewright.cli.check import check
     from tilewright.cli.job import Job
 
-    if not check(Job.parse(model, shape, target, threads, records, debug), input or [], inputs or []):
+    if not check(
+        Job.parse(model, shape, target, threads, records, precision, calibration, debug), input or [], inputs or []
+    ):
         raise typer.Exit(1)
 
 
@@ -149,12 +175,14 @@ def tune(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
 ) -> None:
     """Search for faster schedules of a model's kernels. Ctrl-C keeps all results so far."""
     from tilewright.cli.job import Job
     from tilewright.cli.tune import tune
 
-    tune(Job.parse(model, shape, target, threads, records), seconds, trials, report)
+    tune(Job.parse(model, shape, target, threads, records, precision, calibration), seconds, trials, report)
 
 
 @app.command()
@@ -166,6 +194,8 @@ def compile(
         list[str] | None, typer.Option(help="'cpu', the default, or a processor's name. Repeat it to save several.")
     ] = None,
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
 ) -> None:
     """Save a compiled model, for `run`, `bench` and Python's `load`."""
@@ -173,7 +203,7 @@ def compile(
     from tilewright.cli.ship import save
 
     targets = target or ["cpu"]
-    save(Job.parse(model, shape, targets[0], threads, records), targets, output)
+    save(Job.parse(model, shape, targets[0], threads, records, precision, calibration), targets, output)
 
 
 @app.command()
@@ -184,13 +214,15 @@ def export(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
 ) -> None:
     """Write a folder for C and C++ programs, which needs neither Python nor LLVM."""
     from tilewright.cli.job import Job
     from tilewright.cli.ship import export
 
-    export(Job.parse(model, shape, target, threads, records), output, name)
+    export(Job.parse(model, shape, target, threads, records, precision, calibration), output, name)
 
 
 @app.command()
@@ -200,13 +232,15 @@ def show(
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "f32",
+    calibration: Calibration = None,
     records: Records = None,
 ) -> None:
     """Print a model at some stage of compilation."""
     from tilewright.cli.job import Job
     from tilewright.cli.terminal import say
 
-    say(Job.parse(model, shape, target, threads, records).text(stage.value))
+    say(Job.parse(model, shape, target, threads, records, precision, calibration).text(stage.value))
 
 
 def main() -> None:

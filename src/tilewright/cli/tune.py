@@ -29,6 +29,8 @@ def tune(job: Job, seconds: float | None, trials: int | None, page: Path | None)
                 shapes=job.shapes,
                 target=job.target,
                 threads=job.threads,
+                precision=job.precision,
+                calibration=job.calibration_feeds,
                 records=job.records,
                 seconds=seconds,
                 trials=trials,

@@ -111,6 +111,7 @@ class Build:
             host.memory.block_count,
             objects,
             host.weights.blob(),
+            extensions=self.modules.extensions,
         )
 
     def text(self, stage: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewright.driver import cache
 from tilewright.driver.build import Build, Progress
+from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.source import Imported, Source
 from tilewright.errors import ResourceError
@@ -31,6 +32,7 @@ class Compiler:
     scheduler: Scheduler | None = None  # by hand, and only for a graph, which is never cached
     choices: Choices = field(default_factory=dict)  # from tuning records
     records: RecordsPath = None  # the file of those
+    precision: Precision = field(default_factory=Precision)
 
     def with_records(self, records: Records) -> Compiler:
         return dataclasses.replace(self, choices=records.choices(), records=records.path.absolute())
@@ -77,16 +79,20 @@ class Compiler:
     def build(self, request: Request, exported_as: str | None = None) -> Build:
         return self._build(self.program(request), Recorded(self.choices), exported_as)
 
+    def accuracy(self, request: Request, feeds: Sequence[Feeds]) -> Accuracy:
+        return self.precision.accuracy(self.source.load(request).program, self.target, request.pinned, feeds)
+
     def _cache_name(self, request: Request) -> str | None:
         if self.source.key is None:
             return None
         pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
         plain = dataclasses.replace(request, pinned={})
-        return cache.key(self.source.key, self.target, self.debug, self.choices, plain, pinned)
+        return cache.key(self.source.key, self.target, self.debug, self.precision.key, self.choices, plain, pinned)
 
     def _load(self, request: Request) -> Imported:
         self.progress("reading the model")
-        return self.source.load(request)
+        imported = self.source.load(request)
+        return imported._replace(program=self.precision.applied(imported.program, self.target, request.pinned))
 
     def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
         scheduler, algorithms = self.scheduler or recorded, Knobs(algorithms_in(self.choices))

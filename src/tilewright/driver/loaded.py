@@ -25,14 +25,16 @@ class Loaded:
         self.usual = Runner(executable, self.threads)
 
     def _best(self) -> Executable:
-        """The variant with the widest instructions that run here, and among those, one tuned for this processor."""
+        """The variant with the best instructions that run here, and among those, one tuned for this processor."""
         sets = {isa.name: isa for isa in INSTRUCTION_SETS}
         ranked = sorted(
-            self._executables, key=lambda e: (list(sets).index(e.instruction_set), e.processor != host_processor())
+            self._executables,
+            key=lambda e: (-len(e.extensions), list(sets).index(e.instruction_set), e.processor != host_processor()),
         )
         reasons = []
         for executable in ranked:
-            if (reason := why_not_runnable(executable.triple, sets[executable.instruction_set])) is None:
+            reason = why_not_runnable(executable.triple, sets[executable.instruction_set], executable.extensions)
+            if reason is None:
                 return executable
             reasons.append(f"its code for {executable.processor} cannot, as {reason}")
         raise ResourceError(f"{self._path} does not run here: {'; '.join(reasons)}")

@@ -54,6 +54,7 @@ class Variants:
             )
             self.tuned = executable.tuned
             self._executable = executable
+            self._obstacle = why_not_runnable(compiler.target.triple, compiler.target.isa, executable.extensions)
             self.usual = None if self._obstacle else Runner(executable, self.threads)
 
     def origin(self) -> tuple[Compiler, Request]:
@@ -115,11 +116,17 @@ class Variants:
                 [(n, x.shape, x.tolist()) for n, x in request.pinned.items()],
             )
         )
-        runner = self._runners.pop(key, None) or Runner(self._compiler.executable(request), self.threads)
+        runner = self._runners.pop(key, None) or self._new_runner(request)
         self._runners[key] = runner  # now the last to go
         if len(self._runners) > MAX_VARIANTS:
             del self._runners[next(iter(self._runners))]
         return runner
+
+    def _new_runner(self, request: Request) -> Runner:
+        executable, target = self._compiler.executable(request), self._compiler.target
+        if obstacle := why_not_runnable(target.triple, target.isa, executable.extensions):
+            raise ResourceError(f"the model cannot run here: {obstacle}")
+        return Runner(executable, self.threads)
 
     def _learn(self, more: NeedsFeeds) -> None:
         old = self._needs

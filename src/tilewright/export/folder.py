@@ -17,7 +17,7 @@ from tilewright.frontends.interface import Request
 from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import writing
-from tilewright.target import Target
+from tilewright.target import EXTENSIONS, Target
 
 MANIFEST = ".exported"  # a checksum of each file as it was written
 _TEMPLATE, _RUNTIME = Path(__file__).with_name("template"), Path(runtime.__file__).with_name("c")
@@ -69,8 +69,9 @@ def _fields(executable: Executable, target: Target, name: str) -> dict[str, obje
         "NAME": name,
         "TRIPLE": target.triple,
         "SYSTEM": target.system,
-        "TARGET": f"{target.processor} ({target.isa.name})",
+        "TARGET": f"{target.processor} ({', '.join([target.isa.name, *executable.extensions])})",
         "PROCESSOR_LEVEL": target.isa.level,
+        "PROCESSOR_EXTENSIONS": sum(1 << EXTENSIONS.index(name) for name in executable.extensions),
         "THREADS": executable.threads,
         "BLOCK_COUNT": executable.block_count,
         "WEIGHT_BYTES": executable.weights.size,

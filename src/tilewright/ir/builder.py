@@ -149,6 +149,15 @@ def compute(shape: Sequence[Size], element: Callable[..., Value]) -> Tensor:
     return _compute(shape, axes, scalar.expression(element(*axes)))
 
 
+def opened(node: Node, at: Sequence[Expr]) -> Expr:
+    """The body of a compute at some indices, reading the node's inputs."""
+    definition = node.definition
+    assert isinstance(definition, Compute)
+    tensors = dict(zip(definition.operands, node.inputs, strict=True))
+    axes = {axis: i for axis, i in zip(definition.axes, at, strict=True) if not axis.is_const}
+    return Rewriter(axes, lambda source, indices: tensors[source][indices])(definition.body)
+
+
 def detached(x: Tensor) -> Tensor:
     """The result of a compute, marked as one that gradients need not go through."""
     made = x.node.definition

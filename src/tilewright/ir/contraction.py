@@ -36,13 +36,20 @@ def is_weight(load: Expr) -> bool:
     return bool(load.value.scope == "constant")
 
 
-def as_contraction(compute: Compute) -> Contraction | None:
-    body = compute.body
-    if compute.combiner != "add" or body.op != "mul":
+def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
+    """The two loads of a product, each of which may be cast."""
+    if term.op != "mul":
         return None
-    left, right = (factor.args[0] if factor.op == "cast" else factor for factor in body.args)
+    left, right = (factor.args[0] if factor.op == "cast" else factor for factor in term.args)
     if left.op != "load" or right.op != "load" or left is right or any(i.sources for i in left.args + right.args):
         return None
+    return left, right
+
+
+def as_contraction(compute: Compute) -> Contraction | None:
+    if compute.combiner != "add" or not compute.reduce_shape or (factors := factors_of(compute.body)) is None:
+        return None
+    left, right = factors
     axes = [axis for axis in compute.axes if not axis.is_const]
     own = [axis for axis in axes if (axis in left.variables) != (axis in right.variables)]
     if not own:
@@ -66,10 +73,16 @@ def best_way_round(contraction: Contraction) -> Contraction:
     over, or else the one with fewer axes of its own."""
     if contraction.has_weights or max((typical(axis.extent) for axis in contraction.rows), default=0) < MIN_COLUMNS:
         return contraction
-    return min(contraction, contraction.swapped, key=lambda way: (_is_windowed(way.right), len(way.columns)))
+    return min(contraction, contraction.swapped, key=lambda way: (_is_read_again(way.right), len(way.columns)))
 
 
-def _is_windowed(load: Expr) -> bool:
+def is_windowed(load: Expr, *taps: Expr) -> bool:
+    """Whether one of some axes of a sum slides along an index, as a convolution's taps do."""
+    steps = ([v for v in polynomial.terms(i) if v.op == "var"] for i in load.args)
+    return any(len(some) > 1 and not set(taps).isdisjoint(some) and _is_read_again(load) for some in steps)
+
+
+def _is_read_again(load: Expr) -> bool:
     return math.prod(typical(v.extent) for v in load.variables if v.op == "var") > typical(load.value.size)
 
 

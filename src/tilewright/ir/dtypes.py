@@ -19,6 +19,7 @@ class DType:
     kind: Kind
     bits: int
     numpy: np.dtype[Any]
+    limit: int | None = None  # of the magnitude, if that is less than the bits allow
 
     def __repr__(self) -> str:
         return self.name
@@ -55,13 +56,13 @@ class DType:
     def lowest(self) -> int | float:
         if self.is_float:
             return -np.inf
-        return -(1 << self.bits - 1) if self.is_signed else 0
+        return -(self.limit or 1 << self.bits - 1) if self.is_signed else 0
 
     @property
     def highest(self) -> int | float:
         if self.is_float:
             return np.inf
-        return (1 << self.bits - self.is_signed) - 1
+        return self.limit or (1 << self.bits - self.is_signed) - 1
 
 
 BY_NAME: dict[str, DType] = {}
@@ -101,12 +102,14 @@ FLOAT64 = _define(np.float64, "float", 64)
 
 # Sizes and indices: 64 bits wide, and simplified as if they never overflowed.
 INDEX = DType("index", "index", 64, np.dtype(np.int64))
+# Weights so small that two of their products with bytes add up within 16 bits. Only the compiler makes these.
+SMALL_INT8 = DType("int7", "int", 8, np.dtype(np.int8), limit=64)
 # Generated code sees a string as its number in a table, so it can move and compare strings but not look inside.
 STRING = BY_NAME["string"] = DType("string", "string", 64, np.dtype(np.int64))
 
 
 def _named(name: str) -> DType:
-    return INDEX if name == INDEX.name else BY_NAME[name]
+    return {INDEX.name: INDEX, SMALL_INT8.name: SMALL_INT8}.get(name) or BY_NAME[name]
 
 
 def dtype_of(array: np.ndarray) -> DType:

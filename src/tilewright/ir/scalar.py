@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir import polynomial, semantics
-from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT16, INT32, INT64, DType
 from tilewright.ir.expr import FAILURE, FALSE, TRUE, ZERO, Expr, Size, Value, as_size, index, intern
 
 
@@ -243,6 +243,16 @@ def guard(condition: Expr, effect: Expr) -> Expr:
     if condition.is_const:
         return effect if condition is TRUE else const(0, effect.dtype)
     return intern("guard", effect.dtype, (condition, effect))
+
+
+def word(first: Expr, count: int) -> Expr:
+    """The bits of `count` neighbouring elements, from the one that a load reads. Lowering makes these for `dot`."""
+    return intern("word", INT16 if count * first.dtype.bytes == 2 else INT32, (first,), count)
+
+
+def dot(instruction: str, total: Expr, left: Expr, right: Expr) -> Expr:
+    """`total` plus the products of the elements of two words."""
+    return intern("dot", total.dtype, (total, left, right), instruction)
 
 
 def cast(x: Value, dtype: DType) -> Expr:

@@ -42,7 +42,9 @@ def _cost(block: Block, vector: For | None) -> int:
     total = 0
     for statement in block:
         if isinstance(statement, Store):
-            total += sum(_weight(e, vector) if vector else 1 for e in walk(statement.target, statement.value))
+            parts = list(walk(statement.target, statement.value))
+            in_words = {e.args[0] for e in parts if e.op == "word"}
+            total += sum(_weight(e, vector) if vector and e not in in_words else 1 for e in parts)
         elif not isinstance(statement, Prefetch):
             inner = statement if isinstance(statement, For) and statement.kind == "vector" else None
             total += _cost(statement.body + (statement.otherwise if isinstance(statement, When) else ()), inner)

@@ -74,7 +74,7 @@ class Lowered:
 
 
 def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> Lowered:
-    nests, kernel = Nests(schedule, target), schedule.kernel
+    nests, kernel = Nests(schedule, target, debug), schedule.kernel
     top = [stage for stage in schedule.stages if stage.compute_level is None]
     packings = []
     for stage in filter(_is_packing, top):

@@ -11,6 +11,7 @@ from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
 from tilewright.ir.rewrite import Rewriter, substitute
+from tilewright.lower.dots import dot_product
 from tilewright.lower.guards import guarded
 from tilewright.lower.marks import check_marks
 from tilewright.lower.storage import Storage, local_buffer
@@ -23,8 +24,8 @@ MAX_PREFETCHES = 8
 
 
 class Nests:
-    def __init__(self, schedule: Schedule, target: Target) -> None:
-        self._schedule, self._target = schedule, target
+    def __init__(self, schedule: Schedule, target: Target, debug: bool = False) -> None:
+        self._schedule, self._target, self._debug = schedule, target, debug
         self._bounds = Bounds(schedule)
         check_marks(schedule, self._bounds, target)
         self.storage = {stage.buffer: Storage(stage, self._bounds.stored[stage], target) for stage in schedule.stages}
@@ -81,15 +82,28 @@ class Nests:
             finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, combiner))
         else:
             clear, finish = (Store(cell, identity if is_first else target),), (Store(target, cell),)
-        body = (Store(cell, scalar.BINARY[combiner](cell, value)),)
+        updated = scalar.BINARY[combiner](cell, value)
+        if (dot := self._dot(nest, block, cell, value)) is not None:
+            updated, block = dot, [loop for loop in block if not loop.is_dot]
         return (
             Allocate(
                 sums,
                 self._loops(nest, tile, outer, clear, attach=False)
-                + self._loops(nest, block, outer, body, prefetches=self._prefetches(nest, value))
+                + self._loops(nest, block, outer, (Store(cell, updated),), prefetches=self._prefetches(nest, value))
                 + self._loops(nest, tile, outer, finish, attach=False),
             ),
         )
+
+    def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> Expr | None:
+        """Every step of the `dot` loop at once. Debugging keeps the loop, so as to check each read."""
+        marked, lanes = [loop for loop in block if loop.is_dot], block[-1]
+        if self._debug or marked != list(block[-2:-1]) or not marked or lanes.is_reduction or lanes.kind != "vector":
+            return None
+        step, around = nest.variables[marked[0]], nest.stage.loops[:-2]
+        is_whole = nest.extent(marked[0], around) is index(marked[0].extent) and nest.guard(marked[0], around) is TRUE
+        if not is_whole or any(level.axis.is_dot for level in self._schedule.levels()):
+            return None
+        return dot_product(cell, value, step, nest.variables[lanes], self._target)
 
     def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, combiner: str) -> For:
         """Combines the vectors of partial results, and then the lanes of the one that is left."""

@@ -55,7 +55,8 @@ def saturated(x: Expr, dtype: DType) -> Expr:
     if dtype.is_float:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         return scalar.cast(scalar.clamp(real, -largest, largest), dtype)
-    return scalar.cast(scalar.clamp(real, dtype.lowest, dtype.highest), dtype)
+    # A cast saturates at the ends of the working type.
+    return scalar.cast(real if dtype.working is dtype else scalar.clamp(real, dtype.lowest, dtype.highest), dtype)
 
 
 def reinterpret(x: Tensor, dtype: DType) -> Tensor:

@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    plan, restore = functools.cache(_plan), functools.cache(_restore)
+    plan, restore, for_dots = functools.cache(_plan), functools.cache(_restore), functools.cache(_for_dots)
     placed = {tensor: (tensor, _as_declared(tensor)) for tensor in graph.inputs}
     declared = {tensor: tensor for tensor in graph.inputs}
 
@@ -48,8 +48,11 @@ def choose_layouts(graph: Graph) -> Graph:
     effects = []
     for node in graph.nodes:
         if isinstance(node.definition, Compute):
-            compute, layout = plan(node.definition, tuple(placed[t][1] for t in node.inputs))
-            inputs = [placed[t][0] for t in node.inputs]
+            inputs, layouts = [placed[t][0] for t in node.inputs], [placed[t][1] for t in node.inputs]
+            if moved := for_dots(node.definition, tuple(layouts)):
+                at, move, layouts[at] = moved
+                inputs[at] = Node(move, [inputs[at]], node.origins).output
+            compute, layout = plan(node.definition, tuple(layouts))
             placed[node.output] = (Node(compute, inputs, node.origins).output if compute else inputs[0]), layout
         else:
             made = copy(node, [in_declared_order(t) for t in node.inputs])
@@ -77,6 +80,24 @@ def _restore(kind: Type, layout: _Layout) -> tuple[Alias | Compute, ...]:
     ):
         moved = moved.merged(len(shape) - 2)
     return (moved.compute,) if shape == kind.shape else (moved.compute, Alias(kind))
+
+
+def _for_dots(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[int, Compute, _Layout] | None:
+    """A dot product needs the last axis of its sum to be innermost in the narrow data. If it is not: that operand's
+    position, a copy in which it is, and the copy's layout."""
+    found = as_contraction(refined(Reindexed(compute, compute.axes), lambda c: c.loads).compute)
+    if found is None or found.left.dtype.bytes > 2 or found.right.dtype.bytes > 2:
+        return None
+    source = best_way_round(found).left.value
+    load, at = next(e for e in compute.loads if e.value == source), compute.operands.index(source)
+    axes, layout = axes_of(source.shape), layouts[at]
+    depth = [axis for axis, i in zip(axes, load.args, strict=True) if compute.reduce_axes[-1] in i.variables]
+    stored = source._replace(name="a0", shape=layout.shape)
+    if len(depth) != 1 or stride(stored.at(*layout.position), depth[0]) is ONE:
+        return None
+    order = [axis for axis in axes if axis is not depth[0] and not axis.is_const] + depth
+    moved = Reindexed(Compute((stored,), source.shape, stored.at(*layout.position)), axes).permuted(order)
+    return at, moved.compute, _Layout(moved.compute.shape, moved.position)
 
 
 def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | None, _Layout]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.evaluate import evaluate_compute
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, renaming
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ def fold_scales(graph: Graph) -> Graph:
 def _find(reader: Compute, position: int, summed: Compute) -> _Affine | None:
     reads = [load for load in reader.loads if load.value == reader.operands[position]]
     weights = [e for e in summed.body.args if e.op == "load" and is_weight(e)] if summed.body.op == "mul" else []
-    if len(reads) != 1 or reads[0].args != summed.axes or len(weights) != 1 or not summed.dtype.is_float:
+    is_permutation = len(reads) == 1 and Counter(reads[0].args) == Counter(reader.axes)
+    if not is_permutation or reads[0].value.size != scalar.product(reader.shape):
+        return None
+    if len(weights) != 1 or not summed.dtype.is_float:
         return None
     read, nodes = reads[0], list(walk(reader.body))
     whole, scale, shift = read, scalar.const(1, read.dtype), scalar.const(0, read.dtype)
@@ -64,6 +68,8 @@ def _find(reader: Compute, position: int, summed: Compute) -> _Affine | None:
         operation = scalar.BINARY[user.op]
         whole, shift = user, operation(shift, other)
         scale = operation(scale, other) if user.op in ("mul", "div") else scale
+    inward = renaming(read.args, summed.axes)
+    scale, shift = inward(scale), inward(shift)
     varying = scale.variables | shift.variables
     spanned = [
         i
@@ -97,7 +103,10 @@ def _fold(
     operands = [constant(scaled) if n == position else tensor for n, tensor in enumerate(source.inputs)]
     tensors = dict(zip(reader.operands, inputs, strict=True))
     tensors[affine.read.value] = Node(summed, operands, source.origins).output
-    replacement = scalar.load(tensors[affine.read.value], affine.read.args) + shift[at[0] if at else 0]
+    replacement = (
+        scalar.load(tensors[affine.read.value], affine.read.args)
+        + shift[0 if affine.axis is None else affine.read.args[affine.axis]]
+    )
     opened = Rewriter({affine.whole: replacement}, lambda buffer, indices: scalar.load(tensors[buffer], indices))
     closing = Operands()
     body = closing.close(opened(reader.body))

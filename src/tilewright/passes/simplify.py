@@ -53,6 +53,15 @@ def simplify(graph: Graph) -> Graph:
     return transform(graph, visit)
 
 
+def is_fixed_in(graph: Graph) -> set[Tensor]:
+    """The tensors that follow from the weights alone."""
+    fixed: set[Tensor] = set()
+    for node in graph.nodes:
+        if isinstance(node.definition, Constant | Compute) and fixed.issuperset(node.inputs) and not node.symbols:
+            fixed.add(node.output)
+    return fixed
+
+
 def _knowledge(tensor: Tensor) -> Expr | bool:
     """The value of every element, if that is one constant; otherwise whether the tensor is stored."""
     array = tensor.array

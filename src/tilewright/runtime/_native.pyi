@@ -24,6 +24,9 @@ def allowed_cores() -> tuple[int, ...]:
     """Those that this thread may be pinned to, one thread of each physical core first."""
 
 def cache_bytes(level: int, /) -> int: ...
+def processor_extensions() -> int:
+    """A bit for each of `target.EXTENSIONS` that this processor has."""
+
 def evict(array: Any, /) -> None:
     """Drops a dense array from the processor's caches."""
 

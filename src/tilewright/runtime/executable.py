@@ -64,3 +64,4 @@ class Executable:
     tuned: tuple[bool, ...] = ()  # for each distinct kernel, whether tuning records had it
     defaults: tuple[str, ...] = ()  # inputs that were compiled in, at their stored values
     external_data: tuple[tuple[str, str], ...] = ()  # the files that the weights came from, and their digests
+    extensions: tuple[str, ...] = ()  # of the instruction set, that the code uses

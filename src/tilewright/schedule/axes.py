@@ -22,6 +22,7 @@ class Axis:
     members: tuple[Axis, ...] = ()  # what it was fused from
     fusion: Axis | None = None  # what it was fused into
     kind: LoopKind = "serial"
+    is_dot: bool = False  # unrolled, unless one instruction can take all its steps
 
     def __repr__(self) -> str:
         return self.name

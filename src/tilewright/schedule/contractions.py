@@ -9,7 +9,7 @@ from tilewright.ir.expr import ONE, TYPICAL_SIZE
 from tilewright.ir.indexing import typical
 from tilewright.schedule.packing import pack_panels
 from tilewright.schedule.schedule import Axis, Level
-from tilewright.schedule.tiles import MAX_ROWS, register_tiles
+from tilewright.schedule.tiles import MAX_ROWS, dot_of, in_steps, register_tiles
 from tilewright.schedule.units import Unit
 from tilewright.schedule.vectors import pack_strided_weights
 from tilewright.target import Target
@@ -52,10 +52,15 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     anchor = unit.anchor
     for loop in shared if unit.threads > 1 else ():
         host.parallel(loop)
-    if len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
+    if product.dot:
+        steps = anchor.split(anchor.reduce_axes[-1], product.dot.count)[1]
+        anchor.reorder(*(loop for loop in anchor.loops[:-1] if loop is not steps), steps, anchor.loops[-1])
+        anchor.dot(steps)
+    elif len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
         anchor.unroll(anchor.reduce_axes[-1])
     # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
-    unit.unroll_reduction(8, 1 if target.isa.registers > 16 else 2 if product.is_open else 4)
+    usual = 1 if target.isa.registers > 16 or product.dot else 2 if product.is_open else 4
+    unit.unroll_reduction(8, usual)
     if host is not anchor:
         pack_strided_weights(host)
     _pack(unit, contraction, product, step, shared[-1] if unit.threads > 1 and shared else panels, target)
@@ -77,7 +82,10 @@ def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, 
         and unit.is_cut[product.rows[-1]]
     )
     is_strided = stride(right, anchor.compute.axes[-1]) is not ONE
-    if unit.switch("pack", is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided)):
+    if unit.switch(
+        "pack",
+        bool(product.dot) or is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided),
+    ):
         level = unit.band if unit.band and is_reused else Level(unit.host, task)
         pack_panels(anchor, contraction, width, level, None, target)
 
@@ -94,11 +102,11 @@ class _Product:
         if self.is_open and not unit.is_cut[self.rows[-1]]:
             self.height = max(self.height, TYPICAL_SIZE)
         self._all_rows = self.height * math.prod(unit.sizes[n] for n in self.rows[:-1])
-        self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), compute.dtype.bytes
-        lanes = target.lanes(self._bytes)
-        tiles = register_tiles(
-            self.height, unit.sizes[-1], self._depth, lanes, target, self._max_rows(), unit.is_cut[-1]
-        )
+        self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), contraction.right.dtype.bytes
+        self._row_bytes = self._depth * contraction.left.dtype.bytes
+        self.dot, lanes = dot_of(compute, contraction, target), target.lanes(compute.dtype.bytes)
+        steps, like = in_steps(self._depth, self.dot, target)
+        tiles = register_tiles(self.height, unit.sizes[-1], steps, lanes, like, self._max_rows(), unit.is_cut[-1])
         shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
         self.tile = shapes[unit.choice("tile", *shapes)]
         self.is_packed_once = contraction.has_weights or self._is_worth_packing_once()
@@ -112,7 +120,7 @@ class _Product:
         row_tiles, panels = -(-self.height // tile.rows), -(-unit.sizes[-1] // tile.columns)
         most = row_tiles
         if self.order == "blocks":
-            most = max(self._target.l2_bytes // 4 // max(tile.rows * self._depth * self._bytes, 1), MIN_BLOCK_TILES)
+            most = max(self._target.l2_bytes // 4 // max(tile.rows * self._row_bytes, 1), MIN_BLOCK_TILES)
         if unit.threads > 1:
             split_panels = 1 if self.order == "tiles" else panels
             strips = math.prod(size for n, size in enumerate(unit.sizes[:-1]) if n != self.rows[-1]) * split_panels
@@ -128,13 +136,13 @@ class _Product:
     def depth_per_pass(self) -> int | None:
         """A panel too large to stay in cache beside the next and the rows is taken a slice at a time."""
         first = self._unit.anchor.compute.reduce_shape[:1]
-        if self.order == "tiles" or self.height <= self.tile.rows or not first or not isinstance(first[0], int):
+        if self.order == "tiles" or self.height <= self.tile.rows or self.dot or not isinstance(first[0], int):
             return None
         panel, l1, l2 = self._depth * self.tile.columns * self._bytes, self._target.l1_bytes, self._target.l2_bytes
         counts = [n for n in range(2, min(MAX_PASSES, self._depth // MIN_PASS_DEPTH) + 1) if first[0] % n == 0]
         slices = (l1, l1 / 2, 2 * l1, l2 / 4) if counts else ()
         depths = [first[0] // min(counts, key=lambda n: abs(math.log(panel / n / size))) for size in slices]
-        is_crowded = panel > LARGEST_PANEL * l2 and self.height * self._depth * self._bytes > l2
+        is_crowded = panel > LARGEST_PANEL * l2 and self.height * self._row_bytes > l2
         return self._unit.choice("depth", *depths[:is_crowded], None, *depths)
 
     def unrolls_taps(self) -> bool:

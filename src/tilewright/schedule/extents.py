@@ -19,7 +19,7 @@ from tilewright.ir.expr import ONE, Expr, as_size
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.schedule.tiles import Counts, product_cycles
+from tilewright.schedule.tiles import Counts, dot_of, in_steps, product_cycles
 from tilewright.schedule.units import is_row_reduction
 from tilewright.target import Target
 
@@ -58,7 +58,8 @@ class StageModel:
         columns = np.maximum(sizes[self.contraction.columns[-1]], 1)
         all_rows = np.maximum(math.prod(sizes[axis] for axis in self.contraction.rows), 1)
         packing = 0 if self.contraction.has_weights or not packs else depth * 4 / self.lanes / all_rows
-        return (product_cycles(rows, columns, depth, self.lanes, self._target) / (rows * columns) + packing) * count
+        steps, target = in_steps(depth, dot_of(self.compute, self.contraction, self._target), self._target)
+        return (product_cycles(rows, columns, steps, self.lanes, target) / (rows * columns) + packing) * count
 
 
 Stages = Mapping[Buffer, StageModel]  # the last is the result

@@ -27,14 +27,20 @@ def pack_panels(
         outer, column = packed.split(column, band)
         bands = [outer]
     panels, columns = packed.split(column, width)
+    steps: list[Axis] = []
+    if dot := next((loop for loop in anchor.loops if loop.is_dot), None):  # each column's few steps are neighbours
+        others[-1], *steps = packed.split(others[-1], typical(dot.extent))
     if level is not None or not contraction.has_weights:
-        packed.reorder(*bands, panels, *others, columns)
+        packed.reorder(*bands, panels, *others, *steps, columns)
         sizes = [*map(typical, packed.buffer.shape[:-1]), width]
-        schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
+        if steps:
+            packed.vectorize(columns)
+        else:
+            schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
         is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS
         for loop in (*bands, panels) if is_shared else ():
             packed.parallel(loop)
     batched = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
-    order = [*bands, *others[:batched], panels, *others[batched:], columns]
+    order = [*bands, *others[:batched], panels, *others[batched:], columns, *steps]
     packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))
     return packed

@@ -120,6 +120,15 @@ class Stage:
     def unroll(self, axis: Axis) -> None:
         self._mark(axis, "unrolled", "unroll")
 
+    def dot(self, axis: Axis) -> None:
+        """Takes the few steps of a sum's loop, just outside the vector loop, with one dot-product instruction. Where
+        the target has none for the operands' types and layouts, the loop is unrolled."""
+        self._position(axis)
+        if not axis.is_reduction or self.compute.combiner != "add":
+            sums = self._reductions() if self.compute.combiner == "add" else []
+            raise ScheduleError(f"{axis} is not the loop of a sum, and only {sums} can be a dot product")
+        self._mark(axis, "unrolled", "dot")
+
     def vectorize(self, axis: Axis) -> None:
         """Runs the innermost loop as vectors, as many as it takes. A reduction gets a partial result for each lane."""
         self._position(axis)
@@ -235,7 +244,7 @@ class Stage:
 
     def _mark(self, axis: Axis, kind: LoopKind, step: str) -> None:
         self._position(axis)
-        axis.kind = kind
+        axis.kind, axis.is_dot = kind, step == "dot"
         self._record(step, axis)
 
     def _level(self, consumer: Stage, axis: Axis) -> Level:

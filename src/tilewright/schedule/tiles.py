@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.target import InstructionSet, Target
+from tilewright.ir import scalar
+from tilewright.ir.contraction import Contraction, stride
+from tilewright.ir.definitions import Compute
+from tilewright.ir.expr import ONE, ZERO
+from tilewright.target import Dot, InstructionSet, Target
 
 MAX_ROWS = 14
 MAX_VECTORS = 8
@@ -22,6 +27,21 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     cycles: float  # for the whole product
+
+
+def dot_of(compute: Compute, contraction: Contraction, target: Target) -> Dot | None:
+    """The instruction that can take a few steps of the innermost sum at once."""
+    dot, axis = target.dot(contraction.left.dtype, contraction.right.dtype), compute.reduce_axes[-1]
+    if dot is None or dot.total is not compute.dtype or stride(contraction.left, axis) is not ONE:
+        return None
+    return dot if axis in contraction.right.variables and scalar.mod(axis.extent, dot.count) is ZERO else None
+
+
+def in_steps(depth: int, dot: Dot | None, target: Target) -> tuple[int, Target]:
+    """The depth and target of a product of floats that would take as long."""
+    if dot is None:
+        return depth, target
+    return depth // dot.count, replace(target, isa=replace(target.isa, has_fma=dot.extension is not None))
 
 
 def register_tiles(

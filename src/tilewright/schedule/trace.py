@@ -22,6 +22,7 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "reorder": (Stage.reorder, ("axes",)),
     "parallel": (Stage.parallel, ("axis",)),
     "unroll": (Stage.unroll, ("axis",)),
+    "dot": (Stage.dot, ("axis",)),
     "vectorize": (Stage.vectorize, ("axis",)),
     "compute_at": (Stage.compute_at, ("stage", "axis")),
     "store_at": (Stage.store_at, ("stage", "axis")),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.driver.precision import Feeds, Precision
 from tilewright.errors import InputError
 from tilewright.frontends.interface import Shapes
 from tilewright.model import Model, ModelSource, Operators, prepare
@@ -52,9 +53,12 @@ def tasks(
     threads: int | None = None,
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
 ) -> list[Task]:
     """The distinct kernels of a model, heaviest first. The options are those of `compile`, but nothing is compiled."""
-    return ModelSubject(*prepare(model, shapes, target, threads, outputs, False, ops=ops)).tasks({})
+    lower = Precision.of(precision, calibration)
+    return ModelSubject(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
 
 
 def tune(
@@ -67,6 +71,8 @@ def tune(
     threading: str = "pool",
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
     records: str | os.PathLike[str] | None = None,
     trials: int | None = None,
     seconds: float | None = None,
@@ -92,9 +98,9 @@ def tune(
         raise InputError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
-    only = [model] if isinstance(model, Task) else model
-    if isinstance(only, list | tuple | Template) and (shapes or outputs or ops):
-        raise InputError("tasks and templates are tuned as they stand, without shapes, outputs or ops")
+    only, lower = [model] if isinstance(model, Task) else model, Precision.of(precision, calibration)
+    if isinstance(only, list | tuple | Template) and (shapes or outputs or ops or lower.name != "f32"):
+        raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
     given: Any = model
     if isinstance(only, list | tuple):
         subject = _subject_of(only, target, threads)
@@ -104,7 +110,7 @@ def tune(
         subject = TemplateSubject(given, target, Threads.of(threads, cores, threading))
     else:
         team = Threads.of(threads, cores, threading)
-        subject = ModelSubject(*prepare(given, shapes, target, team, outputs, False, ops=ops))
+        subject = ModelSubject(*prepare(given, shapes, target, team, outputs, False, ops=ops, precision=lower))
     machine = subject.compiler.target
     require_runnable(machine)  # before the whole model runs in this process
     log = Records(records, machine)

@@ -31,7 +31,7 @@ class Outcome:
 
 
 def require_runnable(target: Target) -> None:
-    if reason := why_not_runnable(target.triple, target.isa):
+    if reason := why_not_runnable(target.triple, target.isa, target.extensions):
         raise ResourceError(f"cannot time a kernel here: {reason}")
 
 

@@ -55,6 +55,13 @@ class Arithmetic:
             return self.convert("fpext" if target.bits > source.bits else "fptrunc", x, element)
         if target.is_float:
             return self.convert("sitofp" if source.is_signed else "uitofp", x, element)
+        if source.is_float and target.bits < 32:  # which LLVM's saturating conversion does a lane at a time
+            low, high = constant(target.lowest, source), constant(target.highest, source)
+            bounded = self.select(self.instruction("fcmp ogt", x, low, "i1"), x, low)
+            bounded = self.select(self.instruction("fcmp olt", bounded, high, "i1"), bounded, high)
+            if target.is_signed:
+                bounded = self.select(self.instruction("fcmp ord", x, x, "i1"), bounded, constant(0, source))
+            return self.convert("trunc", self.convert("fptosi", bounded, "i32"), element)
         if source.is_float:
             result = x._replace(element=element)
             name = f"llvm.fpto{'s' if target.is_signed else 'u'}i.sat.{mangled(result)}.{mangled(x)}"
@@ -107,7 +114,7 @@ class Arithmetic:
         """Combines the lanes of a vector, by halves."""
         while x.width > 1:
             half = x.width // 2
-            x = self.binary(combiner, dtype, self._lanes(x, range(half)), self._lanes(x, range(half, x.width)))
+            x = self.binary(combiner, dtype, self.lanes(x, range(half)), self.lanes(x, range(half, x.width)))
         return x
 
     def shuffle(self, a: Value, b: Value, lanes: Collection[int]) -> Value:
@@ -120,7 +127,7 @@ class Arithmetic:
             self.code.call(f"llvm.vector.reduce.or.{mangled(condition)}", "i1", condition), "i1", 1, condition
         )
 
-    def _lanes(self, x: Value, lanes: range) -> Value:
+    def lanes(self, x: Value, lanes: range) -> Value:
         if len(lanes) > 1:
             return self.shuffle(x, x, lanes)
         return x if x.width == 1 else self.code.pure(f"extractelement {x}, i64 {lanes[0]}", x.element, 1, x)
@@ -158,7 +165,7 @@ class Arithmetic:
         first, *_ = operands = self._alike(*operands)
         result = Value("poison", first.element, first.width)
         for lane in range(first.width):
-            scalars = [self._lanes(operand, range(lane, lane + 1)) for operand in operands]
+            scalars = [self.lanes(operand, range(lane, lane + 1)) for operand in operands]
             call = self.code.call(name + "f" * (dtype is FLOAT32), first.element, *scalars)
             one = self.code.pure(f"{call} nounwind memory(none)", first.element, 1, *operands)
             if first.width == 1:

@@ -37,7 +37,7 @@ class Expressions(Arithmetic):
         return self.code.remember(e, value)
 
     def leaf(self, e: Expr) -> Value:
-        """The value of a symbol, a load, a guard or a failure."""
+        """The value of a symbol, a guard, a failure, or what reads memory."""
         raise NotImplementedError
 
     def terms_by_depth(self, e: Expr) -> tuple[list[Value], int]:
@@ -57,7 +57,7 @@ class Expressions(Arithmetic):
         match e.op:
             case "var" if e is self.lane:
                 return integers(range(lane_count(e)), "i64")
-            case "var" | "symbol" | "load" | "guard" | "fail":
+            case "var" | "symbol" | "load" | "guard" | "fail" | "word" | "dot":
                 return self.leaf(e)
             case "sum":
                 parts, offset = self.terms_by_depth(e)

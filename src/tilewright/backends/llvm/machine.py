@@ -27,6 +27,8 @@ class Modules:
         self.messages: dict[str, int] = {}  # by the number that a failure reports
         declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
         bodies = [kernel_text(name, function, target, declarations, self._number) for function, name in names.items()]
+        used = [dot for dot in target.dots if any(dot.name.removeprefix("v") in line for line in declarations)]
+        self.extensions = tuple(dict.fromkeys(dot.extension for dot in used if dot.extension))
         self.kernels = self._module(bodies, declarations)
         declarations = {}
         self.host = self._module([host_text(entry, program, names, declarations, self._number)], declarations)
@@ -63,7 +65,7 @@ class Modules:
 
     def _emit(self, emit: Callable[[Any, Any], Any], *texts: str, is_loaded: bool = False) -> Any:
         """Makes one file of some of the modules."""
-        machine = target_machine(self._target, 2 if self.kernels in texts else 0, is_loaded)
+        machine = target_machine(self._target, 2 if self.kernels in texts else 0, is_loaded, self.extensions)
         with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
@@ -74,14 +76,14 @@ class Modules:
             return emit(machine, module)
 
 
-def target_machine(target: Target, level: int, is_loaded: bool) -> Any:
+def target_machine(target: Target, level: int, is_loaded: bool, extensions: Iterable[str] = ()) -> Any:
     """The linker that loads code on Windows takes ELF, and may place sections any distance apart."""
     _initialize()
     triple, reloc, model = target.triple, "pic", "small"
     if is_loaded and target.system == "windows":
         triple, reloc, model = f"{target.isa.architecture}-pc-windows-msvc-elf", "static", "large"
     return llvm.Target.from_triple(triple).create_target_machine(
-        target.isa.baseline, opt=level, reloc=reloc, codemodel=model
+        target.isa.baseline, ",".join(f"+{name}" for name in extensions), opt=level, reloc=reloc, codemodel=model
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable
 
 from tilewright.backends.llvm.code import Code, Value, constant, element_type, integer, integers, mangled
+from tilewright.backends.llvm.dots import dot
 from tilewright.backends.llvm.expressions import Expressions, lane_count
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL
@@ -46,6 +47,11 @@ class Memory(Expressions):
                 self.code.known.pop(key, None)
 
     def leaf(self, e: Expr) -> Value:
+        if e.op == "word":
+            return self._word(e)
+        if e.op == "dot":
+            total, left, right = map(self.value, e.args)
+            return dot(self, e.value, total, left, right, self._target.lanes(e.dtype.bytes))
         condition, effect = e.args if e.op == "guard" else (TRUE, e)
         if effect.op == "load":
             loaded = self._load(effect, condition)
@@ -117,6 +123,17 @@ class Memory(Expressions):
             loaded = self._plain(buffer, self.select(self.any_lane(mask), address, ZEROS), zero)
             return loaded if mask.width == 1 else self.select(mask, loaded, zero._replace(width=mask.width))
         return self._masked("load", zero, address, mask, size)
+
+    def _word(self, word: Expr) -> Value:
+        """The lanes' words follow one another, or are all the same."""
+        buffer, offset = word.args[0].value, offset_of(word.args[0])
+        zero = Value("zeroinitializer", element_type(word.dtype), self._width(offset))
+        address, mask = self.address(buffer, self._first(offset)), self._mask(TRUE, zero.width > 1)
+        if mask is None or (buffer.scope == "constant" and self.active.lo > 0):
+            return self._plain(buffer, address, zero)
+        if zero.width == 1:
+            return self._plain(buffer, self.select(mask, address, ZEROS), zero)
+        return self._masked("load", zero, address, mask, buffer.dtype.bytes)
 
     def _plain(self, buffer: Buffer, address: Value, like: Value) -> Value:
         """A load leaves each loop that surely runs and leaves its buffer alone."""

@@ -197,6 +197,10 @@ static PyObject *cache_bytes(PyObject *module, PyObject *level) {
     return PyLong_FromLongLong(tw_cache_bytes((int)PyLong_AsLong(level)));
 }
 
+static PyObject *processor_extensions(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(tw_processor_extensions());
+}
+
 static PyObject *evict(PyObject *module, PyObject *array) {
     Py_buffer view;
     if (PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)) return 0;
@@ -219,6 +223,7 @@ static PyMethodDef methods[] = {
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
     {"output_shape", output_shape, METH_VARARGS, 0},
+    {"processor_extensions", processor_extensions, METH_NOARGS, 0},
     {"usable_cores", usable_cores, METH_NOARGS, 0},
     {"allowed_cores", allowed_cores, METH_NOARGS, 0},
     {"cache_bytes", cache_bytes, METH_O, 0},

@@ -8,7 +8,7 @@ typedef struct {
     tw_entry *entry;
     tw_signature signature;
     const char *target;
-    int processor_level;
+    int processor_level, processor_extensions;
     int threads;
     int64_t block_count;
     int64_t weight_bytes;

@@ -14,13 +14,13 @@
 
 #ifdef _MSC_VER
 #include <intrin.h>
-static void ask_processor(int leaf, int words[4]) { __cpuidex(words, leaf, 0); }
+static void ask_processor(int leaf, int part, int words[4]) { __cpuidex(words, leaf, part); }
 static uint64_t saved_registers(void) { return _xgetbv(0); }
 static void flush_line(const char *line, int overlaps) { overlaps ? _mm_clflushopt((void *)line) : _mm_clflush(line); }
 #else
 #include <emmintrin.h>
-static void ask_processor(int leaf, int words[4]) {
-    __asm__ volatile("cpuid" : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3]) : "a"(leaf), "c"(0));
+static void ask_processor(int leaf, int part, int words[4]) {
+    __asm__ volatile("cpuid" : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3]) : "a"(leaf), "c"(part));
 }
 static uint64_t saved_registers(void) {
     uint32_t low, high;
@@ -36,9 +36,9 @@ static void flush_line(const char *line, int overlaps) {
 /* Whether a word of one of CPUID's leaves has all these bits. */
 static int has_bits(uint32_t leaf, int word, uint32_t bits) {
     int words[4];
-    ask_processor((int)(leaf & 0x80000000), words);
+    ask_processor((int)(leaf & 0x80000000), 0, words);
     if ((uint32_t)words[0] < leaf) return 0;
-    ask_processor((int)leaf, words);
+    ask_processor((int)leaf, 0, words);
     return ((uint32_t)words[word] & bits) == bits;
 }
 
@@ -60,6 +60,15 @@ int tw_processor_level(void) {
 #endif
 }
 
+int tw_processor_extensions(void) {
+    int first[4], second[4] = {0};
+    if (tw_processor_level() < 3) return 0;
+    ask_processor(7, 0, first);
+    if (first[0] >= 1) ask_processor(7, 1, second);
+    int wide = (first[2] >> 11 & 1) * TW_AVX512_VNNI | (second[0] >> 5 & 1) * TW_AVX512_BF16;
+    return (second[0] >> 4 & 1) * TW_AVX_VNNI | (tw_processor_level() == 4 ? wide : 0);
+}
+
 void tw_evict(const char *memory, int64_t bytes) {
     static int overlaps = -1; /* whether there is CLFLUSHOPT, which does not wait for each line */
     if (overlaps < 0) overlaps = has_bits(7, 1, 1u << 23);
@@ -72,6 +81,15 @@ void tw_pause(void) { _mm_pause(); }
 #elif defined(__aarch64__)
 
 int tw_processor_level(void) { return 1; }
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+int tw_processor_extensions(void) { return getauxval(AT_HWCAP) >> 20 & 1 ? TW_ARM_DOT : 0; }
+#elif defined(__APPLE__) || defined(__ARM_FEATURE_DOTPROD)
+int tw_processor_extensions(void) { return TW_ARM_DOT; }
+#else
+int tw_processor_extensions(void) { return 0; }
+#endif
 
 void tw_evict(const char *memory, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += TW_ALIGNMENT) __asm__ volatile("dc civac, %0" : : "r"(memory + at));

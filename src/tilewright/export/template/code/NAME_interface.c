@@ -36,6 +36,7 @@ static const tw_description this_model = {
     .signature = {@INPUT_COUNT@, @OUTPUT_COUNT@, input_ports, output_ports},
     .target = "@TARGET@",
     .processor_level = @PROCESSOR_LEVEL@,
+    .processor_extensions = @PROCESSOR_EXTENSIONS@,
     .threads = @THREADS@,
     .block_count = @BLOCK_COUNT@,
     .weight_bytes = @WEIGHT_BYTES@,

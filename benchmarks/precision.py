@@ -1,0 +1,94 @@
+"""Times a model at each precision, and measures what the lower ones cost on real data.
+
+    python benchmarks/precision.py [--threads N] [--rounds R] [resnet50] [minilm] [bert-base]
+
+ResNet-50 is calibrated on 32 crops of some of scikit-image's photographs, and its top-1 answers are compared with
+float32's on 200 crops of the others. The text models embed the sentences of "The Zen of Python" and of the Apache
+licence, by the mean of their tokens, and the least cosine with float32's embedding is given. Each precision has a process
+of its own, and they take turns.
+"""
+
+import argparse
+import codecs
+import contextlib
+import functools
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import zoo
+
+import tilewright as tw
+from tilewright.cli.race import race
+
+PRECISIONS = ("f32", "bf16", "int8")
+CALIBRATION_PHOTOS = ("rocket", "camera", "immunohistochemistry", "coins")
+TEST_PHOTOS = ("astronaut", "chelsea", "coffee", "stereo_motorcycle")
+TOKENIZERS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "bert-base": "google-bert/bert-base-uncased"}
+
+
+def crops(photos, count):
+    """Squares of half the shorter side or more, prepared as for ImageNet."""
+    from skimage import color, data, transform
+
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        photo = getattr(data, photos[number % len(photos)])()
+        photo = photo[0] if isinstance(photo, tuple) else photo if photo.ndim == 3 else color.gray2rgb(photo)
+        side = int(min(photo.shape[:2]) * rng.uniform(0.5, 1))
+        top, left = (rng.integers(size - side + 1) for size in photo.shape[:2])
+        square = transform.resize(photo[top : top + side, left : left + side], (224, 224))
+        pixels = (square - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        yield {"pixel_values": np.float32(pixels.transpose(2, 0, 1)[None])}
+
+
+def sentences(name, shape):
+    from transformers import AutoTokenizer
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        import this
+    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
+    texts = codecs.decode(this.s, "rot13").splitlines()[2:] + re.findall(r'[A-Z"][^.]{40,}\.', licence)
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZERS[name])
+    options = {"padding": "max_length", "truncation": True, "max_length": shape[1], "return_token_type_ids": True}
+    return [dict(tokenizer([text], return_tensors="np", **options)) for text in texts]
+
+
+def runner(name, threads, precision):
+    path, feeds = zoo.load(name)
+    calibration = list(crops(CALIBRATION_PHOTOS, 32)) if precision == "int8" and name not in TOKENIZERS else None
+    shapes = {key: x.shape for key, x in feeds.items()}
+    return tw.compile(path, shapes, threads=threads, precision=precision, calibration=calibration).run
+
+
+def answers(name, run, tests):
+    if name not in TOKENIZERS:
+        return np.array([run(feeds)[0].argmax() for feeds in tests])
+    sums = np.concatenate([(run(feeds)[0] * feeds["attention_mask"][..., None]).sum(1) for feeds in tests])
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["resnet50", *TOKENIZERS])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    for name in options.names:
+        feeds = zoo.load(name)[1]
+        engines = {precision: functools.partial(runner, name, options.threads, precision) for precision in PRECISIONS}
+        times = {engine: result.latency.median for engine, result in race(engines, feeds, options.rounds).items()}
+        tests = sentences(name, feeds["input_ids"].shape) if name in TOKENIZERS else list(crops(TEST_PHOTOS, 200))
+        found = {precision: answers(name, load(), tests) for precision, load in engines.items()}
+        for precision in PRECISIONS:
+            if name in TOKENIZERS:
+                kept = f"least cosine {(found[precision] * found['f32']).sum(1).min():.5f}"
+            else:
+                kept = f"same top-1 on {np.mean(found[precision] == found['f32']):.1%}"
+            speed = f"{times[precision] * 1e3:6.1f} ms, {times['f32'] / times[precision]:.2f} times float32's speed"
+            print(f"{name:10} {precision:5} {speed}; {kept} of {len(tests)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

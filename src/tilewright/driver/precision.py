@@ -1,0 +1,163 @@
+"""A lower precision that the user has asked for: calibrating it, applying it, and measuring what it costs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import pickle
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tilewright.driver.build import Build
+from tilewright.errors import InputError
+from tilewright.ir import builder
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.program import Program, dense_port
+from tilewright.passes import precision as rounding
+from tilewright.passes.pipeline import run_passes
+from tilewright.runtime.runner import Runner
+from tilewright.target import Target, parse_target
+
+Feeds = Mapping[str, Any]
+NAMES = ("f32", "bf16", "int8")
+MAX_LISTED_LAYERS = 10
+_LAYER = "the layer to round"  # the name of an input
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    operator: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Each error is the distance from float32's result, over that result's length. It prints as a table.
+
+    `layers` has, from the worst, the error in the worst output when one layer alone is in the lower precision.
+    """
+
+    outputs: dict[str, float]
+    layers: tuple[LayerError, ...]
+
+    def __str__(self) -> str:
+        lines = [f"{error:8.2e}  in the output {name!r}" for name, error in self.outputs.items()]
+        squares = sum(layer.error**2 for layer in self.layers) or 1  # independent errors add as squares
+        lines += [
+            f"{layer.error:8.2e}  {layer.error**2 / squares:4.0%} from {layer.operator} node {layer.name!r}"
+            for layer in self.layers[:MAX_LISTED_LAYERS]
+        ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Precision:
+    name: str = "f32"
+    calibration: tuple[Feeds, ...] = ()
+
+    @staticmethod
+    def of(name: object, calibration: object = None) -> Precision:
+        if not isinstance(name, str) or name not in NAMES:
+            raise InputError(f"the precision must be one of {', '.join(NAMES)}, not {name!r}")
+        if calibration is not None and name != "int8":
+            raise InputError(f"calibration is for the precision int8, not {name}")
+        return Precision(name, () if calibration is None else several_feeds(calibration, "calibration"))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Stands for it in the cache."""
+        digest = xxhash.xxh3_128(self.name.encode())
+        for feeds in self.calibration:
+            digest.update(pickle.dumps(feeds))
+        return digest.hexdigest()
+
+    def applied(self, program: Program, target: Target, pinned: Collection[str]) -> Program:
+        """The `pinned` inputs are compiled into the program already."""
+        if self.name == "f32":
+            return program
+        return _rounded(program, self._rounding(program, target, pinned))
+
+    def accuracy(self, program: Program, target: Target, pinned: Collection[str], feeds: Sequence[Feeds]) -> Accuracy:
+        rule = self._rounding(program, target, pinned)
+        only = builder.placeholder(_LAYER, (), INT64)
+        switched = Graph((*program.graph.inputs, only), program.graph.outputs, program.graph.effects)
+        alone = replace(program, graph=rounding.with_rounding(switched, rule, only))
+        run_alone = _runner(replace(alone, inputs=(*program.inputs, dense_port(_LAYER, only))), target, pinned)
+        exact = [run_alone({**one, _LAYER: np.int64(-1)}) for one in feeds]
+        errors = _errors(map(_runner(_rounded(program, rule), target, pinned), feeds), exact)
+        layers = []
+        for number, layer in enumerate(rounding.layers_in(program.graph)):
+            found = _errors((run_alone({**one, _LAYER: np.int64(number)}) for one in feeds), exact)
+            name, operator = layer.node.origins[-1][:2] if layer.node.origins else ("", "")
+            layers += [LayerError(name, operator, worst)] if (worst := max(found.values(), default=0.0)) else []
+        outputs = {program.outputs[n].name: error for n, error in errors.items()}
+        return Accuracy(outputs, tuple(sorted(layers, key=lambda layer: -layer.error)))
+
+    def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> rounding.Rounding:
+        if self.name == "bf16":
+            return functools.partial(rounding.to_bfloat16, target)
+        return functools.partial(rounding.to_int8, target, self._ranges(program, target, pinned))
+
+    def _ranges(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, rounding.Range]:
+        layers = [layer for layer in rounding.layers_in(program.graph) if layer.is_convolution]
+        if layers and not self.calibration:
+            warnings.warn("convolutions stay in float32, as int8 needs calibration for them", stacklevel=2)
+        if not layers or not self.calibration:
+            return {}
+        graph = rounding.with_ranges(program.graph, layers)
+        ports = tuple(dense_port(str(n), tensor) for n, tensor in enumerate(graph.outputs))
+        run = _runner(replace(program, graph=graph, outputs=ports), target, pinned)
+        try:
+            seen = [np.stack(ends) for ends in zip(*map(run, self.calibration), strict=True)]
+        except InputError as error:
+            raise InputError(f"in the calibration feeds: {error}") from None
+        ranges = {}
+        for layer, lows, highs in zip(layers, seen[::2], seen[1::2], strict=True):
+            ranges[layer.node] = lows.min(0), highs.max(0)
+            if not np.isfinite(ranges[layer.node]).all():
+                where = ", ".join(map(str, layer.node.origins))
+                raise InputError(f"the calibration feeds give no finite range to the data of {where}")
+        return ranges
+
+
+def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
+    """Copies, which later changes to the caller's arrays cannot reach."""
+    listed = [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Collection | Iterator) else []
+    if not listed or not all(isinstance(feeds, Mapping) for feeds in listed):
+        raise InputError(f"{what} must be a list of one or more feeds, each a dict from input names to arrays")
+
+    def copied(x: Any) -> Any:
+        return np.array(x if isinstance(x, np.ndarray) else np.from_dlpack(x)) if hasattr(x, "__dlpack__") else x
+
+    return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)
+
+
+def _rounded(program: Program, rule: rounding.Rounding) -> Program:
+    return replace(program, graph=run_passes(program.graph, [functools.partial(rounding.with_rounding, rounding=rule)]))
+
+
+def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:
+    """On this processor, whatever the model is compiled for."""
+    runner = Runner(Build(program, parse_target("cpu", target.threads)).executable())
+    return lambda feeds: runner.run({name: x for name, x in feeds.items() if name not in pinned})
+
+
+def _errors(found: Iterator[list[Any]], exact: Sequence[list[Any]]) -> dict[int, float]:
+    """For each output that is an array of numbers, over all the feeds together."""
+    squares: dict[int, np.ndarray] = {}
+    for outputs, references in zip(found, exact, strict=True):
+        for n, (got, want) in enumerate(zip(outputs, references, strict=True)):
+            if isinstance(want, np.ndarray) and want.dtype != object:
+                kept = want.astype(np.float64)[is_finite := np.isfinite(want.astype(np.float64))]
+                apart = (
+                    np.square(got.astype(np.float64)[is_finite] - kept).sum() if got.shape == want.shape else math.inf
+                )
+                squares[n] = squares.get(n, 0) + np.array([apart, np.square(kept).sum()])
+    return {n: math.sqrt(apart / (length or 1)) for n, (apart, length) in squares.items()}

@@ -1,0 +1,74 @@
+"""Finds the narrow numbers that a tensor was widened from, through views and padding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.ir import scalar
+from tilewright.ir.builder import opened
+from tilewright.ir.definitions import Compute
+from tilewright.ir.dtypes import BFLOAT16, INT32, DType
+from tilewright.ir.expr import FAILURE, TRUE, Expr
+
+MAX_STEPS = 12  # of nodes to look through
+
+
+@dataclass(frozen=True)
+class Coded:
+    """An element that is (code - zero) * scale where `inside` holds, and else zero."""
+
+    code: Expr  # an integer of up to eight bits, or a bfloat16
+    zero: Expr | None = None  # an int32, within the range of the code's working type
+    scale: Expr | None = None
+    inside: Expr = TRUE
+
+
+def is_narrow(dtype: DType) -> bool:
+    return dtype is BFLOAT16 or (dtype.is_integer and dtype.bits <= 8)
+
+
+def coded(e: Expr, steps: int = MAX_STEPS) -> Coded | None:
+    """`e` reads tensors."""
+    if is_narrow(e.dtype):
+        return Coded(e) if FAILURE not in e.sources else None
+    match e.op, e.args:
+        case "load", _ if steps and (body := _element(e)) is not None:
+            return coded(body, steps - 1)
+        case "cast", (x,) if e.dtype.bits == 32 and (x.dtype.is_integer or x.dtype is BFLOAT16):
+            return coded(x, steps)
+        case "select", (inside, x, padding) if not inside.sources and padding is scalar.const(0, e.dtype):
+            return (found := coded(x, steps)) and replace(found, inside=found.inside & inside)
+        case "sub", (x, zero) if e.dtype is INT32 and (found := coded(x, steps)) and found == Coded(found.code):
+            point = _zero_point(zero, found.code.dtype.working, steps)
+            return None if point is None else replace(found, zero=point)
+        case "mul", (x, scale) if e.dtype.is_float and (found := coded(x, steps)) and found.code.dtype.is_integer:
+            is_plain = found.scale is None and found.inside is TRUE and FAILURE not in scale.sources
+            return replace(found, scale=scale) if is_plain else None
+    return None
+
+
+def _zero_point(e: Expr, dtype: DType, steps: int) -> Expr | None:
+    """`e`, if it is within the range of a type; and a constant, if it is the same for every element."""
+    source = e
+    while source.op != "const":
+        if source.op == "cast" and source.args[0].dtype.is_integer and source.args[0].dtype.bits < source.dtype.bits:
+            source = source.args[0]
+        elif source.op == "load" and steps and (body := _element(source)) is not None:
+            source, steps = body, steps - 1
+        else:
+            break
+    values = np.asarray(source.value) if source.is_const else source.value.array if source.op == "load" else None
+    if values is None or not values.size:
+        return e if source.dtype.working is dtype else None
+    low, high = int(values.min()), int(values.max())
+    if low < dtype.lowest or high > dtype.highest:
+        return None
+    return scalar.const(low, INT32) if low == high else e
+
+
+def _element(load: Expr) -> Expr | None:
+    node = load.value.node
+    is_plain = isinstance(node.definition, Compute) and not node.definition.combiner
+    return opened(node, load.args) if is_plain and not any(i.sources for i in load.args) else None
