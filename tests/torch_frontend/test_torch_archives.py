@@ -65,6 +65,7 @@ def test_a_pickled_weight_is_refused(saved, tmp_path):
         (b"torch.ops.aten.relu_.default", b"torch.manual_seed", "not supported: torch.manual_seed"),
         (b"torch.ops.aten.relu_.default", b"torch.ops.mine.swirl.default", "not supported: torch.ops.mine.swirl"),
         (b'"name": "x"', b'"name": "x=1"', "not a valid name"),
+        (b'"guards_code": [', b'"guards_code": ["print(1)", ', "cannot be checked: print"),
         (b'"graph_module"', b'"other"', "not a program"),
     ],
 )

@@ -41,8 +41,8 @@ _FORMULA_TOKEN = re.compile(
 def read_archive(path: Path) -> Program:
     try:
         with zipfile.ZipFile(path) as archive:
-            exported = _exported(archive)
-        return import_exported(exported)
+            exported, guards = _exported(archive)
+        return import_exported(exported, guards)
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
     except OSError as error:
@@ -51,7 +51,8 @@ def read_archive(path: Path) -> Program:
         raise ModelError(f"{path} is damaged or cut short: {error}") from None
 
 
-def _exported(archive: zipfile.ZipFile) -> ExportedProgram:
+def _exported(archive: zipfile.ZipFile) -> tuple[ExportedProgram, list[str]]:
+    """The guards are kept from PyTorch, which would run them."""
     models = [match for name in archive.namelist() if (match := re.fullmatch(r"([^/]*/)models/([^/]+)\.json", name))]
     if len(models) != 1:
         raise ModelError(
@@ -68,8 +69,9 @@ def _exported(archive: zipfile.ZipFile) -> ExportedProgram:
         if unknown:
             raise UnsupportedError(f"these operators are not supported: {', '.join(unknown)}")
         document["graph_module"]["module_call_graph"][1:] = []
+        guards = list(map(str, document.pop("guards_code", ())))
         program = serialize._dict_to_dataclass(schema.ExportedProgram, document)
-        return serialize.ExportedProgramDeserializer().deserialize(program, weights, constants)
+        return serialize.ExportedProgramDeserializer().deserialize(program, weights, constants), guards
     except (Error, OSError, zipfile.BadZipFile):
         raise
     except Exception as error:  # PyTorch's share no other base
@@ -98,7 +100,7 @@ def _tensors(archive: zipfile.ZipFile, folder: str, model: str, kind: str) -> di
 def _vetted(fields: dict[str, Any], unknown: dict[str, None]) -> dict[str, Any]:
     """One object of the document, made safe for PyTorch to read. Operators that it must not resolve are noted."""
     for key, value in fields.items():
-        if key == "metadata" and isinstance(value, dict):
+        if key == "metadata" and isinstance(value, dict) and all(isinstance(v, str) for v in value.values()):
             fields[key] = {}
         elif not isinstance(value, str | list):  # such as the entry for a node that has one of these names
             continue

@@ -28,7 +28,8 @@ from tilewright.ir.program import Program, dense_port
 MAX_LISTED = 5
 
 
-def import_exported(exported: ExportedProgram) -> Program:
+def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Program:
+    """`guards` are conditions of the trace beyond those that the program holds."""
     core = _decomposed(exported)
     _refuse_mutation(core)
     signature = exported.module_call_graph[0].signature
@@ -45,7 +46,7 @@ def import_exported(exported: ExportedProgram) -> Program:
         translator.values.update((node, node.meta.get("val")) for node in given)  # the rest were fixed by the trace
         inputs = receive(translator, feeds, _size_names(exported))
         _require_ranges(translator, exported)
-        for guard in exported._guards_code:
+        for guard in (*exported._guards_code, *guards):
             require_guard(guard, _arguments(signature, (translator.values[node] for node in given)))
         stored, weights = {**core.constants, **core.state_dict}, {}
         for node, spec in specs.items():
