@@ -27,7 +27,8 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 def masked_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Like `softmax`, but a row that is minus infinity throughout gives zeros rather than NaN."""
     wide = cast(x, x.dtype.working)
-    peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), detached(reduce("max", wide, axes, keep=True)))
+    highest = detached(reduce("max", wide, axes, keep=True))
+    peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), highest)
     powers = elementwise(lambda v, p: scalar.exp(v - p), wide, peak)
     scale = elementwise(lambda s: 1 / scalar.where(scalar.eq(s, 0), 1, s), reduce("add", powers, axes, keep=True))
     return cast(elementwise(scalar.mul, powers, scale), x.dtype)
