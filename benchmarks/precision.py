@@ -1,11 +1,11 @@
 """Times a model at each precision, and measures what the lower ones cost on real data.
 
-    python benchmarks/precision.py [--threads N] [--rounds R] [resnet50] [minilm] [bert-base]
+    python benchmarks/precision.py [--threads N] [--rounds R] [NAME ...]
 
 ResNet-50 is calibrated on 32 crops of some of scikit-image's photographs, and its top-1 answers are compared with
-float32's on 200 crops of the others. The text models embed the sentences of "The Zen of Python" and of the Apache
-licence, by the mean of their tokens, and the least cosine with float32's embedding is given. Each precision has a process
-of its own, and they take turns.
+float32's on 200 crops of the others. MiniLM and BERT embed the sentences of "The Zen of Python" and of the Apache
+licence, by the mean of their tokens, and the least cosine with float32's embedding is given. Each precision has a
+process of its own, and they take turns.
 """
 
 import argparse
@@ -57,21 +57,28 @@ def sentences(name, shape):
 
 def runner(name, threads, precision):
     path, feeds = zoo.load(name)
-    calibration = list(crops(CALIBRATION_PHOTOS, 32)) if precision == "int8" and name not in TOKENIZERS else None
+    calibration = list(crops(CALIBRATION_PHOTOS, 32)) if (name, precision) == ("resnet50", "int8") else None
     shapes = {key: x.shape for key, x in feeds.items()}
     return tw.compile(path, shapes, threads=threads, precision=precision, calibration=calibration).run
 
 
-def answers(name, run, tests):
+def agreement(name, exact, run):
+    if name == "resnet50":
+        same = [run(feeds)[0].argmax() == exact(feeds)[0].argmax() for feeds in crops(TEST_PHOTOS, 200)]
+        return f"same top-1 on {np.mean(same):.1%} of {len(same)}"
+    sample = zoo.load(name)[1]
     if name not in TOKENIZERS:
-        return np.array([run(feeds)[0].argmax() for feeds in tests])
-    sums = np.concatenate([(run(feeds)[0] * feeds["attention_mask"][..., None]).sum(1) for feeds in tests])
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        return f"error {np.linalg.norm(run(sample)[0] - exact(sample)[0]) / np.linalg.norm(exact(sample)[0]):.1e}"
+    cosines = []
+    for feeds in sentences(name, sample["input_ids"].shape):
+        a, b = ((model(feeds)[0][0] * feeds["attention_mask"].T).sum(0) for model in (run, exact))
+        cosines.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    return f"least cosine {min(cosines):.5f} of {len(cosines)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["resnet50", *TOKENIZERS])
+    parser.add_argument("names", nargs="*", default=["resnet50", *TOKENIZERS, "distilgpt2"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -79,15 +86,13 @@ def main():
         feeds = zoo.load(name)[1]
         engines = {precision: functools.partial(runner, name, options.threads, precision) for precision in PRECISIONS}
         times = {engine: result.latency.median for engine, result in race(engines, feeds, options.rounds).items()}
-        tests = sentences(name, feeds["input_ids"].shape) if name in TOKENIZERS else list(crops(TEST_PHOTOS, 200))
-        found = {precision: answers(name, load(), tests) for precision, load in engines.items()}
-        for precision in PRECISIONS:
-            if name in TOKENIZERS:
-                kept = f"least cosine {(found[precision] * found['f32']).sum(1).min():.5f}"
-            else:
-                kept = f"same top-1 on {np.mean(found[precision] == found['f32']):.1%}"
-            speed = f"{times[precision] * 1e3:6.1f} ms, {times['f32'] / times[precision]:.2f} times float32's speed"
-            print(f"{name:10} {precision:5} {speed}; {kept} of {len(tests)}", flush=True)
+        exact = engines["f32"]()
+        for precision, time in times.items():
+            kept = "" if precision == "f32" else f"; {agreement(name, exact, engines[precision]())}"
+            print(
+                f"{name:10} {precision:5} {time * 1e3:6.1f} ms, {times['f32'] / time:.2f} times as fast{kept}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ CASES = {
         (3, 2),
         (2,),
         """s = SplitToSequence<keepdims=0>(x)  t = SequenceInsert(s, w)  i = Constant<value_int=1>()
-           e = SequenceErase(t, i)  a = SequenceAt(e, i)  c = ConcatFromSequence<axis=0, new_axis=1>(e)  y = Mul(c, a)""",
+           e = SequenceErase(t, i)  a = SequenceAt(e, i)
+           c = ConcatFromSequence<axis=0, new_axis=1>(e)  y = Mul(c, a)""",
     ),
     "growing loop": (
         (2, 3),

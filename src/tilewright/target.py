@@ -71,13 +71,13 @@ _TRIPLE = re.compile(
 
 
 class Dot(NamedTuple):
-    """An instruction that adds to each lane the products of `count` pairs of narrow elements."""
+    """An instruction that adds to each lane the products of `steps` pairs of narrow elements."""
 
     name: str
     left: DType
     right: DType
     total: DType
-    count: int
+    steps: int
     extension: str | None  # None for one of x86-64's own, which takes a separate addition
     level: int = 1  # of the instruction set
 

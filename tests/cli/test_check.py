@@ -1,7 +1,9 @@
 import importlib.util
 
 import numpy as np
+import onnx
 import pytest
+from small_network import IMAGE, convolution_and_attention
 
 from tilewright.cli.comparison import difference
 from tilewright.frontends.onnx.importer import HANDLERS
@@ -54,3 +56,12 @@ def test_a_model_that_onnxruntime_refuses_is_explained(cli, save_model):
 )
 def test_difference(got, want, expected):
     assert difference(got, want) == expected
+
+
+def test_a_lower_precision_is_compared_with_float32(cli, tmp_path):
+    onnx.save(convolution_and_attention(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "typical.npz", x=IMAGE)
+    result = cli("check", "m.onnx", "--precision", "int8", "--calibration", "typical.npz")
+    assert result.status == 0 and "in the output 'y'" in result.out and "100% from MatMul node" in result.out
+    result = cli("run", "m.onnx", "--inputs", "typical.npz", "--precision", "int9")
+    assert result.status == 1 and "one of f32, bf16, int8" in result.err

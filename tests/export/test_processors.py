@@ -5,6 +5,7 @@ import platform
 import numpy as np
 import pytest
 from c_programs import run, run_example, tool
+from integer_products import products
 from reference import Interpreted
 from small_network import IMAGE, convolution_and_attention
 
@@ -51,3 +52,15 @@ def test_x86_runs_where_it_can_and_is_refused_elsewhere(link_example, tmp_path, 
     for processor in lacking:
         printed = run("qemu-x86_64", "-cpu", processor, example, "image.npy", cwd=tmp_path, status=1)
         assert f"error: the model is compiled for {target} " in printed and "this processor lacks" in printed
+
+
+@pytest.mark.parametrize(("processor", "lacking"), [("neoverse-n1", "cortex-a53"), ("cortex-a53", None)])
+def test_integer_products_on_aarch64(tmp_path, processor, lacking):
+    tool("aarch64-linux-gnu-g++")
+    tw.compile(products().model(), target=processor, threads=2).export(tmp_path, name="net")
+    run("make", "example", "CROSS=aarch64-linux-gnu-", "CFLAGS=-O0", "CXXFLAGS=-O0", cwd=tmp_path)
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+    products().check(run_example([*emulator, processor, "./example"], tmp_path, list(products().feeds.values())))
+    if lacking:
+        inputs = [f"input_{n}.npy" for n in range(len(products().feeds))]
+        assert "dotprod" in run(*emulator, lacking, "./example", *inputs, cwd=tmp_path, status=1)

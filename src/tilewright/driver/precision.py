@@ -19,8 +19,9 @@ from tilewright.ir import builder
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
-from tilewright.passes import precision as rounding
 from tilewright.passes.pipeline import run_passes
+from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
+from tilewright.precision.layers import Rounding, layers_in, to_bfloat16, with_rounding
 from tilewright.runtime.runner import Runner
 from tilewright.target import Target, parse_target
 
@@ -88,43 +89,44 @@ class Precision:
         rule = self._rounding(program, target, pinned)
         only = builder.placeholder(_LAYER, (), INT64)
         switched = Graph((*program.graph.inputs, only), program.graph.outputs, program.graph.effects)
-        alone = replace(program, graph=rounding.with_rounding(switched, rule, only))
+        alone = replace(program, graph=with_rounding(switched, rule, only))
         run_alone = _runner(replace(alone, inputs=(*program.inputs, dense_port(_LAYER, only))), target, pinned)
         exact = [run_alone({**one, _LAYER: np.int64(-1)}) for one in feeds]
         errors = _errors(map(_runner(_rounded(program, rule), target, pinned), feeds), exact)
         layers = []
-        for number, layer in enumerate(rounding.layers_in(program.graph)):
+        for number, layer in enumerate(layers_in(program.graph)):
             found = _errors((run_alone({**one, _LAYER: np.int64(number)}) for one in feeds), exact)
             name, operator = layer.node.origins[-1][:2] if layer.node.origins else ("", "")
             layers += [LayerError(name, operator, worst)] if (worst := max(found.values(), default=0.0)) else []
         outputs = {program.outputs[n].name: error for n, error in errors.items()}
         return Accuracy(outputs, tuple(sorted(layers, key=lambda layer: -layer.error)))
 
-    def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> rounding.Rounding:
+    def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> Rounding:
         if self.name == "bf16":
-            return functools.partial(rounding.to_bfloat16, target)
-        return functools.partial(rounding.to_int8, target, self._ranges(program, target, pinned))
+            return functools.partial(to_bfloat16, target)
+        return Quantizer(target, self._calibrate(program, target, pinned))
 
-    def _ranges(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, rounding.Range]:
-        layers = [layer for layer in rounding.layers_in(program.graph) if layer.is_convolution]
-        if layers and not self.calibration:
+    def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:
+        layers = list(layers_in(program.graph))
+        if not self.calibration and any(layer.has_taps for layer in layers):
             warnings.warn("convolutions stay in float32, as int8 needs calibration for them", stacklevel=2)
         if not layers or not self.calibration:
             return {}
-        graph = rounding.with_ranges(program.graph, layers)
+        graph = with_statistics(program.graph, layers)
         ports = tuple(dense_port(str(n), tensor) for n, tensor in enumerate(graph.outputs))
         run = _runner(replace(program, graph=graph, outputs=ports), target, pinned)
         try:
-            seen = [np.stack(ends) for ends in zip(*map(run, self.calibration), strict=True)]
+            runs = list(map(run, self.calibration))
         except InputError as error:
             raise InputError(f"in the calibration feeds: {error}") from None
-        ranges = {}
-        for layer, lows, highs in zip(layers, seen[::2], seen[1::2], strict=True):
-            ranges[layer.node] = lows.min(0), highs.max(0)
-            if not np.isfinite(ranges[layer.node]).all():
-                where = ", ".join(map(str, layer.node.origins))
+        found = {
+            layer.node: Statistics.over([run[3 * n : 3 * n + 3] for run in runs]) for n, layer in enumerate(layers)
+        }
+        for node, seen in found.items():
+            if not np.isfinite(seen).all():
+                where = ", ".join(map(str, node.origins))
                 raise InputError(f"the calibration feeds give no finite range to the data of {where}")
-        return ranges
+        return found
 
 
 def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
@@ -139,8 +141,8 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
     return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)
 
 
-def _rounded(program: Program, rule: rounding.Rounding) -> Program:
-    return replace(program, graph=run_passes(program.graph, [functools.partial(rounding.with_rounding, rounding=rule)]))
+def _rounded(program: Program, rule: Rounding) -> Program:
+    return replace(program, graph=run_passes(program.graph, [functools.partial(with_rounding, rounding=rule)]))
 
 
 def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:

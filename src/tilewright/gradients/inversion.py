@@ -70,10 +70,11 @@ def _solve(inverse: Inverse, position: Expr, wanted: Expr) -> bool:
             inverse.set(variable, backwards, forwards)
             return _solve(inverse, substitute(position, {variable: backwards}), wanted)
         terms.append((variable, step))
-    if len(terms) == 1 and is_flag(step := terms[0][1]) and position is terms[0][0] * step:  # a broadcast, or none
-        copy = reduce_axis(as_size(scalar.where(step.args[0], 1, index(terms[0][0].extent))))
-        inverse.set(terms[0][0], wanted + copy, copy)
-        return True
+    for variable, flag in terms:
+        if is_flag(flag) and position is variable * flag:  # an axis that is broadcast or not, as the sizes decide
+            copy = reduce_axis(as_size(scalar.where(flag.args[0], 1, index(variable.extent))))
+            inverse.set(variable, wanted + copy, copy)
+            return True
     terms.sort(key=lambda term: (typical(term[1]), typical(term[0].extent)))
     if not all(step.is_const for _, step in terms) and not _is_dense(terms):
         return False

@@ -18,10 +18,10 @@ def dot_product(total: Expr, term: Expr, step: Expr, lane: Expr, target: Target)
         return None
     left, right = sorted(factors, key=lambda load: lane in load.variables)
     dot = target.dot(left.dtype, right.dtype)
-    if dot is None or (dot.total, dot.count) != (term.dtype, step.extent) or lane in left.variables:
+    if dot is None or (dot.total, dot.steps) != (term.dtype, step.extent) or lane in left.variables:
         return None
     if any(polynomial.coefficient_of(offset_of(load), step) is not ONE for load in factors):
         return None
-    if polynomial.coefficient_of(offset_of(right), lane) is not ONE * dot.count:
+    if polynomial.coefficient_of(offset_of(right), lane) is not ONE * dot.steps:
         return None
-    return scalar.dot(dot.name, total, *(scalar.word(substitute(load, {step: 0}), dot.count) for load in (left, right)))
+    return scalar.dot(dot.name, total, *(scalar.word(substitute(load, {step: 0}), dot.steps) for load in (left, right)))

@@ -18,9 +18,12 @@ from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.lower import steps
 from tilewright.lower.library import Instance, Library
+from tilewright.lower.loans import Loans
 from tilewright.lower.memory import Memory, MemoryPlan
 from tilewright.lower.steps import Place, Step
 from tilewright.lower.weights import Weights
+
+_Finder = Callable[[Tensor], Memory]
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,13 @@ class _Lowering:
         kept = {*graph.inputs, *graph.outputs}
         direct = {_original(graph.outputs[n]): target for n, target in targets.items()}
 
+        loans = Loans(graph, direct)
+        for tensor in loans.spaces:
+            self._reserve(self._site(tensor.node), direct[tensor], tensor)
+
+        def memory_for(tensor: Tensor) -> Memory:
+            return self._shared(direct[tensor]) if tensor in direct else loans.take(tensor) or self._memory_for(tensor)
+
         def memory_of(tensor: Tensor) -> Memory:
             # Weights are placed when first used, as a kernel may want only a packed copy.
             return (
@@ -107,7 +117,7 @@ class _Lowering:
 
         for node in graph.nodes:
             if not isinstance(node.definition, Constant):
-                held.update(zip(node.outputs, self._node(node, memory_of, direct), strict=True))
+                held.update(zip(node.outputs, self._node(node, memory_of, memory_for), strict=True))
                 for tensor in dict.fromkeys(node.inputs + node.outputs):
                     if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node:
                         self.plan.release(held[tensor])
@@ -121,14 +131,12 @@ class _Lowering:
                 self.plan.release(held[tensor])
         return rest
 
-    def _node(
-        self, node: Node, memory_of: Callable[[Tensor], Memory], direct: Mapping[Tensor, Memory]
-    ) -> Sequence[Memory]:
+    def _node(self, node: Node, memory_of: _Finder, memory_for: _Finder) -> Sequence[Memory]:
         match definition := node.definition:
             case Alias():
                 return [self._shared(memory_of(node.inputs[0]))]
             case Kernel() | Routine() | Scatter():
-                return self._launch(node, self._library.instance(definition), memory_of, direct)
+                return self._launch(node, self._library.instance(definition), memory_of, memory_for)
             case Check():
                 self.steps.append(
                     steps.Require(
@@ -152,14 +160,9 @@ class _Lowering:
                 return self._loop(node, definition, list(map(memory_of, node.inputs)))
         raise NotImplementedError(type(definition).__name__)
 
-    def _launch(
-        self, node: Node, instance: Instance, memory_of: Callable[[Tensor], Memory], direct: Mapping[Tensor, Memory]
-    ) -> list[Memory]:
+    def _launch(self, node: Node, instance: Instance, memory_of: _Finder, memory_for: _Finder) -> list[Memory]:
         lowered, site = instance.lowered, self._site(node, instance.name)
-        results = [
-            self._reserve(site, self._shared(direct[t]) if t in direct else self._memory_for(t), t)
-            for t in node.outputs
-        ]
+        results = [self._reserve(site, memory_for(tensor), tensor) for tensor in node.outputs]
         if isinstance(node.definition, Scatter):
             self.steps.append(
                 steps.Copy(results[0].place, ZERO, memory_of(node.inputs[0]).place, size_in_bytes(node.output))

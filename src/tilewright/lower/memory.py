@@ -1,48 +1,77 @@
 """The memory plan. A tensor of fixed size gets an offset in the arena, and any other a block that grows on demand.
 
 Memory is reused as soon as its last reader is done, lowest address first, which keeps the arena small and in cache.
-Blocks outlive a call, so a shape that has been seen costs no allocation.
+Blocks outlive a call, so a shape that has been seen costs no allocation. A large output, such as a gradient, lends its
+memory until it is written.
 """
 
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from tilewright.lower.steps import ARENA, VARIABLES, Place
 from tilewright.runtime.memory import ALIGNMENT
 
 
 @dataclass(eq=False)
+class Space:
+    """Memory that is handed out by offset."""
+
+    start: Place
+    limit: float = math.inf
+    used: int = 0
+    _gaps: list[tuple[int, int]] = field(default_factory=list)  # start and end, in order
+
+    def take(self, size: int) -> Memory | None:
+        size = max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+        fitting = (n for n, (start, end) in enumerate(self._gaps) if end - start >= size or end == self.used)
+        n = next(fitting, len(self._gaps))
+        start, end = self._gaps[n] if n < len(self._gaps) else (self.used, self.used)
+        if start + size > self.limit:
+            return None
+        self._gaps[n : n + 1] = [(start + size, end)] if end - start > size else []
+        self.used = max(self.used, start + size)
+        return Memory(self.start._replace(offset=start), size, self, is_planned=True)
+
+    def give_back(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self._gaps, (start, end))
+        if first and self._gaps[first - 1][1] == start:
+            first, start = first - 1, self._gaps[first - 1][0]
+        if last < len(self._gaps) and self._gaps[last][0] == end:
+            last, end = last + 1, self._gaps[last][1]
+        self._gaps[first:last] = [(start, end)]
+
+
+@dataclass(eq=False)
 class Memory:
     place: Place
-    size: int | None = None  # if it is part of the arena
+    size: int = 0
+    space: Space | None = None  # that it is a part of
     is_planned: bool = False  # rather than the caller's
     users: int = 1
 
     @property
     def grows(self) -> bool:
-        return self.place.area == "output" or (self.place.area == "block" and self.place.number != ARENA)
+        return self.space is None and self.place.area in ("output", "block")
 
 
 class MemoryPlan:
     def __init__(self) -> None:
-        self.arena_bytes = 0
         self.block_count = VARIABLES + 1
-        self._gaps: list[tuple[int, int]] = []  # start and end, in order
+        self._arena = Space(Place("block", ARENA))
         self._typical_bytes: dict[int, int] = {}  # by block
         self._free_blocks: list[int] = []
 
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.used
+
     def fixed(self, size: int) -> Memory:
-        size = max(-(-size // ALIGNMENT), 1) * ALIGNMENT
-        for n, (start, end) in enumerate(self._gaps):
-            if end - start >= size or end == self.arena_bytes:
-                self._gaps[n : n + 1] = [(start + size, end)] if end - start > size else []
-                break
-        else:
-            start = self.arena_bytes
-        self.arena_bytes = max(self.arena_bytes, start + size)
-        return Memory(Place("block", ARENA, start), size, is_planned=True)
+        memory = self._arena.take(size)
+        assert memory is not None
+        return memory
 
     def growing(self, typical_bytes: int) -> Memory:
         """Takes the free block nearest in size, so that small tensors do not tie up large blocks."""
@@ -58,13 +87,7 @@ class MemoryPlan:
         memory.users -= 1
         if memory.users or not memory.is_planned:
             return
-        if memory.size is None:
+        if memory.space is None:
             self._free_blocks.append(memory.place.number)
-            return
-        start, end = memory.place.offset, memory.place.offset + memory.size
-        first = last = bisect.bisect(self._gaps, (start, end))
-        if first and self._gaps[first - 1][1] == start:
-            first, start = first - 1, self._gaps[first - 1][0]
-        if last < len(self._gaps) and self._gaps[last][0] == end:
-            last, end = last + 1, self._gaps[last][1]
-        self._gaps[first:last] = [(start, end)]
+        else:
+            memory.space.give_back(memory.place.offset, memory.place.offset + memory.size)

@@ -61,7 +61,7 @@ def _zero_point(e: Expr, dtype: DType, steps: int) -> Expr | None:
             break
     values = np.asarray(source.value) if source.is_const else source.value.array if source.op == "load" else None
     if values is None or not values.size:
-        return e if source.dtype.working is dtype else None
+        return scalar.cast(source, INT32) if source.dtype.working is dtype else None
     low, high = int(values.min()), int(values.max())
     if low < dtype.lowest or high > dtype.highest:
         return None

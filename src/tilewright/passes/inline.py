@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir import scalar
@@ -41,7 +42,8 @@ class _Reader:
 def inline(graph: Graph) -> Graph:
     merged, is_worthwhile = functools.cache(_merged), functools.cache(_is_worthwhile)
     epilogues = _epilogues(graph)
-    stored = set(graph.outputs)
+    turned = set(_turned_products(graph))
+    stored = {*graph.outputs, *turned}
     readers: dict[Tensor, dict[_Reader, None]] = {}
     kept: dict[Node, _Reader] = {}
     for node in reversed(graph.nodes):
@@ -58,7 +60,9 @@ def inline(graph: Graph) -> Graph:
                 inputs = list(dict.fromkeys(node.inputs))
                 reduction = _with_operands_merged(producer, list(map(inputs.index, node.inputs)))
                 result = _transposed(reduction, reader.compute), list(range(len(inputs)))
-            elif is_worthwhile(reader.compute, position, producer, shared, tensor in epilogues):
+            elif tensor not in turned and is_worthwhile(
+                reader.compute, position, producer, shared, tensor in epilogues
+            ):
                 inputs = list(dict.fromkeys([*reader.inputs, *node.inputs]))
                 result = merged(reader.compute, position, producer, tuple(map(inputs.index, node.inputs)))
             if result is None:
@@ -93,6 +97,18 @@ def _epilogues(graph: Graph) -> set[Tensor]:
             if follows or is_contraction(compute):
                 found.add(node.output)
     return found
+
+
+def _turned_products(graph: Graph) -> Iterator[Tensor]:
+    """The transposes of batched products. Each product is to take its transpose in, and so put its columns where its
+    readers want them, as it has no weights to decide that."""
+    readers = graph.readers()
+    for node in graph.nodes:
+        if isinstance(node.definition, Compute) and len(node.inputs) == 1 and len(readers[node.inputs[0]]) == 1:
+            source, view = node.inputs[0].node.definition, node.definition
+            found = as_contraction(source) if isinstance(source, Compute) and _is_transpose(view) else None
+            if found and found.batch and not found.has_weights and view.body.args[-1] is not view.axes[-1]:
+                yield node.output
 
 
 def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bool, is_epilogue: bool) -> bool:

@@ -123,7 +123,7 @@ def _product(definition: Compute, left: Expr, right: Expr, has_weights: bool, ta
     data, weights = factors[0], _centred(factors[1]) if has_weights else factors[1]
     bytes_dots = (dot for dot in target.dots if dot.left.bytes == 1)
     dot = next((dot for dot in bytes_dots if dot.right is INT8 or weights.coded.code.dtype is dot.right), None)
-    if (depth := _depth(definition, left, right, dot.count if dot else 2)) is None:
+    if (depth := _depth(definition, left, right, dot.steps if dot else 2)) is None:
         return None
     sums = _of_bytes(data, weights, dot, depth) if dot else _of_differences(data, weights, depth)
     scale = functools.reduce(operator.mul, scales, scalar.const(1, definition.dtype))
@@ -182,7 +182,7 @@ def _of_bytes(x: _Factor, w: _Factor, dot: Dot, depth: _Depth) -> Expr:
 def _of_bfloats(definition: Compute, x: _Factor | Expr, w: _Factor, target: Target) -> Expr | None:
     """Without an instruction for them, narrow weights only save traffic, which matters little in a convolution."""
     left, dot = x.load if isinstance(x, _Factor) else x, target.dot(BFLOAT16, BFLOAT16)
-    depth = _depth(definition, left, w.load, dot.count) if dot and isinstance(x, _Factor) else None
+    depth = _depth(definition, left, w.load, dot.steps) if dot and isinstance(x, _Factor) else None
 
     def narrow(factor: _Factor, depth: _Depth) -> Expr:
         return scalar.cast(factor.stored(factor.coded.code, scalar.const(0, BFLOAT16), BFLOAT16, depth), FLOAT32)

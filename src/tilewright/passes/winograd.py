@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +59,10 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
             return None
         weights = inputs[found.weights]
         data, array = inputs[found.data], weights.array
-        if array is not None and not (
-            np.isfinite(array).all() if data.dtype.is_float else _is_exact(data, array, found)
-        ):
+        if array is not None and not data.dtype.is_float:
+            ways = (way for way in (found, replace(found, tile=2)) if _is_exact(data, array, way))
+            found = next(ways, None)
+        if found is None or (array is not None and not np.isfinite(array).all()):
             return None
         with builder.originating(*node.origins):
             return [_convolve(data, _filters(weights, found), node.output.shape, found.tile)]

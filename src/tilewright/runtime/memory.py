@@ -1,6 +1,9 @@
-"""Memory for weights."""
+"""Memory for weights and other large arrays."""
 
 from __future__ import annotations
+
+import math
+from typing import Any
 
 import numpy as np
 
@@ -16,3 +19,8 @@ def aligned_bytes(count: int, purpose: str) -> np.ndarray:
         return np.frombuffer(_native.allocate(count), np.uint8)
     except (MemoryError, OverflowError):
         raise ResourceError(f"cannot allocate {count:,} bytes for {purpose}") from None
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """Like the arena's memory, so that no vector straddles two cache lines."""
+    return aligned_bytes(math.prod(shape) * dtype.itemsize, "an array").view(dtype).reshape(shape)

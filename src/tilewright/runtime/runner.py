@@ -16,10 +16,12 @@ from tilewright.runtime import _native, containers
 from tilewright.runtime.executable import ENTRY, Executable
 from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.linker import Linked
+from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
 _OUT_OF_MEMORY, _INTERRUPTED, _WRONG_OUTPUT = -1, -2, -3
+_LARGE = 1 << 18  # elements of an output that is worth aligning
 
 
 class Runner:
@@ -33,6 +35,10 @@ class Runner:
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
         self._outputs: list[tuple[Any, np.dtype[Any], bool]] = [
             (kind.shape, BY_NAME[kind.dtype].numpy, None in kind.shape) for kind in executable.output_tensors
+        ]
+        self._makers = [
+            ((shape, dtype, is_open), np.empty if is_open or math.prod(shape) < _LARGE else aligned_array)
+            for shape, dtype, is_open in self._outputs
         ]
         self._has_open_outputs = any(is_open for _, _, is_open in self._outputs)
         self._input_count = sum(port.tensor_count for port in executable.inputs)
@@ -106,9 +112,9 @@ class Runner:
         self, arrays: list[Any], out: list[np.ndarray] | None, calls: TextCalls | None, tallies: int
     ) -> list[Any]:
         try:
-            for shape, dtype, is_open in self._outputs if out is None else ():
-                arrays.append(len(shape) if is_open else np.empty(shape, dtype))
-        except (MemoryError, ValueError):
+            for (shape, dtype, is_open), make in self._makers if out is None else ():
+                arrays.append(len(shape) if is_open else make(shape, dtype))
+        except (MemoryError, ValueError, ResourceError):
             raise ResourceError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes for an output") from None
         arrays += out or ()
         try:

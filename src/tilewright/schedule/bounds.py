@@ -7,6 +7,7 @@ size that the region can have.
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Collection, Sequence
 
@@ -48,6 +49,9 @@ class Nest(Iteration):
 def largest(extent: Expr, limit: Size) -> Size:
     """A bound on an extent that is at most `limit`: a number if there is a modest one, and free of loop variables."""
     most = min(polynomial.highest(extent), index(limit).hi)
+    if most > MAX_FIXED_BOUND and polynomial.at_most(extent, index(MAX_FIXED_BOUND)):
+        # The simplifier has dropped a tile's size from a minimum, by a proof that only it can repeat.
+        most = bisect.bisect(range(MAX_FIXED_BOUND), False, key=lambda n: polynomial.at_most(extent, index(n)))
     if most <= MAX_FIXED_BOUND:
         return max(int(most), 0)
     return as_size(scalar.minimum(int(most), limit)) if most < 2**31 else limit

@@ -53,7 +53,7 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     for loop in shared if unit.threads > 1 else ():
         host.parallel(loop)
     if product.dot:
-        steps = anchor.split(anchor.reduce_axes[-1], product.dot.count)[1]
+        steps = anchor.split(anchor.reduce_axes[-1], product.dot.steps)[1]
         anchor.reorder(*(loop for loop in anchor.loops[:-1] if loop is not steps), steps, anchor.loops[-1])
         anchor.dot(steps)
     elif len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():

@@ -13,20 +13,18 @@ from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
-from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.packing import pack_panels
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.schedule.tiles import Tile, register_tiles
 from tilewright.schedule.units import Unit, mark_tile
-from tilewright.schedule.vectors import schedule_vectors
 from tilewright.target import Target
 
 MIN_DEPTH = 128
 BLOCK_SHARE = 0.3  # of the second cache
-PANEL_SHARE = 0.4  # of the first, for a slice of a panel
+PANEL_SHARE = 0.25  # of the first, for a slice of a panel
 COPY_COST = 8  # of an element, in multiplications
 UNEVENNESS = 0.25  # of a block: how long the other threads wait for the last
-CROWDED_PITCH = 1024  # steps a multiple of this many bytes apart share a few sets of each cache
+MIN_COPIED_PANELS = 6  # fewer do not repay a copy of the rows
 MAX_OPTIONS = 8
 
 
@@ -62,23 +60,30 @@ def schedule_deep(unit: Unit, contraction: Contraction, target: Target) -> None:
 
     usual = int(PANEL_SHARE * target.l1_bytes) // (tile.columns * compute.dtype.bytes)
     passes, steps = _slices(anchor, unit.choice("slice", usual, usual // 2, usual * 2))
-    row_tiles, tile_rows = anchor.split(anchor.axes[rows[-1]], tile.rows)
+    groups, group_rows = anchor.split(anchor.axes[rows[-1]], group := math.lcm(tile.rows, lanes))
+    row_tiles, tile_rows = anchor.split(group_rows, tile.rows)
     panels, tile_columns = anchor.split(anchor.axes[column], tile.columns)
     batch = [axis for n, axis in enumerate(anchor.axes[:-1]) if n not in rows]
     other_rows = [anchor.axes[n] for n in rows[:-1]]
-    anchor.reorder(*batch, *passes, panels, *other_rows, row_tiles, *steps, tile_rows, tile_columns)
+    anchor.reorder(*batch, *passes, panels, *other_rows, groups, row_tiles, *steps, tile_rows, tile_columns)
     mark_tile(anchor, [tile_rows, tile_columns], True)
     unit.anchor = anchor
     unit.unroll_reduction(8, 1 if target.isa.registers > 16 else 4)
 
-    pitch = stride(contraction.left, compute.reduce_axes[-1])
-    is_crowded = pitch is not None and pitch.is_const and not pitch.value * compute.dtype.bytes % CROWDED_PITCH
-    if unit.switch("copy rows", is_crowded):
-        copy = anchor.cache_read(anchor.compute.loads.index(contraction.left))
-        copy.compute_at(anchor, passes[-1])
-        sizes = [*map(typical, copy.buffer.shape[:-1]), height]
-        schedule_vectors(Unit(copy, copy, list(copy.axes), sizes, [False] * len(sizes), Knobs()), target)
+    if unit.switch("copy rows", width >= MIN_COPIED_PANELS * tile.columns):
+        _copy_rows(anchor, contraction, group, passes[-1])
     pack_panels(anchor, contraction, tile.columns, Level(anchor, panels), None, target)
+
+
+def _copy_rows(anchor: Stage, contraction: Contraction, group: int, level: Axis) -> None:
+    """Lays a slice of the left operand out in groups of a few tiles, each of which is read straight through."""
+    copy = anchor.cache_read(anchor.compute.loads.index(contraction.left))
+    copy.compute_at(anchor, level)
+    *others, row = copy.axes
+    groups, rows = copy.split(row, group)
+    copy.vectorize(rows)
+    outer = sum(axis in contraction.left.variables for axis in anchor.compute.axes) - 1
+    copy.store_as(*others[:outer], groups, *others[outer:], rows)
 
 
 def _blocks(unit: Unit, rows: Sequence[int], tile: Tile, target: Target) -> list[tuple[int, int, int]]:

@@ -59,7 +59,7 @@ def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None)
         contraction = as_contraction(unit.anchor.compute)
         if contraction is None or contraction.columns[-1] is not unit.anchor.compute.axes[-1]:
             schedule_vectors(unit, target)
-        elif is_deep(unit.anchor.compute, contraction):
+        elif is_deep(unit.anchor.compute, contraction) and unit.band is None:
             schedule_deep(unit, contraction, target)
         else:
             schedule_contraction(unit, contraction, target)

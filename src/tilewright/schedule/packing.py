@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tilewright.ir.contraction import Contraction
+from tilewright.ir.contraction import Contraction, stride
+from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
@@ -24,21 +25,23 @@ def pack_panels(
     *others, column = packed.axes
     bands: list[Axis] = []
     if band is not None:
-        outer, column = packed.split(column, band)
-        bands = [outer]
+        *bands, column = packed.split(column, band)
     panels, columns = packed.split(column, width)
     steps: list[Axis] = []
     if dot := next((loop for loop in anchor.loops if loop.is_dot), None):  # each column's few steps are neighbours
         others[-1], *steps = packed.split(others[-1], typical(dot.extent))
     if level is not None or not contraction.has_weights:
-        packed.reorder(*bands, panels, *others, *steps, columns)
-        sizes = [*map(typical, packed.buffer.shape[:-1]), width]
-        if steps:
+        # Several panels are best filled together, if that reads whole rows.
+        is_by_rows = stride(contraction.right, anchor.compute.axes[-1]) is ONE and level is None
+        outer = [*others, *bands, panels] if is_by_rows else [*bands, panels, *others]
+        packed.reorder(*outer, *steps, columns)
+        if steps or is_by_rows:
             packed.vectorize(columns)
         else:
+            sizes = [*map(typical, packed.buffer.shape[:-1]), width]
             schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
         is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS
-        for loop in (*bands, panels) if is_shared else ():
+        for loop in (others if is_by_rows else (*bands, panels)) if is_shared else ():
             packed.parallel(loop)
     batched = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
     order = [*bands, *others[:batched], panels, *others[batched:], columns, *steps]

@@ -34,14 +34,14 @@ def dot_of(compute: Compute, contraction: Contraction, target: Target) -> Dot | 
     dot, axis = target.dot(contraction.left.dtype, contraction.right.dtype), compute.reduce_axes[-1]
     if dot is None or dot.total is not compute.dtype or stride(contraction.left, axis) is not ONE:
         return None
-    return dot if axis in contraction.right.variables and scalar.mod(axis.extent, dot.count) is ZERO else None
+    return dot if axis in contraction.right.variables and scalar.mod(axis.extent, dot.steps) is ZERO else None
 
 
 def in_steps(depth: int, dot: Dot | None, target: Target) -> tuple[int, Target]:
     """The depth and target of a product of floats that would take as long."""
     if dot is None:
         return depth, target
-    return depth // dot.count, replace(target, isa=replace(target.isa, has_fma=dot.extension is not None))
+    return depth // dot.steps, replace(target, isa=replace(target.isa, has_fma=dot.extension is not None))
 
 
 def register_tiles(

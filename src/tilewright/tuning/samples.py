@@ -15,7 +15,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.runtime.memory import aligned_bytes
+from tilewright.runtime.memory import aligned_array
 
 MAX_INTEGER = 100
 ROUNDED_APART = 1e-3  # the share of whole numbers that may differ by one, if they come from sums of floats
@@ -35,11 +35,6 @@ RANGES = (
     Ranges(1 / 16, 1, 1),
     Ranges(1 / 16, 0, 0),
 )
-
-
-def aligned_array(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> np.ndarray:
-    """Uninitialised, and placed as a model's own tensors are."""
-    return aligned_bytes(math.prod(shape) * dtype.itemsize, "a trial's data").view(dtype).reshape(shape)
 
 
 def sample(kernel: Kernel, operand: Buffer, sizes: Mapping[Expr, int], ranges: Ranges) -> np.ndarray:

@@ -19,9 +19,10 @@ from tilewright.ir.interpret import Interpreter
 from tilewright.lower.weights import Weights
 from tilewright.runtime import _native
 from tilewright.runtime.measure import tally
+from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.runner import Runner
 from tilewright.tuning.building import Built, WeightLayout
-from tilewright.tuning.samples import RANGES, Expected, Ranges, aligned_array, sample
+from tilewright.tuning.samples import RANGES, Expected, Ranges, sample
 from tilewright.tuning.workload import Workload
 
 MAX_INTERPRETED_WORK = 1 << 24
