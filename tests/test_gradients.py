@@ -163,6 +163,7 @@ def test_open_sizes_that_may_broadcast(rows):
         ("y = ReduceMax(x)", [3, 1, 3, 2], [0.5, 0, 0.5, 0]),
         ("y = MaxPool<kernel_shape=[2]>(x)", [3, 3, 3, 2], [1, 1, 1, 0]),
         ("y = ReduceProd(x)", [3, 0, 2, 1], [0, 6, 0, 0]),
+        ("d = Cast<to=11>(x)  s = Mul(d, d)  y = Cast<to=1>(s)", [3, 0, 2, 1], [6, 0, 4, 2]),
         ("y = Floor(x)", [3, 0, 2, 1], [0, 0, 0, 0]),
     ],
 )

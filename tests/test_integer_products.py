@@ -135,3 +135,17 @@ def test_the_dot_step_by_hand(depth, count):
     np.testing.assert_array_equal(tw.compile(graph, schedule=s)(x, y), np.int32(x) @ np.int32(y))
     assembly = tw.compile(graph, schedule=s, target="haswell").source("llvm")
     assert ("pmadd.wd" in assembly) == ((depth, count) == (24, 2))
+
+
+@pytest.mark.parametrize(("block", "is_narrow"), [(0, True), (32, True), (40, False)])
+def test_float_data_reads_quantized_weights_as_bytes(block, is_narrow):
+    attributes = f"axis=0, block_size={block}" if block else "axis=1"
+    body = f"w = DequantizeLinear<{attributes}>(q, scale, zero)  y = MatMul(x, w)"
+    model = parse(f"(float[n,96] x) => (float[n,21] y) {{ {body} }}", 21)
+    rng, shape = np.random.default_rng(0), (-(-96 // block), 21) if block else (21,)
+    q, zero = (np.uint8(rng.integers(16, size=size)) for size in ((96, 21), shape))
+    compiled = tw.compile(with_weights(model, q=q, scale=np.float32(rng.random(shape)), zero=zero))
+    assert ("float32[96, 21] = constant" not in compiled.source("graph")) == is_narrow
+    for rows in (1, 13):
+        x = np.float32(rng.normal(size=(rows, 96)))
+        np.testing.assert_allclose(compiled(x), Interpreted(model).run({"x": x})[0], atol=1e-4)

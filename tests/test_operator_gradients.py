@@ -20,8 +20,9 @@ MAX_CASES, MAX_ELEMENTS = 8, 20_000
 # The positions of float inputs that set sizes or modes, and so stay as the case has them.
 SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,), "OneHot": (0, 1)}
 IN_FLOAT32 = {"CausalConvWithState", "LinearAttention"}  # as ONNX defines them, whatever their inputs
-# A range's floats set its size, and a row that is wholly masked goes through NaN, which its gradient keeps.
-EXCUSED = re.compile(r"expanded|test_range|test_melweight|fully_?masked|nan_robustness")
+# A range's floats set its size, the cases of Cast are all NaN and infinities, and
+# a row that is wholly masked goes through NaN, which its gradient keeps.
+EXCUSED = re.compile(r"expanded|test_cast_|test_range|test_melweight|fully_?masked|nan_robustness")
 
 
 def is_real_valued(value):

@@ -136,3 +136,11 @@ def test_a_lower_precision_tunes_and_saves(tmp_path):
 def test_mistakes_are_named(options, message):
     with pytest.raises(tw.InputError, match=message):
         tw.compile(convolutions(), **options)
+
+
+def test_a_padded_pointwise_convolution_reads_no_step_outside_the_data():
+    model = parse("(float[1,24,3,4] x) => (float[1,8,5,6] y) { y = Conv<pads=[1,1,1,1]>(x, w) }")
+    with_weights(model, w=FILTERS["narrow"])
+    x = normal(1, 24, 3, 4)
+    got = tw.compile(model, precision="int8", debug=True)(x)
+    assert distance(got, tw.compile(model)(x)) < 0.03 and not got[..., 0, :].any()

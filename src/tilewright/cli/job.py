@@ -46,8 +46,8 @@ class Job:
         target: str,
         threads: int | None,
         records: Path | None,
-        precision: str,
-        calibration: Sequence[Path] | None,
+        precision: str = "f32",
+        calibration: Sequence[Path] | None = None,
         debug: bool = False,
     ) -> Job:
         parsed: dict[str, tuple[int | str, ...]] = {}

@@ -22,6 +22,7 @@ from tilewright.ir.strings import StringTable
 MAX_FOLDED_WORK = 1 << 28
 MAX_FOLDED_SLICES = 1 << 14
 MAX_EVALUATED_ELEMENTS = 1 << 24  # in all the results that lead to one constant
+MAX_EVALUATED_GROWTH = 32  # beyond that, how many times those that are stored
 MAX_SEQUENTIAL_ELEMENTS = 1 << 10  # for a scatter or a routine, which the interpreter takes one at a time
 
 
@@ -164,7 +165,9 @@ def constant_value(tensor: Tensor) -> np.ndarray | None:
             return None
         if is_costly(node):
             return None
-    if sum(typical(t.size) for node in nodes for t in node.outputs if t.array is None) > MAX_EVALUATED_ELEMENTS:
+    sizes = [(typical(t.size), t.array is not None) for node in nodes for t in node.outputs]
+    stored, made = (sum(size for size, is_stored in sizes if is_stored == kind) for kind in (True, False))
+    if made > max(MAX_EVALUATED_ELEMENTS, MAX_EVALUATED_GROWTH * stored):
         return None
     try:
         return Interpreter().run(Graph((), (tensor,)), [])[0]

@@ -9,9 +9,9 @@ from tilewright.ir.graph import Definition, Graph, Node, transform
 from tilewright.passes.group import group_kernels
 from tilewright.passes.inline import inline
 from tilewright.passes.layout import choose_layouts
-from tilewright.passes.narrow_products import narrow_products
+from tilewright.passes.narrow.products import narrow_products
+from tilewright.passes.narrow.requantize import gather_factors
 from tilewright.passes.recompute import recompute
-from tilewright.passes.requantize import gather_factors
 from tilewright.passes.scales import fold_scales
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd import use_winograd

@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ops.elementwise import cast
-from tilewright.passes.codes import coded
+from tilewright.passes.narrow.codes import coded
 from tilewright.passes.simplify import is_fixed_in
 from tilewright.target import Target
 

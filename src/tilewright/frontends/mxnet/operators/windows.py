@@ -87,7 +87,8 @@ def _pooled(call: Call, x: Tensor, kind: str) -> Tensor:
     if kind == "max":
         y = pooling.max_pool(x, windows)
         if x.dtype.is_float and any(scalar.lt(w.after, w.size) is not TRUE for w in windows):
-            lowest = float(ml_dtypes.finfo(call[0].dtype.numpy).min)  # what MXNet gives for a window of no data
+            # What MXNet gives for a window of no data.
+            lowest = float(ml_dtypes.finfo(call[0].dtype.numpy).min)  # type: ignore[no-untyped-call]
             return elementwise(lambda v: scalar.maximum(v, lowest), y)
         return y
     if not counts_padding or windows == given:

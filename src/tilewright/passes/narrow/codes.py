@@ -24,6 +24,14 @@ class Coded:
     scale: Expr | None = None
     inside: Expr = TRUE
 
+    def padded(self, inside: Expr) -> Coded:
+        """A scale or zero point that varies along a padded axis has no element to read in the padding."""
+
+        def guarded(e: Expr | None) -> Expr | None:
+            return e if e is None or e.variables.isdisjoint(inside.variables) else scalar.where(inside, e, 0)
+
+        return Coded(self.code, guarded(self.zero), guarded(self.scale), self.inside & inside)
+
 
 def is_narrow(dtype: DType) -> bool:
     return dtype is BFLOAT16 or (dtype.is_integer and dtype.bits <= 8)
@@ -39,13 +47,13 @@ def coded(e: Expr, steps: int = MAX_STEPS) -> Coded | None:
         case "cast", (x,) if e.dtype.bits == 32 and (x.dtype.is_integer or x.dtype is BFLOAT16):
             return coded(x, steps)
         case "select", (inside, x, padding) if not inside.sources and padding is scalar.const(0, e.dtype):
-            return (found := coded(x, steps)) and replace(found, inside=found.inside & inside)
+            return (found := coded(x, steps)) and found.padded(inside)
         case "sub", (x, zero) if e.dtype is INT32 and (found := coded(x, steps)) and found == Coded(found.code):
             point = _zero_point(zero, found.code.dtype.working, steps)
             return None if point is None else replace(found, zero=point)
         case "mul", (x, scale) if e.dtype.is_float and (found := coded(x, steps)) and found.code.dtype.is_integer:
             is_plain = found.scale is None and found.inside is TRUE and FAILURE not in scale.sources
-            return replace(found, scale=scale) if is_plain else None
+            return replace(found, scale=_through_views(scale, steps)) if is_plain else None
     return None
 
 
@@ -66,6 +74,13 @@ def _zero_point(e: Expr, dtype: DType, steps: int) -> Expr | None:
     if low < dtype.lowest or high > dtype.highest:
         return None
     return scalar.const(low, INT32) if low == high else e
+
+
+def _through_views(e: Expr, steps: int) -> Expr:
+    """Shows how a scale is spread over the elements."""
+    while e.op == "load" and steps and (body := _element(e)) is not None and body.op == "load":
+        e, steps = body, steps - 1
+    return e
 
 
 def _element(load: Expr) -> Expr | None:

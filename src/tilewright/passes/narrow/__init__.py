@@ -1,0 +1,1 @@
+"""Products of operands that were widened from fewer bits."""

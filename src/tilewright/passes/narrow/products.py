@@ -1,0 +1,72 @@
+"""Has each product of widened operands read the narrow ones, in the types that the target's instructions take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir import builder
+from tilewright.ir.builder import compute
+from tilewright.ir.contraction import Contraction, as_contraction, best_way_round
+from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.expr import Expr
+from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.passes.narrow.codes import coded, is_narrow
+from tilewright.passes.narrow.factors import Factor
+from tilewright.passes.narrow.floats import paired_product, widening_product
+from tilewright.passes.narrow.integers import integer_product
+from tilewright.passes.reindex import Reindexed, refined
+from tilewright.passes.simplify import is_fixed_in
+from tilewright.target import Target
+
+
+def narrow_products(graph: Graph, target: Target) -> Graph:
+    if not any(is_narrow(tensor.dtype) for node in graph.nodes for tensor in (*node.inputs, *node.outputs)):
+        return graph
+    fixed = is_fixed_in(graph)
+
+    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        definition = node.definition
+        if not isinstance(definition, Compute) or definition.dtype not in (FLOAT32, INT32) or not definition.combiner:
+            return None
+        if as_contraction(refined(Reindexed(definition, definition.axes), lambda c: c.loads).compute) is None:
+            return None
+        weights = {new for old, new in zip(node.inputs, inputs, strict=True) if old in fixed}
+        factors = _factors(definition, inputs, weights)
+        with builder.originating(*node.origins):
+            value = factors and _product(definition, *factors, factors[1].value in weights, target)
+            return None if value is None else [compute(definition.shape, lambda *_: value)]
+
+    with builder.scope():
+        return transform(graph, visit)
+
+
+def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]) -> tuple[Expr, Expr] | None:
+    """The two loads, with the weights last."""
+    found = as_contraction(definition)
+    if found is None:  # in groups, where the data's index depends on the filter
+        loads = [e.args[0] if e.op == "cast" else e for e in definition.body.args]
+        found = Contraction(loads[0], loads[1], (), (), ())
+    found = best_way_round(found)
+    left, right = (inputs[definition.operands.index(e.value)][e.args] for e in (found.left, found.right))
+    if left.op != "load" or right.op != "load":
+        return None
+    return (right, left) if left.value in weights and right.value not in weights else (left, right)
+
+
+def _product(definition: Compute, left: Expr, right: Expr, has_weights: bool, target: Target) -> Expr | None:
+    x, w = map(_factor, (left, right))
+    if w is None:
+        return None
+    if x is not None and x.coded.code.dtype.is_integer and w.coded.code.dtype.is_integer:
+        found = integer_product(definition, x, w, has_weights, target)
+    elif x is not None and x.coded.code.dtype is w.coded.code.dtype and has_weights:
+        found = paired_product(definition, x, w, target)
+    else:
+        found = None
+    return widening_product(definition, left, w) if found is None and has_weights else found
+
+
+def _factor(load: Expr) -> Factor | None:
+    found = coded(load.value[axes_of(load.value.shape)])
+    return found and Factor(load, found)
