@@ -144,3 +144,11 @@ def test_a_padded_pointwise_convolution_reads_no_step_outside_the_data():
     x = normal(1, 24, 3, 4)
     got = tw.compile(model, precision="int8", debug=True)(x)
     assert distance(got, tw.compile(model)(x)) < 0.03 and not got[..., 0, :].any()
+
+
+def test_a_window_that_does_not_overlap_the_next_is_calibrated_too():
+    model = parse("(float[1,16,6,6] x) => (float[1,24,2,2] y) { y = Conv<strides=[3,3]>(x, w) }")
+    with_weights(model, w=FILTERS["wide"])
+    feeds = {"x": normal(1, 16, 6, 6)}
+    lowered = tw.compile(model, precision="int8", calibration=iter([feeds]))
+    assert "add= int32(" in lowered.source("graph") and lowered.accuracy().outputs["y"] < 0.03

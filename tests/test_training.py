@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright import ops, te
 from tilewright.driver.build import Build
 from tilewright.ir.interpret import Interpreter
+from tilewright.lower import loans
 from tilewright.passes import recompute
 from tilewright.runtime.runner import Runner
 from tilewright.schedule.default import default_schedule
@@ -94,6 +95,16 @@ def test_computing_again_saves_memory(monkeypatch):
     less = arena()
     monkeypatch.setattr(recompute, "MIN_GAP", 10**6)
     assert less < 0.7 * arena()
+
+
+def test_outputs_lend_their_memory_until_they_are_written(monkeypatch):
+    graph, feeds, wanted = problem("attention")
+    before = Build(graph._program, parse_target()).host.memory.arena_bytes
+    monkeypatch.setattr(loans, "MIN_BYTES", 1)
+    monkeypatch.setattr(loans, "MIN_LIFE", 1)
+    build = Build(graph._program, parse_target())
+    assert build.host.memory.arena_bytes < before
+    assert_close(Runner(build.executable()).run(feeds), wanted)
 
 
 def test_the_example_learns_digits():

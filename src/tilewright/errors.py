@@ -27,3 +27,8 @@ class ScheduleError(Error):
 
 class ResourceError(Error):
     """Memory, a device or a toolchain is missing."""
+
+
+def literally(text: object) -> str:
+    """Text that stands for itself in a message whose `{}` are filled in later."""
+    return str(text).replace("{", "{{").replace("}", "}}")

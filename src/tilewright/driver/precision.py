@@ -6,7 +6,7 @@ import functools
 import math
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,14 +131,17 @@ class Precision:
 
 def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
     """Copies, which later changes to the caller's arrays cannot reach."""
-    listed = [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Collection | Iterator) else []
+    listed = [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Iterable) else []
     if not listed or not all(isinstance(feeds, Mapping) for feeds in listed):
         raise InputError(f"{what} must be a list of one or more feeds, each a dict from input names to arrays")
 
     def copied(x: Any) -> Any:
         return np.array(x if isinstance(x, np.ndarray) else np.from_dlpack(x)) if hasattr(x, "__dlpack__") else x
 
-    return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)
+    try:
+        return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"an array in {what} cannot be read: {error}") from None
 
 
 def _rounded(program: Program, rule: Rounding) -> Program:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.definitions import Bind, Compute, HostCall, Scatter, axes_of, operand
 from tilewright.ir.dtypes import BY_NAME, FLOAT64, INDEX, INT64, DType, dtype_of
@@ -357,6 +357,6 @@ def _without_failures(e: Expr) -> Expr:
         condition, then, otherwise = e.args
         if then.op == "fail":
             condition, then, otherwise = ~condition, otherwise, then
-        require(condition, otherwise.value.replace("{", "{{").replace("}", "}}"))
+        require(condition, literally(otherwise.value))
         e = then
     return e

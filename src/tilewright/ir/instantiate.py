@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, literally
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute, Loop, Scatter
 from tilewright.ir.expr import ZERO, Expr, Shape, as_size, index, symbols_in, variable
@@ -23,7 +23,7 @@ def instantiate(graph: Graph, arguments: Mapping[Tensor, tuple[str, Tensor]]) ->
             raise ModelError(f"{name!r} must be {old.type}, but is {new.type}")
         for axis, (size, found) in enumerate(zip(old.shape, new.shape, strict=True)):
             wanted = sizes.setdefault(size, index(found)) if isinstance(size, Expr) else size
-            message = f"axis {axis} of {name!r}".replace("{", "{{").replace("}", "}}")
+            message = literally(f"axis {axis} of {name!r}")
             builder.require(scalar.eq(wanted, found), message + " must have size {}, but has {}", wanted, found)
     resize = _Resizer(sizes)
     copies = {old: as_shape(new, resize.shape(old.shape)) for old, (_, new) in arguments.items()}

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.errors import literally
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS
 from tilewright.ir.definitions import Bind, Branch, HostCall, Loop, Routine, Scatter
@@ -71,7 +72,7 @@ class _Lowering:
         first_seen: dict[Size, str] = {}
         for n, tensor in enumerate(inputs):
             assert isinstance(tensor.node.definition, Input)
-            name = _literally(repr(tensor.node.definition.name))
+            name = literally(repr(tensor.node.definition.name))
             for axis, size in enumerate(tensor.shape):
                 place = Place("input shape", n, 8 * axis)
                 if isinstance(size, Expr) and size not in first_seen:
@@ -82,7 +83,7 @@ class _Lowering:
                 why = (
                     f"to match {first_seen[size]}"
                     if size in first_seen
-                    else f"in its shape {_literally(list(tensor.shape))}"
+                    else f"in its shape {literally(list(tensor.shape))}"
                 )
                 self.steps.append(
                     steps.Require(
@@ -304,8 +305,3 @@ def _original(tensor: Tensor) -> Tensor:
     while isinstance(tensor.node.definition, Alias):
         tensor = tensor.node.inputs[0]
     return tensor
-
-
-def _literally(text: object) -> str:
-    """Text that stands for itself in a message whose `{}` are filled in later."""
-    return str(text).replace("{", "{{").replace("}", "}}")

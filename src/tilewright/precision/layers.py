@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, emit
-from tilewright.ir.contraction import as_contraction, is_windowed
+from tilewright.ir.contraction import as_contraction
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32
 from tilewright.ir.expr import Expr
@@ -30,7 +30,7 @@ class Layer:
     weights_channels: int
     summed: tuple[int, ...]  # all the weights' axes that are
     column: tuple[Expr, ...]  # an index of the weights for each of the result, with zeros along those
-    has_taps: bool
+    has_taps: bool  # whether the sum has other axes than the channels
 
 
 class Rounded(NamedTuple):
@@ -64,7 +64,7 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
                 weights.args.index(depths[0]),
                 summed,
                 tuple(i * (n not in summed) for n, i in enumerate(weights.args)),
-                is_windowed(data, *over),
+                sum(not axis.is_const for axis in over) > 1,
             )
 
 

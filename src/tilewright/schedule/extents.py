@@ -76,27 +76,32 @@ def stage_cycles(compute: Compute, target: Target) -> float:
 
 
 def regions_of(stages: Stages, sizes: Region) -> dict[Buffer, Region]:
-    regions = {list(stages)[-1]: sizes}
+    """A stage computes the hull of what its readers need, even if those are slices far apart."""
+    regions, hulls = {list(stages)[-1]: sizes}, dict[tuple[Buffer, int], tuple[int, Counts]]()
     for buffer, stage in reversed(list(stages.items())):
         compute = stage.compute
         extents = dict(zip(compute.axes + compute.reduce_axes, regions[buffer] + stage.reduce_sizes, strict=True))
         for source, dimensions in stage.reads.items():
-            needed = [
-                np.clip(_covered(indices, extents, source in stages), 1, typical(size))
-                for size, indices in zip(source.shape, dimensions, strict=True)
-            ]
-            regions[source] = tuple(map(np.maximum, needed, regions.get(source, needed)))
+            needed = []
+            for n, (size, indices) in enumerate(zip(source.shape, dimensions, strict=True)):
+                first, span = _covered(indices, extents, source in stages)
+                first = first if source in stages else 0
+                start, end = hulls.get((source, n), (first, first + span))
+                start, end = hulls[source, n] = min(start, first), np.maximum(end, first + span)
+                needed.append(np.clip(end - start, 1, typical(size)))
+            regions[source] = tuple(needed)
     return regions
 
 
-def _covered(indices: list[Expr], extents: Mapping[Expr, Counts], is_computed: bool) -> Counts:
-    """How many values some indices span between them. A stage must compute all that data could pick, but of an
-    operand only what is picked is read."""
+def _covered(indices: list[Expr], extents: Mapping[Expr, Counts], is_computed: bool) -> tuple[int, Counts]:
+    """The least offset of some indices, and how many values they span between them. A stage must compute all that
+    data could pick, but of an operand only what is picked is read."""
     if not is_computed and indices[0].sources:
-        return math.prod(extents.get(v, 1) for v in indices[0].variables)
+        return 0, math.prod(extents.get(v, 1) for v in indices[0].variables)
     offsets = [polynomial.terms(i).get(ONE, 0) for i in indices]
     shapes = dict.fromkeys(i - offset for i, offset in zip(indices, offsets, strict=True))
-    return min(max(offsets) - min(offsets), HUGE) + functools.reduce(np.maximum, (_span(i, extents) for i in shapes))
+    widest = functools.reduce(np.maximum, (_span(i, extents) for i in shapes))
+    return min(max(min(offsets), -HUGE), HUGE), min(max(offsets) - min(offsets), HUGE) + widest
 
 
 def _span(i: Expr, extents: Mapping[Expr, Counts]) -> Counts:

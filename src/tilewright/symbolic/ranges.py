@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import INDEX
@@ -43,7 +44,7 @@ def kept_in_range(body: Expr, axes: Sequence[Expr], reader: str, name_of: Callab
         fault = f"out of range on axis {axis} of {name_of(load.value)}"
         if place.is_certain and (ends := _ends(i)) is not None:
             is_idle = scalar.any_of(scalar.eq(v.extent, 0) for v in sorted(place.axes, key=lambda v: v.name))
-            message = f"a read is {fault}".replace("{", "{{").replace("}", "}}")
+            message = literally(f"a read is {fault}")
             holds = is_idle | ((ends[0] >= 0) & (ends[1] < size))
             require(holds, message + ": the index runs from {} to {}, and the size is {}", *ends, size)
         else:

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.frontends.torch.call import HANDLERS, Call, Handler, handles, number, shape_of
+from tilewright.frontends.handlers import Handlers
+from tilewright.frontends.torch.call import HANDLERS, Call, Handler, number, shape_of
 from tilewright.frontends.torch.operators import attention, resampling, windows
 from tilewright.gradients.reverse import Tape
 from tilewright.gradients.rules import rule_of
@@ -19,8 +20,8 @@ from tilewright.ops.elementwise import cast
 from tilewright.ops.reduction import reduce
 from tilewright.ops.scattering import scatter_elements
 
-BACKWARD: dict[str, Handler] = {}
-backward_of = functools.partial(handles, table=BACKWARD)
+BACKWARD = Handlers[Handler]()
+backward_of = BACKWARD.handles
 
 
 def _pulled_back(forward: Callable[..., Tensor], seed: Tensor, *primals: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable
 from tilewright.backends.llvm.code import Code, Value, constant, element_type, integer, integers, mangled
 from tilewright.backends.llvm.dots import dot
 from tilewright.backends.llvm.expressions import Expressions, lane_count
+from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import ONE, TRUE, Expr, index
@@ -58,7 +59,7 @@ class Memory(Expressions):
             return self.instruction("icmp ne", loaded, integer(0, "i8"), "i1") if e.dtype is BOOL else loaded
         assert effect.op == "fail", f"{e} is not bound"
         mask = self._mask(condition, self.lane is not None and self.lane in condition.variables)
-        message = effect.value.replace("{", "{{").replace("}", "}}")  # it has no details to fill in
+        message = literally(effect.value)  # it has no details to fill in
         number = self._message_number(message)  # the first failure stays, as it may be the cause of the rest
         report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
         self.code.either(self.any_lane(mask or integer(1, "i1")), [report], [])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.mxnet.arrays import ELEMENT_TYPES
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Tensor
@@ -113,13 +114,5 @@ def _items(text: str) -> list[str]:
 
 
 Handler: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
-HANDLERS: dict[str, Handler] = {}
-_H = TypeVar("_H", bound=Handler)
-
-
-def handles(*operators: str) -> Callable[[_H], _H]:
-    def register(handler: _H) -> _H:
-        HANDLERS.update(dict.fromkeys(operators, handler))
-        return handler
-
-    return register
+HANDLERS = Handlers[Handler]()
+handles = HANDLERS.handles

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_RANK
@@ -128,15 +129,5 @@ def require_short(tensor: Tensor, most: int) -> None:
 
 
 Handler: TypeAlias = Callable[[Call], OnnxValue | Sequence[OnnxValue | None]]
-HANDLERS: dict[str, Handler] = {}  # by name, which outside the default domain is "domain::name"
-_H = TypeVar("_H", bound=Handler)
-
-
-def handles(*operators: str) -> Callable[[_H], _H]:
-    """Registers the translation of operators of the default domain."""
-
-    def register(handler: _H) -> _H:
-        HANDLERS.update(dict.fromkeys(operators, handler))
-        return handler
-
-    return register
+HANDLERS = Handlers[Handler]()  # by name, which outside the default domain is "domain::name"
+handles = HANDLERS.handles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.onnx.values import Form, Maybe, OnnxValue, unwrapped
 from tilewright.ir import control
 from tilewright.ir.control import Arm
@@ -95,7 +95,7 @@ def _attempt(build: Callable[[], Values]) -> Arm[Values] | ModelError:
 
 
 def _only(arm: Arm[Values], condition: Expr, message: str) -> Values:
-    control.require_of_data(condition, message.replace("{", "{{").replace("}", "}}"))
+    control.require_of_data(condition, literally(message))
     return arm.inline()
 
 

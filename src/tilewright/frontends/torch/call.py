@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import GraphModule, Node
 
+from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.torch.arrays import element_type
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute
@@ -24,19 +25,8 @@ from tilewright.ops.sizes import normalize_axes
 
 Operand: TypeAlias = Tensor | Value  # a symbolic number is an index, a float64 or a bool, and may read tensors
 Handler: TypeAlias = Callable[..., Any]
-_H = TypeVar("_H", bound=Handler)
-
-HANDLERS: dict[str, Handler] = {}
-
-
-def handles(*names: str, table: dict[str, Handler] = HANDLERS) -> Callable[[_H], _H]:
-    """Registers a handler under names that `operator_name` gives."""
-
-    def register(handler: _H) -> _H:
-        table.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
+HANDLERS = Handlers[Handler]()  # by the names that `operator_name` gives
+handles = HANDLERS.handles
 
 
 def operator_name(target: Any) -> str:

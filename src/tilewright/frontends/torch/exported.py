@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 from torch.utils._pytree import TreeSpec
 
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.torch.arrays import snapshot
 from tilewright.frontends.torch.call import HANDLERS, tensor_of
 from tilewright.frontends.torch.decompositions import export_decompositions
@@ -115,7 +115,7 @@ def _require_ranges(translator: Translator, exported: ExportedProgram) -> None:
     """PyTorch gives every size a lower bound of 2, which it does not enforce."""
     for e, bounds in exported.range_constraints.items():
         if (size := translator.sizes.find(e)) is not None:
-            message = f"the model was exported for {size}".replace("{", "{{").replace("}", "}}")
+            message = literally(f"the model was exported for {size}")
             if isinstance(least := bounds.lower, sympy.Integer) and least > 2:
                 builder.require(scalar.le(int(least), size), f"{message} of at least {least}, but it is {{}}", size)
             if isinstance(most := bounds.upper, sympy.Integer) and most < builder.MAX_ELEMENTS:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, literally
 from tilewright.frontends.torch.call import number
 from tilewright.frontends.torch.operators.numbers import evaluate
 from tilewright.ir import scalar
@@ -32,7 +32,7 @@ def require_guard(code: str, arguments: Mapping[str, Any]) -> None:
         holds = number(_value(ast.parse(code, mode="eval").body, arguments), BOOL)
     except (SyntaxError, LookupError, TypeError, AttributeError):
         raise UnsupportedError(f"the model was traced under a condition that cannot be checked: {code}") from None
-    require_of_data(holds, "the model was traced for inputs with " + code.replace("{", "{{").replace("}", "}}"))
+    require_of_data(holds, "the model was traced for inputs with " + literally(code))
 
 
 def _value(e: ast.expr, arguments: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, literally
 from tilewright.frontends.torch.arrays import element_type
 from tilewright.frontends.torch.sizes import formula
 from tilewright.frontends.torch.translator import NUMBER_TYPES, Translator
@@ -57,7 +57,7 @@ def receive(translator: Translator, feeds: Sequence[Feed], size_names: Mapping[s
             translator.values[feed.node] = _number(translator, example, tensor)
     for feed, tensor in zip(feeds, placeholders, strict=True):
         if isinstance(example := feed.node.meta["val"], torch.Tensor):
-            name = repr(feed.name).replace("{", "{{").replace("}", "}}")
+            name = literally(repr(feed.name))
             shape = [
                 sizes.unify(example.shape[axis], ours, f"the size of axis {axis} of {name}")
                 for axis, ours in zip(feed.order, tensor.shape, strict=True)

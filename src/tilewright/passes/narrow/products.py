@@ -69,4 +69,4 @@ def _product(definition: Compute, left: Expr, right: Expr, has_weights: bool, ta
 
 def _factor(load: Expr) -> Factor | None:
     found = coded(load.value[axes_of(load.value.shape)])
-    return found and Factor(load, found)
+    return None if found is None else Factor(load, found)

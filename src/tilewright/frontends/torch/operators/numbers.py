@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.errors import literally
 from tilewright.frontends.torch.call import HANDLERS, Call, handles, number
 from tilewright.frontends.torch.sizes import floor_quotient, floor_remainder
 from tilewright.ir import scalar
@@ -137,7 +138,7 @@ def item(call: Call, x: Tensor) -> Expr:
 @handles("_assert_scalar", "_assert_async", "_assert_async.msg")
 def assertion(call: Call, condition: Tensor | Value, message: str = "an assertion failed") -> None:
     holds = number(item(call, condition) if isinstance(condition, Tensor) else condition, BOOL)
-    require_of_data(holds, message.replace("{", "{{").replace("}", "}}"))
+    require_of_data(holds, literally(message))
 
 
 @handles("sym_constrain_range", "sym_constrain_range_for_size")
