@@ -13,7 +13,7 @@ from stand_ins import stand_in
 
 import tilewright as tw
 from tilewright import target, te
-from tilewright.passes import winograd
+from tilewright.passes.winograd import integers, rewrite
 
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="this is not an x86-64 machine")
 
@@ -44,8 +44,8 @@ def test_exact_with_every_read_checked():
 @pytest.mark.parametrize("weight", [127, -128])
 def test_winograd_at_the_edge_of_its_range(monkeypatch, tile, weight):
     """The data's signs follow the rows of its transform, and the depths lie on each side of the largest that fits."""
-    monkeypatch.setattr(winograd, "_cycles", lambda shape, channels, size, *_: 1 + (size != tile))
-    fits = (2**31 >> winograd._whole_rows(tile).shift) // (255 * 9 * abs(weight)) // 2 * 2
+    monkeypatch.setattr(rewrite, "_cycles", lambda shape, channels, size, *_: 1 + (size != tile))
+    fits = (2**31 >> integers.whole_rows(tile).shift) // (255 * 9 * abs(weight)) // 2 * 2
     for channels, is_used in ((fits, True), (fits + 2, False)):
         model = parse(f"(uint8[2,{channels},6,6] x) => (int32[2,16,4,4] y) {{ y = ConvInteger(x, w) }}")
         with_weights(model, w=np.int8(np.full((16, channels, 3, 3), weight) * (np.arange(16) > 0)[:, None, None, None]))

@@ -6,7 +6,6 @@ import pytest
 from onnx_cases import assert_same
 from reference import Interpreted, parse
 from small_models import noise
-from small_network import built, with_weights
 
 import tilewright as tw
 from tilewright.driver.build import Build
@@ -193,12 +192,12 @@ def test_the_plan_reuses_memory(rows):
 
 
 def test_a_product_that_is_sliced_far_apart_is_not_repeated_for_each_head():
-    model = parse("""(float[32,768] x) => (float[12,32,64] y) <int64[3] heads = {32,12,64}, float half = {0.5}> {
+    text = """(float[32,768] x) => (float[12,32,64] y) <int64[3] heads = {32,12,64}, float half = {0.5}> {
         all = MatMul(x, w)  a, b, c = Split<axis=1, num_outputs=3>(all)
         q = Reshape(a, heads)  k = Reshape(b, heads)  v = Reshape(c, heads)  qq = Mul(q, half)  kk = Mul(k, half)
         scores = Einsum<equation="ihd,jhd->hij">(qq, kk)  p = Softmax(scores)
-        y = Einsum<equation="hij,jhd->hid">(p, v) }""")
-    build = built(with_weights(model, w=noise(768, 2304)), "haswell")
+        y = Einsum<equation="hij,jhd->hid">(p, v) }"""
+    build = built(with_weights(text, w=noise(768, 2304)))
     build.text("schedule")
     kernels = [entry.schedule.kernel for entry in build.library.entries.values()]
     assert [len(kernel.stages) for kernel in kernels if kernel.stages[0][0].shape == (32, 2304)] == [1]

@@ -53,6 +53,7 @@ def _cost(block: Block, vector: For | None) -> int:
 
 def _weight(e: Expr, vector: For) -> int:
     step = polynomial.coefficient_of(offset_of(e), vector.variable) if e.op == "load" else ZERO
-    if step is not ZERO and step is not ONE:
+    is_half_word = e.op == "load" and e.dtype.bytes == 2 and e.value.scope == "constant" and step is ONE * 2
+    if step is not ZERO and step is not ONE and not is_half_word:
         return GATHER_COST
     return MASK_COST if e.op == "guard" or (step is ONE and not vector.extent.is_const) else 1

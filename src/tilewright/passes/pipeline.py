@@ -14,7 +14,7 @@ from tilewright.passes.narrow.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
 from tilewright.passes.simplify import simplify
-from tilewright.passes.winograd import use_winograd
+from tilewright.passes.winograd.rewrite import use_winograd
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 

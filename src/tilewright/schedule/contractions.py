@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+from tilewright.ir import scalar
 from tilewright.ir.contraction import Contraction, stride
-from tilewright.ir.expr import ONE, TYPICAL_SIZE
+from tilewright.ir.dtypes import BFLOAT16
+from tilewright.ir.expr import ONE, TYPICAL_SIZE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.schedule.packing import pack_panels
 from tilewright.schedule.schedule import Axis, Level
@@ -56,6 +58,8 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
         steps = anchor.split(anchor.reduce_axes[-1], product.dot.steps)[1]
         anchor.reorder(*(loop for loop in anchor.loops[:-1] if loop is not steps), steps, anchor.loops[-1])
         anchor.dot(steps)
+    elif product.neighbours > 1:
+        anchor.unroll(anchor.split(anchor.reduce_axes[-1], product.neighbours)[1])
     elif len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
         anchor.unroll(anchor.reduce_axes[-1])
     # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
@@ -69,9 +73,9 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
 def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, task: Axis, target: Target) -> None:
     """Copies the columns into panels: all at once if many tasks read them, and otherwise where the rows repay it. Each
     `step` fetches the panel of the next."""
-    anchor, right, width = unit.anchor, contraction.right, product.tile.columns
+    anchor, right, shape = unit.anchor, contraction.right, (product.tile.columns, product.neighbours)
     if product.is_packed_once:
-        packed = pack_panels(anchor, contraction, width, None, unit.sizes[-1] if unit.is_cut[-1] else None, target)
+        packed = pack_panels(anchor, contraction, shape, None, unit.sizes[-1] if unit.is_cut[-1] else None, target)
         if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
             anchor.prefetch(packed, step.stage, step.axis)
         return
@@ -87,7 +91,7 @@ def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, 
         bool(product.dot) or is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided),
     ):
         level = unit.band if unit.band and is_reused else Level(unit.host, task)
-        pack_panels(anchor, contraction, width, level, None, target)
+        pack_panels(anchor, contraction, shape, level, None, target)
 
 
 class _Product:
@@ -105,6 +109,12 @@ class _Product:
         self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), contraction.right.dtype.bytes
         self._row_bytes = self._depth * contraction.left.dtype.bytes
         self.dot, lanes = dot_of(compute, contraction, target), target.lanes(compute.dtype.bytes)
+        # Two bfloat16 in a word are each one shift or mask away from a float32.
+        last = compute.reduce_axes[-1]
+        is_paired = (
+            contraction.has_weights and contraction.right.dtype is BFLOAT16 and last in contraction.right.variables
+        )
+        self.neighbours = self.dot.steps if self.dot else 2 if is_paired and scalar.mod(last.extent, 2) is ZERO else 1
         steps, like = in_steps(self._depth, self.dot, target)
         tiles = register_tiles(self.height, unit.sizes[-1], steps, lanes, like, self._max_rows(), unit.is_cut[-1])
         shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
@@ -136,7 +146,12 @@ class _Product:
     def depth_per_pass(self) -> int | None:
         """A panel too large to stay in cache beside the next and the rows is taken a slice at a time."""
         first = self._unit.anchor.compute.reduce_shape[:1]
-        if self.order == "tiles" or self.height <= self.tile.rows or self.dot or not isinstance(first[0], int):
+        if (
+            self.order == "tiles"
+            or self.height <= self.tile.rows
+            or self.neighbours > 1
+            or not isinstance(first[0], int)
+        ):
             return None
         panel, l1, l2 = self._depth * self.tile.columns * self._bytes, self._target.l1_bytes, self._target.l2_bytes
         counts = [n for n in range(2, min(MAX_PASSES, self._depth // MIN_PASS_DEPTH) + 1) if first[0] % n == 0]

@@ -72,7 +72,7 @@ def schedule_deep(unit: Unit, contraction: Contraction, target: Target) -> None:
 
     if unit.switch("copy rows", width >= MIN_COPIED_PANELS * tile.columns):
         _copy_rows(anchor, contraction, group, passes[-1])
-    pack_panels(anchor, contraction, tile.columns, Level(anchor, panels), None, target)
+    pack_panels(anchor, contraction, (tile.columns, 1), Level(anchor, panels), None, target)
 
 
 def _copy_rows(anchor: Stage, contraction: Contraction, group: int, level: Axis) -> None:

@@ -15,10 +15,19 @@ MIN_SHARED_ELEMENTS = 1 << 14  # of a copy that is worth sharing among the threa
 
 
 def pack_panels(
-    anchor: Stage, contraction: Contraction, width: int, level: Level | None, band: int | None, target: Target
+    anchor: Stage,
+    contraction: Contraction,
+    shape: tuple[int, int],
+    level: Level | None,
+    band: int | None,
+    target: Target,
 ) -> Stage:
     """A copy in the order that it is read, each panel followed by the next, and starting afresh with each `band` of
-    columns. Without a level it is made before all else: for weights, at compile time."""
+    columns. Without a level it is made before all else: for weights, at compile time.
+
+    `shape` is a panel's width, and how many steps of the sum are neighbours in each of its columns.
+    """
+    width, neighbours = shape
     packed = anchor.cache_read(anchor.compute.loads.index(contraction.right))
     if level is not None:
         packed.compute_at(level.stage, level.axis)
@@ -28,8 +37,8 @@ def pack_panels(
         *bands, column = packed.split(column, band)
     panels, columns = packed.split(column, width)
     steps: list[Axis] = []
-    if dot := next((loop for loop in anchor.loops if loop.is_dot), None):  # each column's few steps are neighbours
-        others[-1], *steps = packed.split(others[-1], typical(dot.extent))
+    if neighbours > 1:
+        others[-1], *steps = packed.split(others[-1], neighbours)
     if level is not None or not contraction.has_weights:
         # Several panels are best filled together, if that reads whole rows.
         is_by_rows = stride(contraction.right, anchor.compute.axes[-1]) is ONE and level is None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
 
-from tilewright.backends.llvm.code import Code, Value, constant, element_type, integer, integers, mangled
+from tilewright.backends.llvm.code import Code, Value, constant, element_type, integer, integers, mangled, vector_type
 from tilewright.backends.llvm.dots import dot
 from tilewright.backends.llvm.expressions import Expressions, lane_count
 from tilewright.errors import literally
@@ -112,6 +112,9 @@ class Memory(Expressions):
         zero = Value("zeroinitializer", "i8" if load.dtype is BOOL else element_type(load.dtype), width)
         mask = self._mask(condition, width > 1 or self._width(condition) > 1)
         if width > 1 and step is not ONE:
+            is_padded = buffer.scope == "constant" and condition is TRUE and self.active.lo > 0
+            if is_padded and size == 2 and step is index(2) and (half := self._first(offset) % 2).is_const:
+                return self._halves(buffer, self._first(offset) - half, half.value, zero)
             if step is not None and step.is_const and abs(step.value) <= MAX_SHUFFLED_STRIDE:
                 return self._strided(buffer, self._first(offset), step.value, zero, mask)
             return self._masked("gather", zero, self._addresses(buffer, offset, step), mask, size)
@@ -142,6 +145,13 @@ class Memory(Expressions):
         while depth > address.depth and scopes[depth].is_certain and buffer not in scopes[depth].written:
             depth -= 1
         return self.code.at(depth, f"load {like.type}, {address}, align {buffer.dtype.bytes}", like.element, like.width)
+
+    def _halves(self, buffer: Buffer, first: Expr, half: int, zero: Value) -> Value:
+        """The lower or upper 16 bits of each word."""
+        # Volatile, or one load would serve both halves, and hold a register that the tile needs.
+        kind, address = vector_type("i32", zero.width), self.address(buffer, first)
+        words = self.code.here(f"load volatile {kind}, {address}, align 2", "i32", zero.width)
+        return self.convert("trunc", self.instruction("lshr", words, integer(16 * half, "i32")), zero.element)
 
     def _strided(self, buffer: Buffer, first: Expr, step: int, zero: Value, mask: Value | None) -> Value:
         """Loads the whole stretch, but for the gaps, and picks out the lanes."""

@@ -1,21 +1,12 @@
-"""Rewrites 3x3 convolutions by Winograd's method, F(m x m, 3 x 3), where that is expected to be faster.
-
-Each (m + 2) x (m + 2) patch of the input and each filter is transformed, the two are multiplied point by point and
-summed over channels, and each result is transformed into m x m outputs. That takes 2.25 (m = 2) or 4 (m = 4) times
-fewer multiplications, and 1.8 or 4 times the weights. An infinity in the input spreads as NaN over its whole patch.
-
-On quantised data it is exact. The filters are transformed without the method's fractions, which are applied to the
-sums instead, as multiplications modulo 2 ** 32 and a shift. That costs the top bits, so the true sums must be small.
-"""
+"""Finds the convolutions, chooses a tile for each, and builds the three steps."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,16 +18,15 @@ from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
+from tilewright.passes.winograd.integers import is_exact, whole_rows
+from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
 from tilewright.schedule.bands import MEMORY_BYTES_PER_CYCLE
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.tiles import in_steps, product_cycles
 from tilewright.target import Dot, Target
 
-TAPS = 3
 MIN_CHANNELS = 16
-MAX_CODE = 255  # the largest difference of two bytes
 LEEWAY = 1.5  # methods expected to be slower than the best by more than this are not offered
-Row = Sequence[Expr]
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,9 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
         weights = inputs[found.weights]
         data, array = inputs[found.data], weights.array
         if array is not None and not data.dtype.is_float:
-            ways = (way for way in (found, replace(found, tile=2)) if _is_exact(data, array, way))
+            ways = (
+                way for way in (found, replace(found, tile=2)) if is_exact(data, array.transpose(way.order), way.tile)
+            )
             found = next(ways, None)
         if found is None or (array is not None and not np.isfinite(array).all()):
             return None
@@ -122,61 +114,13 @@ def _cycles(
     return max(products, streaming) + 0.2 * min(products, streaming) + transforms + preparing
 
 
-def _is_exact(data: Tensor, weights: np.ndarray, found: _Convolution) -> bool:
-    """Whether the transforms fit 16 bits, and the sums leave room for the shift."""
-    made = data.node.definition
-    if not isinstance(made, Compute) or made.combiner or _magnitude(made.body) > MAX_CODE:
-        return False
-    magnitudes = np.abs(weights.transpose(found.order).astype(np.int64))
-    largest_sum = MAX_CODE * int(magnitudes.sum((0, 1, 2)).max())
-    return bool(magnitudes.max() <= MAX_CODE) and largest_sum << _whole_rows(found.tile).shift < 2**31
-
-
-def _magnitude(e: Expr) -> float:
-    """A bound on an integer, where it is a difference of bytes."""
-
-    def bounds(e: Expr) -> tuple[float, float]:
-        low, high = e.dtype.lowest, e.dtype.highest
-        if e.is_const:
-            return e.value, e.value
-        if e.op == "select":
-            (a, b), (c, d) = map(bounds, e.args[1:])
-            return min(a, c), max(b, d)
-        if e.op == "sub":
-            (a, b), (c, d) = map(bounds, e.args)
-            found = a - d, b - c
-        else:
-            found = bounds(e.args[0]) if e.op == "cast" and e.args[0].dtype.is_integer else (low, high)
-        return found if low <= found[0] and found[1] <= high else (low, high)
-
-    return max(map(abs, bounds(e)))
-
-
-class _WholeRows(NamedTuple):
-    """The filters' matrix in whole numbers, and what then undoes that: a factor for each point, and a shift."""
-
-    matrix: np.ndarray
-    factors: np.ndarray
-    shift: int
-
-
-@functools.cache
-def _whole_rows(tile: int) -> _WholeRows:
-    matrix = _METHODS[tile][1]
-    denominators = np.array([round(1 / row[np.flatnonzero(row)[0]]) for row in matrix])
-    common = math.lcm(*denominators)
-    shift = (common**2 & -(common**2)).bit_length() - 1
-    factors = np.outer(common // denominators, common // denominators) * pow(common**2 >> shift, -1, 2**32)
-    return _WholeRows(np.rint(matrix * denominators[:, None]), factors, shift)
-
-
 def _filters(weights: Tensor, found: _Convolution) -> Tensor:
     """The transformed filters, as [side, side, channels, filters]."""
-    matrix, step = _METHODS[found.tile][1], -1 if found.is_flipped else 1
+    matrix, step = METHODS[found.tile][1], -1 if found.is_flipped else 1
     side, sizes = len(matrix), [weights.shape[axis] for axis in found.order[2:]]
     if weights.array is not None:
         taps = np.ascontiguousarray(weights.array.transpose(found.order)[::step, ::step]).reshape(TAPS * TAPS, -1)
-        matrix, dtype = (matrix, FLOAT32) if weights.dtype.is_float else (_whole_rows(found.tile).matrix, INT16)
+        matrix, dtype = (matrix, FLOAT32) if weights.dtype.is_float else (whole_rows(found.tile).matrix, INT16)
         return constant((np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(side, side, *sizes), dtype)
 
     def transformed(taps: Row) -> Row:
@@ -187,7 +131,7 @@ def _filters(weights: Tensor, found: _Convolution) -> Tensor:
         def tap(i: int, j: int) -> Expr:
             return weights[[(i, j, c, f)[found.order.index(axis)] for axis in range(weights.rank)]]
 
-        return _both_ways(transformed, tap, TAPS, a, b)
+        return both_ways(transformed, tap, TAPS, a, b)
 
     return compute((side, side, *sizes), element)
 
@@ -195,14 +139,14 @@ def _filters(weights: Tensor, found: _Convolution) -> Tensor:
 def _convolve(x: Tensor, filtered: Tensor, shape: Sequence[Size], tile: int) -> Tensor:
     batch, filters, height, width = shape
     channels, side = filtered.shape[2], tile + TAPS - 1
-    transform_input, _, transform_output = _METHODS[tile]
+    transform_input, _, transform_output = METHODS[tile]
 
     def patch(a: Expr, b: Expr, n: Expr, y: Expr, z: Expr, c: Expr) -> Expr:
         def element(i: int, j: int) -> Expr:
             h, w = y * tile + i, z * tile + j
             return scalar.where((h < height + TAPS - 1) & (w < width + TAPS - 1), x[n, c, h, w], 0)
 
-        return _both_ways(transform_input, element, side, a, b)
+        return both_ways(transform_input, element, side, a, b)
 
     rows, columns = (as_size(scalar.ceildiv(size, tile)) for size in (height, width))
     patches = compute((side, side, batch, rows, columns, channels), patch)
@@ -216,51 +160,9 @@ def _convolve(x: Tensor, filtered: Tensor, shape: Sequence[Size], tile: int) -> 
     def output(n: Expr, f: Expr, h: Expr, w: Expr) -> Expr:
         def point(a: int, b: int) -> Expr:
             value = sums[a, b, n, h // tile, w // tile, f]
-            return value if dtype.is_float else value * int(_whole_rows(tile).factors[a, b])
+            return value if dtype.is_float else value * int(whole_rows(tile).factors[a, b])
 
-        value = _both_ways(transform_output, point, side, h % tile, w % tile)
-        return value if dtype.is_float else value >> _whole_rows(tile).shift
+        value = both_ways(transform_output, point, side, h % tile, w % tile)
+        return value if dtype.is_float else value >> whole_rows(tile).shift
 
     return compute(shape, output)
-
-
-def _both_ways(step: Callable[[Row], Row], element: Callable[[int, int], Expr], side: int, a: Expr, b: Expr) -> Expr:
-    """Element (a, b) of a square that `step` has transformed along each of its axes."""
-    columns = [scalar.choose(a, step([element(i, j) for i in range(side)])) for j in range(side)]
-    return scalar.choose(b, step(columns))
-
-
-def _input_2(d: Row) -> Row:
-    return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
-
-
-def _output_2(m: Row) -> Row:
-    return m[0] + m[1] + m[2], m[1] - m[2] + m[3]
-
-
-def _input_4(d: Row) -> Row:
-    even, odd = d[4] - d[2] * 4, d[3] - d[1] * 4
-    near, far = d[4] - d[2], d[3] - d[1]
-    return (d[0] - d[2]) * 4 + near, even + odd, even - odd, near + far * 2, near - far * 2, (d[5] - d[3]) - far * 4
-
-
-def _output_4(m: Row) -> Row:
-    sum1, difference1, sum2, difference2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return m[0] + sum1 + sum2, difference1 + difference2 * 2, sum1 + sum2 * 4, difference1 + difference2 * 8 + m[5]
-
-
-def _filter_matrix(points: Sequence[int]) -> np.ndarray:
-    """Evaluates a filter at each point and at infinity, over the denominators of Lagrange's interpolation."""
-    scales = [
-        abs(math.prod(p - q for q in points if q != p)) if p == 0 else math.prod(p - q for q in points if q != p)
-        for p in points
-    ]
-    return np.array(
-        [[p**k / scale for k in range(TAPS)] for p, scale in zip(points, scales, strict=True)] + [[0, 0, 1]]
-    )
-
-
-_METHODS = {
-    2: (_input_2, _filter_matrix((0, 1, -1)), _output_2),
-    4: (_input_4, _filter_matrix((0, 1, -1, 2, -2)), _output_4),
-}
