@@ -149,3 +149,27 @@ def test_float_data_reads_quantized_weights_as_bytes(block, is_narrow):
     for rows in (1, 13):
         x = np.float32(rng.normal(size=(rows, 96)))
         np.testing.assert_allclose(compiled(x), Interpreted(model).run({"x": x})[0], atol=1e-4)
+
+
+def test_a_cast_that_changes_values_is_not_looked_through():
+    w = codes(np.random.default_rng(0), np.int8, 20, 9)
+    model = parse("(float[3,20] x) => (float[3,9] y) { u = Cast<to=12>(w)  v = Cast<to=1>(u)  y = MatMul(x, v) }")
+    got = tw.compile(with_weights(model, w=w))(np.eye(3, 20, dtype=np.float32))
+    np.testing.assert_array_equal(got, np.float32(w[:3].astype(np.uint32)))
+
+
+def test_a_product_may_truncate_dequantized_operands():
+    a, b, k = te.placeholder((3, 20), "int8", "a"), te.placeholder((20, 5), "int8", "b"), te.reduce_axis(20)
+    p, q = (te.compute(t.shape, lambda i, j, t=t: te.cast(t[i, j], "float32") * 0.25) for t in (a, b))
+    c = te.compute((3, 5), lambda i, j: te.sum(te.cast(p[i, k], "int32") * te.cast(q[k, j], "int32"), axis=k))
+    x, y = (codes(np.random.default_rng(0), np.int8, *t.shape) for t in (a, b))
+    np.testing.assert_array_equal(tw.compile(te.graph([a, b], [c]))(x, y), np.int32(x / 4) @ np.int32(y / 4))
+
+
+def test_a_difference_of_requantized_bytes_wraps():
+    model = parse("""(int8[3,20] x) => (float[3,9] y) <float s = {0.0625}, float z = {100}, uint8 zero = {100}> {
+        a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  p = MatMul(a, b)  r = Round(p)
+        shifted = Add(r, z)  code = Cast<to=2>(shifted)  d = Sub(code, zero)  y = Cast<to=1>(d) }""")
+    rng = np.random.default_rng(0)
+    model, x = with_weights(model, w=np.int8(rng.integers(-20, 20, (20, 9)))), codes(rng, np.int8, 3, 20)
+    np.testing.assert_array_equal(tw.compile(model)(x), Interpreted(model).run({"x": x})[0])

@@ -10,6 +10,7 @@ from small_network import built, with_weights
 from stand_ins import stand_in
 
 import tilewright as tw
+from tilewright import te
 
 RNG = np.random.default_rng(0)
 
@@ -152,3 +153,13 @@ def test_a_window_that_does_not_overlap_the_next_is_calibrated_too():
     feeds = {"x": normal(1, 16, 6, 6)}
     lowered = tw.compile(model, precision="int8", calibration=iter([feeds]))
     assert "add= int32(" in lowered.source("graph") and lowered.accuracy().outputs["y"] < 0.03
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(60, "float32"), (50, "float64"), (50, "int32")])
+def test_sums_of_some_channels_or_in_other_types_are_left_alone(channels, dtype):
+    w = tw.from_onnx(with_weights(parse("() => (float[50,64] y) { y = Identity(w) }"), w=FIRST * 20))()
+    x, k = te.placeholder((3, channels), name="x"), te.reduce_axis(50)
+    y = te.compute((3, 64), lambda i, j: te.sum(te.cast(x[i, k], dtype) * te.cast(w[k, j], dtype), axis=k))
+    graph, feeds = te.graph([x], [y]), {"x": np.resize(TOKENS, (3, channels))}
+    got = tw.compile(graph, precision="int8", calibration=[feeds]).run(feeds)[0]
+    assert distance(got, feeds["x"][:, :50].astype(dtype) @ (FIRST * 20).astype(dtype)) < 1e-6

@@ -51,17 +51,21 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
         tensors = dict(zip(definition.operands, node.inputs, strict=True))
         data, weights = sorted((found.left, found.right), key=lambda load: tensors[load.value] in fixed)
         x, w, over = tensors[data.value], tensors[weights.value], definition.reduce_axes
-        if x in fixed or w not in fixed or not (x.dtype is w.dtype is FLOAT32) or coded(w[axes_of(w.shape)]):
+        is_float32 = x.dtype is w.dtype is definition.dtype is FLOAT32
+        if x in fixed or w not in fixed or not is_float32 or coded(w[axes_of(w.shape)]):
             continue
         depths = [axis for axis in over if axis in data.args and axis in weights.args and not axis.is_const]
-        if len(depths) == 1 and isinstance(extent := depths[0].extent, int) and extent >= MIN_DEPTH:
+        if len(depths) != 1 or not isinstance(extent := depths[0].extent, int) or extent < MIN_DEPTH:
+            continue
+        channels, weights_channels = data.args.index(depths[0]), weights.args.index(depths[0])
+        if x.shape[channels] == w.shape[weights_channels]:  # calibration pairs them one to one
             summed = tuple(n for n, i in enumerate(weights.args) if not i.variables.isdisjoint(over))
             yield Layer(
                 node,
                 definition.operands.index(data.value),
                 definition.operands.index(weights.value),
-                data.args.index(depths[0]),
-                weights.args.index(depths[0]),
+                channels,
+                weights_channels,
                 summed,
                 tuple(i * (n not in summed) for n, i in enumerate(weights.args)),
                 sum(not axis.is_const for axis in over) > 1,

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir import scalar
 from tilewright.ir.builder import opened
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import BFLOAT16, INT32, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from tilewright.ir.expr import FAILURE, TRUE, Expr
 
 MAX_STEPS = 12  # of nodes to look through
@@ -44,7 +44,7 @@ def coded(e: Expr, steps: int = MAX_STEPS) -> Coded | None:
     match e.op, e.args:
         case "load", _ if steps and (body := _element(e)) is not None:
             return coded(body, steps - 1)
-        case "cast", (x,) if e.dtype.bits == 32 and (x.dtype.is_integer or x.dtype is BFLOAT16):
+        case "cast", (x,) if e.dtype in (INT32, FLOAT32) if x.dtype.is_integer else e.dtype is FLOAT32:
             return coded(x, steps)
         case "select", (inside, x, padding) if not inside.sources and padding is scalar.const(0, e.dtype):
             return (found := coded(x, steps)) and found.padded(inside)

@@ -51,6 +51,8 @@ def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]
     left, right = (inputs[definition.operands.index(e.value)][e.args] for e in (found.left, found.right))
     if left.op != "load" or right.op != "load":
         return None
+    if definition.dtype is INT32 and (left.dtype.is_float or right.dtype.is_float):  # that cast truncates
+        return None
     return (right, left) if left.value in weights and right.value not in weights else (left, right)
 
 

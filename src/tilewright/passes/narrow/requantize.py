@@ -13,7 +13,7 @@ from dataclasses import replace
 from tilewright.ir import scalar
 from tilewright.ir.contraction import factors_of
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Definition, Graph, Node, Tensor, transform
 from tilewright.ir.rewrite import expand
@@ -80,11 +80,10 @@ def _is_fixed(e: Expr) -> bool:
 
 def _steps_from_zero(difference: Expr) -> Expr | None:
     """A code that has just been made, less its zero point, without leaving the floats."""
-    code, zero = (
-        (difference.args[0], difference.args[1]) if difference.op == "sub" else (difference, scalar.const(0, INT32))
-    )
+    is_shifted = difference.op == "sub" and difference.dtype is INT32  # a difference of bytes would wrap
+    code, zero = difference.args if is_shifted else (difference, scalar.const(0, INT32))
     code = code.args[0] if code.op == "cast" and code.dtype is INT32 else code
-    if not zero.is_const or code.op != "cast" or code.dtype.bits != 8 or code.args[0].dtype is not FLOAT32:
+    if not zero.is_const or code.op != "cast" or code.dtype not in (INT8, UINT8) or code.args[0].dtype is not FLOAT32:
         return None
     (steps,) = code.args
     if zero.value:
