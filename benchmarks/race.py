@@ -22,6 +22,7 @@ from tilewright.cli.job import Job
 from tilewright.cli.race import race
 
 TOLERANCE = 3e-4  # of the largest error, over the reference's largest magnitude
+QUANTISED_TOLERANCE = 5e-2  # a rounding that goes the other way grows from layer to layer, and the peers' sums saturate
 
 
 def torch_compile(name, threads):
@@ -56,7 +57,9 @@ def ratios(name, options):
     )
     gflop = sum(kernel.gflops * kernel.seconds for kernel in jobs["tilewright"].compile().profile(feeds))
     print(f"{name:16}", " | ".join(cells), f"| {gflop / times['tilewright']:.0f} GFLOP/s untuned", flush=True)
-    if (error := max(errors[engine] for engine in jobs)) > TOLERANCE:
+    if (error := max(errors[engine] for engine in jobs)) > (
+        QUANTISED_TOLERANCE if name.endswith("int8") else TOLERANCE
+    ):
         sys.exit(f"{name}: wrong result, error {error:.1e}")
     return {engine: min(times[peer] for peer in PEERS) / times[engine] for engine in jobs}
 

@@ -88,16 +88,37 @@ def seeded(family, feeds, attention=None, **settings):
     return calibrated(model, feeds)
 
 
+def download_minilm(file, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), path)
+
+
+def quantise(name, path):
+    """Through ONNX Runtime's static quantiser: QDQ, with a scale for each filter, calibrated on the sample."""
+    from onnxruntime import quantization
+
+    source, feeds = load(name)
+
+    class Sample(quantization.CalibrationDataReader):
+        pending = iter([feeds])
+
+        def get_next(self):
+            return next(self.pending, None)
+
+    quantization.quantize_static(
+        source, path, Sample(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
+
+
 class Entry(NamedTuple):
     feeds: dict
     module: Callable  # makes the PyTorch model
-    onnx: str | None  # a repository whose own ONNX file is taken, instead of an export
+    onnx: Callable | None  # writes the file, instead of an export
 
     def write(self, path):
-        from huggingface_hub import hf_hub_download
-
         if self.onnx:
-            shutil.copyfile(hf_hub_download(self.onnx, "onnx/model.onnx"), path)
+            self.onnx(path)
         else:
             export(self.module(), self.feeds, path)
 
@@ -118,14 +139,16 @@ MODELS = {
     ),
     "resnet50": entry(image(), *RESNET50),
     "mobilenetv2": entry(image(), seeded, "MobileNetV2", tf_padding=False),
-    "minilm": entry(tokens(), *MINILM, onnx="Xenova/all-MiniLM-L6-v2"),
+    "minilm": entry(tokens(), *MINILM, onnx=functools.partial(download_minilm, "model")),
     "bert-base": entry(tokens(), published, "BertModel", "google-bert/bert-base-uncased"),
     "vit-base": entry(image(), published, "ViTForImageClassification", "google/vit-base-patch16-224"),
     "distilgpt2": entry(tokens(32, False), published, "GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False),
 }
 ON_REQUEST = {
     "resnet50-batch8": entry(with_batch(image(), 8), *RESNET50),
-    "minilm-512": entry(tokens(512), *MINILM, onnx="Xenova/all-MiniLM-L6-v2"),
+    "minilm-512": entry(tokens(512), *MINILM, onnx=functools.partial(download_minilm, "model")),
+    "minilm-int8": entry(tokens(), *MINILM, onnx=functools.partial(download_minilm, "model_quantized")),
+    "resnet50-int8": entry(image(), *RESNET50, onnx=functools.partial(quantise, "resnet50")),
     # At its initial value of 1e-6, the layer scale would hide any error in a block.
     "convnext-tiny": entry(image(), seeded, "ConvNext", layer_scale_init_value=0.5),
     "efficientnet-b0": entry(
