@@ -163,3 +163,13 @@ def test_sums_of_some_channels_or_in_other_types_are_left_alone(channels, dtype)
     graph, feeds = te.graph([x], [y]), {"x": np.resize(TOKENS, (3, channels))}
     got = tw.compile(graph, precision="int8", calibration=[feeds]).run(feeds)[0]
     assert distance(got, feeds["x"][:, :50].astype(dtype) @ (FIRST * 20).astype(dtype)) < 1e-6
+
+
+def test_calibration_and_accuracy_take_feeds_that_override_a_stored_default():
+    source = parse("(float[2,9,50] x, float[50] gain) => (float[2,9,64] y) { h = Mul(x, gain)  y = MatMul(h, a) }")
+    feeds = {"x": TOKENS, "gain": np.full(50, 3, np.float32)}
+    source = with_weights(source, gain=np.ones(50, np.float32), a=FIRST)
+    model = tw.compile(source, precision="int8", calibration=[feeds])
+    assert 1e-4 < distance(model(TOKENS), TOKENS @ FIRST) < 0.03
+    error = distance(model.run(feeds)[0], 3 * TOKENS @ FIRST)
+    assert error < 0.03 and model.accuracy(feeds).outputs == {"y": pytest.approx(error, rel=1e-2)}

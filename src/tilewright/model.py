@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -91,7 +92,9 @@ class Model:
             raise InputError("the model has its own precision: compile it with precision='bf16' or 'int8' to compare")
         with without_feeds():
             given = compiler.precision.calibration if feeds is None else feeds
-            return compiler.accuracy(request, several_feeds(given, "what accuracy is measured on"))
+            listed = several_feeds(given, "what accuracy is measured on")
+            overridden = sorted(self._variants.defaults & {name for one in listed for name in one})
+            return compiler.accuracy(dataclasses.replace(request, overridden=overridden), listed)
 
     def source(self, stage: str = "asm") -> str:
         """The model as text at some stage: "graph", "schedule", "loops", "llvm" or "asm"."""

@@ -80,7 +80,8 @@ class Compiler:
         return self._build(self.program(request), Recorded(self.choices), exported_as)
 
     def accuracy(self, request: Request, feeds: Sequence[Feeds]) -> Accuracy:
-        return self.precision.accuracy(self.source.load(request).program, self.target, request.pinned, feeds)
+        imported = self.source.load(request)
+        return self.precision.accuracy(imported.program, self.target, _compiled_in(imported, request), feeds)
 
     def _cache_name(self, request: Request) -> str | None:
         if self.source.key is None:
@@ -92,8 +93,14 @@ class Compiler:
     def _load(self, request: Request) -> Imported:
         self.progress("reading the model")
         imported = self.source.load(request)
-        return imported._replace(program=self.precision.applied(imported.program, self.target, request.pinned))
+        program = self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
+        return imported._replace(program=program)
 
     def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
         scheduler, algorithms = self.scheduler or recorded, Knobs(algorithms_in(self.choices))
         return Build(program, self.target, self.debug, self.progress, scheduler, algorithms, exported_as)
+
+
+def _compiled_in(imported: Imported, request: Request) -> set[str]:
+    """The inputs that this variant does not take, though feeds for the model may hold them."""
+    return {*request.pinned, *(name for name in imported.defaults if name not in request.overridden)}
