@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.errors import UnsupportedError
@@ -13,6 +14,7 @@ from tilewright.ir.builder import emit
 from tilewright.ir.definitions import Backward, Branch, Compute, Loop, Routine, Scatter
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.instantiate import as_shape
+from tilewright.ops.elementwise import cast
 
 Rules = Callable[..., Rule]  # `rule_of`, remembered so that equal layers share one
 
@@ -62,7 +64,8 @@ class Tape:
             case Loop():
                 return loop_parts(node, definition, seeds, self._active, self._differentiate)
             case Routine() if definition.gradient and seeds[0]:
-                found = definition.gradient(Backward(node.inputs, node.output, seeds[0], self._like(node, seeds)))
+                like = functools.partial(pulled_back, inputs=node.inputs, seed=seeds[0], rules=self._rules)
+                found = definition.gradient(Backward(node.inputs, node.output, seeds[0], like))
                 return [(t, part) for t, part in zip(node.inputs, found, strict=True) if t in self._active]
         raise UnsupportedError(f"{', '.join(map(str, node.origins)) or 'a step of the graph'} has no gradient")
 
@@ -97,12 +100,12 @@ class Tape:
         )
         return zip(wanted, found, strict=True)
 
-    def _like(self, node: Node, seeds: Gradients) -> Callable[[Callable[..., Tensor]], Sequence[Tensor]]:
-        def gradients(function: Callable[..., Tensor]) -> Sequence[Tensor]:
-            with builder.scope() as scope:
-                inputs = tuple(builder.placeholder("operand", t.shape, t.dtype) for t in node.inputs)
-                graph = Graph(inputs, (function(*inputs),), tuple(scope.effects))
-            apart = [builder.compute(t.shape, lambda *i, t=t: t[i]) for t in node.inputs]  # one may be given twice
-            return Tape(graph, apart, apart, self._rules).backward(seeds)
 
-        return gradients
+def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], seed: Tensor, rules: Rules) -> list[Tensor]:
+    """The gradient of each input of a function, given that of its result. One that is given twice gets two."""
+    apart = [builder.compute(x.shape, lambda *i, x=x: x[i]) if x in inputs[:n] else x for n, x in enumerate(inputs)]
+    with builder.scope() as scope:
+        parameters = tuple(builder.placeholder("primal", x.shape, x.dtype) for x in apart)
+        result = function(*parameters)
+    tape = Tape(Graph(parameters, (result,), tuple(scope.effects)), apart, apart, rules)
+    return tape.backward([cast(seed, result.dtype)])

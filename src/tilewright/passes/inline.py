@@ -22,7 +22,7 @@ from tilewright.ir.interpret import work_of
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.merging import with_merged_computes
-from tilewright.passes.reindex import Reindexed, is_affine, refined
+from tilewright.passes.reindex import contraction_in, is_affine, undivided
 
 MAX_DEPTH = 64
 MAX_OPERANDS = 24
@@ -90,7 +90,7 @@ def _joined(first: tuple[Origin, ...], second: tuple[Origin, ...]) -> tuple[Orig
 def _epilogues(graph: Graph) -> set[Tensor]:
     """What follows element by element from a contraction: that work is best done as the contraction stores."""
     found: set[Tensor] = set()
-    is_contraction = functools.cache(_is_contraction)
+    is_contraction = functools.cache(contraction_in)
     for node in graph.nodes:
         if isinstance(compute := node.definition, Compute):
             follows = not compute.combiner and any(t in found and t.size == node.output.size for t in node.inputs)
@@ -115,7 +115,7 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bo
     if producer.combiner:
         return False
     reads = [load for load in reader.loads if load.value == reader.operands[position]]
-    if _is_contraction(reader):
+    if contraction_in(reader):
         return _is_view(producer) and _stays_affine(reader, position, producer)
     if _is_view(producer):
         return True
@@ -130,15 +130,6 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bo
     large_inputs = sum(typical(buffer.size) >= size for buffer in producer.operands)
     # Copies of a product could round differently, as one reader may fuse it with an addition.
     return not shared or (cost <= 1 and large_inputs <= 1 and producer.body.op != "mul")
-
-
-def _is_contraction(compute: Compute) -> bool:
-    """Looks through the divisions by which a grouped convolution finds its group."""
-    return bool(compute.combiner) and as_contraction(_refined(compute)) is not None
-
-
-def _refined(compute: Compute) -> Compute:
-    return refined(Reindexed(compute, compute.axes), lambda c: c.loads).compute
 
 
 def _is_view(compute: Compute) -> bool:
@@ -169,7 +160,7 @@ def _is_conditional(reader: Compute, reads: list[Expr]) -> bool:
 def _stays_affine(reader: Compute, position: int, view: Compute) -> bool:
     count = len(reader.operands)
     result = _merged(reader, position, view, tuple(range(count, count + len(view.operands))))
-    return result is not None and all(map(is_affine, _refined(result[0]).loads))
+    return result is not None and all(map(is_affine, undivided(result[0]).loads))
 
 
 class _Renumbering:

@@ -21,7 +21,7 @@ from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
 from tilewright.ir.kernel import Alias
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
-from tilewright.passes.reindex import Reindexed, refined, with_reduce_axes
+from tilewright.passes.reindex import Reindexed, contraction_in, refined, with_reduce_axes
 
 SHORT_AXIS = 64  # an innermost axis below this is joined with the next, to fill vectors
 
@@ -85,7 +85,7 @@ def _restore(kind: Type, layout: _Layout) -> tuple[Alias | Compute, ...]:
 def _for_dots(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[int, Compute, _Layout] | None:
     """A dot product needs the last axis of its sum to be innermost in the narrow data. If it is not: that operand's
     position, a copy in which it is, and the copy's layout."""
-    found = as_contraction(refined(Reindexed(compute, compute.axes), lambda c: c.loads).compute)
+    found = contraction_in(compute)
     if found is None or found.left.dtype.bytes > 2 or found.right.dtype.bytes > 2:
         return None
     source = best_way_round(found).left.value

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import polynomial, scalar
+from tilewright.ir.contraction import Contraction, as_contraction
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, walk
 from tilewright.ir.indexing import offset_of
@@ -62,6 +63,16 @@ def refined(start: Reindexed, reads: Callable[[Compute], Sequence[Expr]]) -> Rei
                 with_reduce_axes(compute, shape, _joined(axes_of(shape, "r"), at, factor)), start.position
             )
     return start
+
+
+def undivided(compute: Compute) -> Compute:
+    """`refined` for all its loads."""
+    return refined(Reindexed(compute, compute.axes), lambda c: c.loads).compute
+
+
+def contraction_in(compute: Compute) -> Contraction | None:
+    """Looks through the divisions by which a grouped convolution finds its group."""
+    return as_contraction(undivided(compute)) if compute.combiner else None
 
 
 def is_affine(load: Expr) -> bool:

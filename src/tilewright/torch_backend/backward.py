@@ -9,11 +9,10 @@ from typing import Any
 from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.torch.call import HANDLERS, Call, Handler, number, shape_of
 from tilewright.frontends.torch.operators import attention, resampling, windows
-from tilewright.gradients.reverse import Tape
+from tilewright.gradients.reverse import pulled_back
 from tilewright.gradients.rules import rule_of
-from tilewright.ir import builder
 from tilewright.ir.expr import Size
-from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.graph import Tensor
 from tilewright.ops import views
 from tilewright.ops.creation import full
 from tilewright.ops.elementwise import cast
@@ -26,13 +25,7 @@ backward_of = BACKWARD.handles
 
 def _pulled_back(forward: Callable[..., Tensor], seed: Tensor, *primals: Tensor) -> list[Tensor]:
     """The gradient of each of the primals. What is not used of these, and of the forward result, is never computed."""
-    wide = [cast(x, x.dtype.working) for x in primals]
-    wide = [builder.compute(x.shape, lambda *i, x=x: x[i]) if x in wide[:n] else x for n, x in enumerate(wide)]
-    with builder.scope() as scope:
-        parameters = [builder.placeholder("primal", x.shape, x.dtype) for x in wide]
-        result = forward(*parameters)
-    tape = Tape(Graph(tuple(parameters), (result,), tuple(scope.effects)), wide, wide, functools.cache(rule_of))
-    return tape.backward([cast(seed, result.dtype)])
+    return pulled_back(forward, [cast(x, x.dtype.working) for x in primals], seed, functools.cache(rule_of))
 
 
 def _wanted(gradients: Sequence[Tensor], mask: Sequence[bool]) -> list[Tensor | None]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tilewright.ir import builder
 from tilewright.ir.builder import compute
-from tilewright.ir.contraction import Contraction, as_contraction, best_way_round
+from tilewright.ir.contraction import as_contraction, best_way_round, factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT32, INT32
 from tilewright.ir.expr import Expr
@@ -15,7 +16,7 @@ from tilewright.passes.narrow.codes import coded, is_narrow
 from tilewright.passes.narrow.factors import Factor
 from tilewright.passes.narrow.floats import paired_product, widening_product
 from tilewright.passes.narrow.integers import integer_product
-from tilewright.passes.reindex import Reindexed, refined
+from tilewright.passes.reindex import contraction_in
 from tilewright.passes.simplify import is_fixed_in
 from tilewright.target import Target
 
@@ -23,13 +24,15 @@ from tilewright.target import Target
 def narrow_products(graph: Graph, target: Target) -> Graph:
     if not any(is_narrow(tensor.dtype) for node in graph.nodes for tensor in (*node.inputs, *node.outputs)):
         return graph
-    fixed = is_fixed_in(graph)
+    fixed, is_product = is_fixed_in(graph), functools.cache(contraction_in)
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         definition = node.definition
-        if not isinstance(definition, Compute) or definition.dtype not in (FLOAT32, INT32) or not definition.combiner:
-            return None
-        if as_contraction(refined(Reindexed(definition, definition.axes), lambda c: c.loads).compute) is None:
+        if (
+            not isinstance(definition, Compute)
+            or definition.dtype not in (FLOAT32, INT32)
+            or not is_product(definition)
+        ):
             return None
         weights = {new for old, new in zip(node.inputs, inputs, strict=True) if old in fixed}
         factors = _factors(definition, inputs, weights)
@@ -43,12 +46,11 @@ def narrow_products(graph: Graph, target: Target) -> Graph:
 
 def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]) -> tuple[Expr, Expr] | None:
     """The two loads, with the weights last."""
-    found = as_contraction(definition)
-    if found is None:  # in groups, where the data's index depends on the filter
-        loads = [e.args[0] if e.op == "cast" else e for e in definition.body.args]
-        found = Contraction(loads[0], loads[1], (), (), ())
-    found = best_way_round(found)
-    left, right = (inputs[definition.operands.index(e.value)][e.args] for e in (found.left, found.right))
+    found = as_contraction(definition)  # None in groups, where the data's index depends on the filter
+    way = None if found is None else best_way_round(found)
+    if (loads := factors_of(definition.body) if way is None else (way.left, way.right)) is None:
+        return None
+    left, right = (inputs[definition.operands.index(e.value)][e.args] for e in loads)
     if left.op != "load" or right.op != "load":
         return None
     if definition.dtype is INT32 and (left.dtype.is_float or right.dtype.is_float):  # that cast truncates
