@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from tilewright.errors import InputError
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
 from tilewright.runtime import _native
+from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.threads import thread_count
 
 
@@ -103,6 +104,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     extensions: tuple[str, ...] = ()
+    gpu: Gpu | None = None  # runs the kernels, and leaves the processor the host program and the routines
 
     @property
     def dots(self) -> list[Dot]:

@@ -46,6 +46,31 @@ class TextCall:
 
 
 @dataclass(frozen=True)
+class DeviceKernel:
+    """It takes its pointers, then its sizes as 64-bit integers, and then, if it may fail, a pointer to two int32 and
+    its site as an int32. The first failure leaves its message's number and that site there. In OpenCL each of the
+    first pointers is a buffer and a 64-bit offset in bytes. The grid and the blocks have one dimension."""
+
+    name: str
+    source: str  # which follows the prelude
+    threads: int  # of a block
+    shared_bytes: int  # in all
+    dynamic_bytes: int  # those of them that a launch must ask for
+    pointers: int
+    sizes: int
+    may_fail: bool
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    api: str  # "cuda" or "opencl"
+    architecture: str  # such as "sm_90", or "" for OpenCL
+    prelude: str
+    kernels: tuple[DeviceKernel, ...]
+    binaries: tuple[bytes, ...] = ()  # one for each kernel, or none if the source is to be compiled on loading
+
+
+@dataclass(frozen=True)
 class Executable:
     triple: str
     processor: str
@@ -65,3 +90,4 @@ class Executable:
     defaults: tuple[str, ...] = ()  # inputs that were compiled in, at their stored values
     external_data: tuple[tuple[str, str], ...] = ()  # the files that the weights came from, and their digests
     extensions: tuple[str, ...] = ()  # of the instruction set, that the code uses
+    device: DeviceCode | None = None  # the kernels, if they run on a GPU
