@@ -72,6 +72,10 @@ class Runner:
         )
         return [containers.unpack(port, results, strings) for port in executable.outputs]
 
+    def evict_weights(self) -> None:
+        """From the caches, so that the next run finds them as a kernel in a large model would."""
+        _native.evict(self.executable.weights)
+
     def _run_into(self, inputs: list[np.ndarray], out: Sequence[Any], tallies: int) -> list[Any]:
         ports = self.executable.outputs
         if not self._is_plain:

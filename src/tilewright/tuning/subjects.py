@@ -19,6 +19,7 @@ from tilewright.ir.program import Program
 from tilewright.lower.nests import Nests
 from tilewright.model import Model, prepare, without_feeds
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knob, Knobs
 from tilewright.schedule.records import Choices, Records, algorithms_in, kernel_key
@@ -58,7 +59,7 @@ class ModelSubject:
 
     def runner(self, choices: Choices) -> Runner:
         build = Build(self.program, self.compiler.target, scheduler=Recorded(choices))
-        return Runner(build.executable(), self.compiler.threads)
+        return runner_for(build.executable(), self.compiler.threads)
 
     def compile(self, records: Records) -> Model:
         return Model(Variants(self.compiler.with_records(records), self.request))
@@ -82,7 +83,7 @@ class TemplateSubject(ModelSubject):
         ]
 
     def runner(self, choices: Choices) -> Runner:
-        return Runner(self._compiler_for(choices).executable(self.request), self.compiler.threads)
+        return runner_for(self._compiler_for(choices).executable(self.request), self.compiler.threads)
 
     def compile(self, records: Records) -> Model:
         return Model(Variants(self._compiler_for(records.choices()), self.request))

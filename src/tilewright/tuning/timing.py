@@ -17,10 +17,10 @@ from tilewright.errors import Error, InputError
 from tilewright.ir.evaluate import Evaluator
 from tilewright.ir.interpret import Interpreter
 from tilewright.lower.weights import Weights
-from tilewright.runtime import _native
 from tilewright.runtime.measure import tally
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.runners import runner_for
 from tilewright.tuning.building import Built, WeightLayout
 from tilewright.tuning.samples import RANGES, Expected, Ranges, sample
 from tilewright.tuning.workload import Workload
@@ -73,7 +73,7 @@ class _Case:
         """A model reads each weight once in a run, so they start in memory. The activations stay in cache."""
         nanoseconds, end = list[int](), time.perf_counter() + min_seconds
         while not nanoseconds or time.perf_counter() < end:
-            _native.evict(runner.executable.weights)
+            runner.evict_weights()
             nanoseconds.append(int(tally(runner, self.feeds, self.outputs)[:, 0].sum()))
         return max(statistics.median(nanoseconds) * 1e-9, CLOCK_TICK)
 
@@ -98,7 +98,7 @@ class _Data:
         return any(expected.has_nans for case in self._cases for expected in case.expected)
 
     def load(self, built: Built) -> Runner:
-        return Runner(dataclasses.replace(built.executable, weights=_packed(self, built.layout)), built.threads)
+        return runner_for(dataclasses.replace(built.executable, weights=_packed(self, built.layout)), built.threads)
 
     def check(self, runner: Runner, complaint: str) -> None:
         for case in self._cases:

@@ -1,0 +1,11 @@
+"""Finds the kind of runner that an executable needs."""
+
+from __future__ import annotations
+
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.runner import Runner
+from tilewright.runtime.threads import Threads
+
+
+def runner_for(executable: Executable, threads: Threads | None = None) -> Runner:
+    return Runner(executable, threads)
