@@ -6,7 +6,7 @@ PYTHON ?= $(or $(shell for python in python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tilewright/runtime/c/*)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/installed-demo
 	@$(BIN)/tilewright demo
@@ -19,6 +19,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs an NVIDIA card. RACE_ARGS go to the race: --seeded, for one, downloads no model.
+gpu-check: .venv/installed-dev .venv/installed-cuda
+	$(BIN)/pip install --quiet --disable-pip-version-check onnxscript
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no CUDA device")'
+	$(BIN)/pytest -q tests/gpu -k cuda $(PYTEST_ARGS)
+	$(BIN)/python benchmarks/gpu.py --precision f32 f16 $(RACE_ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -88,6 +88,24 @@ def seeded(family, feeds, attention=None, **settings):
     return calibrated(model, feeds)
 
 
+def seeded_transformer(kind, feeds, attention="eager", **settings):
+    """No bias is zero and no scale is one, as a compiler would drop them."""
+    import torch
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    architecture = getattr(transformers, kind)
+    with no_init_weights():
+        model = architecture(architecture.config_class(attn_implementation=attention, **settings))
+    model.tie_weights()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            middle = 1 if weight.ndim == 1 and name.endswith("weight") else 0
+            weight.uniform_(middle - 0.035, middle + 0.035)
+    return model.eval()
+
+
 def download_minilm(file, path):
     from huggingface_hub import hf_hub_download
 
@@ -144,6 +162,16 @@ MODELS = {
     "vit-base": entry(image(), published, "ViTForImageClassification", "google/vit-base-patch16-224"),
     "distilgpt2": entry(tokens(32, False), published, "GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False),
 }
+# The same architectures, with nothing to download.
+SEEDED = MODELS | {
+    "resnet50": entry(image(), seeded, "ResNet"),
+    "minilm": entry(
+        tokens(), seeded_transformer, "BertModel", hidden_size=384, intermediate_size=1536, num_hidden_layers=6
+    ),
+    "bert-base": entry(tokens(), seeded_transformer, "BertModel"),
+    "vit-base": entry(image(), seeded_transformer, "ViTForImageClassification", num_labels=1000),
+    "distilgpt2": entry(tokens(32, False), seeded_transformer, "GPT2LMHeadModel", n_layer=6, use_cache=False),
+}
 ON_REQUEST = {
     "resnet50-batch8": entry(with_batch(image(), 8), *RESNET50),
     "minilm-512": entry(tokens(512), *MINILM, onnx=functools.partial(download_minilm, "model")),
@@ -156,6 +184,16 @@ ON_REQUEST = {
     ),
     "dinov2-small": entry(image(), published, "Dinov2Model", "facebook/dinov2-small"),
 }
+
+
+def write(name, model, folder=ZOO):
+    """Returns the ONNX file's path. The sample is written last, and so shows that the file is whole."""
+    path = folder / f"{name}.onnx"
+    if not path.with_suffix(".npz").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        model.write(path)
+        np.savez(path.with_suffix(".npz"), **model.feeds)
+    return path
 
 
 def load(name):
@@ -182,13 +220,7 @@ def argument_parser(description):
 
 def main():
     for name in argument_parser(__doc__).parse_args().names:
-        path = ZOO / f"{name}.onnx"
-        if not path.with_suffix(".npz").exists():
-            model = (MODELS | ON_REQUEST)[name]
-            ZOO.mkdir(parents=True, exist_ok=True)
-            model.write(path)
-            np.savez(path.with_suffix(".npz"), **model.feeds)
-        print(path)
+        print(write(name, (MODELS | ON_REQUEST)[name]))
 
 
 if __name__ == "__main__":
