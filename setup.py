@@ -6,6 +6,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/tilewright/runtime/c")
+FILES = ("binding", "dlpack", "platform", "pool", "runtime")
 MSVC_FLAGS = ["/std:c11", "/experimental:c11atomics"]  # from Visual Studio 2022 17.5
 GNU_FLAGS = ["-std=gnu11", "-O2", "-g0", "-fvisibility=hidden"]
 
@@ -23,7 +24,7 @@ setup(
     ext_modules=[
         Extension(
             "tilewright.runtime._native",
-            sources=[(SOURCES / f"{name}.c").as_posix() for name in ("binding", "platform", "pool", "runtime")],
+            sources=[(SOURCES / f"{name}.c").as_posix() for name in FILES],
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             py_limited_api=True,
         )

@@ -97,7 +97,7 @@ class Model:
             return compiler.accuracy(dataclasses.replace(request, overridden=overridden), listed)
 
     def source(self, stage: str = "asm") -> str:
-        """The model as text at some stage: "graph", "schedule", "loops", "llvm" or "asm"."""
+        """The model as text at some stage: "graph", "schedule", "loops", "llvm", "asm", "cuda" or "opencl"."""
         return source_text(*self._variants.origin(), stage)
 
     def save(self, path: FilePath, targets: Sequence[str] | None = None) -> None:
@@ -135,7 +135,8 @@ def compile(
     The file may be ONNX, PyTorch's .pt2, an MXNet checkpoint, or in any format that `from_tensorflow` takes.
 
     shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
-    target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=...".
+    target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=..."; "cuda" or "opencl" for
+        this machine's GPU, or "cuda:sm_90" and the like for another.
     threads: by default one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`, or the cores this process may use.
     cores: to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
     threading: "pool" for threads of tilewright's own, or "openmp" for those of the process's OpenMP runtime.

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tilewright.driver.runnable import obstacle_to
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
-from tilewright.target import INSTRUCTION_SETS, host_processor, why_not_runnable
+from tilewright.target import INSTRUCTION_SETS, host_processor
 
 
 class Loaded:
@@ -22,21 +24,16 @@ class Loaded:
         executable = self._best()
         self.inputs, self.outputs, self.tuned = executable.inputs, executable.outputs, executable.tuned
         self.threads = Threads.of(threads, cores, threading, executable.threads)
-        self.usual = Runner(executable, self.threads)
+        self.usual = runner_for(executable, self.threads)
 
     def _best(self) -> Executable:
-        """The variant with the best instructions that run here, and among those, one tuned for this processor."""
-        sets = {isa.name: isa for isa in INSTRUCTION_SETS}
-        ranked = sorted(
-            self._executables,
-            key=lambda e: (-len(e.extensions), list(sets).index(e.instruction_set), e.processor != host_processor()),
-        )
         reasons = []
-        for executable in ranked:
-            reason = why_not_runnable(executable.triple, sets[executable.instruction_set], executable.extensions)
-            if reason is None:
+        for executable in sorted(self._executables, key=_preference):
+            if (reason := obstacle_to(executable)) is None:
                 return executable
-            reasons.append(f"its code for {executable.processor} cannot, as {reason}")
+            device = executable.device
+            name = (device.architecture or device.api) if device else executable.processor
+            reasons.append(f"its code for {name} cannot, as {reason}")
         raise ResourceError(f"{self._path} does not run here: {'; '.join(reasons)}")
 
     def select(self, feeds: Mapping[str, Any]) -> tuple[Runner, Mapping[str, Any]]:
@@ -50,3 +47,10 @@ class Loaded:
 
     def origin(self) -> NoReturn:
         raise UnsupportedError(f"{self._path} holds only machine code: compile the original model for this")
+
+
+def _preference(executable: Executable) -> tuple[int, ...]:
+    """The newest CUDA first, then OpenCL, then the best instructions, and among those, code for this processor."""
+    gpu = executable.device.capability if executable.device else -1
+    isa = [isa.name for isa in INSTRUCTION_SETS].index(executable.instruction_set)
+    return -gpu, -len(executable.extensions), isa, executable.processor != host_processor()

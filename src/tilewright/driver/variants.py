@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.driver.compiler import Compiler
+from tilewright.driver.runnable import obstacle_to
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.ir.dtypes import STRING
@@ -24,7 +25,7 @@ from tilewright.runtime.containers import open_shape
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 from tilewright.runtime.runner import Runner
-from tilewright.target import why_not_runnable
+from tilewright.runtime.runners import runner_for
 
 MAX_VARIANTS = 64
 
@@ -39,7 +40,7 @@ class Variants:
         self._needs = NeedsFeeds()
         self._runners: dict[object, Runner] = {}
         self._compiling = threading.Lock()
-        self._obstacle = why_not_runnable(compiler.target.triple, compiler.target.isa)
+        self._obstacle: str | None = None
         try:
             executable = compiler.executable(request)
         except NeedsFeeds as needs:
@@ -54,8 +55,8 @@ class Variants:
             )
             self.tuned = executable.tuned
             self._executable = executable
-            self._obstacle = why_not_runnable(compiler.target.triple, compiler.target.isa, executable.extensions)
-            self.usual = None if self._obstacle else Runner(executable, self.threads)
+            self._obstacle = obstacle_to(executable)
+            self.usual = None if self._obstacle else runner_for(executable, self.threads)
 
     def origin(self) -> tuple[Compiler, Request]:
         return self._compiler, self._request
@@ -123,10 +124,10 @@ class Variants:
         return runner
 
     def _new_runner(self, request: Request) -> Runner:
-        executable, target = self._compiler.executable(request), self._compiler.target
-        if obstacle := why_not_runnable(target.triple, target.isa, executable.extensions):
+        executable = self._compiler.executable(request)
+        if obstacle := obstacle_to(executable):
             raise ResourceError(f"the model cannot run here: {obstacle}")
-        return Runner(executable, self.threads)
+        return runner_for(executable, self.threads)
 
     def _learn(self, more: NeedsFeeds) -> None:
         old = self._needs

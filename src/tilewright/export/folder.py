@@ -36,6 +36,10 @@ Contents = bytes | memoryview
 
 def export(compiler: Compiler, request: Request, folder: Path, name: str) -> None:
     _check_name(name)
+    if gpu := compiler.target.gpu:
+        raise UnsupportedError(
+            f"cannot export a model for the target {gpu.api!r}: Python drives its kernels. Use save, or a CPU target"
+        )
     build = compiler.build(request, exported_as=name)
     source.refuse_ports(build.program.inputs, build.program.outputs)
     if calls := build.host.calls:

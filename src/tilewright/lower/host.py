@@ -40,6 +40,7 @@ class HostProgram:
     calls: list[Node]
     memory: MemoryPlan
     weights: Weights
+    staging: MemoryPlan  # with a GPU, the host's memory for the nodes that it computes itself
 
 
 def lower_graph(graph: Graph, library: Library) -> HostProgram:
@@ -51,7 +52,9 @@ def lower_graph(graph: Graph, library: Library) -> HostProgram:
         lowering.steps += [
             steps.Write(Place("output shape", n, 8 * axis), index(size)) for axis, size in enumerate(tensor.shape)
         ]
-    return HostProgram(lowering.steps, lowering.sites, lowering.calls, lowering.plan, lowering.weights)
+    return HostProgram(
+        lowering.steps, lowering.sites, lowering.calls, lowering.plan, lowering.weights, lowering.staging
+    )
 
 
 def size_in_bytes(value: Tensor | Type | Buffer) -> Expr:
@@ -63,7 +66,7 @@ class _Lowering:
         self.steps: list[Step] = []
         self.sites = [Site(())]
         self.calls: list[Node] = []
-        self.plan, self.weights = MemoryPlan(), Weights()
+        self.plan, self.staging, self.weights = MemoryPlan(), MemoryPlan("staging"), Weights()
         self._library = library
         self._numbers = itertools.count()
 
@@ -118,7 +121,9 @@ class _Lowering:
 
         for node in graph.nodes:
             if not isinstance(node.definition, Constant):
-                held.update(zip(node.outputs, self._node(node, memory_of, memory_for), strict=True))
+                is_staged = self._library.target.gpu and isinstance(node.definition, Routine | Scatter | HostCall)
+                results = (self._staged if is_staged else self._node)(node, memory_of, memory_for)
+                held.update(zip(node.outputs, results, strict=True))
                 for tensor in dict.fromkeys(node.inputs + node.outputs):
                     if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node:
                         self.plan.release(held[tensor])
@@ -160,6 +165,22 @@ class _Lowering:
             case Loop():
                 return self._loop(node, definition, list(map(memory_of, node.inputs)))
         raise NotImplementedError(type(definition).__name__)
+
+    def _staged(self, node: Node, memory_of: _Finder, memory_for: _Finder) -> Sequence[Memory]:
+        """Runs a node on the CPU, between copies from the GPU and back. It reads weights where the host has them."""
+        device_plan, self.plan, download = self.plan, self.staging, self._site(node, "download")
+        moved = [tensor for tensor in dict.fromkeys(node.inputs) if memory_of(tensor).place.area != "weights"]
+        operands = {tensor: self._memory_for(tensor) for tensor in moved}
+        for tensor, memory in operands.items():
+            self._copy(download, memory, memory_of(tensor), tensor)
+        staged = self._node(node, lambda tensor: operands.get(tensor) or memory_of(tensor), self._memory_for)
+        for memory in (*operands.values(), *staged):
+            self.plan.release(memory)
+        self.plan, upload = device_plan, self._site(node, "upload")
+        results = list(map(memory_for, node.outputs))
+        for result, memory, tensor in zip(results, staged, node.outputs, strict=True):
+            self._copy(upload, result, memory, tensor)
+        return results
 
     def _launch(self, node: Node, instance: Instance, memory_of: _Finder, memory_for: _Finder) -> list[Memory]:
         lowered, site = instance.lowered, self._site(node, instance.name)
@@ -297,7 +318,7 @@ class _Lowering:
 
     def _copy(self, site: int, target: Memory, source: Memory, value: Tensor | Type) -> None:
         self.steps.append(
-            steps.Copy(self._reserve(site, target, value).place, ZERO, source.place, size_in_bytes(value))
+            steps.Copy(self._reserve(site, target, value).place, ZERO, source.place, size_in_bytes(value), site)
         )
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tilewright.lower.steps import ARENA, VARIABLES, Place
 from tilewright.runtime.memory import ALIGNMENT
@@ -54,13 +55,13 @@ class Memory:
 
     @property
     def grows(self) -> bool:
-        return self.space is None and self.place.area in ("output", "block")
+        return self.space is None and self.place.area in ("output", "block", "staging")
 
 
 class MemoryPlan:
-    def __init__(self) -> None:
+    def __init__(self, area: Literal["block", "staging"] = "block") -> None:
         self.block_count = VARIABLES + 1
-        self._arena = Space(Place("block", ARENA))
+        self._arena = Space(Place(area, ARENA))
         self._typical_bytes: dict[int, int] = {}  # by block
         self._free_blocks: list[int] = []
 
@@ -81,7 +82,7 @@ class MemoryPlan:
         else:
             block, self.block_count = self.block_count, self.block_count + 1
         self._typical_bytes[block] = max(typical_bytes, self._typical_bytes.get(block, 0))
-        return Memory(Place("block", block), is_planned=True)
+        return Memory(self._arena.start._replace(number=block), is_planned=True)
 
     def release(self, memory: Memory) -> None:
         memory.users -= 1

@@ -16,9 +16,12 @@ ARENA, VARIABLES = 0, 1  # the blocks of fixed size; the others grow on demand
 
 
 class Place(NamedTuple):
-    """An address: `offset` bytes into one of the areas that a run has."""
+    """An address: `offset` bytes into one of the areas that a run has.
 
-    area: Literal["weights", "block", "input", "output", "input shape", "output shape", "arguments"]
+    With a GPU, the blocks, inputs and outputs are the device's, and "staging" names blocks of the host's.
+    """
+
+    area: Literal["weights", "block", "staging", "input", "output", "input shape", "output shape", "arguments"]
     number: int = 0
     offset: int = 0
 
@@ -104,6 +107,7 @@ class Copy:
     offset: Expr
     source: Place
     size: Expr
+    site: int = 0
 
 
 @dataclass(frozen=True)

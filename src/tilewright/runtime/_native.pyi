@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 def allocate(bytes: int, /) -> Any:
@@ -12,10 +13,14 @@ def create_pool(threads: int, cores: tuple[int, ...], openmp: int, /) -> int:
 def create_session(entry: int, weights: int, pool: int, inputs: int, outputs: int, blocks: int, /) -> object:
     """The memory for one call at a time of a model."""
 
-def call(session: object, arrays: list[Any], host: int, tallies: int, /) -> tuple[int, int, tuple[int, ...]] | None:
+def call(
+    session: object, arrays: list[Any], host: Callable[[int, int], None] | None, tallies: int, /
+) -> tuple[int, int, tuple[int, ...] | BaseException] | None:
     """Runs a model on dense arrays, its inputs and then its outputs, without the GIL.
 
     An output given as its rank is allocated, and replaced by (memory, shape). Returns (failure, site, details) or None.
+    `host` answers the model's calls, given the number of each and the address of its frame. If it raises an exception,
+    that is the details.
     """
 
 def output_shape(session: object, output: int, rank: int, /) -> tuple[int, ...]: ...
@@ -32,3 +37,18 @@ def evict(array: Any, /) -> None:
 
 def checksum(array: Any, /) -> int:
     """What an exported model checks its weights by."""
+
+# A tensor's type of device, its device, address, type (code, bits, lanes), shape, strides unless it is dense, and
+# whether it may be written.
+_Described = tuple[int, int, int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]
+
+def read_capsule(capsule: object, /) -> _Described:
+    """What a DLPack capsule holds. The capsule still owns it."""
+
+def read_exchanged(api: object, tensor: object, /) -> _Described | None:
+    """A tensor, through its type's `__dlpack_c_exchange_api__`, if that can and CUDA's default stream is current."""
+
+def make_capsule(
+    owner: object, device: int, address: int, type: tuple[int, int, int], shape: tuple[int, ...], versioned: bool, /
+) -> object:
+    """A DLPack capsule of a dense CUDA tensor, which keeps `owner` alive."""

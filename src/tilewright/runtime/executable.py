@@ -69,6 +69,10 @@ class DeviceCode:
     kernels: tuple[DeviceKernel, ...]
     binaries: tuple[bytes, ...] = ()  # one for each kernel, or none if the source is to be compiled on loading
 
+    @property
+    def capability(self) -> int:
+        return int(self.architecture.removeprefix("sm_") or 0)
+
 
 @dataclass(frozen=True)
 class Executable:

@@ -11,6 +11,7 @@ from tilewright.errors import InputError
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import Port
 from tilewright.ir.strings import StringTable
+from tilewright.runtime.gpu.tensors import CUDA
 
 
 def check_names(feeds: Any, required: Collection[str], allowed: Collection[str]) -> None:
@@ -29,13 +30,15 @@ def dense_array(port: Port, feed: Any, strings: StringTable) -> np.ndarray:
         if array.dtype.kind not in "OUST" or not all(isinstance(item, str | bytes) for item in array.flat):
             raise InputError(f"the input {port.name!r} must hold strings, but holds {array.dtype}")
         array = strings.encode(array)
-    elif array.dtype.name != port.dtype.name:
-        raise InputError(f"the input {port.name!r} must be {port.dtype}, but is {array.dtype.name}")
-    if port.shape is not None and array.ndim != len(port.shape):
-        raise InputError(
-            f"the input {port.name!r} must have shape {list(port.shape)}, but has shape {list(array.shape)}"
-        )
+    check_type(port, array.dtype, array.shape)
     return np.require(array, port.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+
+def check_type(port: Port, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if port.dtype is not STRING and dtype.name != port.dtype.name:
+        raise InputError(f"the input {port.name!r} must be {port.dtype}, but is {dtype.name}")
+    if port.shape is not None and len(shape) != len(port.shape):
+        raise InputError(f"the input {port.name!r} must have shape {list(port.shape)}, but has shape {list(shape)}")
 
 
 def check_sizes(port: Port, array: np.ndarray) -> None:
@@ -52,7 +55,9 @@ def _as_array(port: Port, feed: Any) -> np.ndarray:
         if isinstance(feed, np.ndarray | np.generic):
             return np.asarray(feed)
         if hasattr(feed, "__dlpack__"):
-            return np.from_dlpack(feed.detach() if getattr(feed, "requires_grad", False) else feed)
+            feed = feed.detach() if getattr(feed, "requires_grad", False) else feed
+            is_on_gpu = hasattr(feed, "__dlpack_device__") and feed.__dlpack_device__()[0] == CUDA
+            return np.from_dlpack(feed, device="cpu") if is_on_gpu else np.from_dlpack(feed)
         array = np.asarray(feed, object if port.dtype is STRING else None)
         if port.dtype is STRING or array.dtype.kind not in "biuf":
             return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright.errors import ResourceError
 from tilewright.runtime import _native
 
 ALIGNMENT = 64  # of every buffer, as TW_ALIGNMENT in the C runtime
+_BYTES, _INTEGERS = ctypes.c_char * (1 << 60), ctypes.c_int64 * (1 << 56)  # as ctypes keeps a type for each length
 
 
 def aligned_bytes(count: int, purpose: str) -> np.ndarray:
@@ -24,3 +26,13 @@ def aligned_bytes(count: int, purpose: str) -> np.ndarray:
 def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """Like the arena's memory, so that no vector straddles two cache lines."""
     return aligned_bytes(math.prod(shape) * dtype.itemsize, "an array").view(dtype).reshape(shape)
+
+
+def bytes_at(address: int, count: int) -> np.ndarray:
+    """A view of memory that native code owns."""
+    return np.frombuffer(memoryview(_BYTES.from_address(address)), np.uint8, count)
+
+
+def frame_at(address: int) -> Any:
+    """The integers that generated code passes when it calls Python, to be indexed and sliced."""
+    return _INTEGERS.from_address(address)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -13,15 +13,28 @@ from tilewright.errors import Error, InputError, ResourceError
 from tilewright.ir.dtypes import BY_NAME, STRING
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import _native, containers
-from tilewright.runtime.executable import ENTRY, Executable
+from tilewright.runtime.executable import ENTRY, Executable, TensorKind
 from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
-_OUT_OF_MEMORY, _INTERRUPTED, _WRONG_OUTPUT = -1, -2, -3
+_OUT_OF_MEMORY, _WRONG_OUTPUT = -1, -3
 _LARGE = 1 << 18  # elements of an output that is worth aligning
+
+
+class _Output(NamedTuple):
+    shape: tuple[Any, ...]  # None for a size that each run decides
+    dtype: np.dtype[Any]
+    is_open: bool
+    make: Callable[[Any, np.dtype[Any]], np.ndarray]
+
+    @staticmethod
+    def of(kind: TensorKind) -> _Output:
+        sizes = [size for size in kind.shape if size is not None]
+        is_open, is_large = len(sizes) < len(kind.shape), math.prod(sizes) >= _LARGE
+        return _Output(kind.shape, BY_NAME[kind.dtype].numpy, is_open, aligned_array if is_large else np.empty)
 
 
 class Runner:
@@ -29,18 +42,12 @@ class Runner:
         self.executable = executable
         self._pool = (threads or Threads.of(executable.threads)).pool
         self._linked = Linked(executable.objects, ENTRY)
-        self._idle: list[object] = []  # sessions; each concurrent call takes its own
+        self._idle: list[Any] = []  # sessions; each concurrent call takes its own
         ports = executable.inputs + executable.outputs
         self._is_plain = not executable.calls and not any(p.sequence or p.optional or p.dtype is STRING for p in ports)
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
-        self._outputs: list[tuple[Any, np.dtype[Any], bool]] = [
-            (kind.shape, BY_NAME[kind.dtype].numpy, None in kind.shape) for kind in executable.output_tensors
-        ]
-        self._makers = [
-            ((shape, dtype, is_open), np.empty if is_open or math.prod(shape) < _LARGE else aligned_array)
-            for shape, dtype, is_open in self._outputs
-        ]
-        self._has_open_outputs = any(is_open for _, _, is_open in self._outputs)
+        self._outputs = list(map(_Output.of, executable.output_tensors))
+        self._has_open_outputs = any(output.is_open for output in self._outputs)
         self._input_count = sum(port.tensor_count for port in executable.inputs)
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
@@ -76,35 +83,28 @@ class Runner:
         """From the caches, so that the next run finds them as a kernel in a large model would."""
         _native.evict(self.executable.weights)
 
-    def _run_into(self, inputs: list[np.ndarray], out: Sequence[Any], tallies: int) -> list[Any]:
+    def _run_into(self, inputs: list[Any], out: Sequence[Any], tallies: int) -> list[Any]:
         ports = self.executable.outputs
         if not self._is_plain:
             raise InputError("out= is only for models of plain tensors, without strings, sequences or optionals")
         if not isinstance(out, list | tuple) or len(out) != len(ports):
             raise InputError(f"out= must be a list of {len(ports)} arrays, for {[port.name for port in ports]}")
         try:
-            targets = [
-                x if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__") else np.from_dlpack(x) for x in out
-            ]
+            targets = list(map(self._writable, out))
         except (ValueError, TypeError, BufferError, RuntimeError) as error:
             raise InputError(f"an array in out= cannot be written to: {error}") from None
-        for port, array, (shape, dtype, _) in zip(ports, targets, self._outputs, strict=True):
-            if not isinstance(array, np.ndarray) or array.dtype != dtype or not array.flags.writeable:
-                given = getattr(array, "dtype", type(array).__name__)
-                raise InputError(f"out= needs a writable {port.dtype} array for {port.name!r}, not {given}")
-            if array.ndim != len(shape) or any(
-                size not in (None, found) for size, found in zip(shape, array.shape, strict=True)
+        for port, given, array, output in zip(ports, out, targets, self._outputs, strict=True):
+            if array is None or array.dtype != output.dtype:
+                found = getattr(given if array is None else array, "dtype", type(given).__name__)
+                raise InputError(f"out= needs a writable {port.dtype} array for {port.name!r}, not {found}")
+            if len(array.shape) != len(output.shape) or any(
+                size not in (None, found) for size, found in zip(output.shape, array.shape, strict=True)
             ):
                 raise InputError(
                     f"out= needs shape {list(port.shape or ())} for {port.name!r}, not {list(array.shape)}"
                 )
-        # Generated code writes straight into an array only if it is dense and apart from all the others.
         direct = [
-            array
-            if array.flags.c_contiguous
-            and array.flags.aligned
-            and not any(np.may_share_memory(array, other) for other in inputs + targets[:n])
-            else np.empty(array.shape, array.dtype)
+            array if self._can_fill(array, inputs + targets[:n]) else np.empty(array.shape, array.dtype)
             for n, array in enumerate(targets)
         ]
         for target, result in zip(targets, self._call(inputs, direct, None, tallies), strict=True):
@@ -112,11 +112,19 @@ class Runner:
                 target[...] = result
         return list(out)
 
-    def _call(
-        self, arrays: list[Any], out: list[np.ndarray] | None, calls: TextCalls | None, tallies: int
-    ) -> list[Any]:
+    def _writable(self, given: Any) -> Any:
+        """A view of something in `out=`, or None if it cannot be written."""
+        array = given if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack__") else np.from_dlpack(given)
+        return array if isinstance(array, np.ndarray) and array.flags.writeable else None
+
+    def _can_fill(self, target: Any, others: Sequence[Any]) -> bool:
+        """Generated code writes straight into an array only if it is dense and apart from all the others."""
+        flags = target.flags
+        return flags.c_contiguous and flags.aligned and not any(np.may_share_memory(target, x) for x in others)
+
+    def _call(self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int) -> list[Any]:
         try:
-            for (shape, dtype, is_open), make in self._makers if out is None else ():
+            for shape, dtype, is_open, make in self._outputs if out is None else ():
                 arrays.append(len(shape) if is_open else make(shape, dtype))
         except (MemoryError, ValueError, ResourceError):
             raise ResourceError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes for an output") from None
@@ -126,23 +134,27 @@ class Runner:
         except IndexError:
             session = self._new_session()
         try:
-            if failure := _native.call(session, arrays, calls.address if calls else 0, tallies):
-                self._raise(*failure, calls)
+            if failure := _native.call(session, arrays, calls, tallies):
+                self._raise(*failure)
             results = arrays[self._input_count :]
             return self._with_open_shapes(results, session) if self._has_open_outputs else results
         finally:
             self._idle.append(session)
 
     def _with_open_shapes(self, results: list[Any], session: object) -> list[Any]:
-        for n, (shape, dtype, is_open) in enumerate(self._outputs):
+        for n, output in enumerate(self._outputs):
             if type(results[n]) is tuple:
-                results[n] = np.ndarray(results[n][1], dtype, results[n][0])
-            elif is_open and (found := _native.output_shape(session, n, len(shape))) != results[n].shape:
-                name = self.executable.outputs[n].name
-                raise InputError(f"out= needs shape {list(found)} for {name!r}, not {list(results[n].shape)}")
+                results[n] = np.ndarray(results[n][1], output.dtype, results[n][0])
+            elif output.is_open:
+                self._check_shape(n, results[n], _native.output_shape(session, n, len(output.shape)))
         return results
 
-    def _new_session(self) -> object:
+    def _check_shape(self, output: int, target: Any, found: tuple[int, ...]) -> None:
+        if found != target.shape:
+            name = self.executable.outputs[output].name
+            raise InputError(f"out= needs shape {list(found)} for {name!r}, not {list(target.shape)}")
+
+    def _new_session(self) -> Any:
         executable = self.executable
         return _native.create_session(
             self._linked.address,
@@ -153,17 +165,14 @@ class Runner:
             executable.block_count,
         )
 
-    def _raise(self, failure: int, site: int, details: tuple[int, ...], calls: TextCalls | None) -> NoReturn:
+    def _raise(self, failure: int, site: int, details: tuple[int, ...] | BaseException) -> NoReturn:
         where = self.executable.sites[site].where
+        if isinstance(details, Error):
+            raise type(details)(f"{where}{details}") from details.__cause__
+        if isinstance(details, BaseException):
+            raise details
         if failure == _OUT_OF_MEMORY:
             raise ResourceError(f"{where}cannot allocate {details[0]:,} bytes")
         if failure == _WRONG_OUTPUT:
             raise InputError(f"{where}an array in out= has the wrong size: the output takes {details[0]:,} bytes")
-        if failure == _INTERRUPTED:
-            assert calls is not None and calls.error is not None
-            if not isinstance(calls.error, Exception):
-                raise calls.error
-            raise (type(calls.error) if isinstance(calls.error, Error) else InputError)(
-                f"{where}{calls.error}"
-            ) from calls.error
         raise InputError(where + self.executable.messages[failure - 1].format(*details))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.gpu.runner import GpuRunner
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.threads import Threads
 
 
 def runner_for(executable: Executable, threads: Threads | None = None) -> Runner:
-    return Runner(executable, threads)
+    return (GpuRunner if executable.device else Runner)(executable, threads)

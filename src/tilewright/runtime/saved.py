@@ -16,7 +16,7 @@ import xxhash
 from tilewright.errors import ModelError
 from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.program import Port
-from tilewright.runtime.executable import Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import DeviceCode, DeviceKernel, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.files import writing
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 
@@ -24,7 +24,9 @@ VERSION = 1
 MAGIC = b"\x89tilewright\n"
 _HEAD = struct.Struct("<12sIQQ")  # the magic, the version, and the sizes of the file and of its description
 _CHECKSUM_BYTES = 16  # at the end, of all that comes before
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Executable, Port, TensorKind, Site, TextCall)}
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Executable, Port, TensorKind, Site, TextCall, DeviceCode, DeviceKernel)
+}
 
 
 def is_saved(path: Path) -> bool:

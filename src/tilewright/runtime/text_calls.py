@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import math
 from collections.abc import Sequence
@@ -10,34 +9,32 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import Error, InputError
 from tilewright.ir.dtypes import BY_NAME, STRING
 from tilewright.ir.strings import StringTable
 from tilewright.runtime.executable import TensorKind, TextCall
-
-_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+from tilewright.runtime.memory import bytes_at, frame_at
 
 
 class TextCalls:
-    """Serves one run. An exception stops the run, and waits in `error`."""
+    """Serves one run."""
 
     def __init__(self, calls: Sequence[TextCall], strings: StringTable) -> None:
-        self.error: BaseException | None = None
         self._calls, self._strings = calls, strings
         self._results: list[np.ndarray] = []
-        self._callback = _CALLBACK(self._answer)
-        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
-    def _answer(self, number: int, frame: Any) -> int:
-        call, is_second = self._calls[number // 2], number % 2
+    def __call__(self, number: int, address: int) -> None:
+        call, is_second, frame = self._calls[number // 2], number % 2, frame_at(address)
         try:
             if is_second:
                 for target, result in zip(_arrays(call.outputs, frame), self._results, strict=True):
                     target[...] = result
             else:
                 self._compute(call, frame)
-        except BaseException as error:
-            self.error = error
-        return self.error is not None
+        except Error:
+            raise
+        except Exception as error:
+            raise InputError(str(error)) from error
 
     def _compute(self, call: TextCall, frame: Any) -> None:
         inputs = [
@@ -59,7 +56,6 @@ def _arrays(kinds: Sequence[TensorKind], frame: Any) -> list[np.ndarray]:
     arrays, at = [], len(kinds)
     for n, kind in enumerate(kinds):
         shape, dtype = frame[at : at + len(kind.shape)], BY_NAME[kind.dtype]
-        memory = (ctypes.c_char * (math.prod(shape) * dtype.bytes)).from_address(frame[n])
-        arrays.append(np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape))
+        arrays.append(bytes_at(frame[n], math.prod(shape) * dtype.bytes).view(dtype.numpy).reshape(shape))
         at += len(kind.shape)
     return arrays

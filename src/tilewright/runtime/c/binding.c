@@ -1,10 +1,7 @@
 /* The runtime as a Python module, on the stable ABI. It is private: `_native.pyi` describes it. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "binding.h"
 
 #include <stdlib.h>
-
-#include "runtime.h"
 
 typedef struct {
     PyObject_HEAD
@@ -110,15 +107,38 @@ static PyObject *create_session(PyObject *module, PyObject *arguments) {
     return capsule;
 }
 
+/* The way back into Python during a call. */
+typedef struct {
+    PyThreadState *thread;
+    PyObject *host, *raised; /* what answers the model's calls, and the exception that it ended with */
+} Caller;
+
 static int signal_arrived(void *context) {
-    PyThreadState **thread = context;
-    PyEval_RestoreThread(*thread);
+    Caller *caller = context;
+    PyEval_RestoreThread(caller->thread);
     int raised = PyErr_CheckSignals();
-    *thread = PyEval_SaveThread();
+    caller->thread = PyEval_SaveThread();
     return raised;
 }
 
-static PyObject *integers(const int64_t *values, Py_ssize_t count) {
+static int call_python(void *context, int64_t call, int64_t *frame) {
+    Caller *caller = context;
+    PyEval_RestoreThread(caller->thread);
+    PyObject *result = PyObject_CallFunction(caller->host, "LN", (long long)call, PyLong_FromVoidPtr(frame));
+    if (!result) {
+        PyObject *type, *traceback;
+        PyErr_Fetch(&type, &caller->raised, &traceback);
+        PyErr_NormalizeException(&type, &caller->raised, &traceback);
+        if (traceback) PyException_SetTraceback(caller->raised, traceback);
+        Py_XDECREF(type);
+        Py_XDECREF(traceback);
+    }
+    Py_XDECREF(result);
+    caller->thread = PyEval_SaveThread();
+    return !result;
+}
+
+PyObject *integers(const int64_t *values, Py_ssize_t count) {
     PyObject *tuple = PyTuple_New(count);
     for (Py_ssize_t n = 0; tuple && n < count; n++) PyTuple_SetItem(tuple, n, PyLong_FromLongLong(values[n]));
     return tuple;
@@ -149,15 +169,16 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     if (!session) return 0;
     PyObject *arrays = arguments[1];
     tw_run *run = session->run;
-    run->host = PyLong_AsVoidPtr(arguments[2]);
+    Caller caller = {0, arguments[2], 0};
     run->tallies = PyLong_AsVoidPtr(arguments[3]);
     Py_ssize_t borrowed = borrow(session, arrays);
     if (!PyErr_Occurred()) {
-        PyThreadState *thread = PyEval_SaveThread();
+        caller.thread = PyEval_SaveThread();
         run->interrupted = signal_arrived;
-        run->context = &thread;
+        run->host = call_python;
+        run->context = &caller;
         tw_call(session->entry, run, session->weights, session->tensors, session->tensors + session->input_count);
-        PyEval_RestoreThread(thread);
+        PyEval_RestoreThread(caller.thread);
     }
     for (Py_ssize_t n = 0; n < borrowed; n++) {
         tw_tensor *tensor = &session->tensors[n];
@@ -173,7 +194,8 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     }
     if (PyErr_Occurred()) return 0;
     if (!run->failure) Py_RETURN_NONE;
-    return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, integers(run->details, TW_MAX_DETAILS));
+    PyObject *details = caller.raised ? caller.raised : integers(run->details, TW_MAX_DETAILS);
+    return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, details);
 }
 
 static PyObject *output_shape(PyObject *module, PyObject *arguments) {
@@ -229,6 +251,9 @@ static PyMethodDef methods[] = {
     {"cache_bytes", cache_bytes, METH_O, 0},
     {"evict", evict, METH_O, 0},
     {"checksum", checksum, METH_O, 0},
+    {"read_capsule", read_capsule, METH_O, 0},
+    {"read_exchanged", (PyCFunction)(void (*)(void))read_exchanged, METH_FASTCALL, 0},
+    {"make_capsule", make_capsule, METH_VARARGS, 0},
     {0, 0, 0, 0},
 };
 

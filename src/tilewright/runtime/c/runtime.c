@@ -75,7 +75,7 @@ static int64_t poll_for_interrupt(tw_run *run, int64_t site) {
 }
 
 static int64_t call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame) {
-    return run->host && !run->host(call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
+    return run->host && !run->host(run->context, call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
 }
 
 tw_run *tw_run_create(int64_t block_count) {

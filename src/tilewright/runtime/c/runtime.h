@@ -63,9 +63,9 @@ struct tw_run {
     tw_block scratch;
     tw_pool *pool;
     int holds_pool;
-    tw_tally *tallies;                         /* if set, one for each site */
-    int (*interrupted)(void *context);         /* if set, asked now and then during a loop */
-    int (*host)(int64_t call, int64_t *frame); /* for work on text */
+    tw_tally *tallies;                                        /* if set, one for each site */
+    int (*interrupted)(void *context);                        /* if set, asked now and then during a loop */
+    int (*host)(void *context, int64_t call, int64_t *frame); /* for work on text, or on a GPU */
     void *context;
     int64_t next_poll;
 };

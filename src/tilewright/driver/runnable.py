@@ -1,0 +1,14 @@
+"""Whether an executable can run on this machine."""
+
+from __future__ import annotations
+
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.gpu import find
+from tilewright.target import INSTRUCTION_SETS, why_not_runnable
+
+
+def obstacle_to(executable: Executable) -> str | None:
+    isa = next(isa for isa in INSTRUCTION_SETS if isa.name == executable.instruction_set)
+    if reason := why_not_runnable(executable.triple, isa, executable.extensions):
+        return reason
+    return find.why_not_runnable(executable.device) if executable.device else None
