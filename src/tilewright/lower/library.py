@@ -52,7 +52,7 @@ class Library:
     def __init__(self, target: Target, debug: bool, scheduler: Scheduler = default_schedule) -> None:
         self.entries: dict[tuple[Kernel | Routine, bool], Entry] = {}
         self._instances: dict[Kernel | Routine | Scatter, Instance] = {}
-        self._target, self._debug, self._scheduler = target, debug, scheduler
+        self.target, self._debug, self._scheduler = target, debug, scheduler
 
     def instance(self, definition: Kernel | Routine | Scatter) -> Instance:
         if (found := self._instances.get(definition)) is None:
@@ -80,6 +80,6 @@ class Library:
     def _lower(self, definition: Kernel | Routine, updates: bool) -> Entry:
         name = f"kernel{len(self.entries)}"
         if isinstance(definition, Routine):
-            return Entry(name, None, lower_routine(definition, self._target, self._debug, updates))
-        schedule = self._scheduler(definition, self._target)
-        return Entry(name, schedule, lower_schedule(schedule, self._target, self._debug))
+            return Entry(name, None, lower_routine(definition, self.target, self._debug, updates))
+        schedule = self._scheduler(definition, self.target)
+        return Entry(name, schedule, lower_schedule(schedule, self.target, self._debug))
