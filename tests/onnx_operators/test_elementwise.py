@@ -84,3 +84,19 @@ def test_casts_to_powers_of_two(attributes, want):
 def test_bits_cannot_become_strings():
     text = "(int64[1] x) => (string[1] y) { y = BitCast<to=8>(x) }"
     check_refused(text, {"x": int64([5])}, ModelError, "numbers of one width", opset=26)
+
+
+CUBE, ROW = np.arange(-13, 14, dtype=float32).reshape(1, 3, 3, 3), float32([2, 3, 5])
+
+
+@pytest.mark.parametrize(
+    ("node", "want"),
+    [
+        ("Add<broadcast=1, axis=1>(a, b)", CUBE + ROW[:, None, None]),
+        ("Div<broadcast=1, axis=2>(a, b)", CUBE / ROW[:, None]),
+        ("Mul<broadcast=1>(a, b)", CUBE * ROW),
+        ("PRelu(a, b)", np.where(CUBE > 0, CUBE, CUBE * ROW[:, None, None])),
+    ],
+)
+def test_before_opset_7_an_operand_need_not_line_up_with_the_last_axis(node, want):
+    check(f"(float[1,3,3,3] a, float[3] b) => (float[1,3,3,3] y) {{ y = {node} }}", {"a": CUBE, "b": ROW}, [want], 6)

@@ -11,6 +11,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops import activations
 from tilewright.ops.elementwise import as_real, elementwise, onto, relu, widened
+from tilewright.ops.views import unsqueeze
 
 _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Sigmoid": activations.sigmoid,
@@ -44,7 +45,10 @@ def rectify(call: Call) -> Tensor:
 
 @handles("PRelu")
 def prelu(call: Call) -> Tensor:
-    return onto(activations.leaky_relu, call[0], call[1], what="the slope")
+    x, slope = call[0], call[1]
+    if call.opset < 7 and slope.rank == 1:  # it then had one for each channel
+        slope = unsqueeze(slope, range(1, x.rank - 1))
+    return onto(activations.leaky_relu, x, slope, what="the slope")
 
 
 @handles("Gelu")

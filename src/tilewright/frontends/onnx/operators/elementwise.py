@@ -14,6 +14,8 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops import arithmetic
 from tilewright.ops.elementwise import as_real, average, divide, elementwise, fold
+from tilewright.ops.sizes import normalize_axis, require_rank
+from tilewright.ops.views import unsqueeze
 
 _PLAIN: dict[str, Callable[..., Expr]] = {
     "Add": scalar.add,
@@ -44,9 +46,19 @@ _VARIADIC = {"Sum": scalar.add, "Min": scalar.minimum, "Max": scalar.maximum}
 _SHIFTS = {"LEFT": arithmetic.shift_left, "RIGHT": arithmetic.shift_right}
 
 
+def _aligned(call: Call) -> list[Tensor]:
+    """Before opset 7, an attribute may say at which axis of the first operand those of the second start."""
+    if not call.attribute("broadcast", 0) or "axis" not in call.attributes or call[1].size == 1:
+        return call.tensors
+    a, b = call.tensors
+    rank = a.rank - normalize_axis(call.attribute("axis"), a.rank)
+    require_rank(b, "the second operand", 0, rank)
+    return [a, unsqueeze(b, range(b.rank, rank))]
+
+
 @handles(*_PLAIN)
 def plain(call: Call) -> Tensor:
-    return elementwise(_PLAIN[call.operator], *call.tensors)
+    return elementwise(_PLAIN[call.operator], *_aligned(call))
 
 
 @handles("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Floor", "Ceil", "Round")
@@ -68,7 +80,7 @@ def mean(call: Call) -> Tensor:
 
 @handles("Div")
 def div(call: Call) -> Tensor:
-    return divide(call[0], call[1])
+    return divide(*_aligned(call))
 
 
 @handles("Mod")
