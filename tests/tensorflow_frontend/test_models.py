@@ -169,6 +169,17 @@ def test_a_grouped_convolution_which_keras_leaves_to_xla(keras, tmp_path):
     assert_close(tw.compile(tmp_path / "grouped.keras")(x), original(x))
 
 
+def test_a_layer_that_gives_two_outputs_takes_no_other_layers_name(keras, tmp_path):
+    keras.utils.set_random_seed(0)
+    x, shared, other = keras.Input((4,)), keras.layers.Dense(4, name="dense"), keras.layers.Dense(2, name="dense_1")
+    original = keras.Model(x, [y := shared(x), shared(y), other(x)])
+    original.save(tmp_path / "shared.keras")
+    model = tw.compile(tmp_path / "shared.keras")
+    assert [value.name for value in model.outputs] == ["dense", "dense_2", "dense_1"]
+    for got, want in zip(model(X), original(X), strict=True):
+        assert_close(got, want)
+
+
 def test_a_quantised_tflite_model(tf, network, tmp_path):
     converter = tf.lite.TFLiteConverter.from_saved_model(str(network.folder / "saved"))
     converter.optimizations, converter.representative_dataset = [tf.lite.Optimize.DEFAULT], lambda: [[network.x]]

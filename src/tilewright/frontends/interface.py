@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -41,6 +42,15 @@ def checked_names(option: str, names: Sequence[str] | None) -> tuple[str, ...] |
     if names is not None and not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
         raise InputError(f"{option} must be a list of names, but is {names!r}")
     return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A name that is repeated gets the first number that no other has taken."""
+    found: dict[str, None] = {}
+    for name in names:
+        numbered = (f"{name}_{n}" for n in itertools.count(1))
+        found[name if name not in found else next(n for n in numbered if n not in found and n not in names)] = None
+    return list(found)
 
 
 def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:

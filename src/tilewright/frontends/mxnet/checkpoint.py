@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
-from tilewright.frontends.interface import Shapes, batch_names, input_tensor
+from tilewright.frontends.interface import Shapes, batch_names, distinct_names, input_tensor
 from tilewright.frontends.mxnet import operators  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.mxnet.arrays import read_arrays
 from tilewright.frontends.mxnet.call import HANDLERS, Call
@@ -43,7 +42,7 @@ def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequenc
         except Error as error:
             raise type(error)(f"{symbol}: {error}") from error.__cause__
     graph = Graph(tuple(inputs.values()), results, tuple(scope.effects))
-    names = _distinct(head.name for head in heads) if outputs is None else outputs
+    names = distinct_names([head.name for head in heads]) if outputs is None else outputs
     results_ports = tuple(map(dense_port, names, results))
     return Program(graph, tuple(ports), results_ports, names=importer.names, weights=importer.weights)
 
@@ -99,12 +98,3 @@ class _Importer:
 def _renamed(tensor: Tensor) -> Tensor:
     """A copy to bear a second name. The passes remove it."""
     return builder.compute(tensor.shape, lambda *i: tensor[i])
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    """MXNet lets nodes share a name. The later ones get a number."""
-    found: list[str] = []
-    for stem in names:
-        candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
-        found.append(next(name for name in candidates if name not in found))
-    return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras.src.saving.serialization_lib import SafeModeScope
 
 from tilewright.errors import ModelError, ResourceError, UnsupportedError
+from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.tensorflow.ends import Shape, narrowed, sizes_of
 from tilewright.frontends.tensorflow.framework import Choice, failing_as
 from tilewright.frontends.tensorflow.frozen import Frozen, freeze
@@ -55,14 +56,8 @@ def _outputs_of(model: Any) -> dict[str, Any]:
     """By their keys, if the model returns a dict, and else by the layers that give them."""
     if isinstance(structure := getattr(model, "_outputs_struct", None), dict) and len(structure) == len(model.outputs):
         return dict(structure)
-    return _numbered([tensor._keras_history.operation.name for tensor in model.outputs], model.outputs)
-
-
-def _numbered(names: Sequence[str], tensors: Sequence[Any]) -> dict[str, Any]:
-    return {
-        f"{name}_{names[:n].count(name)}" if name in names[:n] else name: tensor
-        for n, (name, tensor) in enumerate(zip(names, tensors, strict=True))
-    }
+    names = distinct_names([tensor._keras_history.operation.name for tensor in model.outputs])
+    return dict(zip(names, model.outputs, strict=True))
 
 
 def _traced(model: Any, choice: Choice) -> Frozen:

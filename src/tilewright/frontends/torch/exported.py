@@ -15,6 +15,7 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import TreeSpec
 
 from tilewright.errors import ModelError, UnsupportedError, literally
+from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
 from tilewright.frontends.torch.call import HANDLERS, tensor_of
 from tilewright.frontends.torch.decompositions import export_decompositions
@@ -37,7 +38,7 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
     given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
     with builder.scope() as scope:
         translator = Translator()
-        names = _unique(list(_leaf_names(_arguments(signature, iter(given)), "")))
+        names = distinct_names(list(_leaf_names(_arguments(signature, iter(given)), "")))
         feeds = [
             Feed(node, name, range(getattr(node.meta["val"], "ndim", 0)))
             for node, name in zip(given, names, strict=True)
@@ -57,7 +58,7 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
         translator.translate(core.graph.nodes)
         _refuse_operators(translator)
         results = map_arg(core.graph.output_node().args[0], translator.values.__getitem__)
-        names = _unique(list(_leaf_names(_nested(signature.out_spec, iter(results)), "")))
+        names = distinct_names(list(_leaf_names(_nested(signature.out_spec, iter(results)), "")))
         outputs = {name: tensor_of(value) for name, value in zip(names, results, strict=True) if value is not None}
     if not outputs:
         raise ModelError("the model returns no tensors")
@@ -164,11 +165,3 @@ def _leaf_names(tree: Any, path: str) -> Iterator[str]:
         return
     for key, child in tree.items():
         yield from _leaf_names(child, f"{path or 'output'}_{key}" if path or isinstance(key, int) else key)
-
-
-def _unique(names: Sequence[str]) -> list[str]:
-    found: dict[str, None] = {}
-    for name in names:
-        numbered = (f"{name}_{n}" for n in itertools.count(1))
-        found[name if name not in found else next(n for n in numbered if n not in found and n not in names)] = None
-    return list(found)
