@@ -171,7 +171,7 @@ class _Stream:
         self.handle = _checked(cu.cuStreamCreate(int(flags)))
         self.follows_kernel = False
         # The driver takes a pointer to each argument. An int32 is the first half of its slot.
-        self._arguments = (ctypes.c_int64 * _MAX_ARGUMENTS)()
+        self._arguments: Any = (ctypes.c_int64 * _MAX_ARGUMENTS)()
         self._pointers = ctypes.addressof(self._arguments) + 8 * np.arange(_MAX_ARGUMENTS, dtype=np.uint64)
         self._parameters = self._pointers.ctypes.data
         overlap = cu.CUlaunchAttribute()

@@ -144,7 +144,7 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         if dl_device is not None and dl_device[0] == CPU and copy is not False:
-            return self.__array__().__dlpack__(**{"max_version": max_version} if max_version else {})
+            return self.__array__().__dlpack__(max_version=max_version)
         if copy or (dl_device is not None and tuple(dl_device) != (CUDA, ORDINAL)):
             raise BufferError(f"{self!r} can be shared on its own device, or copied to the CPU")
         if self.dtype not in _CODES:
