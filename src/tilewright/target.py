@@ -6,15 +6,16 @@ import functools
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from tilewright.errors import InputError
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
 from tilewright.runtime import _native
 from tilewright.runtime.gpu.description import Gpu
+from tilewright.runtime.gpu.named import gpu_named
 from tilewright.runtime.threads import thread_count
 
 
@@ -108,6 +109,10 @@ class Target:
 
     @property
     def dots(self) -> list[Dot]:
+        if self.gpu:
+            return [
+                Dot("mma", dtype, dtype, FLOAT32, 1, None) for dtype in (FLOAT16, BFLOAT16)
+            ] * self.gpu.has_tensor_cores
         is_x86 = self.isa.architecture == "x86_64"
         own = [dot for dot in DOTS if is_x86 and dot.extension is None and dot.level <= self.isa.level]
         return [dot for dot in DOTS if dot.extension in self.extensions] + own
@@ -149,7 +154,9 @@ def why_not_runnable(triple: str, isa: InstructionSet, extensions: Iterable[str]
 
 
 def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
-    """Reads "cpu", the name of a processor, or TVM's spelling, "llvm -mtriple=... -mcpu=..."."""
+    """Reads "cpu", the name of a processor, TVM's spelling, "llvm -mtriple=... -mcpu=...", or a GPU's."""
+    if gpu := isinstance(text, str) and gpu_named(text):
+        return replace(parse_target("cpu", threads), gpu=gpu)
     threads, here = thread_count(threads), llvm.get_process_triple()
     triple, processor = _triple_and_processor(text)
     if processor is None and triple is None:
@@ -175,7 +182,9 @@ def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
         )
     processor = processor or (NEON if _platform(triple or "")[0] == "aarch64" else SSE2).baseline
     if processor not in PROCESSORS:
-        raise InputError(f"the target {processor!r} is unknown: use 'cpu' or one of {', '.join(PROCESSORS)}")
+        raise InputError(
+            f"the target {processor!r} is unknown: use 'cpu', 'cuda', 'opencl' or one of {', '.join(PROCESSORS)}"
+        )
     isa = PROCESSORS[processor]
     triple = triple or "-".join([isa.architecture, *here.split("-")[1:]])
     if not _TRIPLE.fullmatch(triple) and triple.partition("-")[2] != here.partition("-")[2]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from tilewright.backends.c.dialects import DIALECTS
+from tilewright.backends.c.kernels import device_code
 from tilewright.backends.llvm.machine import Modules
 from tilewright.errors import InputError
 from tilewright.ir.definitions import HostCall
@@ -14,16 +17,18 @@ from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
 from tilewright.ir.verify import verify_block, verify_graph
 from tilewright.lower.host import HostProgram, lower_graph
-from tilewright.lower.kernels import Function
+from tilewright.lower.kernels import Function, GpuFunction
 from tilewright.lower.library import Library, Scheduler
+from tilewright.lower.offload import offloaded
 from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
-from tilewright.runtime.executable import ENTRY, Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
+from tilewright.runtime.gpu import nvrtc
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
-STAGES = ("graph", "schedule", "loops", "llvm", "asm")
+STAGES = ("graph", "schedule", "loops", "llvm", "asm", *DIALECTS)
 NAMED_OPERATORS = 4
 Progress = Callable[[str], None]
 
@@ -44,6 +49,7 @@ class Build:
         self.program, self._target, self._debug, self._progress = program, target, debug, progress
         self.algorithms = algorithms or Knobs()
         self.library = Library(target, debug, scheduler)
+        self._messages: dict[str, int] = {}  # by the number that a failure reports
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -73,25 +79,46 @@ class Build:
         return names
 
     @functools.cached_property
-    def modules(self) -> Modules:
+    def _symbols(self) -> dict[Function, str]:
         """A kernel's symbol names its operators too, for debuggers and profilers."""
         operators: dict[str, list[str]] = {}
         for site in self.host.sites:
             if site.kernel not in operators:
                 operators[site.kernel] = [re.sub(r"\W", "", o.operator, flags=re.ASCII)[:32] for o in site.origins]
         prefix = [self._exported_as] if self._exported_as else []
-        symbols = {
+        return {
             function: "_".join(
                 [*prefix, name, *list(dict.fromkeys(operators[name.partition("_")[0]]))[:NAMED_OPERATORS]]
             )
             for function, name in self.functions.items()
         }
-        return Modules(self.host, symbols, self._target, f"{self._exported_as}_main" if prefix else ENTRY)
+
+    @functools.cached_property
+    def _on_gpu(self) -> dict[GpuFunction, str]:
+        return {function: name for function, name in self._symbols.items() if isinstance(function, GpuFunction)}
+
+    @functools.cached_property
+    def _entry(self) -> HostProgram:
+        return offloaded(self.host, list(self._on_gpu)) if self._target.gpu else self.host
+
+    @functools.cached_property
+    def modules(self) -> Modules:
+        names = {function: name for function, name in self._symbols.items() if function not in self._on_gpu}
+        entry = f"{self._exported_as}_main" if self._exported_as else ENTRY
+        return Modules(self._entry, names, self._target, entry, self._message_number)
+
+    @functools.cached_property
+    def device_code(self) -> DeviceCode | None:
+        return self._target.gpu and device_code(self._on_gpu, self._target.gpu, self._message_number)
+
+    def _message_number(self, message: str) -> int:
+        return self._messages.setdefault(message, len(self._messages) + 1)
 
     def executable(self) -> Executable:
-        program, target, host = self.program, self._target, self.host
+        program, target, host = self.program, self._target, self._entry
         self._progress("generating machine code")
         objects = (self.modules.single_object(),) if self._exported_as else tuple(self.modules.objects())
+        code = self.device_code and dataclasses.replace(self.device_code, binaries=nvrtc.binaries(self.device_code))
         self._progress("packing weights")
         return Executable(
             target.triple,
@@ -102,7 +129,7 @@ class Build:
             program.outputs,
             _kinds(program.graph.outputs),
             program.strings,
-            tuple(self.modules.messages),
+            tuple(self._messages),
             tuple(
                 Site(site.kernel, _named(site.origins), _named(o for o in site.origins if o.may_fail))
                 for site in host.sites
@@ -112,6 +139,7 @@ class Build:
             objects,
             host.weights.blob(),
             extensions=self.modules.extensions,
+            device=code,
         )
 
     def text(self, stage: str) -> str:
@@ -127,7 +155,10 @@ class Build:
                 return f"{self.modules.kernels}\n{self.modules.host}"
             case "asm":
                 return self.modules.assembly()
-        raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(STAGES)}")
+        if (code := self.device_code) and stage == code.api:
+            return "\n".join([code.prelude, *(kernel.source for kernel in code.kernels)])
+        stages = [name for name in STAGES if name not in DIALECTS or (code and name == code.api)]
+        raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(stages)}")
 
 
 def _named(origins: Iterable[Origin]) -> tuple[tuple[str, str], ...]:

@@ -16,17 +16,17 @@ import xxhash
 from tilewright.driver.build import Build
 from tilewright.errors import InputError
 from tilewright.ir import builder
-from tilewright.ir.dtypes import INT64
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import run_passes
 from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
-from tilewright.precision.layers import Rounding, layers_in, to_bfloat16, with_rounding
+from tilewright.precision.layers import Rounding, layers_in, to_16_bits, with_rounding
 from tilewright.runtime.runner import Runner
 from tilewright.target import Target, parse_target
 
 Feeds = Mapping[str, Any]
-NAMES = ("f32", "bf16", "int8")
+NAMES = ("f32", "bf16", "f16", "int8")
 MAX_LISTED_LAYERS = 10
 _LAYER = "the layer to round"  # the name of an input
 
@@ -102,8 +102,10 @@ class Precision:
         return Accuracy(outputs, tuple(sorted(layers, key=lambda layer: -layer.error)))
 
     def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> Rounding:
-        if self.name == "bf16":
-            return functools.partial(to_bfloat16, target)
+        if self.name == "f16" and not target.gpu:
+            raise InputError("the precision f16 is for GPUs: on a CPU use bf16, or else the target cuda or opencl")
+        if self.name != "int8":
+            return functools.partial(to_16_bits, FLOAT16 if self.name == "f16" else BFLOAT16, target)
         return Quantizer(target, self._calibrate(program, target, pinned))
 
     def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:

@@ -6,7 +6,7 @@ import warnings
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
-from tilewright.lower.nests import Nests
+from tilewright.lower.kernels import check_schedule
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.records import Choices, kernel_key
 from tilewright.schedule.schedule import Schedule
@@ -26,7 +26,7 @@ class Recorded:
         self.matched.append(key in self._choices)
         if (steps := self._choices.get(key)) is not None:
             try:
-                Nests(schedule := replay(kernel, steps), target)  # which checks it as a whole
+                check_schedule(schedule := replay(kernel, steps), target)
                 return schedule
             except ScheduleError as error:
                 self.matched[-1] = False

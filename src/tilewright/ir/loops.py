@@ -11,10 +11,12 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Shape, Size, index
 
 UNBOUNDED = 2**62  # the extent of a variable whose loop has no bound in sizes alone
-LoopKind = Literal["serial", "parallel", "unrolled", "vector"]
+# On a GPU a task is a block, and a "thread" loop is shared among its threads. On a CPU that is a plain loop.
+LoopKind = Literal["serial", "parallel", "unrolled", "vector", "thread"]
 # "global" memory is the caller's; "constant" is too, but holds weights, with room to read a vector past their end.
 # "thread" and "stack" memory belong to one task, the latter small enough to become registers.
-Scope = Literal["global", "constant", "thread", "stack"]
+# On a GPU "shared" memory belongs to a block, and each of its threads has its own "stack".
+Scope = Literal["global", "constant", "thread", "stack", "shared"]
 
 
 class Buffer(NamedTuple):
@@ -87,7 +89,16 @@ class Prefetch:
     offset: Expr
 
 
-Statement: TypeAlias = For | While | When | Allocate | Store | Prefetch
+@dataclass(frozen=True)
+class Instruction:
+    """Something that only a GPU does. `lower/gpu/instructions.py` says what each means."""
+
+    name: str
+    args: tuple[Expr, ...] = ()
+
+
+Leaf: TypeAlias = Store | Prefetch | Instruction
+Statement: TypeAlias = For | While | When | Allocate | Leaf
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -102,7 +113,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, outer ones first."""
     for statement in block:
         yield statement
-        if not isinstance(statement, Store | Prefetch):
+        if not isinstance(statement, Leaf):
             yield from statements(statement.body)
         if isinstance(statement, When):
             yield from statements(statement.otherwise)
@@ -123,13 +134,15 @@ def expressions(block: Block) -> Iterator[Size]:
                 yield statement.value
             case Prefetch():
                 yield statement.offset
+            case Instruction():
+                yield from statement.args
 
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with `change` applied to the blocks directly inside it."""
     if isinstance(statement, When):
         return When(statement.condition, change(statement.body), change(statement.otherwise))
-    return statement if isinstance(statement, Store | Prefetch) else replace(statement, body=change(statement.body))
+    return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
 def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) -> Block:
@@ -159,4 +172,6 @@ def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) 
                 result.append(Store(change(statement.target), change(statement.value), statement.combiner))
             case Prefetch():
                 result.append(Prefetch(statement.buffer, change(statement.offset)))
+            case Instruction():
+                result.append(Instruction(statement.name, tuple(map(change, statement.args))))
     return tuple(result)

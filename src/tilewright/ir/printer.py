@@ -40,6 +40,8 @@ def block_lines(block: loops.Block) -> Iterator[str]:
                 yield f"{statement.target} {statement.combiner or ''}= {statement.value}"
             case loops.Prefetch():
                 yield f"prefetch({statement.buffer} + {statement.offset})"
+            case loops.Instruction():
+                yield f"{statement.name}({', '.join(map(str, statement.args))})"
 
 
 def indented(lines: Iterable[str]) -> Iterator[str]:

@@ -255,6 +255,11 @@ def dot(instruction: str, total: Expr, left: Expr, right: Expr) -> Expr:
     return intern("dot", total.dtype, (total, left, right), instruction)
 
 
+def shuffle(x: Expr, distance: int) -> Expr:
+    """What `x` is in the thread of a warp whose number differs by this bit. Lowering makes these for a GPU."""
+    return intern("shuffle", x.dtype, (x, index(distance)))
+
+
 def cast(x: Value, dtype: DType) -> Expr:
     x = expression(x)
     source = x.dtype
@@ -355,6 +360,14 @@ def ceil(x: Expr) -> Expr:
 
 def round_even(x: Expr) -> Expr:
     return unary("round", x)
+
+
+def fused_product(e: Expr) -> int | None:
+    """Which operand of a sum of floats is a product that rounds with it, as one FMA. The form alone decides, so that
+    equal expressions round alike in every kernel; what reads no data is left alone, to agree with constant folding."""
+    if e.op not in ("add", "sub") or not e.dtype.is_float:
+        return None
+    return next((at for at in (1, 0) if e.args[at].op == "mul" and e.args[at].sources), None)
 
 
 def identity(combiner: str, dtype: DType) -> Expr:

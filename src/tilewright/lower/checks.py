@@ -26,6 +26,11 @@ def checked(
     return [before, *map(checker.block, blocks), after], list(map(_shadow, written))
 
 
+def with_ranges_checked(block: Block) -> Block:
+    """For a GPU, whose shared memory has no room to record what has been written."""
+    return _Checker(set()).block(block)
+
+
 def _shadow(buffer: Buffer) -> Buffer:
     return buffer._replace(name=f"{buffer.name}_written", dtype=BOOL)
 
@@ -67,12 +72,14 @@ class _Checker:
         statement = loops.map_blocks(statement, self.block)
         match statement:
             case For():
-                kind: loops.LoopKind = "parallel" if statement.kind == "parallel" else "serial"
+                kind: loops.LoopKind = statement.kind if statement.kind in ("parallel", "thread") else "serial"
                 yield replace(statement, extent=self._value(statement.extent), kind=kind)
             case loops.While() | When():
                 yield replace(statement, condition=self._value(statement.condition))
-            case Allocate(buffer):
+            case Allocate(buffer) if buffer in self._tracked:
                 yield Allocate(buffer, (Allocate(_shadow(buffer), _forget(buffer) + statement.body),))
+            case Allocate():
+                yield statement
             case Store():
                 target = scalar.load(statement.buffer, [self._value(i) for i in statement.target.args])
                 write: Block = (Store(target, self._value(statement.value), statement.combiner),)

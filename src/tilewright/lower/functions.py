@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.ir import loops, scalar
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.loops import Block, Store
 from tilewright.ir.rewrite import expand
@@ -39,9 +39,14 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _FRACTION_BITS = 23
 
 
-def with_plain_arithmetic(block: Block) -> Block:
+def with_plain_arithmetic(block: Block, native: DType | None = None) -> Block:
+    """Conversions to and from `native` are left to the hardware."""
     done: dict[Expr, Expr] = {}
-    return loops.map_expressions(_without_narrow_combiners(block), lambda e: expand(e, _plain, done))
+
+    def rule(e: Expr) -> Expr:
+        return e if e.op == "cast" and native in (e.dtype, e.args[0].dtype) else _plain(e)
+
+    return loops.map_expressions(_without_narrow_combiners(block), lambda e: expand(e, rule, done))
 
 
 def plain_arithmetic(e: Expr) -> Expr:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.definitions import Routine, Scatter, axes_of
-from tilewright.ir.expr import FAILURE, Expr, Size, index, loads, symbols_in
-from tilewright.ir.indexing import typical
+from tilewright.ir.expr import Expr, Size, index, loads, symbols_in
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
 from tilewright.lower.checks import checked
 from tilewright.lower.functions import with_plain_arithmetic
+from tilewright.lower.gpu.blocks import for_one_block
+from tilewright.lower.gpu.nests import GpuNests
 from tilewright.lower.growth import is_affordable, rolled
 from tilewright.lower.guards import guarded
 from tilewright.lower.nests import Nests
@@ -20,7 +21,7 @@ from tilewright.lower.specialize import specialize
 from tilewright.lower.unroll import unroll
 from tilewright.lower.weights import Packing
 from tilewright.runtime.memory import ALIGNMENT
-from tilewright.schedule.schedule import Schedule, Stage
+from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
 
@@ -63,6 +64,15 @@ class Function:
 
 
 @dataclass(eq=False)
+class GpuFunction(Function):
+    """Each point of the grid is a block of `threads`."""
+
+    threads: int
+    shared: Mapping[Buffer, int]  # where each buffer starts in the block's shared memory
+    shared_bytes: int
+
+
+@dataclass(eq=False)
 class Lowered:
     """Functions to call in turn, on the operands and results of a node and on some memory of their own."""
 
@@ -74,20 +84,33 @@ class Lowered:
 
 
 def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> Lowered:
-    nests, kernel = Nests(schedule, target, debug), schedule.kernel
+    nests, kernel = (GpuNests if target.gpu else Nests)(schedule, target, debug), schedule.kernel
     top = [stage for stage in schedule.stages if stage.compute_level is None]
     packings = []
-    for stage in filter(_is_packing, top):
+    for stage in (stage for stage in top if stage.is_packing):
         storage = nests.storage[stage.buffer]
         storage.buffer = storage.buffer._replace(scope="constant")
         packings.append(Packing.of(stage, storage.buffer))
-    computed = [stage for stage in top if not _is_packing(stage)]
+    computed = [stage for stage in top if not stage.is_packing]
     temporaries = [nests.storage[stage.buffer].buffer for stage in computed if stage.buffer not in kernel.results]
     blocks = [nests.produce(stage) for stage in computed]
-    if debug:
-        blocks, shadows = checked(blocks, [*temporaries, *kernel.results], kernel.results)
-        temporaries += shadows
-    return Lowered(kernel.operands, kernel.results, tuple(temporaries), tuple(packings), _functions(blocks, target))
+    functions: tuple[Function, ...]
+    if isinstance(nests, GpuNests):
+        functions = tuple(_gpu_function(block, nests, debug) for block in blocks if block)
+    else:
+        if debug:
+            blocks, shadows = checked(blocks, [*temporaries, *kernel.results], kernel.results)
+            temporaries += shadows
+        functions = _functions(blocks, target)
+    return Lowered(kernel.operands, kernel.results, tuple(temporaries), tuple(packings), functions)
+
+
+def check_schedule(schedule: Schedule, target: Target) -> None:
+    """Raises ScheduleError for what shows only in a whole schedule, or only in a GPU's loops."""
+    if target.gpu:
+        lower_schedule(schedule, target)
+    else:
+        Nests(schedule, target)
 
 
 def lower_routine(routine: Routine, target: Target, debug: bool = False, updates: bool = False) -> Lowered:
@@ -106,17 +129,6 @@ def scatter_routine(scatter: Scatter) -> Routine:
     return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))
 
 
-def _is_packing(stage: Stage) -> bool:
-    """Whether a stage only rearranges weights, which is done once, at compile time."""
-    compute = stage.compute
-    if compute.body.op != "load" or compute.combiner or stage.buffer in stage.schedule.kernel.results:
-        return False
-    if FAILURE in compute.body.sources or symbols_in([*compute.shape, compute.body]):
-        return False
-    is_stored = all(source.scope == "constant" for source in compute.operands)
-    return is_stored and typical(stage.buffer.size) <= sum(typical(source.size) for source in compute.operands)
-
-
 def _functions(blocks: Sequence[Block], target: Target) -> tuple[Function, ...]:
     return tuple(_function(block, target) for block in blocks if block)
 
@@ -129,7 +141,17 @@ def _function(outline: Block, target: Target) -> Function:
 
 
 def _written_out(outline: Block, target: Target) -> Function:
-    body = specialize(outline)
+    grid, body = _as_tasks(specialize(outline))
+    return Function(outline, grid, unroll(with_plain_arithmetic(body), target))
+
+
+def _gpu_function(outline: Block, nests: GpuNests, debug: bool) -> GpuFunction:
+    grid, body = _as_tasks(outline)
+    return GpuFunction(outline, grid, *for_one_block(body, nests.depths, nests.gpu, debug))
+
+
+def _as_tasks(body: Block) -> tuple[tuple[Expr, ...], Block]:
+    """The variables of the outermost parallel loops, and what one step of them does."""
     grid: list[Expr] = []
     entered = []
     while len(body) == 1:
@@ -147,5 +169,4 @@ def _written_out(outline: Block, target: Target) -> Function:
         else:
             break
         body = outer.body
-    body = with_plain_arithmetic((When(scalar.all_of(entered), body),))
-    return Function(outline, tuple(grid), unroll(body, target))
+    return tuple(grid), (When(scalar.all_of(entered), body),)

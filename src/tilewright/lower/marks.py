@@ -9,6 +9,7 @@ from tilewright.schedule.schedule import Level, Schedule, Stage
 from tilewright.target import Target
 
 MAX_UNROLLED = 1024  # copies of a stage's body
+MAX_UNROLLED_ON_GPU = 4096  # where they are scalars
 
 
 def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
@@ -59,16 +60,16 @@ def _check_threads(schedule: Schedule, nest: Nest) -> None:
 
 def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
     """Counts through the loops of the stages around, too. `growth` counts again, with the versions for tails."""
-    copies: float = 1
+    copies, limit = 1.0, MAX_UNROLLED_ON_GPU if target.gpu else MAX_UNROLLED
     for level in bounds.loops_around(stage):
         loop, bound = level.axis, bounds.nests[level.stage].bounds[level.axis]
         if loop.kind in ("vector", "unrolled"):
-            lanes = target.lanes(stage.buffer.dtype.bytes) if loop.kind == "vector" else 1
+            lanes = target.lanes(stage.buffer.dtype.bytes) if loop.kind == "vector" and not target.gpu else 1
             copies *= max(index(bound).hi / lanes, 1)
-            if copies > MAX_UNROLLED:
+            if copies > limit:
                 raise ScheduleError(
                     f"{loop} has up to {bound} steps, too many to unroll or vectorise, as with the unrolled loops "
-                    f"around it that is over {MAX_UNROLLED} copies of {stage}: split it and mark the inner part"
+                    f"around it that is over {limit} copies of {stage}: split it and mark the inner part"
                 )
 
 

@@ -28,7 +28,10 @@ class Nests:
         self._schedule, self._target, self._debug = schedule, target, debug
         self._bounds = Bounds(schedule)
         check_marks(schedule, self._bounds, target)
-        self.storage = {stage.buffer: Storage(stage, self._bounds.stored[stage], target) for stage in schedule.stages}
+        self.storage = {
+            stage.buffer: Storage(stage, self._bounds.stored[stage], functools.partial(self._memory_of, stage))
+            for stage in schedule.stages
+        }
 
     def produce(self, stage: Stage) -> Block:
         nest = self._bounds.nests[stage]
@@ -39,6 +42,15 @@ class Nests:
         if compute.combiner is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
         return self._reduction(nest, target, value, compute.combiner)
+
+    def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
+        return self._registers(buffer)
+
+    def _registers(self, buffer: Buffer) -> Buffer:
+        return local_buffer(buffer, self._target)
+
+    def _lanes(self, sums: Buffer) -> int:
+        return self._target.lanes(sums.dtype.bytes)
 
     def _read(self, source: Buffer, indices: list[Expr]) -> Expr:
         return self.storage[source].load(indices) if source in self.storage else scalar.load(source, indices)
@@ -70,7 +82,7 @@ class Nests:
         partial = block[-1:] if block[-1].is_reduction and block[-1].kind == "vector" else []
         # Even an empty reduction has one partial result to clear and fold.
         shape = tuple(1 if nest.bounds[loop] == 0 else nest.bounds[loop] for loop in tile + partial)
-        sums = local_buffer(Buffer(f"{nest.stage.name}_sums", shape, target.dtype), self._target)
+        sums = self._registers(Buffer(f"{nest.stage.name}_sums", shape, target.dtype))
         at = [nest.variables[loop] for loop in tile + partial]
         cell, identity = sums.at(*at), scalar.identity(combiner, target.dtype)
         if partial:
@@ -108,7 +120,7 @@ class Nests:
     def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, combiner: str) -> For:
         """Combines the vectors of partial results, and then the lanes of the one that is left."""
         count = max(typical(sums.shape[-1]), 1)
-        lane = variable("partial", min(count, self._target.lanes(sums.dtype.bytes)))
+        lane = variable("partial", min(count, self._lanes(sums)))
         vectors = [sums.at(*at, lane + first) for first in range(0, count, typical(lane.extent))]
         return For(
             lane,

@@ -10,7 +10,7 @@ from tilewright.ir import loops, scalar
 from tilewright.ir.evaluate import Evaluator, grids
 from tilewright.ir.expr import ONE, Expr, index, walk
 from tilewright.ir.kernel import is_flag
-from tilewright.ir.loops import Allocate, Block, For, Prefetch, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, For, Statement, When
 from tilewright.ir.rewrite import Rewriter
 
 MAX_ENUMERATED = 1 << 16
@@ -73,7 +73,7 @@ def _steps(statement: Statement) -> int:
 
 
 def _unrolled_size(statement: Statement) -> int:
-    if isinstance(statement, Store | Prefetch):
+    if isinstance(statement, loops.Leaf):
         return 1
     inside = statement.body + (statement.otherwise if isinstance(statement, When) else ())
     return _steps(statement) * sum(map(_unrolled_size, inside))

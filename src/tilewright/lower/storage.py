@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.expr import ZERO, Expr, Size, as_size
@@ -17,7 +17,8 @@ MAX_STACK_BYTES = 2048
 class Storage:
     """Holds one region of a stage, counted from the region's corner and laid out as its schedule says."""
 
-    def __init__(self, stage: Stage, region: Region, target: Target) -> None:
+    def __init__(self, stage: Stage, region: Region, local: Callable[[Buffer], Buffer]) -> None:
+        """`local` gives the memory of a stage that is computed inside another."""
         self._stage = stage
         self._sizes = [
             largest(interval.extent, size) if stage.compute_level else size
@@ -32,12 +33,12 @@ class Storage:
             extents = {
                 leaf: extent
                 for axis, size in zip(stage.axes, shape, strict=True)
-                for leaf, extent in _leaf_extents(axis, size)
+                for leaf, extent in _extents(axis, size, stage.storage)
             }
             shape = [extents[leaf] for leaf in stage.storage]
         self.buffer = stage.buffer._replace(shape=tuple(shape))
         if stage.compute_level is not None:
-            self.buffer = local_buffer(self.buffer, target)
+            self.buffer = local(self.buffer)
 
     def load(self, indices: Sequence[Expr]) -> Expr:
         inside = [
@@ -47,7 +48,7 @@ class Storage:
             digits = {
                 leaf: digit
                 for axis, i in zip(self._stage.axes, inside, strict=True)
-                for leaf, digit in _digits(axis, i)
+                for leaf, digit in _digits(axis, i, self._stage.storage)
             }
             inside = [digits[leaf] for leaf in self._stage.storage]
         return scalar.load(self.buffer, inside)
@@ -66,15 +67,14 @@ def local_buffer(buffer: Buffer, target: Target) -> Buffer:
     return buffer._replace(shape=tuple(shape), scope="stack" if is_small else "thread")
 
 
-def _leaf_extents(axis: Axis, size: Size) -> list[tuple[Axis, Size]]:
-    if axis.parts is None:
+def _extents(axis: Axis, size: Size, layout: Collection[Axis]) -> list[tuple[Axis, Size]]:
+    if axis in layout or axis.parts is None:
         return [(axis, size)]
-    return _leaf_extents(axis.parts[0], as_size(scalar.ceildiv(size, axis.factor))) + _leaf_extents(
-        axis.parts[1], axis.factor
-    )
+    outer, inner = axis.parts
+    return _extents(outer, as_size(scalar.ceildiv(size, axis.factor)), layout) + _extents(inner, axis.factor, layout)
 
 
-def _digits(axis: Axis, i: Expr) -> list[tuple[Axis, Expr]]:
-    if axis.parts is None:
+def _digits(axis: Axis, i: Expr, layout: Collection[Axis]) -> list[tuple[Axis, Expr]]:
+    if axis in layout or axis.parts is None:
         return [(axis, i)]
-    return _digits(axis.parts[0], i // axis.factor) + _digits(axis.parts[1], i % axis.factor)
+    return _digits(axis.parts[0], i // axis.factor, layout) + _digits(axis.parts[1], i % axis.factor, layout)

@@ -33,10 +33,11 @@ class Packing:
     def of(stage: Stage, buffer: Buffer) -> Packing:
         axes: list[Axis] = list(stage.axes)
         splits = []
-        while stage.storage and (at := next((n for n, axis in enumerate(axes) if axis.parts), None)) is not None:
+        layout = stage.storage or stage.axes
+        while (at := next((n for n, axis in enumerate(axes) if axis not in layout), None)) is not None:
             splits.append((at, axes[at].factor))
             axes[at : at + 1] = axes[at].parts or ()
-        return Packing(buffer, stage.compute, tuple(splits), tuple(map(axes.index, stage.storage or axes)))
+        return Packing(buffer, stage.compute, tuple(splits), tuple(map(axes.index, layout)))
 
     def fill(self, target: np.ndarray, sources: Sequence[np.ndarray]) -> None:
         """Works in slices along an axis that is not split, since padding copies what it pads."""

@@ -17,6 +17,7 @@ from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.passes.merging import Merged, with_merged_computes
 from tilewright.schedule.bands import best_band
+from tilewright.schedule.gpu.fusion import launches
 from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
 
@@ -29,7 +30,11 @@ _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
 
 def group_kernels(graph: Graph, target: Target) -> Graph:
     kernel_of = functools.cache(_kernel)
-    groups = _Grouping(graph, functools.cache(lambda wiring: best_band(kernel_of(wiring), target).cycles)).groups()
+
+    def cost(wiring: _Wiring) -> float:
+        return launches(kernel_of(wiring), target.gpu) if target.gpu else best_band(kernel_of(wiring), target).cycles
+
+    groups = _Grouping(graph, functools.cache(cost)).groups()
 
     def merged(group: list[Node]) -> Merged:
         wiring, operands = _wire(group)

@@ -32,7 +32,9 @@ class _Layout(NamedTuple):
     is_reduced: bool = False
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, as_matrices: bool = False) -> Graph:
+    """`as_matrices` joins a contraction's rows and the axes of its sum even where that takes divisions, as a GPU works
+    those out once, on the way into shared memory. A convolution is then a matrix product."""
     plan, restore, for_dots = functools.cache(_plan), functools.cache(_restore), functools.cache(_for_dots)
     placed = {tensor: (tensor, _as_declared(tensor)) for tensor in graph.inputs}
     declared = {tensor: tensor for tensor in graph.inputs}
@@ -49,10 +51,10 @@ def choose_layouts(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.definition, Compute):
             inputs, layouts = [placed[t][0] for t in node.inputs], [placed[t][1] for t in node.inputs]
-            if moved := for_dots(node.definition, tuple(layouts)):
+            if moved := not as_matrices and for_dots(node.definition, tuple(layouts)):
                 at, move, layouts[at] = moved
                 inputs[at] = Node(move, [inputs[at]], node.origins).output
-            compute, layout = plan(node.definition, tuple(layouts))
+            compute, layout = plan(node.definition, tuple(layouts), as_matrices)
             placed[node.output] = (Node(compute, inputs, node.origins).output if compute else inputs[0]), layout
         else:
             made = copy(node, [in_declared_order(t) for t in node.inputs])
@@ -100,7 +102,7 @@ def _for_dots(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[int, Comp
     return at, moved.compute, _Layout(moved.compute.shape, moved.position)
 
 
-def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | None, _Layout]:
+def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> tuple[Compute | None, _Layout]:
     """The compute over its inputs as they are stored, and its own layout. None if it only renames its input."""
     stored = {
         old: (old._replace(shape=layout.shape), layout) for old, layout in zip(compute.operands, layouts, strict=True)
@@ -121,7 +123,7 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[Compute | Non
     else:
         split = refined(start, lambda c: c.loads)
         contraction = as_contraction(split.compute)
-        chosen = _arrange_contraction(split, best_way_round(contraction)) if contraction else _follow_input(start)
+        chosen = _arrange(split, best_way_round(contraction), as_matrices) if contraction else _follow_input(start)
     return chosen.compute, _Layout(chosen.compute.shape, chosen.position, bool(compute.combiner))
 
 
@@ -154,7 +156,7 @@ def _adopt(start: Reindexed, source: Buffer) -> Reindexed | None:
     return Reindexed(replace(moved.compute, body=plain(moved.compute.body)), reads(start.compute)[0].args)
 
 
-def _arrange_contraction(start: Reindexed, contraction: Contraction) -> Reindexed:
+def _arrange(start: Reindexed, contraction: Contraction, as_matrices: bool) -> Reindexed:
     outer = [axis for axis in start.compute.axes if axis in contraction.batch + contraction.rows]
     chosen = _order_reduction(start, contraction.left)
     columns = sorted(contraction.columns, key=lambda axis: typical(axis.extent) >= MIN_COLUMNS)
@@ -162,8 +164,14 @@ def _arrange_contraction(start: Reindexed, contraction: Contraction) -> Reindexe
     for at in reversed(range(len(chosen.compute.shape) - 1)):
         found = as_contraction(chosen.compute)
         pair = set(chosen.compute.axes[at : at + 2])
-        if found and (pair <= set(found.rows) or pair <= set(found.columns)) and _can_merge(chosen.compute, at):
+        is_alike = found and (pair <= set(found.rows) or pair <= set(found.columns))
+        if is_alike and (as_matrices or _can_merge(chosen.compute, at)):
             chosen = chosen.merged(at)
+    if as_matrices and len(lengths := chosen.compute.reduce_shape) > 1:
+        whole = (scalar.product(lengths),)
+        return replace(
+            chosen, compute=with_reduce_axes(chosen.compute, whole, unflatten(*axes_of(whole, "r"), lengths))
+        )
     return chosen
 
 

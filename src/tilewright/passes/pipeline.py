@@ -28,11 +28,11 @@ def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         inline,
         fold_scales,
         gather_factors,
-        partial(use_winograd, target=target, knobs=algorithms),
+        *([] if target.gpu else [partial(use_winograd, target=target, knobs=algorithms)]),
         simplify,
         recompute,
         inline,
-        choose_layouts,
+        partial(choose_layouts, as_matrices=target.gpu is not None),
         partial(group_kernels, target=target),
     )
 

@@ -10,7 +10,7 @@ from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, emit
 from tilewright.ir.contraction import as_contraction
 from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32
+from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ops.elementwise import cast
@@ -52,7 +52,9 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
         data, weights = sorted((found.left, found.right), key=lambda load: tensors[load.value] in fixed)
         x, w, over = tensors[data.value], tensors[weights.value], definition.reduce_axes
         is_float32 = x.dtype is w.dtype is definition.dtype is FLOAT32
-        if x in fixed or w not in fixed or not is_float32 or coded(w[axes_of(w.shape)]):
+        if x in fixed or w not in fixed or not is_float32:
+            continue
+        if (narrow := coded(w[axes_of(w.shape)])) and narrow.code.dtype is not FLOAT16:
             continue
         depths = [axis for axis in over if axis in data.args and axis in weights.args and not axis.is_const]
         if len(depths) != 1 or not isinstance(extent := depths[0].extent, int) or extent < MIN_DEPTH:
@@ -93,12 +95,12 @@ def with_rounding(graph: Graph, rounding: Rounding, only: Tensor | None = None) 
         return transform(graph, visit)
 
 
-def to_bfloat16(target: Target, layer: Layer, x: Tensor, w: Tensor) -> Rounded | None:
-    """A convolution with taps reads each weight many times, and has Winograd's method, so it would gain nothing."""
-    if layer.has_taps:
+def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor) -> Rounded | None:
+    """A convolution with taps reads each weight many times, and has Winograd's method, so only tensor cores gain."""
+    has_instruction = target.dot(dtype, dtype) is not None
+    if layer.has_taps and not (target.gpu and has_instruction):
         return None
-    x = cast(cast(x, BFLOAT16), FLOAT32) if target.dot(BFLOAT16, BFLOAT16) else x
-    return Rounded(x, cast(cast(w, BFLOAT16), FLOAT32))
+    return Rounded(cast(cast(x, dtype), FLOAT32) if has_instruction else x, cast(cast(w, dtype), FLOAT32))
 
 
 def _product(layer: Layer, inputs: Sequence[Tensor], rounded: Rounded) -> Tensor:

@@ -57,6 +57,12 @@ def largest(extent: Expr, limit: Size) -> Size:
     return as_size(scalar.minimum(int(most), limit)) if most < 2**31 else limit
 
 
+def _in_whole_tiles(needed: Interval, tile: int, size: Size) -> Interval:
+    first = needed.first // tile * tile
+    most = largest(needed.last - first + 1, size)
+    return needed if tile == 1 else Interval(first, first + scalar.ceildiv(most, tile) * tile - 1).clipped(size)
+
+
 class Bounds:
     """The nest of every stage, and the region that its memory holds. Building one checks that the levels are legal."""
 
@@ -95,7 +101,7 @@ class Bounds:
 
     def _store_path(self, stage: Stage, level: Level) -> list[Level]:
         path = self._paths[stage]
-        last_parallel = max((n for n, one in enumerate(path) if one.axis.kind == "parallel"), default=0)
+        last_parallel = max((n for n, one in enumerate(path) if one.axis.kind in ("parallel", "thread")), default=0)
         if level not in path[last_parallel:]:
             raise ScheduleError(
                 f"{stage} cannot be stored at {level}, which must enclose where it is computed, with "
@@ -117,7 +123,8 @@ class Bounds:
                     needs[n][interval_of(i, ranges) or whole(size)] = None
                     exact[n] &= (i.op == "var" and i.extent == size) or (i is ZERO and size == 1)
         hulls = [functools.reduce(Interval.hull, need) for need in needs]
-        return tuple(hull if fits else hull.clipped(size) for hull, fits, size in zip(hulls, exact, shape, strict=True))
+        region = [hull if fits else hull.clipped(size) for hull, fits, size in zip(hulls, exact, shape, strict=True)]
+        return tuple(map(_in_whole_tiles, region, stage.multiples, shape) if stage.multiples else region)
 
     def _ranges(self, consumer: Stage, path: Sequence[Level]) -> dict[Expr, Interval]:
         """What a consumer covers in one step of the last loop of `path`."""

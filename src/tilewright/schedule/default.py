@@ -19,6 +19,7 @@ from tilewright.schedule.bands import best_band
 from tilewright.schedule.contractions import schedule_contraction
 from tilewright.schedule.deep import block_elements, is_deep, schedule_deep
 from tilewright.schedule.extents import UNCUT, regions_of, stage_cycles, stages_of
+from tilewright.schedule.gpu.default import gpu_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Level, Schedule
 from tilewright.schedule.strips import Strip, strips
@@ -35,6 +36,8 @@ TILE_VECTORS = 8  # about what one task of a reduction keeps in registers
 
 def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:
     """With `knobs`, any other point of the space that the rules span."""
+    if target.gpu:
+        return gpu_schedule(kernel, target.gpu, knobs or Knobs())
     schedule, knobs = Schedule(kernel), knobs or Knobs()
     kernel = _inline(schedule, knobs)
     cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)

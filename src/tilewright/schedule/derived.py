@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.expr import Expr, Shape, index, loads
+from tilewright.ir.expr import FAILURE, Expr, Shape, as_size, index, loads, symbols_in, walk
+from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.schedule.axes import Axis
@@ -38,6 +39,36 @@ def copy_of_load(compute: Compute, load: Expr) -> tuple[Compute, list[Expr]]:
     used = [*spatial[:-1], *(axis for axis in compute.reduce_axes if axis in load.variables), *spatial[-1:]]
     shape = tuple(axis.extent for axis in used)
     return _closed(shape, renaming(used, axes_of(shape))(load)), used
+
+
+def with_padding(compute: Compute, load: Expr) -> Expr:
+    """The load, with the choice between it and a constant that stands directly around it, if one does."""
+    uses = [e for e in walk(compute.body) if load in e.args]
+    is_padded = len(uses) == 1 and uses[0].op == "select" and not uses[0].args[0].sources
+    return uses[0] if is_padded and any(arg.is_const for arg in uses[0].args[1:]) else load
+
+
+def rearranges_weights(compute: Compute) -> bool:
+    if compute.body.op != "load" or compute.combiner or FAILURE in compute.body.sources:
+        return False
+    if symbols_in([*compute.shape, compute.body]) or any(source.scope != "constant" for source in compute.operands):
+        return False
+    return typical(scalar.product(compute.shape)) <= sum(typical(source.size) for source in compute.operands)
+
+
+def padded(compute: Compute, multiples: Sequence[int]) -> Compute:
+    """A sum of products over axes that are rounded up, where each load gives zero beyond the old ends."""
+    old, rank = compute.shape + compute.reduce_shape, len(compute.shape)
+    sizes = tuple(as_size(scalar.ceildiv(size, n) * n) for size, n in zip(old, multiples, strict=True))
+    before, after = compute.axes + compute.reduce_axes, axes_of(sizes[:rank]) + axes_of(sizes[rank:], "r")
+
+    def read(load: Expr) -> Expr:
+        # Both operands end with the sum, since zero times an infinity would spoil it.
+        ends = (n for n, axis in enumerate(before) if axis in load.variables or n >= rank)
+        return scalar.where(scalar.all_of(after[n] < old[n] for n in ends), renaming(before, after)(load), 0)
+
+    body = Rewriter({load: read(load) for load in compute.loads})(compute.body)
+    return _closed(sizes[:rank], body, sizes[rank:], compute.combiner)
 
 
 def partial_results(compute: Compute, roots: Sequence[Axis], kept: Axis, others: Sequence[Axis]) -> Compute:

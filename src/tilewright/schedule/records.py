@@ -92,7 +92,8 @@ def algorithms_in(choices: Choices) -> dict[str, Any]:
 
 
 def target_key(target: Target) -> str:
-    return f"{target.isa.name} {target.processor}"
+    gpu = target.gpu
+    return f"{gpu.api} {gpu.architecture or gpu.name}" if gpu else f"{target.isa.name} {target.processor}"
 
 
 def default_path() -> Path:

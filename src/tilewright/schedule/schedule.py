@@ -9,8 +9,9 @@ from numbers import Integral
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
-from tilewright.ir.definitions import Compute
-from tilewright.ir.expr import Expr, as_size, loads, walk
+from tilewright.ir.contraction import factors_of
+from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.expr import Expr, as_size, walk
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, LoopKind
 from tilewright.ir.rewrite import Rewriter
@@ -21,6 +22,12 @@ from tilewright.schedule.calls import Call, Naming, Step, script
 __all__ = ["Axis", "Level", "Schedule", "Stage", "is_conditional"]
 
 MAX_FACTOR = 1 << 30
+MAX_PADDING = 1024
+MAX_PIPELINE_DEPTH = 8
+BINDINGS: dict[str, LoopKind] = {
+    **dict.fromkeys(("block", "blockIdx.x", "blockIdx.y", "blockIdx.z"), "parallel"),
+    **dict.fromkeys(("thread", "threadIdx.x", "threadIdx.y", "threadIdx.z"), "thread"),
+}
 MAX_SPLITS = 48  # of a stage; lowering recurses on the depth of a nest
 
 
@@ -46,6 +53,8 @@ class Stage:
     store_level: Level | None = None  # None for the same as `compute_level`
     storage: tuple[Axis, ...] | None = None
     prefetches: list[tuple[Stage, Level]] = field(default_factory=list)
+    multiples: tuple[int, ...] = ()  # for each axis, what the regions that it computes are rounded to
+    depth: int = 1  # how many steps of its level its memory holds
 
     def __post_init__(self) -> None:
         self.axes = tuple(Axis(f"{self.name}_i{n}", size, False) for n, size in enumerate(self.compute.shape))
@@ -68,8 +77,6 @@ class Stage:
         if not isinstance(factor, Integral) or not 1 <= (factor := int(factor)) <= MAX_FACTOR:
             raise ScheduleError(f"a split's factor must be a positive whole number up to 2**30, but is {factor!r}")
         self._refuse_used([axis], "split it first")
-        if axis in (self.storage or ()):
-            raise ScheduleError(f"{axis} is already a dimension of the layout of {self}: split it first")
         if self._splits == MAX_SPLITS:
             raise ScheduleError(f"{self} has been split {MAX_SPLITS} times, which is the limit")
         self._splits += 1
@@ -110,12 +117,20 @@ class Stage:
 
     def parallel(self, axis: Axis) -> None:
         """Shares a loop among the threads, together with the parallel loops around it, which must be all of them."""
-        self._position(axis)
-        if axis.is_reduction:
-            raise ScheduleError(
-                f"{axis} is a reduction, and only {[a for a in self.loops if not a.is_reduction]} can be parallel"
-            )
+        self._refuse_reduction(axis)
         self._mark(axis, "parallel", "parallel")
+
+    def bind(self, axis: Axis, index: str) -> None:
+        """Shares a loop among a GPU's blocks ("block", which is `parallel`) or among a block's threads ("thread").
+
+        CUDA's names, such as "threadIdx.x", mean the same: the loops bound either way count as one, the innermost
+        fastest. A stage that is computed in a block, outside all thread loops, is kept in shared memory.
+        """
+        if not isinstance(index, str) or index not in BINDINGS:
+            raise ScheduleError(f"a loop can be bound to one of {list(BINDINGS)}, not {index!r}")
+        if BINDINGS[index] == "parallel":
+            self._refuse_reduction(axis)
+        self._mark(axis, BINDINGS[index], "bind", index)
 
     def unroll(self, axis: Axis) -> None:
         self._mark(axis, "unrolled", "unroll")
@@ -155,6 +170,36 @@ class Stage:
         self.storage = axes
         self._record("store_as", *axes)
 
+    def pad(self, *multiples: int) -> None:
+        """Rounds a sum of products up to whole tiles, so that no loop is cut short. It takes a multiple for each axis,
+        and then each reduction axis, and comes before the other steps. Reads beyond the old ends give zero."""
+        self._refuse_result("be padded: call cache_write, and pad the new stage")
+        roots = [*self.axes, *self.reduce_axes]
+        if self.compute.combiner != "add" or factors_of(self.compute.body) is None or self.multiples:
+            raise ScheduleError(f"only a sum of products of two loads can be padded, and only once, not {self}")
+        if set(self.loops) != set(roots) or self.storage:
+            raise ScheduleError(f"{self} is already split, fused or laid out: pad it first")
+        self._refuse_handing_over(roots, "pad")
+        if len(multiples) != len(roots) or not all(type(n) is int and 1 <= n <= MAX_PADDING for n in multiples):
+            raise ScheduleError(f"pad takes a number from 1 to {MAX_PADDING} for each of {roots}, not {multiples}")
+        self.compute, self.multiples = derived.padded(self.compute, multiples), multiples[: len(self.axes)]
+        for axis, size in zip(roots, self.compute.shape + self.compute.reduce_shape, strict=True):
+            axis.extent = size
+        larger = self.buffer._replace(shape=self.compute.shape)
+        for consumer in self.schedule.consumers(self):
+            consumer.compute = derived.redirected(consumer.compute, self.buffer, larger.at(*axes_of(self.buffer.shape)))
+        self.buffer = larger
+        self._record("pad", *multiples)
+
+    def pipeline(self, depth: int = 2) -> None:
+        """Has a GPU fill this stage's shared memory for later steps of its level while it works on the present one.
+        The memory holds `depth` steps: 2 is double buffering."""
+        self._refuse_result("be pipelined")
+        if type(depth) is not int or not 1 <= depth <= MAX_PIPELINE_DEPTH:
+            raise ScheduleError(f"a pipeline's depth must be from 1 to {MAX_PIPELINE_DEPTH}, but is {depth!r}")
+        self.depth = depth
+        self._record("pipeline", depth)
+
     def compute_inline(self) -> None:
         """Substitutes the stage into its consumers."""
         self._refuse_result("be inlined")
@@ -169,13 +214,15 @@ class Stage:
     def cache_read(self, source: Stage | Buffer | str | int) -> Stage:
         """A new stage that copies a stage or an input, for this one to read instead.
 
-        A number picks one of the body's loads, which is copied in the order that this stage's axes walk it.
+        A number picks one of the body's loads, which is copied, with any padding, in the order that this stage's
+        axes walk it.
         A copy of weights that stays at the top of the kernel is made once, at compile time.
         """
         self._refuse_inlined()
         compute = self.compute
         if isinstance(source, int):
-            if not 0 <= source < len(compute.loads) or is_conditional(compute.body, load := compute.loads[source]):
+            load = derived.with_padding(compute, compute.loads[source]) if 0 <= source < len(compute.loads) else None
+            if load is None or is_conditional(compute.body, load):
                 raise ScheduleError(f"{self} has no unconditional load number {source} among {compute.loads}")
             copied, indices = derived.copy_of_load(compute, load)
             copy = self._add_producer("in", copied)
@@ -242,10 +289,10 @@ class Stage:
             raise ScheduleError(f"{axis} is not a loop of {self}, whose loops are {self.loops}")
         return self.loops.index(axis)
 
-    def _mark(self, axis: Axis, kind: LoopKind, step: str) -> None:
+    def _mark(self, axis: Axis, kind: LoopKind, step: str, *arguments: str) -> None:
         self._position(axis)
         axis.kind, axis.is_dot = kind, step == "dot"
-        self._record(step, axis)
+        self._record(step, axis, *arguments)
 
     def _level(self, consumer: Stage, axis: Axis) -> Level:
         self._refuse_result("move inside another")
@@ -261,6 +308,13 @@ class Stage:
             )
         return Level(host, axis)
 
+    def _refuse_reduction(self, axis: Axis) -> None:
+        self._position(axis)
+        if axis.is_reduction:
+            raise ScheduleError(
+                f"{axis} is a reduction, and only {[a for a in self.loops if not a.is_reduction]} can be parallel"
+            )
+
     def _refuse_used(self, loops: Sequence[Axis], advice: str) -> None:
         for loop in loops:
             if loop.kind != "serial" or any(level.axis is loop for level in self.schedule.levels()):
@@ -270,8 +324,8 @@ class Stage:
         """A step that moves the body and some loops to a new stage would drop what was said about them."""
         self._refuse_inlined()
         self._refuse_used(loops, f"call {step} first")
-        if self.prefetches:
-            raise ScheduleError(f"{self} already prefetches: call {step} first")
+        if self.prefetches or self.multiples:
+            raise ScheduleError(f"{self} already prefetches or is padded: call {step} first")
 
     def _refuse_inlined(self) -> None:
         if self not in self.schedule.stages:
@@ -285,6 +339,12 @@ class Stage:
     def _record(self, step: str, *arguments: object, results: Sequence[object] = ()) -> None:
         new_stage = next((made.naming() for made in results if isinstance(made, Stage)), None)
         self.schedule.calls.append(Call(self, step, arguments, results, new_stage))
+
+    @property
+    def is_packing(self) -> bool:
+        """Whether it only rearranges weights, which is done once, at compile time."""
+        is_inner = self.compute_level is None and self.buffer not in self.schedule.kernel.results
+        return is_inner and derived.rearranges_weights(self.compute)
 
     def naming(self) -> Naming:
         return Naming(self, self.axes, self.reduce_axes)
@@ -345,4 +405,4 @@ class Schedule:
 
 def is_conditional(body: Expr, load: Expr) -> bool:
     """Whether a load stands under a `where`, which may be all that keeps it in range."""
-    return any(load in loads(*e.args[1:]) for e in walk(body) if e.op == "select")
+    return any(load in walk(*e.args[1:]) for e in walk(body) if e.op == "select")

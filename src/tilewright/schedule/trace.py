@@ -15,12 +15,15 @@ __all__ = ["Step", "replay"]
 
 MAX_STEPS = 20_000
 
-_Parameter = Literal["stage", "axis", "axes", "number", "source"]
+_Parameter = Literal["stage", "axis", "axes", "number", "numbers", "source", "name"]
 _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "split": (Stage.split, ("axis", "number")),
     "fuse": (Stage.fuse, ("axes",)),
     "reorder": (Stage.reorder, ("axes",)),
     "parallel": (Stage.parallel, ("axis",)),
+    "bind": (Stage.bind, ("axis", "name")),
+    "pad": (Stage.pad, ("numbers",)),
+    "pipeline": (Stage.pipeline, ("number",)),
     "unroll": (Stage.unroll, ("axis",)),
     "dot": (Stage.dot, ("axis",)),
     "vectorize": (Stage.vectorize, ("axis",)),
@@ -55,7 +58,7 @@ def _take(schedule: Schedule, step: object) -> None:
     if method_name not in _STEPS:
         raise ScheduleError(f"the methods are {list(_STEPS)}")
     method, parameters = _STEPS[method_name]
-    if parameters != ("axes",) and len(given) != len(parameters):
+    if parameters not in (("axes",), ("numbers",)) and len(given) != len(parameters):
         raise ScheduleError(f"the arguments of {method_name} are {list(parameters)}")
     stage = owner = schedule[name]  # an axis belongs to the last stage that was named
     arguments: list[object] = []

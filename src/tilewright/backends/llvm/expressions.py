@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from tilewright.backends.llvm.arithmetic import Arithmetic
 from tilewright.backends.llvm.code import Code, Value, constant, element_type, integer, integers
-from tilewright.ir import polynomial
+from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ONE, Expr
 
@@ -63,8 +63,8 @@ class Expressions(Arithmetic):
                 parts, offset = self.terms_by_depth(e)
                 parts[1:1] = [integer(offset)] if offset else []
                 return functools.reduce(functools.partial(self.instruction, "add"), parts)
-            case "add" | "sub" if e.dtype.is_float and (fused := self._fused(e)):
-                return fused
+            case "add" | "sub" if (at := scalar.fused_product(e)) is not None:
+                return self._fused(e, at)
         args = [self.value(arg) for arg in e.args]
         dtype = e.args[0].dtype
         match e.op:
@@ -89,14 +89,8 @@ class Expressions(Arithmetic):
             return self.unary(e.op, dtype, args[0])
         return functools.reduce(functools.partial(self.binary, e.op, dtype), args)
 
-    def _fused(self, e: Expr) -> Value | None:
-        """A product and a sum as one instruction. The form alone decides, so that equal expressions round alike in
-        every kernel; and what reads no data is left alone, so that it agrees with constant folding."""
-        for at in (1, 0):
-            product, other = e.args[at], e.args[1 - at]
-            if product.op == "mul" and product.sources:
-                c, a, b = self.value(other), self.value(product.args[0]), self.value(product.args[1])
-                if e.op == "sub":
-                    b, c = (self.unary("neg", e.dtype, b), c) if at else (b, self.unary("neg", e.dtype, c))
-                return self.intrinsic("fmuladd", a, b, c)
-        return None
+    def _fused(self, e: Expr, at: int) -> Value:
+        c, a, b = map(self.value, (e.args[1 - at], *e.args[at].args))
+        if e.op == "sub":
+            b, c = (self.unary("neg", e.dtype, b), c) if at else (b, self.unary("neg", e.dtype, c))
+        return self.intrinsic("fmuladd", a, b, c)

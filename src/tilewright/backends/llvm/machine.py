@@ -22,16 +22,18 @@ _EPILOGUE_MARKS = re.compile(r"^\t\.seh_(start|end)epilogue\n", re.MULTILINE)
 class Modules:
     """The text of a model: its kernels, which are optimised, and its host program, which is not."""
 
-    def __init__(self, program: HostProgram, names: dict[Function, str], target: Target, entry: str) -> None:
+    def __init__(
+        self, program: HostProgram, names: dict[Function, str], target: Target, entry: str, number: Callable[[str], int]
+    ) -> None:
+        """`number` gives what a failure with some message reports."""
         self._target = target
-        self.messages: dict[str, int] = {}  # by the number that a failure reports
         declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
-        bodies = [kernel_text(name, function, target, declarations, self._number) for function, name in names.items()]
+        bodies = [kernel_text(name, function, target, declarations, number) for function, name in names.items()]
         used = [dot for dot in target.dots if any(dot.name.removeprefix("v") in line for line in declarations)]
         self.extensions = tuple(dict.fromkeys(dot.extension for dot in used if dot.extension))
         self.kernels = self._module(bodies, declarations)
         declarations = {}
-        self.host = self._module([host_text(entry, program, names, declarations, self._number)], declarations)
+        self.host = self._module([host_text(entry, program, names, declarations, number)], declarations)
 
     def objects(self) -> list[bytes]:
         """To load into a process. One for each module, as a long host program compiles much faster on its own."""
@@ -48,9 +50,6 @@ class Modules:
         if self._target.isa.architecture == "x86_64":
             text = _EPILOGUE_MARKS.sub("", text)
         return str(text).replace('.drectve,"yni"', '.drectve,"yn"')
-
-    def _number(self, message: str) -> int:
-        return self.messages.setdefault(message, len(self.messages) + 1)
 
     def _module(self, bodies: Iterable[str], declarations: Iterable[str]) -> str:
         tuning = f'"tune-cpu"="{self._target.processor}" "prefer-vector-width"="{8 * self._target.isa.vector_bytes}"'

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir import scalar
 from tilewright.ir.builder import opened
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from tilewright.ir.expr import FAILURE, TRUE, Expr
 
 MAX_STEPS = 12  # of nodes to look through
@@ -19,7 +19,7 @@ MAX_STEPS = 12  # of nodes to look through
 class Coded:
     """An element that is (code - zero) * scale where `inside` holds, and else zero."""
 
-    code: Expr  # an integer of up to eight bits, or a bfloat16
+    code: Expr  # an integer of up to eight bits, or a float of sixteen
     zero: Expr | None = None  # an int32, within the range of the code's working type
     scale: Expr | None = None
     inside: Expr = TRUE
@@ -34,7 +34,7 @@ class Coded:
 
 
 def is_narrow(dtype: DType) -> bool:
-    return dtype is BFLOAT16 or (dtype.is_integer and dtype.bits <= 8)
+    return dtype in (BFLOAT16, FLOAT16) or (dtype.is_integer and dtype.bits <= 8)
 
 
 def coded(e: Expr, steps: int = MAX_STEPS) -> Coded | None:

@@ -6,7 +6,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import reduce_axis, total
 from tilewright.ir.contraction import is_windowed
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.rewrite import Rewriter
 from tilewright.passes.narrow.factors import Depth, Factor, centred, depth_of
@@ -16,8 +16,8 @@ MAX_ROWS = 64  # from here on, integer weights are best widened at compile time
 
 
 def paired_product(definition: Compute, x: Factor, w: Factor, target: Target) -> Expr | None:
-    """Of two bfloat16 operands, where there is an instruction for that."""
-    dot = target.dot(BFLOAT16, BFLOAT16)
+    """Of two operands of one 16-bit type, where there is an instruction for that."""
+    dot = target.dot(x.coded.code.dtype, w.coded.code.dtype)
     if dot is None or (depth := depth_of(definition, x.load, w.load, dot.steps)) is None:
         return None
     return total(_widened(x, depth) * _widened(w, depth), depth.summed)

@@ -9,7 +9,7 @@ from tilewright.ir import builder
 from tilewright.ir.builder import compute
 from tilewright.ir.contraction import as_contraction, best_way_round, factors_of
 from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.dtypes import FLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.passes.narrow.codes import coded, is_narrow
@@ -60,11 +60,11 @@ def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]
 
 def _product(definition: Compute, left: Expr, right: Expr, has_weights: bool, target: Target) -> Expr | None:
     x, w = map(_factor, (left, right))
-    if w is None:
+    if w is None or (w.coded.code.dtype is FLOAT16 and not target.gpu):  # a CPU is slow to widen those
         return None
     if x is not None and x.coded.code.dtype.is_integer and w.coded.code.dtype.is_integer:
         found = integer_product(definition, x, w, has_weights, target)
-    elif x is not None and x.coded.code.dtype is w.coded.code.dtype and has_weights:
+    elif x is not None and x.coded.code.dtype is w.coded.code.dtype and (has_weights or target.gpu):
         found = paired_product(definition, x, w, target)
     else:
         found = None

@@ -1,0 +1,150 @@
+"""The tiles that a product can have on a GPU, and an estimate of the time that each takes.
+
+Only those that fit the GPU's threads, registers and shared memory are offered, so every setting of the knobs runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.runtime.gpu.description import Gpu
+from tilewright.schedule.gpu.shared import BANK_GROUP
+from tilewright.schedule.gpu.spreading import power_above
+
+MAX_THREADS = 256
+MAX_PARTS = 32
+LAUNCH_CYCLES = 4000
+MEMORY_LATENCY = 800  # cycles
+
+
+class Tile(NamedTuple):
+    """For one block. Its `groups` of threads each take a share of every step."""
+
+    rows: int
+    columns: int
+    thread_rows: int
+    thread_columns: int
+    groups: int
+    step: int  # of the sum, whose operands are in shared memory together
+    depth: int  # of the pipeline
+    parts: int  # of the sum, that different blocks take
+
+    @property
+    def threads(self) -> int:
+        return self.groups * (self.rows // self.thread_rows) * (self.columns // self.thread_columns)
+
+
+class Product(NamedTuple):
+    """The sizes of a product, and what is settled about its tile."""
+
+    batch: int
+    rows: int
+    columns: int
+    length: int
+    operand_bytes: int
+    sum_bytes: int
+    has_tensor_cores: bool
+    shared_bytes: int
+    may_split: bool = False
+    threads: int | None = None  # if it has a block with other stages, which then computes all these rows and columns
+
+
+def choose_tile(product: Product, gpu: Gpu, choice: Callable[[str, Sequence[int]], int]) -> Tile | None:
+    """Settles one field after another, each among the tiles that are left, from the fastest."""
+    tiles = ranked_tiles(product, gpu)
+    for n, name in enumerate(Tile._fields if len(tiles) else ()):
+        tiles = tiles[tiles[:, n] == choice(name.replace("_", " "), list(dict.fromkeys(tiles[:, n].tolist())))]
+    return Tile(*tiles[0].tolist()) if len(tiles) else None
+
+
+@functools.lru_cache(maxsize=256)
+def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
+    tiles = _all_tiles(product.has_tensor_cores, gpu.copies_in_background)
+    tile, p = _fields(tiles), product
+    least_rows, least_columns, least_step = (16, 16, 16) if p.has_tensor_cores else (4, 8, 8)
+    steps = -(-p.length // (tile.parts * tile.step))
+    fits = (
+        (tile.rows <= max(power_above(p.rows), least_rows))
+        & (tile.columns <= max(power_above(p.columns), least_columns))
+        & (tile.step <= max(power_above(p.length), least_step))
+        & (tile.threads <= min(p.threads or MAX_THREADS, gpu.max_threads))
+        & ((tile.depth > 1) == (steps > 1))
+        & (tile.depth <= steps + 1)
+        & (footprint(tile, p) <= p.shared_bytes)
+        & ((tile.parts == 1) | (p.may_split & (p.length % (tile.parts * tile.step) == 0)))
+    )
+    if p.threads:  # a tile that reached beyond the block's rows would compute other blocks' too
+        fits &= (power_above(p.rows) % tile.rows == 0) | (tile.rows == least_rows)
+    tiles = tiles[fits]
+    return tiles[np.argsort(cycles(_fields(tiles), p, gpu), kind="stable")]
+
+
+def footprint(tile: Any, p: Product) -> Any:
+    """An upper bound on the bytes of shared memory, whichever way the operands lie."""
+    slack = 2 * BANK_GROUP
+    operands = sum(
+        n * tile.step * p.operand_bytes + np.maximum(n, tile.step) * slack for n in (tile.rows, tile.columns)
+    )
+    rows, columns = (_rounded(p.rows, tile.rows), _rounded(p.columns, tile.columns)) if p.threads else tile[:2]
+    parts = (tile.groups > 1) * tile.groups * tile.rows * tile.columns * p.sum_bytes
+    return rows * (columns * p.sum_bytes + slack) + np.maximum(operands * tile.depth, parts) + 4 * slack
+
+
+def cycles(tile: Any, p: Product, gpu: Gpu) -> Any:
+    """Of one multiprocessor: the longest of its arithmetic, its reads of shared and global memory, and their latency."""
+    count = p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
+    blocks = count if p.threads else -(-count // gpu.multiprocessors)
+    sums, warps = tile.thread_rows * tile.thread_columns, -(-tile.threads // 32)
+    registers = sums * p.sum_bytes // 4 + 4 * (tile.thread_rows + tile.thread_columns) + 32
+    room = np.minimum(gpu.shared_bytes // footprint(tile, p), (1 << 16) // (registers * 32 * warps))
+    together = 1 if p.threads else np.clip(room, 1, blocks)
+    steps, length = -(-p.length // (tile.parts * tile.step)), tile.step // tile.groups
+    fetched = (tile.rows + tile.columns) * tile.step * p.operand_bytes
+    if p.has_tensor_cores:
+        reads = warps * length / 8 * (tile.thread_rows + tile.thread_columns / 2)
+        issue = warps * length * sums / 64 + reads / 4
+    else:
+        reads = warps * length * (tile.thread_rows + tile.thread_columns) * p.operand_bytes / 7
+        issue = warps * length * (sums + (tile.thread_rows + tile.thread_columns) / 4) / 4
+    issue = (issue + fetched / 256) * np.maximum(1, 4 / (warps * together)) * (1 + 1.5 / (warps * together))
+    busy = np.maximum(np.maximum(issue, reads + fetched / 128), fetched / 36) + 40
+    waiting = MEMORY_LATENCY / np.maximum(tile.depth - 1, 1)
+    finish = tile.rows * tile.columns * (tile.groups + 1) / 12
+    rounds = -(-blocks // together)
+    total = steps * np.maximum(busy * blocks, waiting * rounds) + finish * blocks + 1.5 * MEMORY_LATENCY * rounds
+    gathering = LAUNCH_CYCLES + tile.parts * p.batch * p.rows * p.columns * p.sum_bytes / (16 * gpu.multiprocessors)
+    return total + (tile.parts > 1) * gathering + tile.depth
+
+
+def _rounded(size: int, multiple: Any) -> Any:
+    return -(-size // multiple) * multiple
+
+
+def _fields(tiles: np.ndarray) -> Any:
+    return Tile(*tiles.T)
+
+
+@functools.cache
+def _all_tiles(has_tensor_cores: bool, is_deep: bool) -> np.ndarray:
+    def powers(first: int, last: int) -> list[int]:
+        return [1 << n for n in range(first.bit_length() - 1, last.bit_length())]
+
+    shapes = []
+    for shape in itertools.product(powers(4, 128), powers(8, 256), powers(1, 8), powers(1, 16), powers(1, 16)):
+        tile = Tile(*shape, 0, 0, 0)
+        across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
+        if has_tensor_cores:
+            is_whole = down % 8 == across % 4 == 0 and min(tile.thread_rows, tile.thread_columns) > 1
+        else:
+            is_whole = tile.thread_columns <= 8 and tile.thread_rows <= 2 * tile.thread_columns <= 16 * tile.thread_rows
+        lengths = powers(16, 128) if has_tensor_cores else powers(4, 32)
+        if is_whole and 32 <= tile.threads <= MAX_THREADS:
+            shapes += [(*shape, n * tile.groups) for n in lengths if 8 <= n * tile.groups <= 256]
+    parts = [n for n in range(1, MAX_PARTS + 1) if 1152 % n == 0]
+    rest = np.array(list(itertools.product((1, 2, 3, 4) if is_deep else (1, 2), parts)))
+    return np.hstack([np.repeat(shapes, len(rest), 0), np.tile(rest, (len(shapes), 1))])
