@@ -18,7 +18,8 @@ from zoo import ZOO
 import tilewright as tw
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.records import Records
-from tilewright.tuning.measure import Bench
+from tilewright.tuning.local import LocalBench
+from tilewright.tuning.measure import Limits
 from tilewright.tuning.tuner import Budget, Tuner
 
 MODEL = ZOO / "resnet18.onnx"
@@ -53,7 +54,7 @@ def leaders(task, strategy, trials, seed, folder, benches):
 
 def compare(task, options, folder):
     goals, needed = [], []
-    with Bench(task._target) as quick, Bench(task._target, repeat=30) as careful:
+    with LocalBench(task._target, Limits()) as quick, LocalBench(task._target, Limits(repeat=30)) as careful:
         for seed in range(options.seeds):
             by_chance = leaders(task, "random", options.trials, seed, folder, (quick, careful))
             goals.append(min(ratio for _, ratio in by_chance))

@@ -64,4 +64,4 @@ def test_a_lower_precision_is_compared_with_float32(cli, tmp_path):
     result = cli("check", "m.onnx", "--precision", "int8", "--calibration", "typical.npz")
     assert result.status == 0 and "in the output 'y'" in result.out and "100% from MatMul node" in result.out
     result = cli("run", "m.onnx", "--inputs", "typical.npz", "--precision", "int9")
-    assert result.status == 1 and "one of f32, bf16, int8" in result.err
+    assert result.status == 1 and "one of f32, bf16, f16, int8" in result.err

@@ -20,7 +20,8 @@ from tilewright.ir.dtypes import FLOAT32, INT8
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.target import parse_target
-from tilewright.tuning import measure
+from tilewright.tuning import local
+from tilewright.tuning.measure import Limits
 from tilewright.tuning.samples import Expected
 from tilewright.tuning.workers import Worker, WorkerError
 from tilewright.tuning.workload import Workload
@@ -32,8 +33,8 @@ IS_WINDOWS = sys.platform == "win32"
 @pytest.fixture(scope="module")
 def bench():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(measure, "build", faulty_trials.build)
-        with measure.Bench(TARGET, builders=2, repeat=1, min_repeat_ms=0) as bench:
+        patch.setattr(local, "build", faulty_trials.build)
+        with local.LocalBench(TARGET, Limits(builders=2, repeat=1, min_repeat_ms=0)) as bench:
             yield bench
 
 
@@ -90,8 +91,8 @@ def test_unwritten_integers_are_noticed(bench):
 
 
 def test_a_hang_costs_one_trial(monkeypatch):
-    monkeypatch.setattr(measure, "build", faulty_trials.build)
-    with measure.Bench(TARGET, builders=2, build_timeout=3, timeout=2) as bench:
+    monkeypatch.setattr(local, "build", faulty_trials.build)
+    with local.LocalBench(TARGET, Limits(builders=2, build_timeout=3, timeout=2)) as bench:
         assert errors(bench, scaled(2), [], [("build", "hang")], [("run", "hang")], []) == [
             "building failed: it took more than 3 s",
             "running failed: it took more than 2 s",
@@ -106,7 +107,7 @@ def test_a_wrong_baseline_is_caught_by_the_interpreter(bench):
 
 def test_a_target_that_cannot_run_here_is_refused():
     with pytest.raises(tw.ResourceError, match="cannot time a kernel here"):
-        measure.Bench(parse_target("neoverse-n1" if TARGET.isa.architecture == "x86_64" else "haswell"))
+        tw.tune(dense(), target="neoverse-n1" if TARGET.isa.architecture == "x86_64" else "haswell")
 
 
 def test_rounding_is_allowed_for_but_special_values_must_match():

@@ -22,6 +22,7 @@ from tilewright.schedule.records import Record, Records, algorithm_steps
 from tilewright.target import parse_target
 from tilewright.tuning.confirm import WholeModel
 from tilewright.tuning.cost_model import CostModel
+from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.search import Search
 from tilewright.tuning.subjects import ModelSubject
 
@@ -182,7 +183,7 @@ def test_a_recorded_algorithm_is_applied_and_not_tried_again(tmp_path):
     model.graph.initializer.append(onnx.numpy_helper.from_array(noise(32, 32, 3, 3), "w"))
     subject = ModelSubject(*prepare(model, None, "cpu", 1, None, False))
     ((name, knob),) = subject.algorithms.items()
-    whole = WholeModel(subject, {}, 0)
+    whole = WholeModel(subject, LocalDevice("cpu", subject.compiler.threads), {}, 0)
     assert list(whole.choose_algorithms({}, math.inf)) == [name]
     assert whole.choose_algorithms({name: None}, math.inf) == {}
     Records(path := tmp_path / "r.jsonl", subject.compiler.target).add("choice", name, algorithm_steps(knob.options[1]))

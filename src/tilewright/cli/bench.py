@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cli import report, terminal
+from tilewright.cli import remote, report, terminal
 from tilewright.cli.ceilings import measure_ceilings
 from tilewright.cli.comparison import relative_error
 from tilewright.cli.engines import loaders, require_peer
 from tilewright.cli.feeds import input_files, read_feeds
 from tilewright.cli.job import Job
 from tilewright.cli.race import Result, race
+from tilewright.errors import InputError
 from tilewright.runtime.measure import Profile, duration, noise_in
 
 ROUNDS = 3
@@ -33,6 +34,8 @@ def bench(
     page: Path | None,
 ) -> None:
     peers = list(dict.fromkeys(against.replace(",", " ").split()))
+    if peers and job.device:
+        raise InputError("a worker runs only tilewright's code, so --against cannot go with --cluster")
     for peer in peers:
         require_peer(peer)
     if page is not None:
@@ -41,23 +44,28 @@ def bench(
     shapes = {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
     job = job.with_default_shapes({name: shape for name, shape in shapes.items() if name in job.interface.required})
     with terminal.progress() as progress:
-        results = race(loaders(job, ["tilewright", *peers]), feeds, ROUNDS, progress)
-        kernels = job.compile(progress).profile(feeds) if profile or page else None
+        if job.device:
+            result, kernels = remote.measure(job, job.device, feeds, ROUNDS, profile or bool(page), progress)
+            results = {"tilewright": result}
+        else:
+            results = race(loaders(job, ["tilewright", *peers]), feeds, ROUNDS, progress)
+            kernels = job.compile(progress).profile(feeds) if profile or page else None
     if noise := noise_in(results["tilewright"].latency):
         terminal.note(f"warning: {noise}")
     if page is not None and kernels is not None:
         latencies = report.summary(
             {f"latency in {engine}": duration(result.latency.median) for engine, result in results.items()}
         )
-        report.write(
-            page, job, [latencies, *report.kernel_sections(kernels, measure_ceilings(job.target, job.threads))]
-        )
+        roofs = remote.ceilings(job.device) if job.device else measure_ceilings(job.target, job.threads)
+        report.write(page, job, [latencies, *report.kernel_sections(kernels, roofs)])
     kernels = kernels if profile else None
     if as_json:
         setting = {"model": str(job.path), "target": job.target, "threads": job.threads, "shapes": shapes}
         terminal.say(json.dumps(setting | _figures(results, kernels), indent=2))
         return
-    terminal.say(f"{job.path}, {terminal.counted(job.threads, 'thread')}")
+    terminal.say(
+        f"{job.path}, {terminal.counted(job.threads, 'thread')}" + f", on a worker with {job.target}" * bool(job.device)
+    )
     terminal.say_table(_table(results))
     if kernels is not None:
         terminal.say(f"\n{kernels}")

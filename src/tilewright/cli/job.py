@@ -25,6 +25,7 @@ from tilewright.runtime import saved
 from tilewright.runtime.threads import Threads, thread_count
 from tilewright.schedule.records import Records
 from tilewright.target import parse_target
+from tilewright.tuning.device import Device
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Job:
     records: Path | None = None
     precision: str = "f32"
     calibration: tuple[Path, ...] = ()  # each a file of feeds
+    device: Device | None = None  # in a cluster, where the model is to run instead of here
 
     @classmethod
     def parse(
@@ -49,17 +51,23 @@ class Job:
         precision: str = "f32",
         calibration: Sequence[Path] | None = None,
         debug: bool = False,
+        device: Device | None = None,
     ) -> Job:
         parsed: dict[str, tuple[int | str, ...]] = {}
         for name, shape in map(_parse_shape, shapes or ()):
             if parsed.setdefault(name, shape) != shape:
                 raise InputError(f"--shape is given twice for {name!r}")
         if not saved.is_saved(path):
-            count = parse_target(target, threads).threads
-            return cls(path, parsed, target, count, debug, records, precision, tuple(calibration or ()))
+            target, count = (
+                (device.name, device.threads.count) if device else (target, parse_target(target, threads).threads)
+            )
+            return cls(path, parsed, target, count, debug, records, precision, tuple(calibration or ()), device)
         if parsed or target != "cpu" or records or debug or precision != "f32" or calibration:
             options = "--shape, --target, --precision, --records or --debug"
             raise InputError(f"{path} is compiled already, so it takes no {options}")
+        if device:
+            count = threads or min(device.threads.count, saved.read(path, mapped=True)[0].threads)
+            return cls(path, target=device.name, threads=count, device=device)
         loaded = Loaded(path, threads, None, "pool")
         job = cls(path, threads=loaded.threads.count)
         vars(job)["_loaded"] = loaded  # as if the property had been read
@@ -75,17 +83,18 @@ class Job:
 
     @functools.cached_property
     def calibration_feeds(self) -> list[Feeds] | None:
-        plain = dataclasses.replace(self, precision="f32", calibration=())
-        return [read_feeds(plain.interface, (), [path]) for path in self.calibration] or None
+        return [read_feeds(self.interface, (), [path]) for path in self.calibration] or None
 
     @functools.cached_property
     def interface(self) -> Interface:
         """Read without compiling, so that a wrong input is refused at once."""
-        if self._loaded is not None:
-            return Interface.of(self._loaded.inputs)
+        if saved.is_saved(self.path):
+            return Interface.of((self._loaded or saved.read(self.path, mapped=True)[0]).inputs)
         if isinstance(self._source, OnnxSource):
             defaults = default_names(model := self._source.parse()[0])
             return Interface.of(input_ports(model, Request(self.shapes, overridden=defaults)), defaults)
+        if self.calibration:  # which names the model in the cache, and cannot be read before this
+            return Interface.of(self._source.interface(checked_request(self.shapes)).inputs)
         compiler, request = self.prepare(lambda _: None)
         return Interface.of((compiler.cached(request) or self._source.interface(request)).inputs)  # spares a framework
 
@@ -99,7 +108,7 @@ class Job:
         return form
 
     def with_default_shapes(self, shapes: Shapes) -> Job:
-        return self if self._loaded is not None else dataclasses.replace(self, shapes={**shapes, **self.shapes})
+        return self if saved.is_saved(self.path) else dataclasses.replace(self, shapes={**shapes, **self.shapes})
 
     def compile(self, progress: Progress = lambda _: None) -> Model:
         if self._loaded is not None:
@@ -121,14 +130,15 @@ class Job:
 
     @functools.cached_property
     def _loaded(self) -> Loaded | None:
-        return Loaded(self.path, self.threads, None, "pool") if saved.is_saved(self.path) else None
+        return Loaded(self.path, self.threads, None, "pool") if saved.is_saved(self.path) and not self.device else None
 
     @functools.cached_property
     def _source(self) -> Source:
         return source_of(self.path)
 
     def _compiler(self, source: Source, progress: Progress) -> Compiler:
-        target, lower = parse_target(self.target, self.threads), Precision.of(self.precision, self.calibration_feeds)
+        target = self.device.target if self.device else parse_target(self.target, self.threads)
+        lower = Precision.of(self.precision, self.calibration_feeds)
         return Compiler(source, target, Threads.of(self.threads), self.debug, progress, precision=lower)
 
 

@@ -21,6 +21,8 @@ class Stage(StrEnum):
     loops = "loops"
     llvm = "llvm"
     asm = "asm"
+    cuda = "cuda"
+    opencl = "opencl"
 
 
 ModelFile = Annotated[
@@ -42,15 +44,22 @@ Shape = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's sizes; a word leaves one open. Repeatable."),
 ]
-Target = Annotated[str, typer.Option(help="'cpu' for this processor, or a name such as 'haswell' or 'neoverse-n1'.")]
+TARGETS = "'cpu' for this processor, a name such as 'haswell' or 'neoverse-n1', or 'cuda', 'cuda:sm_90' or 'opencl'."
+Target = Annotated[str, typer.Option(help=TARGETS)]
 Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE", help="Tuning records to apply. By default, your own.")]
-Precision = Annotated[str, typer.Option(help="'f32' keeps the model's own; 'bf16' and 'int8' lower it.")]
+Precision = Annotated[str, typer.Option(help="'f32' keeps the model's own; 'bf16', 'f16' (GPUs) and 'int8' lower it.")]
 Calibration = Annotated[
     list[Path] | None, typer.Option(metavar="FILE.npz", help="Typical inputs, for int8 convolutions. Repeatable.")
 ]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts here.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Check every read and write, and name the node at fault.")]
+Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")]
+Device = Annotated[str | None, typer.Option(metavar="KEY", help="The key that a cluster's workers are found by.")]
+Tls = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The cluster's certificates, from `certificates`.")]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Do without TLS off loopback. Anyone on the network can then run code.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -120,20 +129,19 @@ def bench(
     precision: Precision = "f32",
     calibration: Calibration = None,
     records: Records = None,
+    cluster: Cluster = None,
+    device: Device = None,
+    tls: Tls = None,
+    insecure: Insecure = False,
 ) -> None:
     """Measure a model's latency. Inputs that are not given are random."""
     from tilewright.cli.bench import bench
     from tilewright.cli.job import Job
+    from tilewright.cli.remote import device_of
 
-    bench(
-        Job.parse(model, shape, target, threads, records, precision, calibration),
-        input or [],
-        inputs or [],
-        against,
-        profile,
-        as_json,
-        report,
-    )
+    with device_of(cluster, device, tls, insecure, target, threads) as remote:
+        job = Job.parse(model, shape, target, threads, records, precision, calibration, device=remote)
+        bench(job, input or [], inputs or [], against, profile, as_json, report)
 
 
 @app.command()
@@ -177,12 +185,50 @@ def tune(
     threads: Threads = None,
     precision: Precision = "f32",
     calibration: Calibration = None,
+    cluster: Cluster = None,
+    device: Device = None,
+    tls: Tls = None,
+    insecure: Insecure = False,
 ) -> None:
     """Search for faster schedules of a model's kernels. Ctrl-C keeps all results so far."""
     from tilewright.cli.job import Job
+    from tilewright.cli.remote import device_of
     from tilewright.cli.tune import tune
 
-    tune(Job.parse(model, shape, target, threads, records, precision, calibration), seconds, trials, report)
+    with device_of(cluster, device, tls, insecure, target, threads) as remote:
+        job = Job.parse(model, shape, target, threads, records, precision, calibration, device=remote)
+        tune(job, seconds, trials, report)
+
+
+@app.command()
+def worker(
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="Of a `dask scheduler`.", show_default=False)],
+    device: Device = None,
+    builder: Annotated[bool, typer.Option("--builder", help="Build kernels for any device, and measure none.")] = False,
+    target: Annotated[str, typer.Option(help="What to measure on: 'cpu', 'cuda' or 'opencl'.")] = "cpu",
+    threads: Threads = None,
+    cores: Annotated[
+        str | None, typer.Option(metavar="2,3", help="Pin measurements to these. Or a range, 4-7.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Its own address, at which the scheduler reaches it.")
+    ] = None,
+    tls: Tls = None,
+    insecure: Insecure = False,
+) -> None:
+    """Lend this machine to a cluster, for `tune` and `bench` to measure on."""
+    from tilewright.cli.worker import worker
+    from tilewright.tuning.cluster.access import Access
+
+    worker(address, device, builder, target, threads, cores, listen, Access(tls, insecure))
+
+
+@app.command()
+def certificates(folder: Annotated[Path, typer.Argument(metavar="FOLDER", show_default=False)]) -> None:
+    """Write the certificates for a cluster's mutual TLS, and print the commands that use them."""
+    from tilewright.cli.worker import certificates
+
+    certificates(folder)
 
 
 @app.command()
@@ -190,9 +236,7 @@ def compile(
     model: ModelFile,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.twm", help="Write the saved model here.")],
     shape: Shape = None,
-    target: Annotated[
-        list[str] | None, typer.Option(help="'cpu', the default, or a processor's name. Repeat it to save several.")
-    ] = None,
+    target: Annotated[list[str] | None, typer.Option(help=f"{TARGETS} Repeat it to save several.")] = None,
     threads: Threads = None,
     precision: Precision = "f32",
     calibration: Calibration = None,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from tilewright.cli import report, terminal
+from tilewright.cli import remote, report, terminal
 from tilewright.cli.ceilings import measure_ceilings
 from tilewright.cli.feeds import read_feeds
 from tilewright.cli.job import Job
@@ -35,6 +36,7 @@ def tune(job: Job, seconds: float | None, trials: int | None, page: Path | None)
                 seconds=seconds,
                 trials=trials,
                 callbacks=[done.append, _status(done, progress)],
+                cluster=job.device,
             )
     except KeyboardInterrupt:
         terminal.note(f"interrupted after {terminal.counted(len(done), 'trial')}, which are kept in {job.records}")
@@ -50,6 +52,8 @@ def tune(job: Job, seconds: float | None, trials: int | None, page: Path | None)
     }
     terminal.say_table([list(figures), list(figures.values())])
     terminal.note(f"the records are in {job.records}: pass that to --records, or to `records=` in Python")
+    if job.device:
+        terminal.note(f"they apply with --target {shlex.quote(result.target)} --threads {result.threads}")
     if page is not None:
         report.write(page, job, [report.summary(figures), *report.tuning_sections(done), *_kernel_sections(job)])
 
@@ -67,6 +71,10 @@ def _kernel_sections(job: Job) -> list[str]:
     try:
         feeds = read_feeds(job.interface, (), (), fill=True)
         with terminal.progress() as progress:
+            if job.device:
+                _, profile = remote.measure(job, job.device, feeds, 1, True, progress)
+                assert profile is not None
+                return report.kernel_sections(profile, remote.ceilings(job.device))
             model = job.compile(progress)
             progress("timing each kernel")
             return report.kernel_sections(model.profile(feeds), measure_ceilings(job.target, job.threads))

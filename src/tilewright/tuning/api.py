@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -10,16 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.driver.precision import Feeds, Precision
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ResourceError
 from tilewright.frontends.interface import Shapes
 from tilewright.model import Model, ModelSource, Operators, prepare
-from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import Records
 from tilewright.te.templates import Template
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
-from tilewright.tuning.measure import Bench, require_runnable
+from tilewright.tuning.device import Device, name_of
+from tilewright.tuning.devices import open_device
+from tilewright.tuning.local import LocalDevice
+from tilewright.tuning.measure import Limits, default_builders
 from tilewright.tuning.search import STRATEGIES
-from tilewright.tuning.subjects import ModelSubject, TemplateSubject
+from tilewright.tuning.subjects import ModelSubject, TemplateSubject, prepare_for
 from tilewright.tuning.tasks import Task, Typical
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
@@ -86,10 +89,16 @@ def tune(
     min_repeat_ms: float = 5.0,
     typical: Typical | None = None,
     callbacks: Sequence[Callable[[Trial], object]] = (),
+    cluster: object = None,
+    device: str | None = None,
+    tls: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
 ) -> Result:
     """Searches for faster schedules of a model, a graph, some tasks or a template, and adds them to the records.
 
     It stops after `trials` or `seconds`, by default a minute. `docs/tuning.md` describes the other options.
+    With `cluster`, a Dask scheduler's address or a client, it measures on the workers whose key is `device`, for their
+    target: see `docs/cluster.md`.
     """
     start = time.monotonic()
     _check_positive(int, trials=trials, early_stopping=early_stopping, builders=builders, repeat=repeat)
@@ -98,63 +107,58 @@ def tune(
         raise InputError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
-    only, lower = [model] if isinstance(model, Task) else model, Precision.of(precision, calibration)
-    if isinstance(only, list | tuple | Template) and (shapes or outputs or ops or lower.name != "f32"):
+    given: Any = [model] if isinstance(model, Task) else model
+    is_model, lower = not isinstance(given, list | tuple | Template), Precision.of(precision, calibration)
+    if not is_model and (shapes or outputs or ops or lower.name != "f32"):
         raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
-    given: Any = model
-    if isinstance(only, list | tuple):
-        subject = _subject_of(only, target, threads)
-        team = Threads.of(subject.compiler.target.threads, cores, threading)
-        subject = subject if team == subject.compiler.threads else subject.changed(threads=team)
-    elif isinstance(given, Template):
-        subject = TemplateSubject(given, target, Threads.of(threads, cores, threading))
-    else:
-        team = Threads.of(threads, cores, threading)
-        subject = ModelSubject(*prepare(given, shapes, target, team, outputs, False, ops=ops, precision=lower))
-    machine = subject.compiler.target
-    require_runnable(machine)  # before the whole model runs in this process
-    log = Records(records, machine)
-    log.check_writable()
+    only = given if isinstance(given, list | tuple) else None
+    owner = None if only is None else _subject_of(only, target, threads)
+    threads = owner.compiler.target.threads if owner else threads
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
-    is_model = not isinstance(only, list | tuple | Template)
-    subject = subject.changed(choices=log.choices()) if is_model else subject
-    whole = WholeModel(subject, typical or {}, COMPARISON_SHARE * (seconds or 0))
-    if is_model and seconds:
-        for name, steps in whole.choose_algorithms(log.choices(), start + ALGORITHM_SHARE * seconds).items():
-            log.add("choice", name, steps)
-    chosen = whole.subject.tasks(typical or {})
-    if isinstance(only, list | tuple):
-        chosen = [task for task in chosen if any(task._key == one._key for one in only)]
-    deadline = math.inf
-    if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
-        deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
-    budget = Budget(trials or math.inf, deadline, early_stopping or math.inf)
-    tuner = Tuner(chosen, log, strategy, seed, callbacks)
-    with Bench(
-        machine,
-        threads=subject.compiler.threads,
-        builders=builders,
-        build_timeout=build_timeout,
-        timeout=timeout,
-        repeat=repeat,
-        min_repeat_ms=min_repeat_ms,
-    ) as bench:
-        tuner.run(bench, budget)
+    limits = Limits(builders or default_builders(), build_timeout, timeout, repeat, min_repeat_ms)
 
-    outcome = whole.confirm(tuner.progress)
+    with contextlib.ExitStack() as stack:
+        if isinstance(cluster, Device):  # the command line has opened it already
+            place = cluster
+        else:
+            place = stack.enter_context(open_device(target, threads, cores, threading, cluster, device, tls, insecure))
+        if owner and cluster is None and owner.compiler.target != place.target:  # tasks bring their own
+            place = LocalDevice(name_of(owner.compiler.target), place.threads, owner.compiler.target)
+        log = Records(records, place.target)
+        log.check_writable()
+        settled = log.choices()
+        if owner:
+            subject = owner.on(place)
+        elif is_model:
+            prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=lower)
+            subject = ModelSubject(*prepared).changed(choices=settled)
+        else:
+            subject = TemplateSubject(given, place)
+
+        whole = WholeModel(subject, place, typical or {}, COMPARISON_SHARE * (seconds or 0))
+        if is_model and seconds:
+            for name, steps in whole.choose_algorithms(settled, start + ALGORITHM_SHARE * seconds).items():
+                log.add("choice", name, steps)
+        chosen = whole.subject.tasks(typical or {})
+        deadline = math.inf
+        if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
+            deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
+        tuner = Tuner(chosen if only is None else _among(chosen, only, place), log, strategy, seed, callbacks)
+        try:
+            with place.bench(limits) as bench:
+                tuner.run(bench, Budget(trials or math.inf, deadline, early_stopping or math.inf))
+            outcome = whole.confirm(tuner.progress)
+        except ResourceError as error:
+            raise ResourceError(
+                f"{error}. All finished trials are in {log.path}, for another run to go on from"
+            ) from None
+
     outcome = outcome or Confirmed(clear_leaders(tuner.progress), tuner.estimate(tuned=False), tuner.estimate())
     for progress in tuner.progress:
         if progress.trials:
             log.add("choice", progress.task._key, outcome.choices.get(progress.task._key))
-    return Result(
-        tuner.trials,
-        tuner.invalid,
-        outcome.before,
-        outcome.after,
-        target,
-        machine.threads,
-        lambda: subject.compile(log),
-    )
+    figures = tuner.trials, tuner.invalid, outcome.before, outcome.after
+    return Result(*figures, place.name, place.target.threads, lambda: subject.compile(log))
 
 
 def _subject_of(given: Sequence[Any], target: str, threads: int | None) -> ModelSubject:
@@ -164,6 +168,13 @@ def _subject_of(given: Sequence[Any], target: str, threads: int | None) -> Model
     if target != "cpu" or threads not in (None, subject.compiler.target.threads):
         raise InputError("tasks are made for a target and a number of threads: give those to tw.tasks")
     return subject
+
+
+def _among(found: Sequence[Task], wanted: Sequence[Task], device: Device) -> list[Task]:
+    keys = {task._key for task in found}
+    if missing := [task.name for task in wanted if task._key not in keys]:
+        raise InputError(f"the device has no such kernel as {missing[0]}: give target={device.name!r} to tw.tasks")
+    return [task for task in found if any(task._key == one._key for one in wanted)]
 
 
 def _check_positive(kind: type, **options: float | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,7 +30,7 @@ class Built:
 
     executable: Executable = field(compare=False)
     layout: WeightLayout
-    code: tuple[bytes, ...]
+    code: Hashable
     threads: Threads | None = None  # to run it on, if not the usual ones
 
 
@@ -44,7 +44,7 @@ def build(workload: Workload, steps: Sequence[Step], target: Target) -> Built:
     buffers = {id(blank): buffer for buffer, blank in blanks.items()}
     layout = tuple((tuple(buffers[id(blank)] for blank in sources), packing) for sources, packing in weights.placed)
     executable = pipeline.executable()
-    return Built(executable, layout, executable.objects)
+    return Built(executable, layout, (executable.objects, executable.device))
 
 
 def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:

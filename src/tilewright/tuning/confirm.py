@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +16,14 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import substitute
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.measure import tally
+from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.runners import runner_for
+from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import Choices, Steps, algorithm_steps
+from tilewright.tuning.device import Device
 from tilewright.tuning.subjects import ModelSubject
 from tilewright.tuning.tasks import MAX_CASES, Typical, settings_of
 from tilewright.tuning.tuner import Progress
@@ -37,19 +44,18 @@ class Confirmed(NamedTuple):
 class WholeModel:
     """The model with the default schedules, which each challenger is timed in turns with."""
 
-    def __init__(self, subject: ModelSubject, typical_sizes: Typical, seconds_each: float) -> None:
-        self.subject, self._seconds = subject, max(seconds_each, MIN_SECONDS)
+    def __init__(self, subject: ModelSubject, device: Device, typical_sizes: Typical, seconds_each: float) -> None:
+        self.subject, self._device, self._seconds = subject, device, max(seconds_each, MIN_SECONDS)
         settings = settings_of(subject.program.graph, typical_sizes)[:MAX_CASES]
         self._cases = [made_up_feeds(subject.program, setting) for setting in settings]
         self._speed_up = 1.0  # that its algorithms have brought
         start = time.monotonic()
-        self._default = subject.runner({})
-        self.challenge_seconds = time.monotonic() - start + self._seconds
+        self._default = subject.executable({})
         try:
-            for feeds in self._cases:
-                self._default.run(feeds)
+            device.call(partial(_try, self._default, self._cases))
         except InputError:  # it refuses the made-up feeds
             self._cases = []
+        self.challenge_seconds = time.monotonic() - start + self._seconds
 
     def choose_algorithms(self, settled: Choices, deadline: float) -> dict[str, Steps | None]:
         """Tries the other options of each of the passes' knobs that is not settled, for as long as time allows."""
@@ -60,9 +66,9 @@ class WholeModel:
                     return chosen
                 chosen.setdefault(name, None)
                 subject = self.subject.changed(choices={**self.subject.compiler.choices, name: algorithm_steps(option)})
-                runner = subject.runner({})
-                if self._ratio(runner, MIN_SECONDS) < GAIN and (ratio := self._ratio(runner, self._seconds)) < GAIN:
-                    self.subject, self._default, self._speed_up = subject, runner, self._speed_up / ratio
+                other = subject.executable({})
+                if self._ratio(other, MIN_SECONDS) < GAIN and (ratio := self._ratio(other, self._seconds)) < GAIN:
+                    self.subject, self._default, self._speed_up = subject, other, self._speed_up / ratio
                     chosen[name] = algorithm_steps(option)
         return chosen
 
@@ -71,9 +77,9 @@ class WholeModel:
         if not self._cases:
             return None
         leaders = {p.task._key: s.trial.steps for p in progress if (s := p.leader)}
-        tuned = self.subject.runner(leaders) if leaders else self._default
+        tuned = self.subject.executable(leaders) if leaders else self._default
         before, after = self._interleaved(tuned, self._seconds)
-        kernels, clear = np.array([site.kernel for site in self._default.executable.sites]), clear_leaders(progress)
+        kernels, clear = np.array([site.kernel for site in self._default.sites]), clear_leaders(progress)
         kept = {}
         for task in (p.task for p in progress if p.task._key in leaders):
             old, new = (times[:, :-1][:, np.isin(kernels, task._names)].sum(axis=1) for times in (before, after))
@@ -81,22 +87,16 @@ class WholeModel:
                 kept[task._key] = leaders[task._key]
         ratio = 1.0
         if kept:  # afresh, as the times that chose the kernels flatter them
-            ratio = self._ratio(tuned if kept == leaders else self.subject.runner(kept), self._seconds)
+            ratio = self._ratio(tuned if kept == leaders else self.subject.executable(kept), self._seconds)
         latency = float(np.median(before[:, -1])) / len(self._cases)
         return Confirmed(kept if ratio < 1 else {}, latency * self._speed_up, latency * min(ratio, 1))
 
-    def _ratio(self, challenger: Runner, seconds: float) -> float:
+    def _ratio(self, challenger: Executable, seconds: float) -> float:
         before, after = self._interleaved(challenger, seconds)
         return float(np.median(after[:, -1] / before[:, -1]))
 
-    def _interleaved(self, challenger: Runner, seconds: float) -> list[np.ndarray]:
-        """For the default and the challenger, a row for each round: the seconds of each site, and last of the run."""
-        rows: list[list[np.ndarray]] = [[], []]
-        end = time.monotonic() + seconds
-        while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
-            for runner, found in zip((self._default, challenger), rows, strict=True):
-                found.append(np.sum([_times(runner, feeds) for feeds in self._cases], axis=0))
-        return [np.array(found) for found in rows]
+    def _interleaved(self, challenger: Executable, seconds: float) -> list[np.ndarray]:
+        return self._device.call(partial(_in_turns, (self._default, challenger), self._cases, seconds))
 
 
 def clear_leaders(progress: Sequence[Progress]) -> Choices:
@@ -119,6 +119,33 @@ def made_up_feeds(program: Program, setting: Mapping[Expr, int]) -> Feeds:
                 rng.random(shape, np.float32) if port.dtype.is_float else np.ones(shape)
             ).astype(port.dtype.numpy)
     return feeds
+
+
+def _try(executable: Executable, cases: Sequence[Feeds], threads: Threads) -> None:
+    runner = _loaded(executable, threads)
+    for feeds in cases:
+        runner.run(feeds)
+
+
+def _in_turns(
+    executables: Sequence[Executable], cases: Sequence[Feeds], seconds: float, threads: Threads
+) -> list[np.ndarray]:
+    """For each executable, a row for each round: the seconds of each site, and last of the run."""
+    runners = [_loaded(executable, threads) for executable in executables]
+    rows: list[list[np.ndarray]] = [[] for _ in runners]
+    end = time.monotonic() + seconds
+    while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
+        for runner, found in zip(runners, rows, strict=True):
+            found.append(np.sum([_times(runner, feeds) for feeds in cases], axis=0))
+    return [np.array(found) for found in rows]
+
+
+def _loaded(executable: Executable, threads: Threads) -> Runner:
+    if executable.weights.ctypes.data % ALIGNMENT:  # as after a journey from another process
+        weights = aligned_bytes(executable.weights.size, "the weights")
+        weights[...] = executable.weights
+        executable = dataclasses.replace(executable, weights=weights)
+    return runner_for(executable, threads)
 
 
 def _times(runner: Runner, feeds: Feeds) -> np.ndarray:

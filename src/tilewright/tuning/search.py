@@ -45,9 +45,11 @@ class Search:
         self._made: dict[str, Candidate] = {}
         self._grid = self._in_order()
 
-    def propose(self, count: int, trials: Sequence[Record], model: CostModel | None) -> list[Candidate]:
-        """Up to `count` schedules that are not among the trials: fewer when the space runs out."""
-        seen = {self.default.steps, *(trial.steps for trial in trials)}
+    def propose(
+        self, count: int, trials: Sequence[Record], model: CostModel | None, in_flight: Iterable[Steps] = ()
+    ) -> list[Candidate]:
+        """Up to `count` schedules that are neither among the trials nor in flight: fewer when the space runs out."""
+        seen = {self.default.steps, *in_flight, *(trial.steps for trial in trials)}
         if self._strategy == "grid":
             return list(itertools.islice(_unseen(self._grid, seen, math.inf), count))
         if self._strategy == "random" or model is None:

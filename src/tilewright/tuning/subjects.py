@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,30 @@ from tilewright.driver.compiler import Compiler
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.variants import Variants
 from tilewright.errors import ScheduleError
-from tilewright.frontends.interface import Request
+from tilewright.frontends.interface import Request, Shapes
 from tilewright.ir.program import Program
-from tilewright.lower.nests import Nests
-from tilewright.model import Model, prepare, without_feeds
-from tilewright.runtime.runner import Runner
-from tilewright.runtime.runners import runner_for
-from tilewright.runtime.threads import Threads
+from tilewright.lower.kernels import check_schedule
+from tilewright.model import Model, ModelSource, prepare, without_feeds
+from tilewright.runtime.executable import Executable
 from tilewright.schedule.knobs import Knob, Knobs
 from tilewright.schedule.records import Choices, Records, algorithms_in, kernel_key
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.te.templates import Template
+from tilewright.tuning.device import Device
 from tilewright.tuning.tasks import Task, Typical, tasks_of
+
+
+def prepare_for(
+    device: Device,
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    **options: Any,
+) -> tuple[Compiler, Request]:
+    """For the device's own target, which says more than its name does, such as the sizes of its caches."""
+    compiler, request = prepare(model, shapes, "cpu", device.threads, outputs, False, **options)
+    return dataclasses.replace(compiler, target=device.target), request
 
 
 @dataclass(eq=False)
@@ -54,12 +65,15 @@ class ModelSubject:
     def changed(self, **options: Any) -> ModelSubject:
         return ModelSubject(dataclasses.replace(self.compiler, **options), self.request)
 
+    def on(self, device: Device) -> ModelSubject:
+        is_there = (self.compiler.target, self.compiler.threads) == (device.target, device.threads)
+        return self if is_there else self.changed(target=device.target, threads=device.threads)
+
     def tasks(self, typical: Typical) -> list[Task]:
         return tasks_of(self.program.graph, self.compiler.target, typical, self)
 
-    def runner(self, choices: Choices) -> Runner:
-        build = Build(self.program, self.compiler.target, scheduler=Recorded(choices))
-        return runner_for(build.executable(), self.compiler.threads)
+    def executable(self, choices: Choices) -> Executable:
+        return Build(self.program, self.compiler.target, scheduler=Recorded(choices)).executable()
 
     def compile(self, records: Records) -> Model:
         return Model(Variants(self.compiler.with_records(records), self.request))
@@ -68,9 +82,9 @@ class ModelSubject:
 class TemplateSubject(ModelSubject):
     """One kernel, whose baseline is the template's first options."""
 
-    def __init__(self, template: Template, target: str, threads: Threads) -> None:
+    def __init__(self, template: Template, device: Device) -> None:
         self._template, self._first = template, template()
-        super().__init__(*prepare(self._first.graph, None, target, threads, None, False, schedule=self._first))
+        super().__init__(*prepare_for(device, self._first.graph, schedule=self._first))
         # Times are recorded against the baseline, so templates that start from different ones must not share them.
         self._key = hashlib.sha256(f"{kernel_key(self._first.kernel)} {self._first.steps}".encode()).hexdigest()[:32]
 
@@ -82,8 +96,8 @@ class TemplateSubject(ModelSubject):
             )
         ]
 
-    def runner(self, choices: Choices) -> Runner:
-        return runner_for(self._compiler_for(choices).executable(self.request), self.compiler.threads)
+    def executable(self, choices: Choices) -> Executable:
+        return self._compiler_for(choices).executable(self.request)
 
     def compile(self, records: Records) -> Model:
         return Model(Variants(self._compiler_for(records.choices()), self.request))
@@ -95,7 +109,7 @@ class TemplateSubject(ModelSubject):
     def _schedule(self, knobs: Knobs) -> Schedule:
         """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
         try:
-            Nests(schedule := self._template(knobs), self.compiler.target)
+            check_schedule(schedule := self._template(knobs), self.compiler.target)
         except ScheduleError:
             return self._first
         if kernel_key(schedule.kernel) != kernel_key(self._first.kernel):

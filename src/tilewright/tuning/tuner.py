@@ -8,11 +8,13 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
-from tilewright.schedule.records import Record, Records, Standing, standings
+from tilewright.schedule.records import Record, Records, Standing, Steps, standings
 from tilewright.tuning.cost_model import CostModel
-from tilewright.tuning.measure import Bench, Outcome
+from tilewright.tuning.device import Bench
+from tilewright.tuning.measure import Outcome
 from tilewright.tuning.search import Candidate, Search
 from tilewright.tuning.tasks import Task
 
@@ -49,10 +51,12 @@ class Progress:
     def __init__(self, task: Task, records: Records, strategy: str, rng: random.Random) -> None:
         self.task = task
         self.trials = [r for r in records.all if r.kernel == task._key and r.kind == "trial"]
+        self.in_flight: list[Steps] = []
         self.stale = 0  # trials since the last gain
-        self.is_exhausted = False
+        self.is_exhausted = False  # until those in flight have landed, as one of them may be a new leader
+        self.lacks_baseline = False  # as when sizes that only a run decides are guessed inconsistently
         self._strategy, self._rng = strategy, rng
-        self._best = self.ratio
+        self._review()
 
     @functools.cached_property
     def search(self) -> Search:
@@ -61,31 +65,37 @@ class Progress:
     @property
     def leader(self) -> Standing | None:
         """The fastest schedule that has been measured more than once, if it beats the default."""
-        return next((s for s in standings(self.trials) if s.repeats > 1 and s.ratio < 1), None)
-
-    @property
-    def ratio(self) -> float:
-        return leader.ratio if (leader := self.leader) else 1.0
-
-    @property
-    def baseline(self) -> float | None:
-        times = [trial.baseline for trial in self.trials if trial.baseline]
-        return statistics.median(times) if times else None
+        return next((s for s in self._standings if s.repeats > 1 and s.ratio < 1), None)
 
     def batch(self, count: int, model: CostModel | None) -> list[Candidate]:
+        """It counts as in flight until each of its candidates has landed."""
         unsure = [
             s.trial
-            for s in standings(self.trials)[:2]
-            if s.repeats < LEADER_REPEATS and s.ratio < min(GAIN, self._best * 1.01)
+            for s in self._standings[:2]
+            if s.repeats + self.in_flight.count(s.trial.steps or ()) < LEADER_REPEATS
+            and s.ratio < min(GAIN, self.ratio * 1.01)
         ]
         again = [c for trial in unsure if (c := self.search.candidate(trial.knobs)).steps == trial.steps][:count]
-        return again + self.search.propose(count - len(again), self.trials, model)
+        batch = again + self.search.propose(count - len(again), self.trials, model, self.in_flight)
+        self.in_flight += [candidate.steps for candidate in batch]
+        self.is_exhausted = not batch
+        return batch
+
+    def land(self, candidate: Candidate) -> None:
+        self.in_flight.remove(candidate.steps)
+        self.is_exhausted &= bool(self.in_flight)
 
     def add(self, trial: Record) -> None:
         self.trials.append(trial)
-        ratio = self.ratio
-        self.stale = 0 if ratio < GAIN * self._best else self.stale + 1
-        self._best = ratio
+        best = self.ratio
+        self._review()
+        self.stale = 0 if self.ratio < GAIN * best else self.stale + 1
+
+    def _review(self) -> None:
+        self._standings = standings(self.trials)
+        self.ratio = leader.ratio if (leader := self.leader) else 1.0
+        times = [trial.baseline for trial in self.trials if trial.baseline]
+        self.baseline = statistics.median(times) if times else None
 
 
 class Tuner:
@@ -103,30 +113,35 @@ class Tuner:
         self._model = CostModel(seed) if strategy == "evolution" else None
 
     def run(self, bench: Bench, budget: Budget) -> None:
-        while self.trials < budget.trials and time.monotonic() < budget.deadline:
-            open_tasks = [p for p in self.progress if not p.is_exhausted and p.stale < budget.early_stopping]
-            if not open_tasks:
+        """Keeps the bench as full as it likes to be. Those in flight when the time is up still land."""
+        flights: dict[Future[Outcome], tuple[Progress, Candidate]] = {}
+        while True:
+            left = budget.trials - self.trials - len(flights) if time.monotonic() < budget.deadline else 0
+            if left > 0 and len(flights) < bench.capacity and (chosen := self._most_promising(budget)):
+                if self._model is not None:
+                    self._model.learn(self._records.all)
+                if batch := chosen.batch(int(min(BATCH, left)), self._model):
+                    sent = bench.submit(chosen.task._workload, chosen.search.default.steps, [c.steps for c in batch])
+                    flights |= {flight: (chosen, candidate) for flight, candidate in zip(sent, batch, strict=True)}
+            elif flights:
+                bench.wait(flights)
+            else:
                 return
-            # A task's promise is its time, less for each trial that it has had, and less again for fruitless ones.
-            times = self._times()
-            chosen = max(open_tasks, key=lambda p: times[p] / (2 * BATCH + len(p.trials) + 2 * p.stale))
-            if self._model is not None:
-                self._model.learn(self._records.all)
-            batch = chosen.batch(int(min(BATCH, budget.trials - self.trials)), self._model)
-            chosen.is_exhausted = not batch
-            outcomes = (
-                bench.measure(chosen.task._workload, chosen.search.default.steps, [c.steps for c in batch])
-                if batch
-                else ()
-            )
-            for candidate, outcome in zip(batch, outcomes, strict=True):
-                if outcome.lacks_baseline:  # as when sizes that only a run decides are guessed inconsistently
-                    chosen.is_exhausted = True
-                    break
-                self._note(chosen, candidate, outcome)
+            # If the bench is lost, what it had finished is recorded before that is raised.
+            for flight in sorted(filter(Future.done, flights), key=lambda flight: flight.exception() is not None):
+                self._note(*flights.pop(flight), flight.result())
 
     def estimate(self, tuned: bool = True) -> float:
         return sum(self._times(tuned).values())
+
+    def _most_promising(self, budget: Budget) -> Progress | None:
+        """A task's promise is its time, less for each trial that it has had, and less again for fruitless ones."""
+        times = self._times()
+        return max(
+            (p for p in self.progress if not (p.is_exhausted or p.lacks_baseline) and p.stale < budget.early_stopping),
+            key=lambda p: times[p] / (2 * BATCH + len(p.trials) + len(p.in_flight) + 2 * p.stale),
+            default=None,
+        )
 
     def _times(self, tuned: bool = True) -> dict[Progress, float]:
         """The time of all uses of each task. One that is not measured yet gets its expected share."""
@@ -135,6 +150,10 @@ class Tuner:
         return {p: measured.get(p, p.task.weight * scale) * (p.ratio if tuned else 1) for p in self.progress}
 
     def _note(self, progress: Progress, candidate: Candidate, outcome: Outcome) -> None:
+        progress.land(candidate)
+        if outcome.lacks_baseline:
+            progress.lacks_baseline = True
+            return
         progress.add(
             self._records.add(
                 "trial",

@@ -63,6 +63,11 @@ class Worker:
     def submit(self, call: Callable[[], T], timeout: float) -> Pending[T]:
         return Pending(self.ready(), call, timeout)
 
+    def interrupt(self) -> None:
+        """Ends the call that another thread is waiting for."""
+        if process := self._process:
+            process.kill()
+
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
@@ -154,15 +159,19 @@ class _Process:
     def receive(self, deadline: float) -> bytes:
         _wait_for_any([self.reply], deadline)
         if not self.reply.done():
-            self._kill()
+            self.kill()
             raise TimeoutError("it did not answer")
         if (message := self.reply.result()) is None:
             raise WorkerError(self._cause_of_death())
         self.is_busy = False
         return message
 
+    def kill(self) -> None:
+        self._popen.kill()
+        self._popen.wait()
+
     def close(self) -> None:
-        self._kill()
+        self.kill()
         for file in (self._requests, self._replies, self._log):
             with contextlib.suppress(OSError):  # from the rest of a call that it never read
                 file.close()
@@ -176,10 +185,6 @@ class _Process:
 
         self.reply = reply = Reply()
         threading.Thread(target=listen, daemon=True).start()
-
-    def _kill(self) -> None:
-        self._popen.kill()
-        self._popen.wait()
 
     def _cause_of_death(self) -> str:
         status = self._popen.wait()

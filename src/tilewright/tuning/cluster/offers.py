@@ -1,0 +1,101 @@
+"""What each worker tells the scheduler of itself, and which of them a key then stands for."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import importlib
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import InputError, ResourceError
+from tilewright.runtime.threads import Threads
+from tilewright.target import Target
+from tilewright.tuning.device import name_of
+
+TOPIC = "tilewright"  # among a worker's facts, and among its plugins
+
+
+def release() -> str:
+    return str(importlib.import_module("tilewright").__version__)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Plain data, so that one release can read enough of another's to refuse it."""
+
+    version: str
+    key: str | None  # None for a builder
+    threads: int  # of a device, or the builds that a builder takes at once
+    cores: tuple[int, ...] = ()
+    name: str = ""  # of the target, as `compile` takes it
+    pickled_target: bytes = b""
+    digest: str = ""  # of the target
+
+    @staticmethod
+    def of_builder(count: int) -> Offer:
+        return Offer(release(), None, count)
+
+    @staticmethod
+    def of_device(key: str, target: Target, threads: Threads) -> Offer:
+        digest = hashlib.sha256(repr(target).encode()).hexdigest()[:16]
+        return Offer(release(), key, threads.count, threads.cores, name_of(target), pickle.dumps(target), digest)
+
+    @property
+    def target(self) -> Target:
+        target: Target = pickle.loads(self.pickled_target)
+        return target
+
+    @property
+    def resource(self) -> str:
+        """Dask's name for it. Only workers that can stand in for each other share one, whenever they join."""
+        return f"tilewright {self.version} " + ("builder" if self.key is None else f"device {self.key} {self.digest}")
+
+
+def offers_in(workers: Mapping[str, Mapping[str, Any]]) -> dict[str, Offer]:
+    """By address, from the scheduler's account of its workers. Those of other programs have none."""
+    names = {field.name for field in dataclasses.fields(Offer)}
+    return {
+        address: Offer(**{name: value for name, value in facts[TOPIC].items() if name in names})
+        for address, facts in workers.items()
+        if TOPIC in facts
+    }
+
+
+def chosen(offers: Mapping[str, Offer], key: str | None, scheduler: str) -> Offer:
+    """The device of a key, or with none, the only one."""
+    keys = sorted({offer.key for offer in offers.values() if offer.key is not None})
+    present = f"the keys present are {', '.join(map(repr, keys))}"
+    if not keys:
+        wanted = f"`tilewright worker {scheduler} --device {key or 'KEY'}`"
+        raise ResourceError(f"no device has joined the scheduler at {scheduler}: start one with {wanted}")
+    if key is None and len(keys) > 1:
+        raise InputError(f"the scheduler at {scheduler} has several devices, so name one: {present}")
+    if key not in (None, *keys):
+        raise ResourceError(f"no worker of the scheduler at {scheduler} has the device key {key!r}: {present}")
+    alike = [offer for offer in offers.values() if offer.key == (key or keys[0])]
+    first = next((offer for offer in alike if offer.version == release()), alike[0])
+    for misfit in misfits(offers, [first]):
+        raise ResourceError(misfit)
+    return first
+
+
+def misfits(offers: Mapping[str, Offer], wanted: Sequence[Offer]) -> Iterator[str]:
+    """What is wrong with each worker that has the key of a wanted offer, but cannot stand in for it."""
+    for address, offer in offers.items():
+        for model in (model for model in wanted if model.key == offer.key):
+            if offer.version != release():
+                yield f"the worker at {address} has tilewright {offer.version}, and this is {release()}"
+            elif offer.resource != model.resource:
+                yield (
+                    f"the worker at {address} differs from others with the key {offer.key!r}, so it needs a key of "
+                    f"its own: {_differences(offer.target, model.target)}"
+                )
+
+
+def _differences(one: Target, other: Target) -> str:
+    pairs = {field.name: (getattr(one, field.name), getattr(other, field.name)) for field in dataclasses.fields(one)}
+    pairs["isa"] = one.isa.name, other.isa.name
+    return "; ".join(f"it has {name} {its}, not {theirs}" for name, (its, theirs) in pairs.items() if its != theirs)
