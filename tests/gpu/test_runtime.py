@@ -1,5 +1,7 @@
 """The host program on a GPU: memory, control flow, work left to the CPU, failures, files, and tensors on the device."""
 
+import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -9,7 +11,9 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -22,6 +26,7 @@ import tilewright as tw
 from tilewright.runtime import _native
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 from tilewright.runtime.gpu import find, nvrtc
+from tilewright.runtime.gpu.tensors import DeviceArray, borrowed, gathered
 
 WEIGHT = noise(8, 8)
 LOOKUP = """(float[n, 8] x, int64[m] rows) => (float[n, 8] y, float[m, 8] picked) {
@@ -285,6 +290,41 @@ def test_tensors_are_read_as_their_producers_describe_them():
     tensor = torch.zeros(4, 6, dtype=torch.bfloat16)[1:].T
     described = _native.read_exchanged(torch.Tensor.__dlpack_c_exchange_api__, tensor)
     assert described == (1, 0, tensor.data_ptr(), (4, 16, 1), (6, 3), (1, 6), True)
+
+
+class HostMemory:
+    """Stands in for a device and its queue, with the host's memory."""
+
+    def allocate(self, size):
+        data = np.arange(size // 4, dtype=np.int32)
+        return SimpleNamespace(data=data, address=data.ctypes.data, size=size)
+
+    def queue(self):
+        return contextlib.nullcontext(self)
+
+    def download(self, array, source, offset):
+        ctypes.memmove(array.ctypes.data, source.address + offset, array.nbytes)
+
+    def wait(self):
+        pass
+
+
+def test_a_device_arrays_memory_is_used_again_only_when_that_is_safe():
+    device, spares, values = HostMemory(), deque(), np.arange(6, dtype=np.int32).reshape(2, 3)
+    array = DeviceArray(values.shape, values.dtype, device, spares)
+    assert_same(np.from_dlpack(array, device="cpu"), values)
+    tensor = borrowed(array)
+    flipped = tensor._replace(address=tensor.address + 8, shape=(3, 2), strides=(-1, 3))
+    assert_same(gathered(flipped, device), values.T[::-1])
+    address = array.address
+    del array, flipped
+    assert not spares
+    del tensor
+    array = DeviceArray(values.shape, values.dtype, device, spares)
+    assert array.address == address
+    array.__dlpack__(stream=0x1000)
+    del array
+    assert not spares
 
 
 class TestDeviceTensors:
