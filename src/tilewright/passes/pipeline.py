@@ -13,6 +13,7 @@ from tilewright.passes.narrow.products import narrow_products
 from tilewright.passes.narrow.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
+from tilewright.passes.siblings import stack_siblings
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd.rewrite import use_winograd
 from tilewright.schedule.knobs import Knobs
@@ -25,6 +26,7 @@ def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(narrow_products, target=target),
         simplify,
+        *([stack_siblings] if target.gpu else []),
         inline,
         fold_scales,
         gather_factors,

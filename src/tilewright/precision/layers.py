@@ -100,7 +100,16 @@ def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor)
     has_instruction = target.dot(dtype, dtype) is not None
     if layer.has_taps and not (target.gpu and has_instruction):
         return None
-    return Rounded(cast(cast(x, dtype), FLOAT32) if has_instruction else x, cast(cast(w, dtype), FLOAT32))
+    return Rounded(_through(dtype, x) if has_instruction else x, _through(dtype, w))
+
+
+def _through(dtype: DType, x: Tensor) -> Tensor:
+    """Rounds before any padding, so that what made the values can store them narrow."""
+    source = x.node.definition
+    if isinstance(source, Compute) and source.is_padding and x.node.inputs[0].dtype is FLOAT32:
+        if all(arg.value == 0 for arg in source.body.args if arg.is_const):
+            return emit(source, [_through(dtype, x.node.inputs[0])]).output
+    return cast(cast(x, dtype), FLOAT32)
 
 
 def _product(layer: Layer, inputs: Sequence[Tensor], rounded: Rounded) -> Tensor:

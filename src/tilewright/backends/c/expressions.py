@@ -231,8 +231,8 @@ def _bitcast(text: str, source: str, target: str) -> str:
 
 def _constant(e: Expr) -> str:
     kind = type_of(e.dtype)
-    if e.dtype is INDEX:
-        return _integer(e.value)
+    if e.dtype in (INDEX, BOOL):
+        return _integer(int(e.value))
     bits = np.asarray(e.value, e.dtype.numpy).view(f"u{e.dtype.bytes}").item()
     if kind not in ("float", "double"):
         return f"({kind}){_integer(bits if e.dtype.working is not e.dtype else int(e.value))}"

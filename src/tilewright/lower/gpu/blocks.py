@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from tilewright.errors import ScheduleError
 from tilewright.ir import loops
 from tilewright.ir.dtypes import FLOAT16
-from tilewright.ir.expr import FAILURE, ONE, index, variable
+from tilewright.ir.expr import ONE, variable
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement
 from tilewright.lower.checks import with_ranges_checked
 from tilewright.lower.functions import with_plain_arithmetic
 from tilewright.lower.gpu.barriers import Barriers, shared_layout
-from tilewright.lower.gpu.instructions import AWAIT_INPUTS, thread_variables, touched
+from tilewright.lower.gpu.instructions import AWAIT_INPUTS, thread_variables
 from tilewright.lower.gpu.pipelines import Pipelines
+from tilewright.lower.gpu.reading_ahead import before_inputs, with_early_reads
 from tilewright.lower.gpu.vectors import with_wide_accesses, without_needless_guards
 from tilewright.runtime.gpu.description import Gpu
 
@@ -29,6 +30,7 @@ def for_one_block(
     body = with_ranges_checked(body) if debug else without_needless_guards(body)
     pipelines = Pipelines({} if debug else depths, gpu)
     body = pipelines.applied(_within_threads(body))
+    body = body if debug else with_early_reads(body)
     layout = shared_layout(body)
     body = with_plain_arithmetic(with_wide_accesses(Barriers(layout, pipelines.slotted).placed(body)), FLOAT16)
     nests = (s for s in loops.statements(body) if isinstance(s, For) and s.kind == "thread")
@@ -39,7 +41,7 @@ def for_one_block(
             f"{list(layout)} take {size:,} bytes of shared memory, and a block of {gpu.name} has {gpu.shared_bytes:,}: "
             "compute them at an inner loop, or with smaller tiles"
         )
-    body = _awaiting_inputs(body) if gpu.overlaps_launches else body
+    body = before_inputs(body, (AWAIT_INPUTS,)) if gpu.overlaps_launches else body
     return body, threads, {buffer: span.start for buffer, span in layout.items()}, size
 
 
@@ -54,19 +56,3 @@ def _within_threads(block: Block) -> Block:
         return For(_FIRST, ONE, (statement,), "thread")
 
     return tuple(map(within, block))
-
-
-def _awaiting_inputs(block: Block) -> Block:
-    """Waits for the last kernel as late as it can, so that the first weights are on their way meanwhile."""
-    for n, statement in enumerate(block):
-        if isinstance(statement, Allocate) and _needs_inputs(statement):
-            return (*block[:n], Allocate(statement.buffer, _awaiting_inputs(statement.body)), *block[n + 1 :])
-        if _needs_inputs(statement):
-            return (*block[:n], AWAIT_INPUTS, *block[n:])
-    return (*block, AWAIT_INPUTS)
-
-
-def _needs_inputs(statement: Statement) -> bool:
-    """The record of failures is an input too."""
-    may_fail = any(FAILURE in index(e).sources for e in loops.expressions((statement,)))
-    return may_fail or any(buffer.scope == "global" for buffer in touched((statement,)))

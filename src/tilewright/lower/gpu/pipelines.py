@@ -6,9 +6,8 @@ registers before the step's work, and finished and stored after it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import ONE, Expr, index
@@ -16,7 +15,8 @@ from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, State
 from tilewright.ir.rewrite import Rewriter
 from tilewright.lower.gpu import instructions
 from tilewright.lower.gpu.instructions import BARRIER, as_padded_load, written
-from tilewright.lower.gpu.vectors import reads_in, with_wide_accesses
+from tilewright.lower.gpu.reading_ahead import through_registers, with_leaves
+from tilewright.lower.gpu.vectors import with_wide_accesses
 from tilewright.runtime.gpu.description import Gpu
 
 MIN_BACKGROUND_BYTES = 4
@@ -54,11 +54,15 @@ class Pipelines:
                 return slots[source].at(step % slots[source].shape[0], *indices)
 
             moved = loops.map_expressions(block, Rewriter({i: step}, read))
-            return moved if step is i else loops.map_expressions((When(step < loop.extent, moved),), lambda e: e)
+            return (
+                moved
+                if step is i or not moved
+                else loops.map_expressions((When(step < loop.extent, moved),), lambda e: e)
+            )
 
         registers: list[Buffer] = []
         plain = tuple(s for b, fill in fills.items() if b not in copies for s in fill)
-        fetch, finish = _through_registers(plain, registers)
+        fetch, finish = through_registers(plain, registers)
         # Weights come first, as they need not wait for the kernel before this one.
         weights = tuple(s for b in copies if _reads_only_weights(copies[b]) for s in copies[b])
         others = tuple(s for b in copies if not _reads_only_weights(copies[b]) for s in copies[b])
@@ -77,7 +81,7 @@ class Pipelines:
     def _in_background(self, fill: Block) -> Block | None:
         if not self.gpu.copies_in_background:
             return None
-        copies = _with_leaves(with_wide_accesses(fill), lambda leaf, _: (_background_copy(leaf) or leaf,))
+        copies = with_leaves(with_wide_accesses(fill), lambda leaf, _: (_background_copy(leaf) or leaf,))
         leaves = (s for s in loops.statements(copies) if isinstance(s, loops.Leaf))
         is_done = all(isinstance(s, Instruction) and s.name == instructions.BACKGROUND_COPY for s in leaves)
         return copies if is_done else None
@@ -94,40 +98,6 @@ def _background_copy(leaf: Statement) -> Instruction | None:
     if not is_inward or count.value * source.dtype.bytes < MIN_BACKGROUND_BYTES:
         return None
     return Instruction(instructions.BACKGROUND_COPY, (target, source, condition, count))
-
-
-def _through_registers(fill: Block, registers: list[Buffer]) -> tuple[Block, Block]:
-    """Loops that only read, and loops that do the rest. The memory between them is added to `registers`."""
-    cells: dict[tuple[Statement, Expr], Expr] = {}
-
-    def fetch(store: Statement, around: tuple[Expr, ...]) -> Block:
-        assert isinstance(store, Store)
-        for read in reads_in(store.value):
-            shape = tuple(variable.extent for variable in around)
-            registers.append(Buffer(f"{store.buffer}_ahead{len(registers)}", shape, read.dtype, "stack"))
-            cells[store, read] = registers[-1].at(*around)
-        return tuple(Store(cells[store, read], read) for read in reads_in(store.value))
-
-    def finish(store: Statement, _: tuple[Expr, ...]) -> Block:
-        assert isinstance(store, Store)
-        held = Rewriter({read: cells[store, read] for read in reads_in(store.value)})
-        return (Store(store.target, held(store.value)),)
-
-    return _with_leaves(fill, fetch), _with_leaves(fill, finish)
-
-
-def _with_leaves(
-    block: Block, change: Callable[[Statement, tuple[Expr, ...]], Block], around: tuple[Expr, ...] = ()
-) -> Block:
-    """`change` is also given the variables of the loops that each thread goes through."""
-    changed: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, loops.Leaf):
-            changed += change(statement, around)
-        else:
-            own = (statement.variable,) if isinstance(statement, For) and statement.kind != "thread" else ()
-            changed.append(loops.map_blocks(statement, partial(_with_leaves, change=change, around=around + own)))
-    return tuple(changed)
 
 
 def _allocations(block: Block) -> tuple[list[Buffer], Block]:

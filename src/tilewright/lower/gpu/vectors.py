@@ -45,12 +45,13 @@ def _widened(statement: Statement) -> Block:
         return (loops.map_blocks(statement, with_wide_accesses),)
     lane, extent = statement.variable, statement.extent
     plain = For(lane, extent, statement.body, "unrolled")
-    if len(statement.body) != 1 or not isinstance(store := statement.body[0], Store):
+    count, stores = index(int(lane.hi) + 1), [store for store in statement.body if isinstance(store, Store)]
+    if len(stores) < len(statement.body):
         return (plain,)
-    count = index(int(lane.hi) + 1)
     limits = extent.args if extent.op == "min" else (extent,)
     is_all_or_nothing = all(polynomial.exact_quotient(limit, count) is not None for limit in limits)
-    return (When(extent >= count, _whole(store, lane), () if is_all_or_nothing else (plain,)),)
+    wide = tuple(new for store in stores for new in _whole(store, lane))
+    return (When(extent >= count, wide, () if is_all_or_nothing else (plain,)),)
 
 
 def _whole(store: Store, lane: Expr) -> Block:
@@ -58,9 +59,9 @@ def _whole(store: Store, lane: Expr) -> Block:
     target, count = store.target, int(lane.hi) + 1
     value = scalar.BINARY[store.combiner](target, store.value) if store.combiner else store.value
     value = expand(value, functools.partial(_alike_in_all_lanes, lane=lane), {})
-    is_wide = target.value.scope != "stack" and access_width(target, lane) > 1
-    if is_wide and (source := _wide_load(value, lane)):
+    if access_width(target, lane) > 1 and (source := _wide_load(value, lane)):
         return _copies(target, *source, lane)
+    is_wide = target.value.scope != "stack" and access_width(target, lane) > 1
     registers: dict[Expr, Expr] = {}
     body: Block = ()
     for read in reads_in(value):

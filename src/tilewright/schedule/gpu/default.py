@@ -68,7 +68,9 @@ class _Rules:
             stage.compute_at(host, level)
             roles = roles_in(stage.compute)
             product = roles and product_of(stage.compute, roles, region, self.gpu)
-            product = product and product._replace(shared_bytes=share, threads=threads)
+            if product:
+                has_tensor_cores = product.has_tensor_cores and product.rows >= 16
+                product = product._replace(shared_bytes=share, threads=threads, has_tensor_cores=has_tensor_cores)
             if roles and product and (tile := self._tile(stage, product)):
                 schedule_product(stage, roles, product, tile, threads, self.feeders)
             elif stage.compute.combiner:

@@ -117,7 +117,8 @@ def _widened(kernel: Kernel, sizes: list[int | None], has_products: bool) -> lis
         regions = _regions(kernel, wider(2 if has_products else 1), ())
         if has_products:
             roles = ((buffer, roles_in(compute)) for buffer, compute in kernel.stages)
-            if all(regions[buffer][found.row] == 2 for buffer, found in roles if found):
+            tiled = ((regions[buffer], buffer.shape, found) for buffer, found in roles if found)
+            if all(part[at.row] == 2 and part[at.column] == whole[at.column] for part, whole, at in tiled):
                 return [
                     wider(count) for count in (PRODUCT_ROWS, PRODUCT_ROWS // 2, 2 * PRODUCT_ROWS, PRODUCT_ROWS // 4)
                 ]

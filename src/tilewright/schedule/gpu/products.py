@@ -14,7 +14,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule import derived
-from tilewright.schedule.gpu.spreading import can_pack, is_along_memory, main_load, mark, spread, vector_width
+from tilewright.schedule.gpu.spreading import VECTOR_BYTES, can_pack, is_along_memory, main_load, mark, spread, vector_width
 from tilewright.schedule.gpu.tiles import Product, Tile
 from tilewright.schedule.schedule import Axis, Stage
 
@@ -61,11 +61,10 @@ def schedule_product(
     stage: Stage, roles: Roles, product: Product, tile: Tile, threads: int, feeders: Collection[Buffer]
 ) -> None:
     """`feeders` are stages to compute on the way into shared memory."""
-    for n in range(len(stage.compute.loads)):
-        _pack(stage, n, roles, tile, product.has_tensor_cores)
+    packed = [_pack(stage, n, roles, tile, product.has_tensor_cores) for n in range(len(stage.compute.loads))]
     multiples = {roles.row: tile.rows, roles.column: tile.columns}
     stage.pad(*(multiples.get(n, 1) for n in range(len(stage.axes))), tile.step)
-    copies = [_Copy(stage, n, roles) for n in range(len(stage.compute.loads))]
+    copies = [_Copy(stage, n, roles, is_packed) for n, is_packed in enumerate(packed)]
     for feeder in reversed(stage.schedule.stages):
         if feeder.buffer in feeders and any(copy.stage in stage.schedule.consumers(feeder) for copy in copies):
             feeder.compute_inline()
@@ -76,7 +75,7 @@ def schedule_product(
     if product.has_tensor_cores:
         _for_tensor_cores(stage, outer, groups, length, rows, columns, tile)
     else:
-        runs = {copy.role: 1 if copy.is_along_sum else RUN for copy in copies}
+        runs = {copy.role: 1 if copy.is_along_sum(product) else RUN for copy in copies}
         row_runs, down, row_run = _interleaved(stage, rows, tile.thread_rows, runs[roles.row])
         column_runs, across, column_run = _interleaved(stage, columns, tile.thread_columns, runs[roles.column])
         own = [length, row_runs, row_run, column_runs, column_run]
@@ -84,30 +83,34 @@ def schedule_product(
         mark(stage, [groups, down, across], own, ())
     for copy in copies:
         copy.stage.compute_at(stage, steps)
-        copy.spread(multiples[copy.role], tile, threads)
+        copy.spread(multiples[copy.role], product, tile, threads)
 
 
 class _Copy:
     """An operand in shared memory, where it lies the way that it came."""
 
-    def __init__(self, product: Stage, number: int, roles: Roles) -> None:
+    def __init__(self, product: Stage, number: int, roles: Roles, is_packed: bool) -> None:
         compute = product.compute
         used = derived.copy_of_load(compute, derived.with_padding(compute, compute.loads[number]))[1]
         self.role = next(n for n in roles if compute.axes[n] in used)
         self._own, self._summed = used.index(compute.axes[self.role]), _position(compute.reduce_axes[0], used)
-        self.stage = product.cache_read(number)
+        self.stage, self._is_packed = product.cache_read(number), is_packed
 
-    @property
-    def is_along_sum(self) -> bool:
+    def is_along_sum(self, product: Product) -> bool:
+        if self._is_packed:
+            return product.has_tensor_cores
         load, own = main_load(self.stage.compute), self.stage.compute.axes[self._own]
         return self._summed is not None and (load is None or not is_along_memory(load, own))
 
-    def spread(self, size: int, tile: Tile, threads: int) -> None:
+    def spread(self, size: int, product: Product, tile: Tile, threads: int) -> None:
         stage, sizes = self.stage, {self._own: size} | ({} if self._summed is None else {self._summed: tile.step})
-        order = list(sizes)[:: 1 if self.is_along_sum else -1]
+        order = list(sizes)[:: 1 if self.is_along_sum(product) else -1]
         others, loops = [axis for n, axis in enumerate(stage.axes) if n not in sizes], [stage.axes[n] for n in order]
         stage.store_as(*others, *loops)
-        width = vector_width(stage.compute, stage.compute.axes[order[-1]], sizes[order[-1]])
+        if self._is_packed:
+            width = math.gcd(VECTOR_BYTES // stage.buffer.dtype.bytes, sizes[order[-1]])
+        else:
+            width = vector_width(stage.compute, stage.compute.axes[order[-1]], sizes[order[-1]])
         spread(stage, loops, [sizes[n] for n in order], threads, width, others)
         if tile.depth > 1:
             stage.pipeline(tile.depth)
@@ -117,12 +120,12 @@ def _position(axis: Expr, axes: Sequence[Expr]) -> int | None:
     return axes.index(axis) if axis in axes else None
 
 
-def _pack(stage: Stage, number: int, roles: Roles, tile: Tile, is_along_sum: bool) -> None:
-    """Weights go in the order that they are read. Tensor cores take neighbours along the sum."""
+def _pack(stage: Stage, number: int, roles: Roles, tile: Tile, is_along_sum: bool) -> bool:
+    """Puts a load in the order that it is read, if it is of weights. Tensor cores take neighbours along the sum."""
     compute = stage.compute
     load, k = compute.loads[number], compute.reduce_axes[0]
     if not is_weight(load) or k not in load.variables or not can_pack(compute, load):
-        return
+        return False
     used = derived.copy_of_load(compute, load)[1]
     role, size = (roles.row, tile.rows) if compute.axes[roles.row] in used else (roles.column, tile.columns)
     packed, own, summed = stage.cache_read(number), used.index(compute.axes[role]), used.index(k)
@@ -130,11 +133,12 @@ def _pack(stage: Stage, number: int, roles: Roles, tile: Tile, is_along_sum: boo
     steps, step = packed.split(packed.axes[summed], tile.step)
     others = (axis for n, axis in enumerate(packed.axes) if n not in (own, summed))
     packed.store_as(*others, panels, steps, *((columns, step) if is_along_sum else (step, columns)))
+    return True
 
 
 def _interleaved(stage: Stage, loop: Axis, count: int, run: int) -> tuple[Axis, Axis, Axis]:
     """Gives each thread `count` steps, in runs of neighbours: the loops over the runs, the threads and one run."""
-    run = min(run, count)
+    run = math.gcd(run, count)
     rest, inner = stage.split(loop, run)
     return *stage.split(rest, typical(loop.extent) // count), inner
 

@@ -57,15 +57,19 @@ def spread(
     if width > 1:
         loops[-1], lanes = stage.split(loops[-1], width)
         sizes[-1], vector = -(-sizes[-1] // width), [lanes]
-    turns = 1
+    turns: list[int] = []
     for loop, size in reversed(list(zip(loops, sizes, strict=True))):
-        if (count := min(power_above(size), threads)) > 1:
+        count = -(-size // -(-size // threads)) if size else 1  # as few as take no more turns
+        if count > 1:
             loop, inner = stage.split(loop, count)
             bound.insert(0, inner)
         outer.insert(0, loop)
-        threads, turns = threads // count, turns * -(-size // count)
+        threads, turns = threads // count, [-(-size // count), *turns]
+    is_short = math.prod(turns) <= MAX_UNROLLED
     stage.reorder(*around, *bound, *outer, *stage.reduce_axes, *vector)
-    mark(stage, bound, outer if 1 < turns <= MAX_UNROLLED else (), vector)
+    mark(
+        stage, bound, [loop for loop, count in zip(outer, turns, strict=True) if 1 < count] if is_short else (), vector
+    )
 
 
 def mark(stage: Stage, threads: Sequence[Axis], unrolled: Sequence[Axis], vector: Sequence[Axis]) -> None:

@@ -16,7 +16,7 @@ from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule.gpu.shared import BANK_GROUP
 from tilewright.schedule.gpu.spreading import power_above
 
-MAX_THREADS = 256
+MAX_THREADS = 512
 MAX_PARTS = 32
 LAUNCH_CYCLES = 4000
 MEMORY_LATENCY = 800  # cycles
@@ -79,7 +79,7 @@ def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
         & ((tile.parts == 1) | (p.may_split & (p.length % (tile.parts * tile.step) == 0)))
     )
     if p.threads:  # a tile that reached beyond the block's rows would compute other blocks' too
-        fits &= (power_above(p.rows) % tile.rows == 0) | (tile.rows == least_rows)
+        fits &= power_above(p.rows) % tile.rows == 0
     tiles = tiles[fits]
     return tiles[np.argsort(cycles(_fields(tiles), p, gpu), kind="stable")]
 
@@ -134,17 +134,18 @@ def _all_tiles(has_tensor_cores: bool, is_deep: bool) -> np.ndarray:
     def powers(first: int, last: int) -> list[int]:
         return [1 << n for n in range(first.bit_length() - 1, last.bit_length())]
 
-    shapes = []
-    for shape in itertools.product(powers(4, 128), powers(8, 256), powers(1, 8), powers(1, 16), powers(1, 16)):
-        tile = Tile(*shape, 0, 0, 0)
-        across, down = tile.columns // tile.thread_columns, tile.rows // tile.thread_rows
-        if has_tensor_cores:
-            is_whole = down % 8 == across % 4 == 0 and min(tile.thread_rows, tile.thread_columns) > 1
-        else:
-            is_whole = tile.thread_columns <= 8 and tile.thread_rows <= 2 * tile.thread_columns <= 16 * tile.thread_rows
-        lengths = powers(16, 128) if has_tensor_cores else powers(4, 32)
-        if is_whole and 32 <= tile.threads <= MAX_THREADS:
-            shapes += [(*shape, n * tile.groups) for n in lengths if 8 <= n * tile.groups <= 256]
+    if has_tensor_cores:
+        layouts = itertools.product((8, 16, 32), (4, 8, 12, 16, 32), (2, 4, 6, 8), (2, 4, 6, 8, 12, 16))
+    else:
+        layouts = itertools.product(powers(2, 32), (2, 4, 6, 8, 12, 16, 32), range(1, 9), (2, 4, 8))
+    shapes = [
+        (down * rows, across * columns, rows, columns, groups, groups * length)
+        for down, across, rows, columns in layouts
+        for groups in powers(1, 16)
+        if (threads := groups * down * across) % 32 == 0 and threads <= MAX_THREADS and down * rows <= 128
+        for length in (powers(16, 128) if has_tensor_cores else powers(4, 32))
+        if 8 <= groups * length <= 256 and length * rows * columns <= (4096 if has_tensor_cores else 1024)
+    ]
     parts = [n for n in range(1, MAX_PARTS + 1) if 1152 % n == 0]
     rest = np.array(list(itertools.product((1, 2, 3, 4) if is_deep else (1, 2), parts)))
     return np.hstack([np.repeat(shapes, len(rest), 0), np.tile(rest, (len(shapes), 1))])
