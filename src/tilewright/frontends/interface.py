@@ -44,6 +44,15 @@ def checked_names(option: str, names: Sequence[str] | None) -> tuple[str, ...] |
     return None if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
+def given_shape(name: str, shape: Sequence[int | str]) -> tuple[int | str, ...]:
+    """A user's shape for an input, checked, and in Python's own integers."""
+    if isinstance(shape, str) or not all(
+        isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape
+    ):
+        raise InputError(f"the shape of {name!r} must hold sizes and names, but is {shape!r}")
+    return tuple(n if isinstance(n, str) else int(n) for n in shape)
+
+
 def distinct_names(names: Sequence[str]) -> list[str]:
     """A name that is repeated gets the first number that no other has taken."""
     found: dict[str, None] = {}
@@ -60,11 +69,7 @@ def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:
     for name, shape in shapes.items():
         if name not in by_name:
             raise InputError(f"a shape is given for {name!r}, but the model's inputs are {list(by_name)}")
-        if isinstance(shape, str) or not all(
-            isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape
-        ):
-            raise InputError(f"the shape of {name!r} must hold sizes and names, but is {shape!r}")
-        shape, declared = tuple(n if isinstance(n, str) else int(n) for n in shape), by_name[name].shape
+        shape, declared = given_shape(name, shape), by_name[name].shape
         if declared is not None:
             if len(shape) != len(declared):
                 raise InputError(f"the input {name!r} has rank {len(declared)}, but the shape given is {shape}")

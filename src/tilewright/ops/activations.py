@@ -8,6 +8,10 @@ from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Value
 
 
+def relu(x: Expr) -> Expr:
+    return scalar.maximum(x, 0)
+
+
 def sigmoid(x: Expr) -> Expr:
     return 1 / (scalar.exp(-x) + 1)
 
@@ -43,6 +47,9 @@ def gelu(x: Expr) -> Expr:
 
 def tanh_gelu(x: Expr) -> Expr:
     return x * 0.5 * (scalar.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+GELUS = {"none": gelu, "tanh": tanh_gelu}  # by the approximation
 
 
 def leaky_relu(x: Expr, alpha: Value = 0.01) -> Expr:

@@ -28,7 +28,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 def modulo(a: Expr, b: Expr) -> Expr:
     """What flooring division leaves, which has the sign of `b`."""
     left = scalar.rem(a, b)
-    result = scalar.where(((left < 0) & (b > 0)) | ((left > 0) & (b < 0)), left + b, left)
+    result = scalar.where(_signs_differ(left, b), left + b, left)
     if a.dtype.is_float:
         return scalar.where(scalar.eq(left, 0), scalar.where(b < 0, -0.0, scalar.const(0, a.dtype)), result)
     return unless_zero(b, result)
@@ -38,14 +38,30 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     """The quotient that goes with `modulo`. For floats that is not always floor(a / b): 1 // 0.1 is 9."""
     left = scalar.rem(a, b)
     quotient = (a - left) / b
-    quotient = scalar.where(((left < 0) & (b > 0)) | ((left > 0) & (b < 0)), quotient - 1, quotient)
+    quotient = scalar.where(_signs_differ(left, b), quotient - 1, quotient)
     if a.dtype.is_float:
         return scalar.where(scalar.eq(b, 0), a / b, scalar.round_even(quotient))
     return unless_zero(b, quotient)
 
 
+def inverse_root(x: Expr) -> Expr:
+    return 1 / scalar.sqrt(x)
+
+
+def log2(x: Expr) -> Expr:
+    return scalar.log(x) / math.log(2)
+
+
+def log10(x: Expr) -> Expr:
+    return scalar.log(x) / math.log(10)
+
+
 def truncate(x: Expr) -> Expr:
     return scalar.where(x < 0, scalar.ceil(x), scalar.floor(x))
+
+
+def cube_root(x: Expr) -> Expr:
+    return sign(x) * scalar.power(scalar.absolute(x), 1 / 3)
 
 
 def is_negative(x: Expr) -> Expr:
@@ -78,6 +94,11 @@ def sign(x: Expr) -> Expr:
     return scalar.where(x > 0, 1, scalar.where(x < 0, -1, x))
 
 
+def sign_or_zero(x: Expr) -> Expr:
+    """Unlike `sign`, it gives zero for NaN."""
+    return scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype)
+
+
 def is_finite(x: Expr) -> Expr:
     return scalar.absolute(x) < math.inf
 
@@ -85,6 +106,10 @@ def is_finite(x: Expr) -> Expr:
 def is_infinite(x: Expr, positive: bool = True, negative: bool = True) -> Expr:
     wide = scalar.cast(x, x.dtype.working)
     return (scalar.eq(wide, math.inf) & positive) | (scalar.eq(wide, -math.inf) & negative)
+
+
+def _signs_differ(a: Expr, b: Expr) -> Expr:
+    return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0))
 
 
 def _is_shift(count: Expr) -> Expr:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
-from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.dtypes import FLOAT64, INDEX
+from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
 from tilewright.ops.elementwise import cast, elementwise
 from tilewright.ops.linalg import matmul
 from tilewright.ops.normalization import softmax
 from tilewright.ops.reduction import reduce
 from tilewright.ops.sizes import require_rank, require_shape
-from tilewright.ops.views import move_axis, reshape
+from tilewright.ops.views import move_axis, reshape, swap_axes
 
 
 def split_heads(x: Tensor, heads: Size) -> Tensor:
@@ -33,18 +34,35 @@ def merge_heads(x: Tensor) -> Tensor:
     return reshape(move_axis(x, 1, 2), (batch, positions, heads * features))
 
 
-def attention_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-    """[batch, heads, queries, keys], in the working type. The scale is by default one over the root of the features."""
+def for_each_head(x: Tensor, heads: Size) -> Tensor:
+    """Keys or values, where several heads of the query may share one. The batch may have any number of axes."""
+    *batch, shared, positions, features = x.shape
+    if shared == heads:
+        return x
+    require(scalar.eq(heads % shared, 0), "{} heads cannot share {} keys or values evenly", heads, shared)
+    return compute((*batch, heads, positions, features), lambda *i: x[[*i[:-3], i[-3] // (heads // shared), *i[-2:]]])
+
+
+def scaled_products(query: Tensor, key: Tensor, scale: Value | None, is_causal: bool = False) -> Tensor:
+    """Of each query with each key, in the working type. The scale is by default one over the root of the features."""
     dtype = query.dtype.working
-    factor = 1 / scalar.sqrt(scalar.cast(query.shape[-1], dtype)) if scale is None else scale
-    keys = move_axis(_for_each_head(cast(key, dtype), query.shape[1]), -1, -2)
-    return elementwise(lambda v: v * factor, matmul(cast(query, dtype), keys))
+    exact = 1 / scalar.sqrt(scalar.cast(query.shape[-1], FLOAT64)) if scale is None else scale
+    factor = scalar.cast(scalar.expression(exact, FLOAT64), dtype)
+    products = matmul(cast(query, dtype), swap_axes(cast(key, dtype), -2, -1))
+    return compute(
+        products.shape, lambda *i: scalar.where(i[-1] <= i[-2] if is_causal else True, products[i] * factor, -math.inf)
+    )
+
+
+def attention_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+    """[batch, heads, queries, keys]."""
+    return scaled_products(query, for_each_head(key, query.shape[1]), scale)
 
 
 def attend(scores: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
     """The values, weighted by the softmax of the scores. A head's sink is one more score, whose value is zero."""
     weights = softmax(scores, [-1]) if sinks is None else _softmax_beside(scores, sinks)
-    return cast(matmul(weights, _for_each_head(cast(value, scores.dtype), scores.shape[1])), value.dtype)
+    return cast(matmul(weights, for_each_head(cast(value, scores.dtype), scores.shape[1])), value.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, position: Callable[[Expr, Expr], Expr], interleaved: bool) -> Tensor:
@@ -84,15 +102,6 @@ def extend_cache(past: Tensor, new: Tensor, kept: Tensor, length: Size) -> Tenso
         return scalar.where(step < 0, past[b, h, j, f], scalar.where(step < steps, new[b, h, step, f], 0))
 
     return compute((batch, heads, length, features), element)
-
-
-def _for_each_head(x: Tensor, heads: Size) -> Tensor:
-    """Keys or values, where several heads of the query may share one."""
-    if x.shape[1] == heads:
-        return x
-    require(scalar.eq(heads % x.shape[1], 0), "{} heads cannot share {} keys or values evenly", heads, x.shape[1])
-    group = heads // x.shape[1]
-    return compute((x.shape[0], heads, *x.shape[2:]), lambda b, h, j, f: x[b, h // group, j, f])
 
 
 def _softmax_beside(scores: Tensor, sinks: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import FLOAT64, STRING, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ops import activations
 from tilewright.ops.sizes import broadcast_read, broadcast_shapes, require_broadcasts_to
 
 FOLD_WIDTH = 8
@@ -61,7 +62,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def relu(x: Tensor) -> Tensor:
-    return elementwise(lambda v: scalar.maximum(v, 0), x)
+    return elementwise(activations.relu, x)
 
 
 def average(tensors: Sequence[Tensor]) -> Tensor:

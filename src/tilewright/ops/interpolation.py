@@ -88,7 +88,7 @@ def require_elements(lengths: Sequence[Size], points: Size) -> None:
         require(scalar.lt(0, length) | scalar.eq(points, 0), "cannot take {} samples from an empty axis", points)
 
 
-def as_real(x: Tensor) -> Tensor:
+def to_real(x: Tensor) -> Tensor:
     """`x` in a float type that its elements can be blended in."""
     if x.dtype.is_float:
         return cast(x, x.dtype.working)

@@ -10,8 +10,8 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops.sequences import slice_at
 from tilewright.ops.sizes import normalize_axis, same_size
+from tilewright.ops.views import slice_at
 
 Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 

@@ -1,4 +1,4 @@
-"""Concatenation."""
+"""Concatenation and stacking."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tilewright.ir.builder import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.sizes import normalize_axis, replaced, same_size
+from tilewright.ops.views import unsqueeze
 
 MAX_PARTS = 16  # of one compute
 
@@ -22,6 +23,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     while len(parts) > 1:
         parts = [_joined(parts[n : n + MAX_PARTS], axis) for n in range(0, len(parts), MAX_PARTS)]
     return parts[0]
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts along a new axis."""
+    return concat([unsqueeze(part, [axis]) for part in parts], axis)
 
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:

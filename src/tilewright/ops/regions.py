@@ -15,7 +15,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.ops import reduction
 from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.interpolation import LINEAR, Taps, as_real, clamped_index, require_elements
+from tilewright.ops.interpolation import LINEAR, Taps, clamped_index, require_elements, to_real
 from tilewright.ops.sizes import require_rank, same_size
 from tilewright.ops.views import transpose
 
@@ -73,7 +73,7 @@ def roi_align(
     if samples < 0:
         raise ModelError(f"the number of samples cannot be negative, but is {samples}")
     require_elements(x.shape[2:], images.size)
-    data = as_real(x)
+    data = to_real(x)
     corners = elementwise(lambda v: scalar.cast(v, data.dtype) * scale - (0.5 if half_pixel else 0), boxes)
 
     def cut(column: int, count: int, length: Size) -> _Bins:

@@ -17,12 +17,12 @@ from tilewright.ir.indexing import typical
 from tilewright.ops.interpolation import (
     Filter,
     Taps,
-    as_real,
     blend,
     clamped_index,
     from_real,
     is_inside,
     require_elements,
+    to_real,
 )
 
 
@@ -136,7 +136,7 @@ def resize_filtered(
         grows = typical(stretches[axis].size) > typical(stretches[axis].length)
         return grows, -axis if grows else axis
 
-    y = as_real(x)
+    y = to_real(x)
     for axis in sorted(stretches, key=turn):
         y = _filter_axis(y, axis, _taps(stretches[axis], transform, kernel, antialias, exclude_outside, y.dtype))
     return _filled_outside(from_real(y, x.dtype), stretches, transform, fill)

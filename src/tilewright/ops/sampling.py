@@ -17,14 +17,14 @@ from tilewright.ops.interpolation import (
     LINEAR,
     Filter,
     Taps,
-    as_real,
     blend,
     clamped_index,
     from_real,
     is_inside,
     require_elements,
+    to_real,
 )
-from tilewright.ops.sizes import require_rank, same_size
+from tilewright.ops.sizes import require_rank, require_shape, same_size
 from tilewright.ops.views import reshape
 from tilewright.ops.windows import Window, tapped
 
@@ -38,7 +38,7 @@ def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: Padding
     require_rank(grid, "the grid", x.rank, x.rank)
     same_size(grid.shape[-1], x.rank - 2, "the coordinates of a point and the spatial axes of the data")
     points = (same_size(x.shape[0], grid.shape[0], "the batches of the data and of the grid"), *grid.shape[1:-1])
-    shape, lengths, grid = (points[0], x.shape[1], *points[1:]), x.shape[2:], as_real(grid)
+    shape, lengths, grid = (points[0], x.shape[1], *points[1:]), x.shape[2:], to_real(grid)
     require_elements(lengths, scalar.product(shape))
 
     def coordinate(axis: int, point: Sequence[Expr]) -> Expr:
@@ -63,7 +63,7 @@ def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: Padding
         position, weight = kernel.tap(coordinate(axis, i[:-1]), i[-1])
         return folded(axis, position), scalar.where(counts(axis, position), weight, 0)
 
-    data = as_real(x)
+    data = to_real(x)
     tables = [
         Taps.tabulate((*points, 2 * kernel.radius), length, data.dtype, functools.partial(tap, axis))
         for axis, length in enumerate(lengths)
@@ -74,8 +74,8 @@ def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: Padding
 def affine_grid(theta: Tensor, batch: Size, lengths: Sequence[Size], align_corners: bool) -> Tensor:
     """The grid for `grid_sample` that the matrices `theta`, [batch, axes, axes + 1], make of a regular one."""
     count = len(lengths)
-    _require_shape(theta, (batch, count, count + 1), "the matrices")
-    matrices = as_real(theta)
+    require_shape(theta, (batch, count, count + 1), "the matrices")
+    matrices = to_real(theta)
 
     def regular(i: Expr, length: Size) -> Expr:
         position, extent = scalar.cast(i, matrices.dtype), scalar.cast(length, matrices.dtype)
@@ -108,11 +108,11 @@ def deform_conv(
     same_size(channels, weights.shape[1] * groups, "the channels of the data and of the weights")
     require(scalar.eq(channels % offset_groups, 0), "{} channels do not divide into {} groups", channels, offset_groups)
     positions, area = list(map(Window.positions, windows, lengths)), scalar.product(weights.shape[2:])
-    _require_shape(offsets, (batch, offset_groups * area * len(windows), *positions), "the offsets")
+    require_shape(offsets, (batch, offset_groups * area * len(windows), *positions), "the offsets")
     if mask is not None:
-        _require_shape(mask, (batch, offset_groups * area, *positions), "the mask")
+        require_shape(mask, (batch, offset_groups * area, *positions), "the mask")
     require_elements(lengths, scalar.product([batch, *positions]))
-    data = as_real(x)
+    data = to_real(x)
 
     def tap(axis: int, n: Expr, group: Expr, k: Expr, *i: Expr) -> tuple[Expr, Expr]:
         *position, number = i
@@ -149,9 +149,3 @@ def _reflect(position: Expr, length: Size, align_corners: bool) -> Expr:
     extent = scalar.cast(length - int(align_corners), position.dtype)
     distance, period = position + margin, scalar.maximum(2 * extent, 1)
     return scalar.absolute(distance - period * scalar.round_even(distance / period)) - margin
-
-
-def _require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
-    require_rank(x, what, len(shape), len(shape))
-    for axis, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
-        require(scalar.eq(found, wanted), f"axis {axis} of {what} must have size {{}}, but has {{}}", wanted, found)

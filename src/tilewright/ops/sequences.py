@@ -15,10 +15,10 @@ from tilewright.ir.expr import Expr, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
 from tilewright.ir.routine import RoutineBuilder
-from tilewright.ops import views
+from tilewright.ops import joining, views
 from tilewright.ops.joining import concat
-from tilewright.ops.sizes import normalize_axis, require_rank
-from tilewright.ops.views import reshape, unsqueeze
+from tilewright.ops.sizes import from_end, normalize_axis, require_rank
+from tilewright.ops.views import reshape, slice_at
 
 MAX_LISTED = 256  # a split into more parts is packed, to keep the graph small
 
@@ -160,16 +160,11 @@ def unstack(x: Tensor, axis: int) -> TensorSequence:
     return Packed(reshape(rows, [x.size]), compute((count, len(shape)), lambda _, a: sizes[a]), (outline(shape),))
 
 
-def slice_at(x: Tensor, axis: int, position: Size) -> Tensor:
-    """`x` at a position along an axis, which must be in range."""
-    return compute(x.shape[:axis] + x.shape[axis + 1 :], lambda *i: x[[*i[:axis], position, *i[axis:]]])
-
-
 def stack(sequence: TensorSequence, axis: int) -> Tensor:
     """The items along a new axis."""
     _require_items(sequence)
     if isinstance(sequence, Listed):
-        return concat([unsqueeze(x, [axis]) for x in sequence.items], axis)
+        return joining.stack(sequence.items, axis)
     shape = _shared_shape(sequence, None)
     axis = normalize_axis(axis, len(shape) + 1)
 
@@ -241,7 +236,7 @@ def _require_items(sequence: TensorSequence) -> None:
 
 def _checked_position(position: Expr, length: Size, choices: Size) -> Size:
     """A position below `choices`. A negative one counts back from `length`."""
-    at = scalar.where(position < 0, position + length, position)
+    at = from_end(position, length)
     if at.sources:
         require_of_data(scalar.within(at, choices), "the position is out of range for a sequence of {}", length)
     else:

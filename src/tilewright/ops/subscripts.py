@@ -11,7 +11,6 @@ from tilewright.ir.expr import TRUE, Expr, index
 from tilewright.ir.graph import Tensor
 from tilewright.ops.gathering import checked, gather, position
 from tilewright.ops.selection import nonzero
-from tilewright.ops.sequences import slice_at
 from tilewright.ops.sizes import (
     broadcast_indices,
     broadcast_read,
@@ -19,6 +18,7 @@ from tilewright.ops.sizes import (
     require_broadcasts_to,
     require_shape,
 )
+from tilewright.ops.views import slice_at
 
 Indices = Sequence[Tensor | None]
 

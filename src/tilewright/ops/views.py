@@ -19,6 +19,7 @@ from tilewright.ops.sizes import (
     from_end,
     normalize_axes,
     normalize_axis,
+    replaced,
     same_size,
     simplified_given,
 )
@@ -100,6 +101,11 @@ def move_axis(x: Tensor, source: int, target: int) -> Tensor:
     return transpose(x, order)
 
 
+def swap_axes(x: Tensor, a: int, b: int) -> Tensor:
+    a, b = normalize_axis(a, x.rank), normalize_axis(b, x.rank)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
+
+
 class Span(NamedTuple):
     """`length` positions along an axis, `step` apart."""
 
@@ -120,6 +126,10 @@ def take_spans(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
     )
 
 
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return take_spans(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1) for axis in normalize_axes(axes, x.rank)})
+
+
 def slice_span(size: Size, start: Size, stop: Size, step: Size = 1) -> Span:
     """What start:stop:step selects of `size` elements. A negative bound counts from the end, and bounds are clamped."""
     stride = scalar.clamp(index(step), -MAX_ELEMENTS, MAX_ELEMENTS)  # so that nothing below overflows
@@ -134,6 +144,11 @@ def slice_span(size: Size, start: Size, stop: Size, step: Size = 1) -> Span:
     return Span(
         bind_size(scalar.maximum(first, 0)) if first.sources else as_size(first), bind_size(length), as_size(stride)
     )
+
+
+def slice_at(x: Tensor, axis: int, position: Size) -> Tensor:
+    """`x` at a position along an axis, which must be in range."""
+    return compute(replaced(x.shape, axis), lambda *i: x[[*i[:axis], position, *i[axis:]]])
 
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
+from tilewright.frontends.faults import translating, unsupported
 from tilewright.frontends.interface import Shapes, batch_names, distinct_names, input_tensor
 from tilewright.frontends.mxnet import operators  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.mxnet.arrays import read_arrays
@@ -28,8 +29,7 @@ def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequenc
         raise InputError("outputs must name at least one value")
     nodes = model.needed_for(heads)
     if unknown := {n.operator: n.name for n in nodes[::-1] if not n.is_variable and n.operator not in HANDLERS}:
-        listed = ", ".join(f"{operator} (node {name!r})" for operator, name in sorted(unknown.items()))
-        raise UnsupportedError(f"{symbol}: these operators are not supported: {listed}")
+        raise UnsupportedError(f"{symbol}: {unsupported(sorted(unknown.items()))}")
     arrays = read_arrays(params)
     ports = input_ports(model, nodes, arrays, shapes, params)
     with builder.scope() as scope:
@@ -64,15 +64,8 @@ class _Importer:
         if node.is_variable:
             self._values[node] = [self._variable(node.name)]
             return
-        origin = Origin(node.name, node.operator)
-        try:
-            with builder.originating(origin):
-                self._values[node] = self._translate(node)
-        except Error as error:
-            raise type(error)(f"{origin}: {error}") from None
-        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-            # Handlers leave the plainer faults of a node, such as mixed types or a short list, to surface as these.
-            raise ModelError(f"{origin} is invalid: {error}") from error
+        with translating(Origin(node.name, node.operator)):
+            self._values[node] = self._translate(node)
 
     def _variable(self, name: str) -> Tensor:
         if name not in self._variables:

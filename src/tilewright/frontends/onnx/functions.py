@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -112,28 +111,6 @@ def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     while stack:
         yield (node := stack.pop())
         stack += [inner for graph in subgraphs(node) for inner in graph.node]
-
-
-def check_attribute_types(operator: str, opset: int, attributes: Mapping[str, onnx.AttributeProto]) -> None:
-    declared = _attribute_types(operator, opset) if attributes else {}
-    for name, attribute in attributes.items():
-        if declared.get(name, attribute.type) != attribute.type:
-            wanted, found = (
-                onnx.AttributeProto.AttributeType.Name(kind).lower() for kind in (declared[name], attribute.type)
-            )
-            raise ModelError(f"the attribute {name!r} must be of type {wanted}, but is of type {found}")
-
-
-@functools.lru_cache(maxsize=1024)
-def _attribute_types(operator: str, opset: int) -> Mapping[str, Any]:
-    if not onnx.defs.has(operator):  # a user's own
-        return {}
-    try:
-        schema = onnx.defs.get_schema(operator, opset)
-    except (onnx.defs.SchemaError, TypeError):
-        schema = onnx.defs.get_schema(operator)  # the model claims an opset that lacks the operator
-    declared: Mapping[str, Any] = schema.attributes
-    return {name: attribute.type.value for name, attribute in declared.items()}
 
 
 def _schema_with_body(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.errors import Error, InputError, ModelError, UnsupportedError
+from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.frontends.faults import translating, unsupported
 from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
 from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
+from tilewright.frontends.onnx.attributes import check_attribute_types
 from tilewright.frontends.onnx.call import HANDLERS, Call
-from tilewright.frontends.onnx.functions import Functions, check_attribute_types, operator_name, opsets_of
+from tilewright.frontends.onnx.functions import Functions, operator_name, opsets_of
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
@@ -123,8 +125,7 @@ class _Importer:
             raise InputError(f"the model has no value named {', '.join(map(repr, missing))}")
         nodes = needed_nodes(graph.node, outputs, given) if chosen else graph.node
         if unknown := self._functions.unknown_operators(nodes, self._frames[0].opsets, {*HANDLERS, *self._custom}):
-            listed = ", ".join(f"{operator} (node {name!r})" for operator, name in unknown.items())
-            raise UnsupportedError(f"these operators are not supported: {listed}")
+            raise UnsupportedError(unsupported(unknown.items()))
 
     def stored(self, array: np.ndarray) -> Tensor:
         if array.dtype.kind in "OUS":
@@ -179,21 +180,13 @@ class _Importer:
     def _node(self, node: onnx.NodeProto, frame: _Frame) -> Iterable[OnnxValue | None]:
         if frame.prefix is None:
             return self._translate(node, frame)
-        origin = Origin(frame.prefix + label(node), operator_name(node))
-        with builder.originating(origin):
+        with translating(Origin(frame.prefix + label(node), operator_name(node))):
             try:
                 return self._translate(node, frame)
             except NeedsFeeds as needs:
                 if needs.sizes or (needs.values and self.pinnable.issuperset(needs.values)):
                     raise
-                raise UnsupportedError(
-                    f"{origin}: a rank or an axis depends on a value known only at run time"
-                ) from None
-            except Error as error:
-                raise type(error)(f"{origin}: {error}") from None
-            except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
-                # Handlers leave the plainer faults of a node, such as mixed types or a short list, to surface as these.
-                raise ModelError(f"{origin} is invalid: {error}") from error
+                raise UnsupportedError("a rank or an axis depends on a value known only at run time") from None
 
     def _translate(self, node: onnx.NodeProto, frame: _Frame) -> Iterable[OnnxValue | None]:
         inputs = [frame.values.get(name) if name else None for name in node.input]

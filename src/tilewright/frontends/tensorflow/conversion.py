@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf2onnx import handler, tf_loader, tfonnx
 
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.frontends.faults import unsupported
 from tilewright.frontends.tensorflow.ends import Ends
 from tilewright.frontends.tensorflow.framework import Choice, Kind, failing_as
 from tilewright.frontends.tensorflow.frozen import Frozen, cut
@@ -72,8 +73,7 @@ def _translated(graph: Any, ends: Ends, **options: str) -> onnx.ModelProto:
         )
     finally:
         if unknown:  # which explains any other failure
-            listed = ", ".join(f"{operator} (node {name!r})" for operator, name in sorted(unknown.items()))
-            raise UnsupportedError(f"these operators are not supported: {listed}")
+            raise UnsupportedError(unsupported(sorted(unknown.items())))
     model: onnx.ModelProto = translated.make_model("")
     widen_sizes(model.graph)
     _give_ends(model.graph, ends)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.frontends.interface import given_shape
 
 Shape = tuple[int | str | None, ...]  # an open size may have a name
 
@@ -49,9 +50,7 @@ def narrowed(inputs: Mapping[str, Shape | None], given: Mapping[str, Sequence[in
                 raise InputError(f"the model gives no shape for its input {name!r}: give one in shapes, or --shape")
             shapes[name] = declared
             continue
-        shape = shapes[name] = tuple(int(size) if isinstance(size, np.integer) else size for size in given[name])
-        if not all(isinstance(size, str) or (isinstance(size, int) and size >= 0) for size in shape):
-            raise InputError(f"the shape of {name!r} must hold sizes and names, but is {given[name]!r}")
+        shape = shapes[name] = given_shape(name, given[name])
         if declared is not None and (
             len(shape) != len(declared)
             or any(isinstance(old, int) and old != new for old, new in zip(declared, shape, strict=True))

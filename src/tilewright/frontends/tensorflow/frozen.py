@@ -53,7 +53,7 @@ def cut(frozen: Frozen, choice: Choice) -> tuple[Any, Ends]:
     nodes = {node.name: node for node in frozen.graph.node}
 
     def find(name: str) -> str | None:
-        return (name if ":" in name else f"{name}:0") if _node_of(name) in nodes else None
+        return (name if ":" in name else f"{name}:0") if node_of(name) in nodes else None
 
     inputs = chosen("inputs", frozen.inputs, choice.inputs, find)
     outputs = chosen("outputs", frozen.outputs, choice.outputs, find)
@@ -68,7 +68,7 @@ def cut(frozen: Frozen, choice: Choice) -> tuple[Any, Ends]:
     if variables := [node.name for node in needed if node.op in _VARIABLES]:
         raise ModelError(f"the graph is not frozen, as {variables[0]!r} is a variable: save it as a SavedModel")
 
-    types = {name: _type_of(frozen.graph, nodes[_node_of(tensor)], tensor) for name, tensor in inputs.items()}
+    types = {name: _type_of(frozen.graph, nodes[node_of(tensor)], tensor) for name, tensor in inputs.items()}
     shapes = narrowed({name: frozen.shapes.get(name, shape) for name, (_, shape) in types.items()}, choice.shapes)
     graph = tf.compat.v1.GraphDef(versions=frozen.graph.versions, library=frozen.graph.library)
     fed = {tensor: f"tilewright/input_{n}:0" for n, tensor in enumerate(inputs.values())}
@@ -90,17 +90,17 @@ def cut(frozen: Frozen, choice: Choice) -> tuple[Any, Ends]:
     return graph, Ends(inputs, outputs, shapes, weights)
 
 
-def _node_of(tensor: str) -> str:
+def node_of(tensor: str) -> str:
     return tensor.removeprefix("^").partition(":")[0]
 
 
 def _source(nodes: Mapping[str, Any], tensor: str) -> str:
     """The node that gives a tensor, looking through identities."""
-    name = _node_of(tensor)
+    name = node_of(tensor)
     for _ in nodes:  # a damaged graph may have a cycle
         if name not in nodes or nodes[name].op != "Identity":
             break
-        name = _node_of(nodes[name].input[0])
+        name = node_of(nodes[name].input[0])
     return name
 
 
@@ -108,15 +108,15 @@ def _is_data(edge: str, nodes: Mapping[str, Any]) -> bool:
     """Or else an edge that only orders effects. But TensorFlow 1 also ties a node to its branch or loop by one."""
     if not edge.startswith("^"):
         return True
-    source = nodes.get(_node_of(edge))
-    pivots = [source, *(nodes.get(_node_of(name)) for name in source.input[:1])] if source else []
+    source = nodes.get(node_of(edge))
+    pivots = [source, *(nodes.get(node_of(name)) for name in source.input[:1])] if source else []
     return any(node is not None and node.op in ("Switch", "Merge") for node in pivots)
 
 
 def _needed(nodes: Mapping[str, Any], outputs: Iterable[str], inputs: Collection[str]) -> list[Any]:
     seen, stack = set(), list(outputs)
     while stack:
-        name = _node_of(tensor := stack.pop())
+        name = node_of(tensor := stack.pop())
         if name not in seen and tensor not in inputs and f"{tensor}:0" not in inputs:
             if name not in nodes:
                 raise ModelError(f"a node reads {tensor!r}, which the graph lacks")

@@ -12,7 +12,7 @@ from tensorflow.python.saved_model.loader_impl import parse_saved_model
 from tilewright.errors import ModelError
 from tilewright.frontends.tensorflow.ends import plain
 from tilewright.frontends.tensorflow.framework import Choice, failing_as
-from tilewright.frontends.tensorflow.frozen import Frozen, freeze
+from tilewright.frontends.tensorflow.frozen import Frozen, freeze, node_of
 
 _NOT_RESULTS = ("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Assert")
 
@@ -41,7 +41,7 @@ def load_graph_text(path: Path, choice: Choice) -> Frozen:
 
 def _with_ends(graph: Any) -> Frozen:
     """A GraphDef declares nothing: its inputs are its placeholders, and its outputs the nodes that none reads."""
-    read = {name.removeprefix("^").partition(":")[0] for node in graph.node for name in node.input}
+    read = {node_of(name) for node in graph.node for name in node.input}
     inputs = [node.name for node in graph.node if node.op == "Placeholder"]
     outputs = [node.name for node in graph.node if node.name not in read and node.op not in _NOT_RESULTS]
     return Frozen(graph, {name: f"{name}:0" for name in inputs}, {name: f"{name}:0" for name in outputs})

@@ -21,7 +21,8 @@ from torch.export import ExportedProgram
 
 from tilewright.errors import Error, ModelError, UnsupportedError
 from tilewright.frontends.torch.call import HANDLERS, operator_name
-from tilewright.frontends.torch.exported import child_keys, import_exported
+from tilewright.frontends.torch.exported import import_exported
+from tilewright.frontends.torch.trees import child_keys
 from tilewright.ir.program import Program
 
 _NAME = re.compile(r"[\w.\-/: ]*")  # PyTorch writes names into Python source

@@ -22,6 +22,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, DType
 from tilewright.ir.expr import Expr, Size, Value, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ops.sizes import normalize_axes
+from tilewright.ops.views import reshape
 
 Operand: TypeAlias = Tensor | Value  # a symbolic number is an index, a float64 or a bool, and may read tensors
 Handler: TypeAlias = Callable[..., Any]
@@ -88,3 +89,8 @@ def axes_in(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
     """No dims mean all. A tensor of rank 0 accepts dim 0, though it has no such axis."""
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(normalize_axes(dims, x.rank)) if dims and x.rank else list(range(x.rank))
+
+
+def with_axis(x: Tensor) -> Tensor:
+    """Where an operator needs an axis, a tensor of rank 0 serves as a vector."""
+    return reshape(x, x.shape or [1])

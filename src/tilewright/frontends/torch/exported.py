@@ -12,9 +12,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
-from torch.utils._pytree import TreeSpec
 
 from tilewright.errors import ModelError, UnsupportedError, literally
+from tilewright.frontends.faults import unsupported
 from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
 from tilewright.frontends.torch.call import HANDLERS, tensor_of
@@ -22,6 +22,7 @@ from tilewright.frontends.torch.decompositions import export_decompositions
 from tilewright.frontends.torch.guards import require_guard
 from tilewright.frontends.torch.inputs import Feed, receive
 from tilewright.frontends.torch.translator import Translator
+from tilewright.frontends.torch.trees import leaf_names, nested
 from tilewright.ir import builder, scalar
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.program import Program, dense_port
@@ -38,7 +39,7 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
     given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
     with builder.scope() as scope:
         translator = Translator()
-        names = distinct_names(list(_leaf_names(_arguments(signature, iter(given)), "")))
+        names = distinct_names(list(leaf_names(_arguments(signature, iter(given)))))
         feeds = [
             Feed(node, name, range(getattr(node.meta["val"], "ndim", 0)))
             for node, name in zip(given, names, strict=True)
@@ -58,7 +59,7 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
         translator.translate(core.graph.nodes)
         _refuse_operators(translator)
         results = map_arg(core.graph.output_node().args[0], translator.values.__getitem__)
-        names = distinct_names(list(_leaf_names(_nested(signature.out_spec, iter(results)), "")))
+        names = distinct_names(list(leaf_names(nested(signature.out_spec, iter(results)))))
         outputs = {name: tensor_of(value) for name, value in zip(names, results, strict=True) if value is not None}
     if not outputs:
         raise ModelError("the model returns no tensors")
@@ -97,10 +98,9 @@ def _refuse_mutation(core: ExportedProgram) -> None:
 def _refuse_operators(translator: Translator) -> None:
     first = {name: node for node, names in reversed(translator.refused.items()) for name in names}
     if first:
-        listed = ", ".join(f"{name} (node {node.name!r})" for name, node in reversed(first.items()))
         is_random = any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in first.values())
         hint = "; if the random numbers are for dropout, call .eval() on the module" * is_random
-        raise UnsupportedError(f"these operators are not supported: {listed}{hint}")
+        raise UnsupportedError(unsupported((name, node.name) for name, node in reversed(first.items())) + hint)
 
 
 def _stored(name: str, value: Any) -> Tensor:
@@ -137,31 +137,6 @@ def _size_names(exported: ExportedProgram) -> dict[sympy.Expr, str]:
 
 def _arguments(signature: Any, leaves: Iterator[Any]) -> dict[str, Any]:
     """The arguments of the model by name, with these values inside them."""
-    positional, named = _nested(signature.in_spec, leaves).values()
+    positional, named = nested(signature.in_spec, leaves).values()
     names = signature.forward_arg_names or [f"input_{n}" for n in positional]
     return {**dict(zip(names[: len(positional)], positional.values(), strict=True)), **named}
-
-
-def _nested(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
-    """The leaves in the shape of `spec`, with a dict for each container: by its keys or fields, or else by position."""
-    if spec.is_leaf():
-        return next(leaves)
-    keys = getattr(spec.context, "_fields", spec.context)
-    return dict(zip(child_keys(keys, spec.num_children), (_nested(c, leaves) for c in spec.children()), strict=True))
-
-
-def child_keys(context: Any, count: int) -> Sequence[str | int]:
-    """A dataclass has the keys first in its context, and a defaultdict has them last."""
-    for keys in (context, *context) if isinstance(context, list | tuple) else ():
-        is_list = isinstance(keys, list | tuple) and all(isinstance(key, str | int) for key in keys)
-        if is_list and len(keys) == len(set(keys)) == count:
-            return list(keys)
-    return range(count)
-
-
-def _leaf_names(tree: Any, path: str) -> Iterator[str]:
-    if not isinstance(tree, dict):
-        yield path or "output"
-        return
-    for key, child in tree.items():
-        yield from _leaf_names(child, f"{path or 'output'}_{key}" if path or isinstance(key, int) else key)

@@ -17,8 +17,8 @@ from tilewright.ops.elementwise import cast, elementwise, onto, widened
 from tilewright.ops.sizes import normalize_axis, replaced, require_shape
 from tilewright.ops.views import reshape
 
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "relu": lambda x: scalar.maximum(x, 0),
+_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": activations.relu,
     "sigmoid": activations.sigmoid,
     "tanh": scalar.tanh,
     "softrelu": activations.softplus,
@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
 
 @handles("Activation")
 def activation(call: Call) -> Tensor:
-    return widened(ACTIVATIONS[call.choice("act_type", ACTIVATIONS)], call[0])
+    return widened(_ACTIVATIONS[call.choice("act_type", _ACTIVATIONS)], call[0])
 
 
 @handles("LeakyReLU")

@@ -28,17 +28,9 @@ def _logical(combine: _Binary) -> _Binary:
     return _test(lambda a, b: combine(scalar.cast(a, BOOL), scalar.cast(b, BOOL)))
 
 
-def _truncated(x: Expr) -> Expr:
-    return scalar.where(x < 0, scalar.ceil(x), scalar.floor(x))
-
-
 def _rounded_away_from_zero(x: Expr) -> Expr:
-    whole = _truncated(x)
+    whole = arithmetic.truncate(x)
     return scalar.where(scalar.absolute(x - whole) >= 0.5, whole + arithmetic.sign(x), whole)
-
-
-def cube_root(x: Expr) -> Expr:
-    return arithmetic.sign(x) * scalar.power(scalar.absolute(x), 1 / 3)
 
 
 # By the name after "broadcast_": the function and its other names. The first of those is the stem for a scalar.
@@ -79,43 +71,25 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "negative": scalar.neg,
     "abs": scalar.absolute,
     "square": lambda x: x * x,
-    "relu": lambda x: scalar.maximum(x, 0),
-    "sign": lambda x: scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype),
+    "relu": activations.relu,
+    "sign": arithmetic.sign_or_zero,
     "logical_not": lambda x: scalar.cast(scalar.eq(x, 0), x.dtype),
 }
+_PRIMITIVES = """
+    exp expm1 log log1p sqrt erf floor ceil sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh
+"""
 _REAL: dict[str, Callable[[Expr], Expr]] = {
-    **{
-        name: functools.partial(scalar.unary, name.replace("arc", "a"))
-        for name in (
-            *(
-                "exp",
-                "expm1",
-                "log",
-                "log1p",
-                "sqrt",
-                "erf",
-                "floor",
-                "ceil",
-                "sin",
-                "cos",
-                "tan",
-                "sinh",
-                "cosh",
-                "tanh",
-            ),
-            *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
-        )
-    },
-    "log2": lambda x: scalar.log(x) / math.log(2),
-    "log10": lambda x: scalar.log(x) / math.log(10),
+    **{name: functools.partial(scalar.unary, name.replace("arc", "a")) for name in _PRIMITIVES.split()},
+    "log2": arithmetic.log2,
+    "log10": arithmetic.log10,
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / scalar.sqrt(x),
-    "cbrt": cube_root,
-    "rcbrt": lambda x: 1 / cube_root(x),
+    "rsqrt": arithmetic.inverse_root,
+    "cbrt": arithmetic.cube_root,
+    "rcbrt": lambda x: 1 / arithmetic.cube_root(x),
     "degrees": lambda x: x * math.degrees(1),
     "radians": lambda x: x * math.radians(1),
-    "trunc": _truncated,
-    "fix": _truncated,
+    "trunc": arithmetic.truncate,
+    "fix": arithmetic.truncate,
     "round": _rounded_away_from_zero,
     "rint": lambda x: scalar.where(x - scalar.floor(x) <= 0.5, scalar.floor(x), scalar.ceil(x)),  # halves go down
     "sigmoid": activations.sigmoid,

@@ -12,7 +12,7 @@ from tilewright.ops import gathering
 from tilewright.ops.elementwise import cast
 from tilewright.ops.rearranging import reverse_prefixes
 from tilewright.ops.sizes import normalize_axis, replaced, require_rank, require_shape
-from tilewright.ops.views import Span, move_axis, reshape, squeeze, take_spans
+from tilewright.ops.views import flip, move_axis, reshape, squeeze
 
 _MODES = ("clip", "wrap", "raise")
 
@@ -78,7 +78,7 @@ def sequence_last(call: Call) -> Tensor:
 def sequence_reverse(call: Call) -> Tensor:
     x, (time, lengths) = call[0], _sequences(call)
     if lengths is None:
-        return take_spans(x, {time: Span(x.shape[time] - 1, x.shape[time], -1)})
+        return flip(x, [time])
     return reverse_prefixes(x, lengths, 1 - time, time)
 
 

@@ -11,8 +11,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, compute, require
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import padding, rearranging, views
-from tilewright.ops.joining import concat
+from tilewright.ops import joining, padding, rearranging, views
 from tilewright.ops.sizes import normalize_axes, normalize_axis, replaced, require_broadcasts_to, require_rank
 from tilewright.ops.views import Span
 
@@ -103,8 +102,7 @@ def transpose(call: Call) -> Tensor:
 
 @handles("SwapAxis", "swapaxes")
 def swap_axes(call: Call) -> Tensor:
-    a, b = (normalize_axis(call.integer(name, 0), call[0].rank) for name in ("dim1", "dim2"))
-    return views.transpose(call[0], [{a: b, b: a}.get(axis, axis) for axis in range(call[0].rank)])
+    return views.swap_axes(call[0], call.integer("dim1", 0), call.integer("dim2", 0))
 
 
 @handles("slice", "crop")
@@ -141,8 +139,7 @@ def crop(call: Call) -> Tensor:
 
 @handles("reverse", "flip")
 def reverse(call: Call) -> Tensor:
-    x, axes = call[0], normalize_axes(call.integers("axis"), call[0].rank)
-    return views.take_spans(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1) for axis in axes})
+    return views.flip(call[0], call.integers("axis"))
 
 
 def _span(size: Size, start: int | None, stop: int | None, step: int | None = None) -> Span:
@@ -177,13 +174,12 @@ def split(call: Call) -> list[Tensor]:
 
 @handles("Concat", "concat", "_rnn_param_concat")
 def concatenate(call: Call) -> Tensor:
-    return concat(call.inputs, call.integer("dim", 1))
+    return joining.concat(call.inputs, call.integer("dim", 1))
 
 
 @handles("stack")
 def stack(call: Call) -> Tensor:
-    axis = call.integer("axis", 0)
-    return concat([views.unsqueeze(x, [axis]) for x in call.inputs], axis)
+    return joining.stack(call.inputs, call.integer("axis", 0))
 
 
 @handles("broadcast_to")
@@ -232,11 +228,8 @@ def pad(call: Call) -> Tensor:
     x, widths, fill = call[0], call.integers("pad_width"), call.real("constant_value", 0)
     if len(widths) != 2 * x.rank:
         raise ModelError(f"pad_width must have two numbers for each of {x.rank} axes, but is {widths}")
-    margins, mode = (
-        list(zip(widths[::2], widths[1::2], strict=True)),
-        call.choice("mode", ("constant", "edge", "reflect")),
-    )
-    if mode == "constant":
+    margins = list(zip(widths[::2], widths[1::2], strict=True))
+    if (mode := call.choice("mode", ("constant", "edge", "reflect"))) == "constant":
         return padding.pad(x, margins, scalar.const(fill, x.dtype))
     return padding.pad_from_data(x, margins, mode)
 

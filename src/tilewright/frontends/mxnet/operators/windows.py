@@ -8,12 +8,12 @@ import ml_dtypes
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.mxnet.call import Call, handles
-from tilewright.frontends.mxnet.operators.elementwise import cube_root
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.expr import TRUE, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import pooling, reduction
+from tilewright.ops.arithmetic import cube_root
 from tilewright.ops.convolution import conv
 from tilewright.ops.elementwise import cast, elementwise
 from tilewright.ops.sizes import require_rank, same_size

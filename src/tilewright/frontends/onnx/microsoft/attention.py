@@ -17,7 +17,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ops import linalg
 from tilewright.ops.attention import attend, attention_scores, merge_heads, split_heads
 from tilewright.ops.elementwise import cast
-from tilewright.ops.joining import concat
+from tilewright.ops.joining import concat, stack
 from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank
 from tilewright.ops.views import split, squeeze, unsqueeze
 
@@ -67,7 +67,7 @@ def _self_attention(
     query, key, value = (split_heads(x, call.attribute("num_heads")) for x in split(projected, -1, widths))
     earlier = [] if past is None else [squeeze(x, [0]) for x in split(past, 0, [1, 1])]
     y, *present = _attention(call, query, key, value, earlier, mask, bias)
-    return [y, concat([unsqueeze(x, [0]) for x in present], 0)] if call.wants(1) else [y]
+    return [y, stack(present, 0)] if call.wants(1) else [y]
 
 
 def _attention(

@@ -28,7 +28,6 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "ThresholdedRelu": activations.thresholded_relu,
     "Shrink": activations.shrink,
 }
-_GELUS = {"none": activations.gelu, "tanh": activations.tanh_gelu}
 
 
 @handles(*_ACTIVATIONS)
@@ -53,6 +52,6 @@ def prelu(call: Call) -> Tensor:
 
 @handles("Gelu")
 def gelu(call: Call) -> Tensor:
-    if (approximation := call.attribute("approximate", "none")) not in _GELUS:
+    if (approximation := call.attribute("approximate", "none")) not in activations.GELUS:
         raise ModelError(f"the approximation must be none or tanh, but is {approximation!r}")
-    return widened(_GELUS[approximation], call[0])
+    return widened(activations.GELUS[approximation], call[0])

@@ -10,8 +10,7 @@ import onnx
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx import flow
 from tilewright.frontends.onnx.call import Call, handles, known_value
-from tilewright.frontends.onnx.operators.convolution import per_axis
-from tilewright.frontends.onnx.operators.operands import single, single_index
+from tilewright.frontends.onnx.operators.operands import per_axis, single, single_index
 from tilewright.frontends.onnx.values import OnnxValue, only_tensors
 from tilewright.ir import control, scalar
 from tilewright.ir.builder import MAX_RANK, bind_size, compute, require
@@ -21,8 +20,8 @@ from tilewright.ir.graph import Input, Tensor, reachable
 from tilewright.ir.program import NeedsFeeds
 from tilewright.ops.creation import full
 from tilewright.ops.iteration import Track, scan
-from tilewright.ops.sequences import slice_at
 from tilewright.ops.sizes import require_rank, same_size
+from tilewright.ops.views import slice_at
 
 UNLIMITED = int(INT64.highest)
 

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.frontends.onnx.values import OnnxValue
-from tilewright.ir.dtypes import STRING, DType
 from tilewright.ir.graph import Tensor
 from tilewright.ops.conversion import convert, reinterpret
-
-
-def numeric_type(call: Call, attribute: str, default: DType) -> DType:
-    """The type that an optional attribute names."""
-    code = call.attribute(attribute, 0)
-    dtype = element_type(code) if code else default
-    if dtype is STRING:
-        raise ModelError(f"the {attribute} must be a type of number, not string")
-    return dtype
 
 
 @handles("Identity")

@@ -7,20 +7,13 @@ from dataclasses import replace
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
-from tilewright.frontends.onnx.operators.operands import sizes_from
+from tilewright.frontends.onnx.operators.operands import per_axis, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import convolution, sampling, transposed_convolution
 from tilewright.ops.sizes import require_rank
 from tilewright.ops.windows import Window
-
-
-def per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
-    values: list[int] = call.attribute(name, None) or [default] * count
-    if len(values) != count:
-        raise ModelError(f"the attribute {name!r} must have {count} values, but is {values}")
-    return values
 
 
 def windows_of(call: Call, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:
@@ -44,19 +37,21 @@ def _same(window: Window, length: Size, more_before: bool) -> Window:
     return Window(window.size, window.stride, window.dilation, as_size(before), as_size(padding - before))
 
 
-def _kernel_windows(call: Call) -> list[Window]:
+def kernel_windows(call: Call, weights: Tensor) -> list[Window]:
     require_rank(call[0], "the data", 3)
-    return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape", None) or call[1].shape[2:])
+    return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape", None) or weights.shape[2:])
 
 
 @handles("Conv")
 def conv(call: Call) -> Tensor:
-    return convolution.conv(call[0], call[1], call.optional(2), _kernel_windows(call), call.attribute("group", 1))
+    return convolution.conv(
+        call[0], call[1], call.optional(2), kernel_windows(call, call[1]), call.attribute("group", 1)
+    )
 
 
 @handles("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
-    windows, lengths, mode = _kernel_windows(call), call[0].shape[2:], call.attribute("auto_pad", "")
+    windows, lengths, mode = kernel_windows(call, call[1]), call[0].shape[2:], call.attribute("auto_pad", "")
     targets = call.attribute("output_shape", [])[-len(windows) :]  # some exporters list the batch and channels too
     if not targets and mode.startswith("SAME"):
         targets = [length * window.stride for window, length in zip(windows, lengths, strict=True)]
@@ -79,7 +74,7 @@ def conv_transpose(call: Call) -> Tensor:
 def deform_conv(call: Call) -> Tensor:
     bias, mask, groups = call.optional(3), call.optional(4), call.attribute("group", 1)
     return sampling.deform_conv(
-        call[0], call[1], call[2], bias, mask, _kernel_windows(call), groups, call.attribute("offset_group", 1)
+        call[0], call[1], call[2], bias, mask, kernel_windows(call, call[1]), groups, call.attribute("offset_group", 1)
     )
 
 

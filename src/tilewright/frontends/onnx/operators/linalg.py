@@ -5,9 +5,10 @@ from __future__ import annotations
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
 from tilewright.ops import linalg
+from tilewright.ops.determinant import determinant
 from tilewright.ops.einsum import einsum
 from tilewright.ops.sizes import require_rank
-from tilewright.ops.views import transpose
+from tilewright.ops.views import swap_axes
 
 
 @handles("MatMul")
@@ -18,7 +19,7 @@ def matmul(call: Call) -> Tensor:
 @handles("Gemm")
 def gemm(call: Call) -> Tensor:
     def factor(x: Tensor, flag: str) -> Tensor:
-        return transpose(x, (*range(x.rank - 2), -1, -2)) if call.attribute(flag, 0) and x.rank > 1 else x
+        return swap_axes(x, -2, -1) if call.attribute(flag, 0) and x.rank > 1 else x
 
     require_rank(call[1], "the second factor", 2, 2)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
@@ -32,4 +33,4 @@ def einstein_sum(call: Call) -> Tensor:
 
 @handles("Det")
 def det(call: Call) -> Tensor:
-    return linalg.determinant(call[0])
+    return determinant(call[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.frontends.onnx.call import Call, handles
-from tilewright.frontends.onnx.operators.conversion import numeric_type
+from tilewright.frontends.onnx.operators.operands import numeric_type
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
 from tilewright.ops import losses, normalization, reduction

@@ -1,12 +1,13 @@
-"""Reads the operands that describe a shape or a position, whether attributes or inputs give them."""
+"""Reads the operands that describe a shape, a position or a type, whether attributes or inputs give them."""
 
 from __future__ import annotations
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import MAX_FOR_AXES, Call, elements, require_short
+from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, require
-from tilewright.ir.dtypes import INDEX
+from tilewright.ir.dtypes import INDEX, STRING, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ops.tracing import traced
@@ -41,3 +42,19 @@ def optional_single(call: Call, position: int, what: str) -> Expr | None:
 
 def single_index(tensor: Tensor, what: str) -> Expr:
     return scalar.cast(single(tensor, what), INDEX)
+
+
+def per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
+    values: list[int] = call.attribute(name, None) or [default] * count
+    if len(values) != count:
+        raise ModelError(f"the attribute {name!r} must have {count} values, but is {values}")
+    return values
+
+
+def numeric_type(call: Call, attribute: str, default: DType) -> DType:
+    """The type that an optional attribute names."""
+    code = call.attribute(attribute, 0)
+    dtype = element_type(code) if code else default
+    if dtype is STRING:
+        raise ModelError(f"the {attribute} must be a type of number, not string")
+    return dtype

@@ -9,14 +9,13 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx.call import Call, handles
-from tilewright.frontends.onnx.operators.conversion import numeric_type
-from tilewright.frontends.onnx.operators.convolution import windows_of
+from tilewright.frontends.onnx.operators.convolution import kernel_windows
+from tilewright.frontends.onnx.operators.operands import numeric_type
 from tilewright.ir.dtypes import FLOAT32, UINT8, DType
 from tilewright.ir.graph import Tensor
 from tilewright.ops import gguf, quantization
 from tilewright.ops.elementwise import cast
 from tilewright.ops.quantization import CHANNELS, COLUMNS, ROWS, Granularity
-from tilewright.ops.sizes import require_rank
 
 
 def _granularity(call: Call) -> Granularity:
@@ -61,10 +60,8 @@ def quantized_matmul(call: Call) -> Tensor:
 
 
 def _conv(call: Call, x_zero: Tensor | None, weights: Tensor, zero: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = call[0]
-    require_rank(x, "the data", 3)
-    windows = windows_of(call, x.shape[2:], call.attribute("kernel_shape", None) or weights.shape[2:])
-    return quantization.integer_conv(x, x_zero, weights, zero, bias, windows, call.attribute("group", 1))
+    windows = kernel_windows(call, weights)
+    return quantization.integer_conv(call[0], x_zero, weights, zero, bias, windows, call.attribute("group", 1))
 
 
 @handles("ConvInteger")

@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from tilewright.frontends.onnx.call import Call, Context, handles
-from tilewright.frontends.onnx.operators.conversion import numeric_type
-from tilewright.frontends.onnx.operators.operands import optional_single
+from tilewright.frontends.onnx.operators.operands import numeric_type, optional_single
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.expr import FALSE, Size

@@ -12,15 +12,14 @@ from tilewright.ir.graph import Tensor
 from tilewright.ops import activations
 from tilewright.ops.creation import full
 from tilewright.ops.elementwise import cast
-from tilewright.ops.joining import concat
+from tilewright.ops.joining import stack
 from tilewright.ops.recurrent import Activation, Cell, GruCell, Linear, LstmCell, PlainCell, recur
-from tilewright.ops.sequences import slice_at
 from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.views import reshape, split, transpose, unsqueeze
+from tilewright.ops.views import reshape, slice_at, split, transpose
 
 # Each function, with the defaults of the parameters that it takes: alpha, then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
-    "relu": (lambda x: scalar.maximum(x, 0), ()),
+    "relu": (activations.relu, ()),
     "tanh": (scalar.tanh, ()),
     "sigmoid": (activations.sigmoid, ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
@@ -107,7 +106,7 @@ class _Layer:
                 for position in states
             ]
             runs.append(recur(x, projection, cell(d, recurrence, self._activations[d]), initial, lengths, backward))
-        y, *finals = (concat([unsqueeze(part, [-3]) for part in parts], -3) for parts in zip(*runs, strict=True))
+        y, *finals = (stack(parts, -3) for parts in zip(*runs, strict=True))
         if self._batch_first:
             y, finals = transpose(y, [2, 0, 1, 3]), [transpose(state, [1, 0, 2]) for state in finals]
         return [cast(output, call[0].dtype) for output in (y, *finals)]

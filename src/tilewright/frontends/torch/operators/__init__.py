@@ -12,6 +12,7 @@ from tilewright.frontends.torch.operators import (  # noqa: F401
     recurrent,
     reduction,
     resampling,
+    selection,
     views,
     windows,
 )

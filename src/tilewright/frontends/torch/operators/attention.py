@@ -7,10 +7,10 @@ import math
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import Call, handles, number
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute
-from tilewright.ir.dtypes import BOOL, FLOAT64
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg, normalization, reduction, views
+from tilewright.ops import linalg, normalization, reduction
+from tilewright.ops.attention import for_each_head, scaled_products
 from tilewright.ops.elementwise import cast, elementwise
 
 
@@ -20,27 +20,19 @@ def attend(
     """The result, and the logarithm of the sum that normalises each of its rows."""
     if dropout:
         raise UnsupportedError("with dropout: call .eval() on the module")
-    query, key, value = (cast(x, x.dtype.working) for x in (query, _shared(key, query), _shared(value, query)))
-    factor = number(1 / scalar.sqrt(number(query.shape[-1], FLOAT64)) if scale is None else scale, query.dtype)
-    products = linalg.matmul(query, views.move_axis(key, -1, -2))
-    scores = compute(
-        products.shape, lambda *i: scalar.where(i[-1] <= i[-2] if is_causal else True, products[i] * factor, -math.inf)
-    )
+    scores = scaled_products(query, _shared(key, query), scale, is_causal)
     if mask is not None:
         if mask.dtype is BOOL:
-            mask = elementwise(lambda seen: scalar.where(seen, number(0, query.dtype), -math.inf), mask)
-        scores = elementwise(scalar.add, scores, cast(mask, query.dtype))
+            mask = elementwise(lambda seen: scalar.where(seen, number(0, scores.dtype), -math.inf), mask)
+        scores = elementwise(scalar.add, scores, cast(mask, scores.dtype))
     weights = (normalization.softmax if mask is None else normalization.masked_softmax)(scores, [-1])
-    return [linalg.matmul(weights, value), reduction.log_sum_exp(scores, [-1])]
+    return [linalg.matmul(weights, cast(_shared(value, query), scores.dtype)), reduction.log_sum_exp(scores, [-1])]
 
 
 def _shared(x: Tensor, query: Tensor) -> Tensor:
-    """Keys or values for each head of the query, where several of those share one."""
-    if min(x.rank, query.rank) < 3 or 1 in (x.shape[-3], query.shape[-3]) or x.shape[-3] == query.shape[-3]:
-        return x
-    heads = query.shape[-3]
-    group = heads // x.shape[-3]
-    return compute([*x.shape[:-3], heads, *x.shape[-2:]], lambda *i: x[[*i[:-3], i[-3] // group, *i[-2:]]])
+    """Heads that are absent or single broadcast, as in any product."""
+    broadcasts = min(x.rank, query.rank) < 3 or 1 in (x.shape[-3], query.shape[-3])
+    return x if broadcasts else for_each_head(x, query.shape[-3])
 
 
 @handles("scaled_dot_product_attention")

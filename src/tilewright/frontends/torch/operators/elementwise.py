@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 from tilewright.errors import UnsupportedError
@@ -66,18 +65,18 @@ _FORMULAS: dict[str, Formula] = {
     "trunc": _of_floats(arithmetic.truncate),
     "abs": scalar.absolute,
     "neg": scalar.neg,
-    "sign": lambda x: x if x.dtype is BOOL else scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype),
+    "sign": lambda x: x if x.dtype is BOOL else arithmetic.sign_or_zero(x),
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / scalar.sqrt(x),
+    "rsqrt": arithmetic.inverse_root,
     "exp2": lambda x: scalar.power(2, x),
-    "log2": lambda x: scalar.log(x) / math.log(2),
-    "log10": lambda x: scalar.log(x) / math.log(10),
+    "log2": arithmetic.log2,
+    "log10": arithmetic.log10,
     "atan2": arithmetic.atan2,
     "maximum": scalar.maximum,
     "minimum": scalar.minimum,
     "fmax": _ignoring_nan(scalar.maximum),
     "fmin": _ignoring_nan(scalar.minimum),
-    "relu": lambda x: scalar.maximum(x, 0),
+    "relu": activations.relu,
     "sigmoid": activations.sigmoid,
     "silu": activations.swish,
     "mish": activations.mish,
@@ -123,7 +122,6 @@ _DIVISIONS: dict[str | None, Formula] = {
     "trunc": lambda a, b: arithmetic.truncate(a / b) if a.dtype.is_float else unless_zero(b, a / b),
     "floor": arithmetic.floor_divide,
 }
-_GELUS = {"none": activations.gelu, "tanh": activations.tanh_gelu}
 
 
 def _by_formula(formula: Formula, call: Call, *operands: Operand, **named: Operand) -> Tensor:
@@ -146,9 +144,9 @@ def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Ten
 
 @handles("gelu")
 def gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
-    if approximate not in _GELUS:
+    if approximate not in activations.GELUS:
         raise UnsupportedError(f"approximate={approximate!r}")
-    return pointwise(_GELUS[approximate], call.dtype, x)
+    return pointwise(activations.GELUS[approximate], call.dtype, x)
 
 
 @handles("round.decimals")

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, Operand, handles, number, size_of
+from tilewright.frontends.torch.call import Call, Operand, handles, number, with_axis
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import BOOL, INDEX, INT64, UINT8
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
-from tilewright.ops import gathering, selection, sorting, subscripts, views
+from tilewright.ops import gathering, subscripts, views
 from tilewright.ops.arithmetic import floor_divide
 from tilewright.ops.creation import full
 from tilewright.ops.cumulative import cumulative
 from tilewright.ops.elementwise import cast, elementwise
 from tilewright.ops.scattering import scatter_elements
-from tilewright.ops.sizes import broadcast_shapes, replaced
+from tilewright.ops.sizes import broadcast_shapes
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amin": "min", "amax": "max"}
 
@@ -29,10 +29,6 @@ def _from_start(indices: Tensor, size: Size) -> Tensor:
     if indices.array is not None and (indices.array >= 0).all():
         return indices
     return elementwise(lambda i: scalar.where(i < 0, scalar.cast(size, INT64), i), cast(indices, INT64))
-
-
-def _with_axis(x: Tensor) -> Tensor:
-    return views.reshape(x, x.shape or [1])
 
 
 @handles("embedding")
@@ -83,14 +79,14 @@ def embedding_bag(
 
 @handles("index_select")
 def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return gathering.gather(x, _from_start(_with_axis(indices), x.shape[dim]), dim) if x.rank else x
+    return gathering.gather(x, _from_start(with_axis(indices), x.shape[dim]), dim) if x.rank else x
 
 
 @handles("gather")
 def gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
-    x = _with_axis(x)
+    x = with_axis(x)
     return views.reshape(
-        gathering.gather_elements(x, _from_start(_with_axis(indices), x.shape[dim]), dim), indices.shape
+        gathering.gather_elements(x, _from_start(with_axis(indices), x.shape[dim]), dim), indices.shape
     )
 
 
@@ -121,12 +117,12 @@ def scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Tensor:
-    base = _with_axis(x)
-    indices = _from_start(_with_axis(indices), base.shape[dim])
+    base = with_axis(x)
+    indices = _from_start(with_axis(indices), base.shape[dim])
 
     def scattered(onto: Tensor, updates: Operand, combiner: str | None) -> Tensor:
         if isinstance(updates, Tensor):  # which may be larger than the indices
-            gathering.require_fits(indices, updates := _with_axis(updates), axis=-1)
+            gathering.require_fits(indices, updates := with_axis(updates), axis=-1)
             updates = views.take_spans(updates, {a: views.Span(0, size) for a, size in enumerate(indices.shape)})
         else:
             updates = full(indices.shape, number(updates, onto.dtype))
@@ -159,58 +155,3 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
         return scalar.where(mask[i], gathering.checked(valid, flat[at], flat.shape), x[i])
 
     return compute(shape, element)
-
-
-@handles("nonzero")
-def nonzero(call: Call, x: Tensor) -> Tensor:
-    return views.transpose(selection.nonzero(x), [1, 0])
-
-
-@handles("masked_select")
-def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
-    shape = broadcast_shapes(x.shape, mask.shape)
-    return subscripts.subscript(_with_axis(views.expand(x, shape)), [_with_axis(views.expand(mask, shape))])
-
-
-@handles("topk")
-def topk(call: Call, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Tensor]:
-    found = sorting.top_k(_with_axis(x), size_of(k), dim, largest)
-    return found if x.rank else [views.reshape(part, ()) for part in found]
-
-
-@handles("sort", "sort.stable")
-def sort(call: Call, x: Tensor, *given: Any, stable: bool | None = None, **named: Any) -> Sequence[Tensor]:
-    """It is always stable. One overload takes its arguments by position, and the other by name."""
-    dim, descending = given or (named["dim"], named["descending"])
-    return topk(call, x, _with_axis(x).shape[dim], dim, descending, True)
-
-
-@handles("repeat_interleave.Tensor")
-def repeat_interleave(call: Call, repeats: Tensor, output_size: Size | None) -> Tensor:
-    """Each position, as many times as `repeats` says: the running count of the runs that have ended."""
-    counts = elementwise(
-        lambda n: scalar.where(n < 0, scalar.fail("a repeat is negative", INT64), n), cast(repeats, INT64)
-    )
-    k = reduce_axis(counts.size)
-    length = size_of(scalar.cast(compute((), lambda: total(counts[k], [k]))[()], INDEX))
-    ends = cumulative("add", counts, 0)
-    marks = scatter_elements(full([length + 1], number(0, INT64)), ends, full(ends.shape, number(1, INT64)), 0, "add")
-    return views.take_spans(cumulative("add", marks, 0), {0: views.Span(0, length)})
-
-
-@handles("searchsorted.Tensor")
-def searchsorted(
-    call: Call, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
-) -> Tensor:
-    """Counts the edges below each value, for which their order does not matter."""
-    common, k = call.promoted(), reduce_axis(edges.shape[-1])
-
-    def element(*i: Expr) -> Expr:
-        edge, value = (
-            scalar.cast(edges[replaced(i[: edges.rank], edges.rank - 1, k)], common),
-            scalar.cast(x[i], common),
-        )
-        beyond = edge > value if right or side == "right" else edge >= value
-        return total(scalar.cast(~beyond, INT64), [k])
-
-    return compute(x.shape, element)

@@ -56,10 +56,7 @@ def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @handles("transpose.int", "t")
 def swap_axes(call: Call, x: Tensor, a: int = 0, b: int = -1) -> Tensor:
-    order = list(range(x.rank))
-    if order:
-        order[a], order[b] = order[b], order[a]
-    return views.transpose(x, order)
+    return views.swap_axes(x, a, b) if x.rank else x
 
 
 @handles("unsqueeze")
@@ -95,8 +92,7 @@ def _position(x: Tensor, axis: int, given: Size) -> Size:
 @handles("select.int")
 def select(call: Call, x: Tensor, dim: int, position: Size) -> Tensor:
     axis = normalize_axis(dim, x.rank)
-    at = _position(x, axis, position)
-    return compute(replaced(x.shape, axis), lambda *i: x[[*i[:axis], at, *i[axis:]]])
+    return views.slice_at(x, axis, _position(x, axis, position))
 
 
 @handles("slice_scatter")
@@ -143,8 +139,7 @@ def repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
 
 @handles("flip")
 def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
-    axes = axes_in(x, dims) if dims else []
-    return views.take_spans(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1) for axis in axes})
+    return views.flip(x, dims) if x.rank else x
 
 
 @handles("tril", "triu")
