@@ -96,7 +96,8 @@ class GpuRunner(Runner):
                     shapes = session.start(queue, arrays, calls, tallies)
                     results = self._made(shapes, device if on_device else None) if out is None else out
                     for n, target in enumerate(results):
-                        self._check_shape(n, target, shapes[n])
+                        if out is not None:
+                            self._check_shape(n, target, shapes[n])
                         session.deliver(n, target)
                     session.finish()
                 except Failure as failure:
