@@ -1,6 +1,6 @@
 """ONNX's own operator cases, at their own tolerances.
 
-python tests/onnx_cases.py [--interpret] [WORD ...]     # runs the cases whose names hold any of the words
+python tests/onnx_cases.py [--interpret | --target=NAME] [WORD ...]     # runs the cases whose names hold any of the words
 """
 
 import functools
@@ -66,8 +66,9 @@ def main():
 
     import tilewright as tw
 
-    words = [word for word in sys.argv[1:] if word != "--interpret"]
-    engine = Interpreted if "--interpret" in sys.argv else tw.compile
+    words = [word for word in sys.argv[1:] if not word.startswith("--")]
+    target = next((word.partition("=")[2] for word in sys.argv if word.startswith("--target=")), "cpu")
+    engine = Interpreted if "--interpret" in sys.argv else functools.partial(tw.compile, target=target)
     chosen = [case for name, case in cases().items() if not words or any(word in name for word in words)]
     held = 0
     for case in chosen:

@@ -106,9 +106,8 @@ def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor)
 def _through(dtype: DType, x: Tensor) -> Tensor:
     """Rounds before any padding, so that what made the values can store them narrow."""
     source = x.node.definition
-    if isinstance(source, Compute) and source.is_padding and x.node.inputs[0].dtype is FLOAT32:
-        if all(arg.value == 0 for arg in source.body.args if arg.is_const):
-            return emit(source, [_through(dtype, x.node.inputs[0])]).output
+    if isinstance(source, Compute) and source.is_padding and scalar.const(0, FLOAT32) in source.body.args:
+        return emit(source, [_through(dtype, x.node.inputs[0])]).output
     return cast(cast(x, dtype), FLOAT32)
 
 

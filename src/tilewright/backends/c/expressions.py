@@ -158,7 +158,8 @@ class Expressions:
         value, ends = self._atom(x), (int(dtype.lowest), int(dtype.highest))
         low, high = (_constant(scalar.const(end, x.dtype)) for end in ends)
         least, most = (f"({kind}){_integer(end)}" for end in ends)
-        return f"({value} != {value} ? ({kind})0 : {value} <= {low} ? {least} : {value} >= {high} ? {most} : ({kind}){value})"
+        saturated = f"{value} <= {low} ? {least} : {value} >= {high} ? {most} : ({kind}){value}"
+        return f"({value} != {value} ? ({kind})0 : {saturated})"
 
     def _extremum(self, e: Expr) -> str:
         """A failed comparison keeps the first, which is right if that is NaN."""
@@ -196,7 +197,8 @@ class Expressions:
         a, b = (f"({kind})" * (dtype is INDEX) + self._atom(arg) for arg in e.args)
         if op in ("div", "rem"):
             is_special = f"{b} == 0 || {b} == -1" if dtype.is_signed else f"{b} == 0"
-            return f"({kind})({is_special} ? {f'({kind})(({unsigned}){a} * {b})' if op == 'div' else 0} : {a} {_SIGNS[op]} {b})"
+            special = f"({kind})(({unsigned}){a} * {b})" if op == "div" else 0  # the quotient by either
+            return f"({kind})({is_special} ? {special} : {a} {_SIGNS[op]} {b})"
         shifted = f"({kind})(({unsigned}){a} << {b})" if op == "shl" else f"({kind})({a} >> {b})"
         if e.args[1].is_const and 0 <= e.args[1].value < dtype.bits:
             return shifted

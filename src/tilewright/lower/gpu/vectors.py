@@ -1,4 +1,4 @@
-"""A thread has no vector arithmetic, but reads and writes up to 16 bytes at once. That is what a vector loop becomes."""
+"""What a vector loop becomes: a thread has no vector arithmetic, but reads and writes up to 16 bytes at once."""
 
 from __future__ import annotations
 

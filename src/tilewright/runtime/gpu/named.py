@@ -9,7 +9,7 @@ from tilewright.errors import InputError, ResourceError
 from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.gpu.find import present
 
-# By CUDA's compute capability: the multiprocessors of a common card, and the KiB of shared memory that a block can have.
+# By compute capability: the multiprocessors of a common card, and the KiB of shared memory that a block can have.
 _ARCHITECTURES = {
     60: (56, 48),
     61: (28, 48),

@@ -68,7 +68,7 @@ def spread(
     is_short = math.prod(turns) <= MAX_UNROLLED
     stage.reorder(*around, *bound, *outer, *stage.reduce_axes, *vector)
     mark(
-        stage, bound, [loop for loop, count in zip(outer, turns, strict=True) if 1 < count] if is_short else (), vector
+        stage, bound, [loop for loop, count in zip(outer, turns, strict=True) if count > 1] if is_short else (), vector
     )
 
 
