@@ -1,8 +1,25 @@
+import gc
+import os
+import tempfile
+
 import pytest
 
 
+def pytest_collection_finish():
+    """A build makes a great many objects, and each full collection would also walk all that the frameworks hold."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session")
+def private_folders(tmp_path_factory):
+    """Apart from pytest's numbered ones, as it lists all of those to make another."""
+    return tmp_path_factory.mktemp("private")
+
+
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
+def private_cache(private_folders, monkeypatch):
     """Each test compiles afresh, and leaves the user's cache alone."""
-    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setenv("TILEWRIGHT_RECORDS", str(tmp_path_factory.mktemp("records") / "records.jsonl"))
+    monkeypatch.setenv("TILEWRIGHT_CACHE", tempfile.mkdtemp(dir=private_folders))
+    monkeypatch.setenv("TILEWRIGHT_RECORDS", os.path.join(tempfile.mkdtemp(dir=private_folders), "records.jsonl"))

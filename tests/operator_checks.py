@@ -1,5 +1,7 @@
 """Checks a small ONNX model against an expected answer, in each of the ways that the compiler can come to it."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
@@ -42,6 +44,12 @@ def onnxruntime_answer(model, feeds):
     return ort.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
+@functools.lru_cache(maxsize=8)
+def _prepared(engine, data):
+    """Cases that differ only in their feeds share a model, and so do variants that change nothing."""
+    return engine(onnx.ModelProto.FromString(data))
+
+
 def check(text, feeds, want=None, opset=18, rtol=1e-4, atol=1e-5, open_sizes=True):
     """Checks a model, in ONNX's text form, as written, with its inputs stored, and with its sizes symbolic.
 
@@ -52,7 +60,7 @@ def check(text, feeds, want=None, opset=18, rtol=1e-4, atol=1e-5, open_sizes=Tru
     variants = [(model, feeds), stored(model, feeds), *([(with_open_sizes(model), feeds)] if open_sizes else [])]
     for engine in ENGINES:
         for variant, given in variants:
-            assert_same(engine(variant).run(given), list(want), rtol, atol)
+            assert_same(_prepared(engine, variant.SerializeToString()).run(given), list(want), rtol, atol)
 
 
 def check_refused(text, feeds, error, match, opset=18):

@@ -25,7 +25,6 @@ def test_outputs_and_their_names_match(checkpoint, name):
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
-        ("bert", {"data0": ("batch", "length"), "data1": ("batch", "length"), "data2": ("batch",)}),
         ("resnet_v1", {"data": ("batch", 3, "height", "width")}),
         ("lstm", {"data": ("batch", "length")}),
         ("pools", {"x": ("batch", 4, "height", "width")}),
@@ -44,7 +43,10 @@ def test_symbolic_sizes(checkpoint, name, shapes):
 
 def test_one_compiled_bert_takes_other_lengths(checkpoint):
     saved = checkpoint("bert")
-    model = tw.compile(saved.graph(shapes={"data0": ("b", "n"), "data1": ("b", "n"), "data2": ("b",)}))
+    shapes = {"data0": ("batch", "length"), "data1": ("batch", "length"), "data2": ("batch",)}
+    model = tw.compile(saved.graph(shapes=shapes))
+    assert {value.name: value.shape for value in model.inputs} == shapes
+    saved.check(model)
     tokens, segments, lengths = saved.feeds.values()
     length = int(lengths[1])  # past which the second sequence is masked
     states, pooled = model(tokens[1:, :length], segments[1:, :length], lengths[1:])

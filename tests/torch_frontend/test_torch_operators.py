@@ -183,8 +183,8 @@ def test_recurrent_layers_are_loops(kind):
     assert "loop" in model.source("graph")
 
 
-@pytest.mark.parametrize("wrong", [-1, 4])
-def test_an_embedding_refuses_an_index_out_of_range(wrong):
+def test_an_embedding_refuses_an_index_out_of_range():
     model = tw.compile(tw.from_torch(torch.nn.Embedding(4, 2), (torch.tensor([0, 1]),)))
-    with pytest.raises(tw.InputError, match="out of range"):
-        model(np.array([0, wrong]))
+    for wrong in (-1, 4):
+        with pytest.raises(tw.InputError, match="out of range"):
+            model(np.array([0, wrong]))
