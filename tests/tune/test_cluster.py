@@ -324,6 +324,22 @@ def test_off_loopback_is_refused_without_tls_before_any_connection(words, monkey
     assert "needs mutual TLS" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("worker localhost", "--device KEY or --builder"),
+        ("worker localhost --builder --target cuda", "no --target"),
+        ("worker localhost --device k --cores 3-1", "--cores must look like"),
+        (f"worker localhost --device k --target {FOREIGN.processor}", "cannot time a kernel here"),
+        ("worker localhost --device k --tls absent", "ca.pem"),
+        ("tune m.onnx --records r.jsonl --device k", "for a cluster"),
+    ],
+)
+def test_a_wrong_option_is_named(words, message, monkeypatch):
+    monkeypatch.setattr(distributed.Worker, "__init__", lambda *_, **__: pytest.fail("it went on to join"))
+    assert message in str(CliRunner().invoke(app, words.split()).exception)
+
+
 def test_tls_or_opting_out_allows_any_address():
     assert str(Access(insecure=True).scheduler("hub.invalid")) == "tcp://hub.invalid:8786"
     assert str(Access("folder").scheduler("hub.invalid:1")) == "tls://hub.invalid:1"

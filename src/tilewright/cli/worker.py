@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 import re
 import shlex
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from tilewright.cli import terminal
 from tilewright.errors import InputError, ResourceError
+from tilewright.runtime.gpu.find import present
 from tilewright.runtime.threads import MAX_THREADS, Threads
 from tilewright.tuning.cluster.access import DEFAULT_PORT, Access
 from tilewright.tuning.cluster.certificates import AUTHORITY, files_of, write_certificates
@@ -33,7 +35,8 @@ def worker(
         raise InputError("a worker needs either --device KEY or --builder")
     if key:
         device = LocalDevice(target, Threads.of(threads, None if cores is None else _cores(cores)))
-        offer = Offer.of_device(key, device.target, device.threads)
+        gpu = device.target.gpu and present(device.target.gpu.api)  # the card itself, even if an architecture is named
+        offer = Offer.of_device(key, dataclasses.replace(device.target, gpu=gpu), device.threads)
         role = f"the device {key!r}: {offer.name}, {terminal.counted(offer.threads, 'thread')}"
     elif target != "cpu" or cores is not None:
         raise InputError("a builder builds for any target, on any core, so it takes no --target or --cores")

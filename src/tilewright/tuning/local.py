@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from tilewright.errors import ResourceError
+from tilewright.runtime.gpu.find import present
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
 from tilewright.target import Target, parse_target, why_not_runnable
@@ -22,6 +23,8 @@ from tilewright.tuning.workload import Workload
 def require_runnable(target: Target) -> None:
     if reason := why_not_runnable(target.triple, target.isa, target.extensions):
         raise ResourceError(f"cannot time a kernel here: {reason}")
+    if (gpu := target.gpu) and (found := present(gpu.api).architecture) != gpu.architecture:
+        raise ResourceError(f"cannot time a kernel here: it is for {gpu.architecture}, and this GPU is {found}")
 
 
 class LocalDevice(Device):

@@ -71,7 +71,7 @@ class Station(distributed.WorkerPlugin):
                 self.start()
                 await _join(worker, address)
                 joined(worker.address)
-                await worker.finished()
+                await worker.finished()  # type: ignore[no-untyped-call]
             finally:
                 await worker.close(executor_wait=False)
                 self.stop()  # only now, or a trial that this ends would be reported as a crash
