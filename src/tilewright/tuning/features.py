@@ -32,16 +32,25 @@ def features_of(schedule: Schedule, target: Target) -> dict[str, float]:
     running = [stage for stage in schedule.stages if any(b.scope != "constant" for b in stage.compute.operands)]
     running = sorted(running or schedule.stages, key=lambda stage: -work(stage))
     tasks = math.prod(steps(level) for level in bounds.loops_around(running[0]) if level.axis.kind == "parallel")
+    workers = target.gpu.multiprocessors if target.gpu else target.threads
     found = {
         "work": _log(sum(map(work, running))),
         "tasks": _log(tasks),
-        "idle": 1 - tasks / (math.ceil(tasks / target.threads) * target.threads),
+        "idle": 1 - tasks / (math.ceil(tasks / workers) * workers),
         "scratch": _log(sum(held(stage) for stage in running if stage.compute_level)),
         "stages": len(running),
         "copies": _log(
             sum(math.prod(steps(Level(s, axis)) for axis in s.loops if axis.kind == "unrolled") for s in running)
         ),
     }
+    if target.gpu:
+        threads = [level for level in bounds.loops_around(running[0]) if level.axis.kind == "thread"]
+        found |= {
+            "threads": _log(math.prod(map(steps, threads))),
+            "groups": _log(math.prod(steps(level) for level in threads if level.axis.is_reduction)),
+            "depth": max(stage.depth for stage in running),
+            "launches": sum(stage.compute_level is None for stage in running),
+        }
     for rank, stage in enumerate(running[:STAGES]):
         around = [level for level in bounds.loops_around(stage) if steps(level) > 1]
         fixed = {

@@ -19,12 +19,14 @@ from tilewright.lower.library import flops_of, generalized
 from tilewright.schedule.bands import best_band
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.extents import stage_cycles
+from tilewright.schedule.gpu.tiles import LAUNCH_CYCLES
 from tilewright.schedule.records import kernel_key
 from tilewright.target import Target
 from tilewright.tuning.search import Space
 from tilewright.tuning.workload import Workload
 
 MAX_CASES = 4
+FLOPS_PER_CYCLE = 128  # that a GPU's multiprocessor reaches
 Typical = Mapping[str, int | Sequence[int]]
 
 
@@ -115,6 +117,8 @@ def workload_of(
 
 
 def _cycles(kernel: Kernel, target: Target) -> float:
+    if target.gpu:
+        return LAUNCH_CYCLES + typical(flops_of(kernel)) / (FLOPS_PER_CYCLE * target.gpu.multiprocessors)
     if len(kernel.results) > 1:  # only a schedule by hand has such a kernel
         return sum(stage_cycles(compute, target) for _, compute in kernel.stages) + 1
     return best_band(kernel, target).cycles

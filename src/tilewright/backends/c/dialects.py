@@ -43,7 +43,7 @@ DIALECTS = {
         *["__global char *{name}memory, i64 {name}offset"] * 3,
         "__global {type} *{name} = (__global {type} *)({name}memory + {name}offset);",
         "barrier(CLK_LOCAL_MEM_FENCE);",
-        "vstore{count}({condition} ? vload{count}(0, &{source}) : 0, 0, &{target});",
+        "vstore{count}({condition} ? vload{count}(0, &{source}) : ({type})0, 0, &{target});",
         float("inf"),
     ),
 }

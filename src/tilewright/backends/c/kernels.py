@@ -138,7 +138,8 @@ class _Writer:
         if name in (instructions.COPY, instructions.BACKGROUND_COPY):
             texts = self._expressions(offset_of(args[0]), offset_of(args[1]), args[2])
             target, source, condition = texts.element(args[0]), texts.element(args[1]), texts.text(args[2])
-            call = self._dialect.copy.format(target=target, source=source, condition=condition, count=args[3])
+            kind = type_of(args[0].dtype)
+            call = self._dialect.copy.format(target=target, source=source, condition=condition, count=args[3], type=kind)
             return name.removesuffix(instructions.COPY) + call
         texts = self._expressions(*args)
         return f"{name}({', '.join(bare(texts.text(arg)) for arg in args)});"
