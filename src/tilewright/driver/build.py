@@ -109,7 +109,8 @@ class Build:
 
     @functools.cached_property
     def device_code(self) -> DeviceCode | None:
-        return self._target.gpu and device_code(self._on_gpu, self._target.gpu, self._message_number)
+        gpu = self._target.gpu
+        return device_code(self._on_gpu, gpu, self._message_number) if gpu else None
 
     def _message_number(self, message: str) -> int:
         return self._messages.setdefault(message, len(self._messages) + 1)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tilewright.ir import loops, polynomial
 from tilewright.ir.expr import ONE, ZERO, Expr, walk
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Block, For, Prefetch, Statement, Store, When
+from tilewright.ir.loops import Block, For, Statement, Store, When
 from tilewright.lower.unroll import width_of
 from tilewright.target import Target
 
@@ -45,7 +45,7 @@ def _cost(block: Block, vector: For | None) -> int:
             parts = list(walk(statement.target, statement.value))
             in_words = {e.args[0] for e in parts if e.op == "word"}
             total += sum(_weight(e, vector) if vector and e not in in_words else 1 for e in parts)
-        elif not isinstance(statement, Prefetch):
+        elif not isinstance(statement, loops.Leaf):
             inner = statement if isinstance(statement, For) and statement.kind == "vector" else None
             total += _cost(statement.body + (statement.otherwise if isinstance(statement, When) else ()), inner)
     return total

@@ -170,7 +170,7 @@ def _arrange(start: Reindexed, contraction: Contraction, as_matrices: bool) -> R
     if as_matrices and len(lengths := chosen.compute.reduce_shape) > 1:
         whole = (scalar.product(lengths),)
         return replace(
-            chosen, compute=with_reduce_axes(chosen.compute, whole, unflatten(*axes_of(whole, "r"), lengths))
+            chosen, compute=with_reduce_axes(chosen.compute, whole, unflatten(axes_of(whole, "r")[0], lengths))
         )
     return chosen
 

@@ -25,6 +25,7 @@ class Dialect:
         return resources.files(__package__).joinpath(self.file).read_text()
 
 
+_BUFFER = "__global char *{name}memory, i64 {name}offset"
 DIALECTS = {
     "cuda": Dialect(
         "prelude.cu",
@@ -40,7 +41,9 @@ DIALECTS = {
     "opencl": Dialect(
         "prelude.cl",
         "__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}",
-        *["__global char *{name}memory, i64 {name}offset"] * 3,
+        _BUFFER,
+        _BUFFER,
+        _BUFFER,
         "__global {type} *{name} = (__global {type} *)({name}memory + {name}offset);",
         "barrier(CLK_LOCAL_MEM_FENCE);",
         "vstore{count}({condition} ? vload{count}(0, &{source}) : ({type})0, 0, &{target});",

@@ -17,7 +17,7 @@ from tilewright.ir.loops import Buffer
 from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule.gpu import spreading
 from tilewright.schedule.gpu.fusion import Band, bands_of, cut, feeders_in, unit_count
-from tilewright.schedule.gpu.products import product_of, roles_in, schedule_product
+from tilewright.schedule.gpu.products import Roles, product_of, roles_in, schedule_product
 from tilewright.schedule.gpu.spreading import power_above, spread_elements, spread_reduction, vector_width
 from tilewright.schedule.gpu.tiles import Product, Tile, choose_tile
 from tilewright.schedule.knobs import Knobs
@@ -97,7 +97,7 @@ class _Rules:
             return False
         if tile.parts > 1:
             host = anchor = self._in_parts(host, anchor, product.length // tile.parts)
-            roles = roles._make(n + 1 for n in roles)
+            roles = Roles(roles.row + 1, roles.column + 1)
         anchor = anchor.cache_write() if anchor is host else anchor
         tiled = {roles.row: tile.rows, roles.column: tile.columns}
         sizes = [tiled.get(n, 1) for n in range(len(host.axes))]
@@ -157,7 +157,7 @@ class _Rules:
         width = self._choice(host, "vector", [usual, widest, 1])
         if compute.combiner:
             spreading.pack_weights(anchor)
-        loops, vector = list(host.axes), []
+        loops, vector = list(host.axes), list[Axis]()
         if width > 1:
             loops[-1], *vector = host.split(loops[-1], width)
         every = host.fuse(*loops) if len(loops) > 1 else loops[0]
@@ -170,7 +170,7 @@ class _Rules:
             anchor.reorder(*anchor.axes[:-1], *anchor.reduce_axes, anchor.axes[-1])
             spreading.mark(anchor, (), (), anchor.axes[-1:] if vector else ())
         depth = anchor.compute.reduce_shape
-        if all(isinstance(size, int) for size in depth) and math.prod(map(typical, depth)) <= SHORT_DEPTH:
+        if all(isinstance(size, int) and size for size in depth) and math.prod(map(typical, depth)) <= SHORT_DEPTH:
             spreading.mark(anchor, (), anchor.reduce_axes, ())
 
     def _blocks(

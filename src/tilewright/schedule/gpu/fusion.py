@@ -131,7 +131,8 @@ def _widened(kernel: Kernel, sizes: list[int | None], has_products: bool) -> lis
 
 def _band(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], gpu: Gpu) -> Band | None:
     regions = _regions(kernel, sizes, inlined)
-    absent = {*feeders_in(kernel), *kernel.results}
+    last, compute = kernel.stages[-1]
+    absent = feeders_in(kernel) + [last] * (not compute.combiner)  # a reduction's results are held too
     held = {buffer: region for buffer, region in regions.items() if buffer not in absent}
     if not all(isinstance(size, int) and size for region in held.values() for size in region):
         return None

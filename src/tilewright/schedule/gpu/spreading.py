@@ -52,7 +52,7 @@ def spread(
     stage: Stage, loops: Sequence[Axis], sizes: Sequence[int], threads: int, width: int = 1, around: Sequence[Axis] = ()
 ) -> None:
     """Gives the threads to the loops from the last, and has each thread go through the rest. `around` go outside."""
-    outer, bound, vector = [], [], []
+    outer, bound, vector = list[Axis](), list[Axis](), list[Axis]()
     loops, sizes = list(loops), list(sizes)
     if width > 1:
         loops[-1], lanes = stage.split(loops[-1], width)
@@ -65,7 +65,8 @@ def spread(
             bound.insert(0, inner)
         outer.insert(0, loop)
         threads, turns = threads // count, [-(-size // count), *turns]
-    is_short = math.prod(turns) <= MAX_UNROLLED
+    is_fixed = stage.compute_level is not None or all(isinstance(loop.extent, int) for loop in outer)
+    is_short = is_fixed and math.prod(turns) <= MAX_UNROLLED
     stage.reorder(*around, *bound, *outer, *stage.reduce_axes, *vector)
     mark(
         stage, bound, [loop for loop, count in zip(outer, turns, strict=True) if count > 1] if is_short else (), vector
@@ -106,7 +107,7 @@ def spread_reduction(stage: Stage, sizes: Sequence[int], threads: int) -> None:
     if spare < 2 or depth < MIN_SHARED_DEPTH:
         spread(stage, stage.axes, sizes, threads, width)
         return
-    results, vector = list(stage.axes), []
+    results, vector = list(stage.axes), list[Axis]()
     loop = stage.fuse(*stage.reduce_axes) if len(stage.reduce_axes) > 1 else stage.reduce_axes[0]
     if is_row and len(stage.reduce_axes) == 1:
         width = vector_width(compute, compute.reduce_axes[0], power_above(depth // spare))
