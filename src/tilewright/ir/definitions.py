@@ -132,11 +132,9 @@ class Bind(Definition):
         return (self.symbol,)
 
 
-@dataclass(frozen=True, eq=False)
-class HostCall(Definition):
-    """Calls Python, for work on text and encoded images only. Each of `fresh` stands alone as a size of some result."""
+class _FindsSizes(Definition):
+    """Its results may have sizes that are known only once it has run."""
 
-    function: Callable[..., Sequence[np.ndarray]]
     results: tuple[Type, ...]
     fresh: tuple[Expr, ...]
 
@@ -150,7 +148,16 @@ class HostCall(Definition):
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Definition):
+class HostCall(_FindsSizes):
+    """Calls Python, for work on text and encoded images only. Each of `fresh` stands alone as a size of some result."""
+
+    function: Callable[..., Sequence[np.ndarray]]
+    results: tuple[Type, ...]
+    fresh: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(_FindsSizes):
     """Runs one of two graphs. The inputs are a bool scalar, then those of `then`, then those of `otherwise`.
 
     Each of `fresh` stands alone as a size of some result, where the two graphs disagree.
@@ -161,17 +168,9 @@ class Branch(Definition):
     results: tuple[Type, ...]
     fresh: tuple[Expr, ...]
 
-    @property
-    def types(self) -> tuple[Type, ...]:
-        return self.results
-
     @functools.cached_property
     def uses(self) -> Iterable[Size]:
         return (*self.then.symbols, *self.otherwise.symbols)
-
-    @property
-    def binds(self) -> Sequence[Expr]:
-        return self.fresh
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -182,7 +181,7 @@ class Branch(Definition):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Definition):
+class Loop(_FindsSizes):
     """Runs `body` while its condition holds, up to a limit.
 
     inputs:        limit (int64), condition (bool), the carried values, the values that the body captures
@@ -199,17 +198,9 @@ class Loop(Definition):
     results: tuple[Type, ...]
     fresh: tuple[Expr, ...]
 
-    @property
-    def types(self) -> tuple[Type, ...]:
-        return self.results
-
     @functools.cached_property
     def uses(self) -> Iterable[Size]:
         return self.body.symbols
-
-    @property
-    def binds(self) -> Sequence[Expr]:
-        return self.fresh
 
     @property
     def regions(self) -> tuple[Graph, ...]:
