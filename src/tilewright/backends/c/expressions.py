@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL, FLOAT16, FLOAT32, INDEX, DType
 from tilewright.ir.expr import ONE, Expr
 from tilewright.ir.indexing import offset_of
+from tilewright.ir.loops import Buffer
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
@@ -29,10 +31,15 @@ def type_of(dtype: DType) -> str:
     return f"{'i' if is_signed else 'u'}{8 * dtype.bytes}"
 
 
-def identifier(name: str) -> str:
-    """Users' names end in an underscore, as no keyword and no name of a prelude does."""
-    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return plain if re.match(r"[ast]\d", plain) else f"{plain}_"
+class Identifiers(dict[Buffer | Expr, str]):
+    """A distinct one for each buffer and variable of a kernel, though a user may have named it like another."""
+
+    def __missing__(self, named: Buffer | Expr) -> str:
+        plain, taken = re.sub(r"\W", "_", named.name, flags=re.ASCII), set(self.values())
+        # Users' names end in an underscore, as no keyword and no name of a prelude does.
+        first = plain if re.match(r"[ast]\d", plain) else f"{plain}_"
+        options = itertools.chain([first], (f"{plain}_{n}_" for n in itertools.count(2)))
+        return self.setdefault(named, next(option for option in options if option not in taken))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,9 +56,11 @@ def value_type(e: Expr) -> str:
 class Expressions:
     """The text of the expressions of one statement. Those that are long or used again get a line of their own."""
 
-    def __init__(self, roots: Iterable[Expr], define: Callable[[str, str], str], report: Callable[[str], str]) -> None:
+    def __init__(
+        self, roots: Iterable[Expr], names: Identifiers, define: Callable[[str, str], str], report: Callable[[str], str]
+    ) -> None:
         """`define` names a value of some type, and `report` gives the call that fails with a message."""
-        self._define, self._report = define, report
+        self._names, self._define, self._report = names, define, report
         self._texts: dict[Expr, str] = {}
         self._uses = Counter[Expr]()
         waiting = list(roots)
@@ -68,7 +77,7 @@ class Expressions:
         return self._texts[e]
 
     def element(self, load: Expr) -> str:
-        return f"{identifier(load.value.name)}[{bare(self.text(offset_of(load)))}]"
+        return f"{self._names[load.value]}[{bare(self.text(offset_of(load)))}]"
 
     def _atom(self, e: Expr) -> str:
         """Text that may be repeated."""
@@ -83,7 +92,7 @@ class Expressions:
             case "const":
                 return _constant(e)
             case "var" | "symbol":
-                return identifier(e.name)
+                return self._names[e]
             case "load" | "fail":
                 return self._effect(e)
             case "guard":  # what it guards is not evaluated apart from it

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from tilewright.backends.c.dialects import DIALECTS
-from tilewright.backends.c.expressions import Expressions, bare, identifier, type_of, value_type
+from tilewright.backends.c.expressions import Expressions, Identifiers, bare, type_of, value_type
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import FAILURE, Expr, index, variable
 from tilewright.ir.indexing import offset_of, typical, unflatten
@@ -29,6 +29,7 @@ class _Writer:
         self._function, self._dialect, self._message_number = function, DIALECTS[gpu.api], message_number
         self._lines: list[str] = []
         self._depth = 0
+        self._names = Identifiers()
         self._numbers = itertools.count()
         self._digits: dict[Expr, Expr] = {}  # the thread loops' variables, from the thread's number
         self._thread = variable("this thread", function.threads)
@@ -37,13 +38,13 @@ class _Writer:
         function, dialect = self._function, self._dialect
         outputs = set(instructions.written(function.body))
         may_fail = any(FAILURE in index(e).sources for e in loops.expressions(function.body))
-        pointers = [{"type": type_of(buffer.dtype), "name": identifier(buffer.name)} for buffer in function.buffers]
+        pointers = [{"type": type_of(buffer.dtype), "name": self._names[buffer]} for buffer in function.buffers]
         forms = (
             dialect.output if buffer in outputs else dialect.weight if buffer.scope == "constant" else dialect.input
             for buffer in function.buffers
         )
         parameters = [form.format(**pointer) for form, pointer in zip(forms, pointers, strict=True)]
-        parameters += [f"i64 {identifier(symbol.name)}" for symbol in function.symbols]
+        parameters += [f"i64 {self._names[symbol]}" for symbol in function.symbols]
         parameters += ["GLOBAL int *failure", "int site"] * may_fail
         is_dynamic = function.shared_bytes > dialect.max_static_bytes
         with self._braces(f"{dialect.head.format(threads=function.threads, name=name)}({', '.join(parameters)})"):
@@ -69,9 +70,9 @@ class _Writer:
     def _number_blocks(self) -> None:
         grid = self._function.grid
         block = variable("this block", self._function.tasks)
-        self._line(f"const i32 {identifier(self._thread.name)} = THREAD;")
+        self._line(f"const i32 {self._names[self._thread]} = THREAD;")
         if grid:
-            self._line(f"const {value_type(block)} {identifier(block.name)} = BLOCK;")
+            self._line(f"const {value_type(block)} {self._names[block]} = BLOCK;")
         for i, digit in zip(grid, unflatten(block, [i.extent for i in grid]), strict=True):
             self._bind(i, digit)
 
@@ -89,22 +90,22 @@ class _Writer:
                 with self._braces(skip=is_alone and bool(self._digits)):
                     self._thread_loop(statement)
             case For(i, extent):
-                name, end = identifier(i.name), self._expressions(extent).text(extent)
+                name, end = self._names[i], self._expressions(extent).text(extent)
                 is_cut = statement.kind == "unrolled" and not extent.is_const
                 if statement.kind == "unrolled":  # to a fixed end, so that what it indexes can be registers
                     self._line("#pragma unroll")
-                with self._braces(
-                    f"for ({value_type(i)} {name} = 0; {name} < {i.hi + 1 if is_cut else end}; {name}++)"
+                with (
+                    self._braces(f"for ({value_type(i)} {name} = 0; {name} < {i.hi + 1 if is_cut else end}; {name}++)"),
+                    self._braces(f"if ({name} < {end})", skip=not is_cut),
                 ):
-                    with self._braces(f"if ({name} < {end})", skip=not is_cut):
-                        self._block(statement.body)
+                    self._block(statement.body)
             case When():
                 with self._braces(f"if ({self._bare(statement.condition)})"):
                     self._block(statement.body)
                 with self._braces("else", skip=not statement.otherwise):
                     self._block(statement.otherwise)
             case Allocate(buffer):
-                kind, name = type_of(buffer.dtype), identifier(buffer.name)
+                kind, name = type_of(buffer.dtype), self._names[buffer]
                 with self._braces(skip=is_alone):
                     if buffer.scope == "shared":
                         self._line(
@@ -139,13 +140,17 @@ class _Writer:
             texts = self._expressions(offset_of(args[0]), offset_of(args[1]), args[2])
             target, source, condition = texts.element(args[0]), texts.element(args[1]), texts.text(args[2])
             kind = type_of(args[0].dtype)
-            call = self._dialect.copy.format(target=target, source=source, condition=condition, count=args[3], type=kind)
+            call = self._dialect.copy.format(
+                target=target, source=source, condition=condition, count=args[3], type=kind
+            )
             return name.removesuffix(instructions.COPY) + call
         texts = self._expressions(*args)
         return f"{name}({', '.join(bare(texts.text(arg)) for arg in args)});"
 
     def _expressions(self, *roots: Expr) -> Expressions:
-        return Expressions(roots, self._define, lambda message: f"fail(failure, site, {self._message_number(message)})")
+        return Expressions(
+            roots, self._names, self._define, lambda message: f"fail(failure, site, {self._message_number(message)})"
+        )
 
     def _bare(self, e: Expr) -> str:
         return bare(self._expressions(e).text(e))
@@ -155,7 +160,7 @@ class _Writer:
         return name
 
     def _bind(self, i: Expr, value: Expr) -> None:
-        self._line(f"const {value_type(i)} {identifier(i.name)} = {self._bare(value)};")
+        self._line(f"const {value_type(i)} {self._names[i]} = {self._bare(value)};")
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)

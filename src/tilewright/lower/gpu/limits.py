@@ -6,9 +6,21 @@ import math
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import index
+from tilewright.ir.indexing import typical
+from tilewright.ir.loops import Buffer
 from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Schedule, Stage
+
+MAX_PRIVATE_BYTES = 16 << 10
+
+
+def check_private(buffer: Buffer) -> None:
+    if (size := typical(buffer.size) * buffer.dtype.bytes) > MAX_PRIVATE_BYTES:
+        raise ScheduleError(
+            f"{buffer} takes {size:,} bytes in each thread, and the limit is {MAX_PRIVATE_BYTES:,}: compute it at "
+            "an inner loop, or with smaller tiles"
+        )
 
 
 def check_bindings(schedule: Schedule, bounds: Bounds, gpu: Gpu) -> None:

@@ -6,19 +6,17 @@ from collections.abc import Callable, Sequence
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, Store
-from tilewright.lower.gpu.limits import check_bindings
+from tilewright.lower.gpu.limits import check_bindings, check_private
 from tilewright.lower.gpu.sums import Sums
 from tilewright.lower.gpu.tensor_cores import warp_product
 from tilewright.lower.nests import Nests
 from tilewright.schedule.bounds import Nest
 from tilewright.schedule.gpu.shared import pitched
-from tilewright.schedule.schedule import Axis, Schedule, Stage
+from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
-
-MAX_PRIVATE_BYTES = 16 << 10
 
 
 class GpuNests(Nests):
@@ -27,21 +25,25 @@ class GpuNests(Nests):
         self.gpu = target.gpu
         super().__init__(schedule, target, debug)
         check_bindings(schedule, self._bounds, self.gpu)
-        self.depths = {self.storage[stage.buffer].buffer: stage.depth for stage in schedule.stages if stage.depth > 1}
+        self.depths = {
+            self.storage[stage.buffer].buffer: stage.depth
+            for stage in schedule.stages
+            if stage.depth > 1 and stage.compute_level and self._is_loop(stage.compute_level)
+        }
+
+    def _is_loop(self, level: Level) -> bool:
+        """One of a single step leaves no trace."""
+        return self._variable(level) is not ZERO
 
     def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
         around = self._bounds.loops_around(stage)
-        if any(level.axis.kind == "thread" and level.stage is not stage for level in around):
+        if any(level.axis.kind == "thread" and level.stage is not stage and self._is_loop(level) for level in around):
             return self._registers(buffer)
         return buffer._replace(shape=pitched(_fixed_shape(buffer), buffer.dtype), scope="shared")
 
     def _registers(self, buffer: Buffer) -> Buffer:
-        if (size := typical(scalar.product(_fixed_shape(buffer))) * buffer.dtype.bytes) > MAX_PRIVATE_BYTES:
-            raise ScheduleError(
-                f"{buffer} takes {size:,} bytes in each thread, and the limit is {MAX_PRIVATE_BYTES:,}: compute it at "
-                "an inner loop, or with smaller tiles"
-            )
-        return buffer._replace(scope="stack")
+        check_private(buffer := buffer._replace(shape=_fixed_shape(buffer), scope="stack"))
+        return buffer
 
     def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
         return lambda _: ()

@@ -15,6 +15,7 @@ from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, State
 from tilewright.ir.rewrite import Rewriter
 from tilewright.lower.gpu import instructions
 from tilewright.lower.gpu.instructions import BARRIER, as_padded_load, written
+from tilewright.lower.gpu.limits import check_private
 from tilewright.lower.gpu.reading_ahead import through_registers, with_leaves
 from tilewright.lower.gpu.vectors import with_wide_accesses
 from tilewright.runtime.gpu.description import Gpu
@@ -63,6 +64,8 @@ class Pipelines:
         registers: list[Buffer] = []
         plain = tuple(s for b, fill in fills.items() if b not in copies for s in fill)
         fetch, finish = through_registers(plain, registers)
+        for buffer in registers:
+            check_private(buffer)
         # Weights come first, as they need not wait for the kernel before this one.
         weights = tuple(s for b in copies if _reads_only_weights(copies[b]) for s in copies[b])
         others = tuple(s for b in copies if not _reads_only_weights(copies[b]) for s in copies[b])

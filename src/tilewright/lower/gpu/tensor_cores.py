@@ -10,7 +10,7 @@ import itertools
 
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT16
-from tilewright.ir.expr import TRUE, Expr, variable
+from tilewright.ir.expr import TRUE, Expr, loads, variable
 from tilewright.ir.loops import Instruction
 from tilewright.ir.rewrite import substitute
 from tilewright.lower.gpu.instructions import MULTIPLY, access_width
@@ -34,6 +34,8 @@ def warp_product(nest: Nest, cell: Expr, value: Expr) -> Instruction | None:
             return None
     factors = [factor.args[0] for factor in value.args if factor.op == "cast"]
     if value.dtype is not FLOAT32 or [factor.dtype for factor in factors] not in ([FLOAT16] * 2, [BFLOAT16] * 2):
+        return None
+    if any(load.value.scope == "stack" for load in loads(value)):  # a thread reads its neighbours' columns
         return None
     group, member, k, row, column = (nest.variables[loop] for loop in warp)
     for left, right in itertools.permutations(factors):

@@ -66,9 +66,9 @@ def _whole(store: Store, lane: Expr) -> Block:
     body: Block = ()
     for read in reads_in(value):
         if source := _wide_load(read, lane):
-            registers[read] = Buffer(f"read{len(registers)}", (count,), read.dtype, "stack").at(lane)
+            registers[read] = Buffer(f"read {len(registers)}", (count,), read.dtype, "stack").at(lane)
             body += _copies(registers[read], *source, lane)
-    result = Buffer("result", (count,), target.dtype, "stack").at(lane) if is_wide else target
+    result = Buffer("the result", (count,), target.dtype, "stack").at(lane) if is_wide else target
     body += (For(lane, index(count), (Store(result, Rewriter(registers)(value)),), "unrolled"),)
     if is_wide:
         body = (Allocate(result.value, body + _copies(target, result, TRUE, lane)),)

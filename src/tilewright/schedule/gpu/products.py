@@ -32,7 +32,7 @@ class Roles(NamedTuple):
 def roles_in(compute: Compute) -> Roles | None:
     """None unless it is a product that is worth tiling."""
     found = as_contraction(compute)
-    if found is None or not found.rows or len(compute.reduce_axes) != 1:
+    if found is None or not found.rows or len(compute.reduce_axes) != 1 or 0 in compute.shape:
         return None
     row, column = (max(axes[::-1], key=lambda axis: typical(axis.extent)) for axes in (found.rows, found.columns))
     sizes = (typical(axis.extent) for axis in (row, column, compute.reduce_axes[0]))
