@@ -11,10 +11,13 @@ RUNNABLE = [isa for isa in INSTRUCTION_SETS if not why_not_runnable(parse_target
 
 def compiled(graph, isa=RUNNABLE[0], debug=False, scheduler=default_schedule):
     """The graph as a function from arrays to a list of arrays."""
-    inputs, outputs = _ports("x", graph.inputs), _ports("y", graph.outputs)
-    build = Build(Program(graph, inputs, outputs), parse_target(isa.baseline, 2), debug, scheduler=scheduler)
+    build = Build(program := program_of(graph), parse_target(isa.baseline, 2), debug, scheduler=scheduler)
     runner = Runner(build.executable())
-    return lambda *arrays: runner.run({port.name: x for port, x in zip(inputs, arrays, strict=True)})
+    return lambda *arrays: runner.run({port.name: x for port, x in zip(program.inputs, arrays, strict=True)})
+
+
+def program_of(graph):
+    return Program(graph, _ports("x", graph.inputs), _ports("y", graph.outputs))
 
 
 def _ports(prefix, tensors):
