@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.runtime.gpu.description import Gpu
+from tilewright.schedule.gpu.rates import PLAIN_RATES, TENSOR_CORE_RATES, Rates
 from tilewright.schedule.gpu.shared import BANK_GROUP
 from tilewright.schedule.gpu.spreading import power_above
 
 MAX_THREADS = 512
 MAX_PARTS = 32
 LAUNCH_CYCLES = 4000
-MEMORY_LATENCY = 800  # cycles
+REGISTERS, SCHEDULERS = 1 << 16, 4  # of a multiprocessor
 
 
 class Tile(NamedTuple):
@@ -81,7 +82,7 @@ def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
     if p.threads:  # a tile that reached beyond the block's rows would compute other blocks' too
         fits &= power_above(p.rows) % tile.rows == 0
     tiles = tiles[fits]
-    return tiles[np.argsort(cycles(_fields(tiles), p, gpu), kind="stable")]
+    return np.take(tiles, np.argsort(cycles(_fields(tiles), p, gpu), kind="stable"), 0)
 
 
 def footprint(tile: Any, p: Product) -> Any:
@@ -95,30 +96,37 @@ def footprint(tile: Any, p: Product) -> Any:
     return rows * (columns * p.sum_bytes + slack) + np.maximum(operands * tile.depth, parts) + 4 * slack
 
 
-def cycles(tile: Any, p: Product, gpu: Gpu) -> Any:
-    """Of one multiprocessor: the longest of its arithmetic, its reads of shared and global memory, and their latency."""
+def cycles(tile: Any, p: Product, gpu: Gpu, rates: Rates | None = None) -> Any:
+    """Of the busiest multiprocessor. In a step its arithmetic, shared memory and fetching overlap, but not wholly."""
+    r = rates or (TENSOR_CORE_RATES if p.has_tensor_cores else PLAIN_RATES)
     count = p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
     blocks = count if p.threads else -(-count // gpu.multiprocessors)
     sums, warps = tile.thread_rows * tile.thread_columns, -(-tile.threads // 32)
-    registers = sums * p.sum_bytes // 4 + 4 * (tile.thread_rows + tile.thread_columns) + 32
-    room = np.minimum(gpu.shared_bytes // footprint(tile, p), (1 << 16) // (registers * 32 * warps))
+    operands, held = tile.thread_rows + tile.thread_columns, footprint(tile, p)
+    registers = sums * p.sum_bytes // 4 + 4 * operands + 32
+    room = np.minimum(gpu.shared_bytes // held, REGISTERS // (registers * 32 * warps))
     together = 1 if p.threads else np.clip(room, 1, blocks)
-    steps, length = -(-p.length // (tile.parts * tile.step)), tile.step // tile.groups
+    rounds, steps, length = -(-blocks // together), -(-p.length // (tile.parts * tile.step)), tile.step // tile.groups
     fetched = (tile.rows + tile.columns) * tile.step * p.operand_bytes
-    if p.has_tensor_cores:
-        reads = warps * length / 8 * (tile.thread_rows + tile.thread_columns / 2)
-        issue = warps * length * sums / 64 + reads / 4
-    else:
-        reads = warps * length * (tile.thread_rows + tile.thread_columns) * p.operand_bytes / 7
-        issue = warps * length * (sums + (tile.thread_rows + tile.thread_columns) / 4) / 4
-    issue = (issue + fetched / 256) * np.maximum(1, 4 / (warps * together)) * (1 + 1.5 / (warps * together))
-    busy = np.maximum(np.maximum(issue, reads + fetched / 128), fetched / 36) + 40
-    waiting = MEMORY_LATENCY / np.maximum(tile.depth - 1, 1)
-    finish = tile.rows * tile.columns * (tile.groups + 1) / 12
-    rounds = -(-blocks // together)
-    total = steps * np.maximum(busy * blocks, waiting * rounds) + finish * blocks + 1.5 * MEMORY_LATENCY * rounds
-    gathering = LAUNCH_CYCLES + tile.parts * p.batch * p.rows * p.columns * p.sum_bytes / (16 * gpu.multiprocessors)
-    return total + (tile.parts > 1) * gathering + tile.depth
+    reads = warps * length * (r.row_read * tile.thread_rows + r.column_read * tile.thread_columns)
+    issued = warps * length * sums * r.multiply + reads * r.read_issue + fetched * r.copy_issue + warps * r.step
+    turns = -(-warps * together // SCHEDULERS)  # of the busiest scheduler
+    issued = issued * turns * SCHEDULERS / (warps * together) * (1 + r.stall / turns)
+    crowd = 1 if p.threads else np.minimum(count / gpu.multiprocessors / blocks, 1)
+    fetching, waiting = fetched * (r.fetch + r.crowded_fetch * crowd), r.latency / np.maximum(tile.depth - 1, 1)
+    step = _overlapped(issued * blocks, reads * blocks, fetching * blocks, waiting * rounds * (steps > 1))
+    results = tile.rows * tile.columns
+    finish = results * (r.result * blocks + r.result_turn * rounds / tile.threads + r.part * (tile.groups - 1) * blocks)
+    start = (r.start + fetching * together * (r.first_fetch + r.deep_fetch * (tile.depth - 1))) * rounds
+    # With room for a second block, the next kernel starts early.
+    crowding = r.crowding * np.minimum(held * together / gpu.shared_bytes, 1) + r.warp * warps * blocks
+    partial_bytes = tile.parts * p.batch * p.rows * p.columns * p.sum_bytes
+    gathering = (tile.parts > 1) * (r.launch + partial_bytes * r.gather / gpu.multiprocessors)
+    return start + steps * step + finish + crowding + gathering
+
+
+def _overlapped(*times: Any) -> Any:
+    return np.cbrt(sum(time**3.0 for time in times))
 
 
 def _rounded(size: int, multiple: Any) -> Any:
