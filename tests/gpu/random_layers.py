@@ -20,9 +20,8 @@ class RandomLayer:
         self._rng, self._numbers = rng, np.random.default_rng(rng.getrandbits(32))
         self._nodes, self._weights, self._inputs, self._usual = [], [], {}, {}
         self._openness = rng.choice([0, 0, 0.3, 0.7])
-        recipe = rng.choice(
-            [*[self._product, self._convolution] * 2, self._attention, self._norm, self._reduction, self._siblings]
-        )
+        others = [self._attention, self._chain, self._norm, self._reduction, self._siblings]
+        recipe = rng.choice([self._product, self._convolution] * 2 + others)
         self.dtype = rng.choice(FLOATS + [np.dtype(np.int32)] * (recipe in (self._product, self._reduction)))
         results, kind = recipe(), helper.np_dtype_to_tensor_dtype(self.dtype)
         inputs = [helper.make_tensor_value_info(name, kind, shape) for name, shape in self._inputs.items()]
@@ -45,6 +44,18 @@ class RandomLayer:
         right = self._matrix(rng.choice([batch, []]), length, columns, 0.5)
         return [self._finished(self._node("MatMul", left, right), [columns])]
 
+    def _chain(self):
+        """Two products that may share a launch, though the second reads the first's rows or columns askew."""
+        rng, batch = self._rng, [self._size(SMALL[:3])]
+        rows, length, middle, columns = (rng.choice(sizes) for sizes in (MEDIUM, MEDIUM, LARGE, MEDIUM))
+        y = self._node("MatMul", self._matrix(batch, rows, length, 0), self._matrix(batch, length, middle, 0))
+        y = self._node(rng.choice(["Relu", "Tanh", "Softmax"]), y)
+        if self._chance(0.6):
+            above, left = (rng.choice([0, 1, 3, -(size // 8)]) for size in (rows, middle))
+            y, middle = self._node("Pad", y, self._constant(np.int64([0, above, left, 0, 0, 0]))), middle + left
+        y = self._node("MatMul", y, self._matrix(batch, middle, columns, 0))
+        return [self._node("Softmax", y) if self._chance(0.2) else self._finished(y, [columns])]
+
     def _siblings(self):
         length, columns, count = self._rng.choice(LARGE), self._rng.choice(MEDIUM), self._rng.choice([2, 3])
         x = self._input([self._size(SMALL), self._size(MEDIUM), length])
@@ -59,7 +70,9 @@ class RandomLayer:
         rng, rank = self._rng, self._rng.choice([1, 2, 2, 2])
         groups = rng.choice([1, 1, 1, 2, 3, 16])
         inward, outward = (rng.choice(SMALL[:2] if groups > 3 else MEDIUM[:10]) for _ in range(2))
-        x = self._input([self._size(SMALL[:2]), groups * inward, *(self._size((7, 8, 9, 14, 19)) for _ in range(rank))])
+        x = self._input(
+            [self._size(SMALL[:2]), groups * inward, *(self._size((7, 8, 9, 14, 19), 0) for _ in range(rank))]
+        )
         window = [rng.choice([1, 1, 2, 3, 3]) for _ in range(rank)]
         options = {
             "strides": [rng.choice([1, 1, 2, 3]) for _ in window],
@@ -129,8 +142,8 @@ class RandomLayer:
         y = self._node("Add", y, self._operand(shape, 0.7)) if self._chance(0.5) else y
         return self._node("Relu", y) if self._chance(0.3) else y
 
-    def _size(self, options):
-        size = 0 if self._chance(0.015) else self._rng.choice(options)
+    def _size(self, options, empty=0.015):
+        size = 0 if self._chance(empty) else self._rng.choice(options)
         if not self._chance(self._openness):
             return size
         self._usual[name := f"n{len(self._usual)}"] = size

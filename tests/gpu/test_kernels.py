@@ -83,6 +83,12 @@ def test_a_random_case(any_card, kind, seed):
     fuzz.trial(kind, seed, any_card)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_graph(any_card, seed):
+    pytest.importorskip("onnxruntime")
+    fuzz.trial("graph", seed, any_card)
+
+
 def test_a_result_whose_reduction_is_held_in_shared_memory_is_of_fixed_size(card):
     text = """(float[3,20] x, float[20,n] z) => (float[] y) <int64[1] a = {1}, int64[1] b = {2}> {
         m = ReduceMax(x, a)  d = Sub(x, m)  e = Exp(d)  u = Unsqueeze(e, b)  s = Add(u, z)  y = ReduceMin(s, a) }"""

@@ -58,6 +58,11 @@ def test_threads_share_a_sum(card):
     check(scheduled("c.bind(c.axes[0], 'block'); c.bind(c.split(c.reduce_axes[0], 32)[1], 'thread')"), card)
 
 
+def test_threads_share_a_sum_that_has_no_results(card):
+    s = scheduled("c.reorder(*c.reduce_axes, *c.axes); c.bind(c.reduce_axes[0], 'thread')", 0)
+    assert tw.compile(s.graph, schedule=s, target=card)(X[:0], W).shape == (0, 36)
+
+
 def test_a_stage_in_a_thread_loop_of_one_step_reaches_the_threads_inside(card):
     steps = "_, one = c.split(c.axes[0], 1); c.bind(one, 'thread'); c.bind(c.axes[1], 'thread'); b.compute_at(c, one)"
     check(scheduled(steps), card)
