@@ -58,6 +58,13 @@ def test_threads_share_a_sum(card):
     check(scheduled("c.bind(c.axes[0], 'block'); c.bind(c.split(c.reduce_axes[0], 32)[1], 'thread')"), card)
 
 
+def test_an_unrolled_loop_with_barriers_ends_with_its_short_tile(target):
+    steps = """
+_, rows = c.split(c.axes[0], 5); c.unroll(rows); c.bind(c.axes[1], "thread")
+b.compute_at(c, rows); b.bind(b.axes[1], "thread")"""
+    assert "break;" in check(scheduled(steps), target).source(target)
+
+
 def test_threads_share_a_sum_that_has_no_results(card):
     s = scheduled("c.reorder(*c.reduce_axes, *c.axes); c.bind(c.reduce_axes[0], 'thread')", 0)
     assert tw.compile(s.graph, schedule=s, target=card)(X[:0], W).shape == (0, 36)

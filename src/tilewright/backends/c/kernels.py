@@ -92,12 +92,16 @@ class _Writer:
             case For(i, extent):
                 name, end = self._names[i], self._expressions(extent).text(extent)
                 is_cut = statement.kind == "unrolled" and not extent.is_const
+                # PoCL can hang on a barrier in a step that is skipped, but not on one in a loop that is left early.
+                is_left = is_cut and instructions.BARRIER in loops.statements(statement.body)
                 if statement.kind == "unrolled":  # to a fixed end, so that what it indexes can be registers
                     self._line("#pragma unroll")
                 with (
                     self._braces(f"for ({value_type(i)} {name} = 0; {name} < {i.hi + 1 if is_cut else end}; {name}++)"),
-                    self._braces(f"if ({name} < {end})", skip=not is_cut),
+                    self._braces(f"if ({name} < {end})", skip=not is_cut or is_left),
                 ):
+                    if is_left:
+                        self._line(f"if ({name} >= {end}) break;")
                     self._block(statement.body)
             case When():
                 with self._braces(f"if ({self._bare(statement.condition)})"):
