@@ -1,5 +1,8 @@
 """The steps `bind`, `pad` and `pipeline`: what they make and refuse, and their use by the rules and the tuner."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gpu.samples import SAMPLES
@@ -173,3 +176,11 @@ def test_the_tuner_searches_among_bindings(target):
     assert len({trial.schedule for trial in trials}) == 3
     assert all("'block')" in trial.schedule and "'thread')" in trial.schedule for trial in trials)
     np.testing.assert_allclose(result.compile()(X, W), (X + 1) @ W, atol=1e-4)
+
+
+def test_the_manual(opencl):
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    (example,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "te.Schedule" in code)
+    exec(example, names := {"tw": tw})
+    x, y = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in ((100, 200), (200, 300)))
+    np.testing.assert_array_equal(names["model"](x, y), x @ y)

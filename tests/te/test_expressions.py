@@ -1,6 +1,7 @@
 """Formulas, the safety of their reads, and the errors for users' mistakes."""
 
 import functools
+import math
 import random
 import re
 from pathlib import Path
@@ -25,6 +26,23 @@ def test_the_manual():
     exec("\n".join(examples), {})
     stage = te.Schedule(te.graph([x := te.placeholder(4)], [y := te.compute(4, lambda i: x[i])]))[y]
     assert all(hasattr(stage, step) for step in re.findall(r"^\| `(\w+)\(", page, re.MULTILINE))
+
+
+def test_a_vector_loop_may_hold_a_reduction(tmp_path):
+    a, b, k = te.placeholder((5, 7)), te.placeholder((7, 37)), te.reduce_axis(7)
+    graph = te.graph([a, b], [c := te.compute((5, 37), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))])
+
+    @te.template
+    def tiled(knobs):
+        s = te.Schedule(graph)
+        s[c].vectorize(s[c].split(s[c].axes[1], knobs.choice("width", [8, 16]))[1])
+        s[c].parallel(s[c].axes[0])
+        return s
+
+    x, y = (np.arange(math.prod(shape), dtype=np.float32).reshape(shape) for shape in ((5, 7), (7, 37)))
+    np.testing.assert_array_equal(tw.compile(graph, schedule=tiled())(x, y), x @ y)
+    result = tw.tune(tiled, records=tmp_path / "r.jsonl", trials=1, builders=1, min_repeat_ms=0.1)
+    assert (result.trials, result.invalid) == (1, 0)
 
 
 def test_scalar_functions():

@@ -48,7 +48,17 @@ def replay(kernel: Kernel, steps: Sequence[Sequence[object]]) -> Schedule:
             _take(schedule, step)
         except ScheduleError as error:
             raise ScheduleError(f"step {n}, {reprlib.repr(step)}: {error}") from None
+    for stage in schedule.stages:
+        _sink_vector_loop(stage)
     return schedule
+
+
+def _sink_vector_loop(stage: Stage) -> None:
+    """A vector loop that holds only a reduction trades places with it, so that each lane takes its own sum."""
+    last = next((loop for loop in reversed(stage.loops) if not loop.is_reduction or loop.kind == "vector"), None)
+    if last is not None and last.kind == "vector" and not last.is_reduction:
+        stage.loops.remove(last)
+        stage.loops.append(last)
 
 
 def _take(schedule: Schedule, step: object) -> None:

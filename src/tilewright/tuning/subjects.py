@@ -109,7 +109,8 @@ class TemplateSubject(ModelSubject):
     def _schedule(self, knobs: Knobs) -> Schedule:
         """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
         try:
-            check_schedule(schedule := self._template(knobs), self.compiler.target)
+            schedule = self._template(knobs)
+            check_schedule(replay(schedule.kernel, schedule.steps), self.compiler.target)
         except ScheduleError:
             return self._first
         if kernel_key(schedule.kernel) != kernel_key(self._first.kernel):

@@ -14,7 +14,15 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule import derived
-from tilewright.schedule.gpu.spreading import VECTOR_BYTES, can_pack, is_along_memory, main_load, mark, spread, vector_width
+from tilewright.schedule.gpu.spreading import (
+    VECTOR_BYTES,
+    can_pack,
+    is_along_memory,
+    main_load,
+    mark,
+    spread,
+    vector_width,
+)
 from tilewright.schedule.gpu.tiles import Product, Tile
 from tilewright.schedule.schedule import Axis, Stage
 

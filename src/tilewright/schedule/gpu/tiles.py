@@ -19,6 +19,8 @@ from tilewright.schedule.gpu.spreading import power_above
 
 MAX_THREADS = 512
 MAX_PARTS = 32
+MAX_SPLIT_BLOCKS = 4  # for each multiprocessor; more are no reason to split a sum
+MAX_OFFERED = 30_000
 LAUNCH_CYCLES = 4000
 REGISTERS, SCHEDULERS = 1 << 16, 4  # of a multiprocessor
 
@@ -69,6 +71,7 @@ def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
     tile, p = _fields(tiles), product
     least_rows, least_columns, least_step = (16, 16, 16) if p.has_tensor_cores else (4, 8, 8)
     steps = -(-p.length // (tile.parts * tile.step))
+    may_split = p.may_split & (p.length % (tile.parts * tile.step) == 0)
     fits = (
         (tile.rows <= max(power_above(p.rows), least_rows))
         & (tile.columns <= max(power_above(p.columns), least_columns))
@@ -77,12 +80,13 @@ def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
         & ((tile.depth > 1) == (steps > 1))
         & (tile.depth <= steps + 1)
         & (footprint(tile, p) <= p.shared_bytes)
-        & ((tile.parts == 1) | (p.may_split & (p.length % (tile.parts * tile.step) == 0)))
+        & ((tile.parts == 1) | (may_split & (_block_count(tile, p) <= MAX_SPLIT_BLOCKS * gpu.multiprocessors)))
     )
     if p.threads:  # a tile that reached beyond the block's rows would compute other blocks' too
         fits &= power_above(p.rows) % tile.rows == 0
     tiles = tiles[fits]
-    return np.take(tiles, np.argsort(cycles(_fields(tiles), p, gpu), kind="stable"), 0)
+    fastest = np.argsort(cycles(_fields(tiles), p, gpu), kind="stable")[:MAX_OFFERED]
+    return np.take(tiles, fastest, 0).astype(np.int16)
 
 
 def footprint(tile: Any, p: Product) -> Any:
@@ -99,7 +103,7 @@ def footprint(tile: Any, p: Product) -> Any:
 def cycles(tile: Any, p: Product, gpu: Gpu, rates: Rates | None = None) -> Any:
     """Of the busiest multiprocessor. In a step its arithmetic, shared memory and fetching overlap, but not wholly."""
     r = rates or (TENSOR_CORE_RATES if p.has_tensor_cores else PLAIN_RATES)
-    count = p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
+    count = _block_count(tile, p)
     blocks = count if p.threads else -(-count // gpu.multiprocessors)
     sums, warps = tile.thread_rows * tile.thread_columns, -(-tile.threads // 32)
     operands, held = tile.thread_rows + tile.thread_columns, footprint(tile, p)
@@ -125,6 +129,10 @@ def cycles(tile: Any, p: Product, gpu: Gpu, rates: Rates | None = None) -> Any:
     return start + steps * step + finish + crowding + gathering
 
 
+def _block_count(tile: Any, p: Product) -> Any:
+    return p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
+
+
 def _overlapped(*times: Any) -> Any:
     return np.cbrt(sum(time**3.0 for time in times))
 
@@ -134,7 +142,8 @@ def _rounded(size: int, multiple: Any) -> Any:
 
 
 def _fields(tiles: np.ndarray) -> Any:
-    return Tile(*tiles.T)
+    """A tile of arrays, to weigh them all at once."""
+    return Tile(*np.ascontiguousarray(tiles.T, np.int64))
 
 
 @functools.cache
@@ -154,6 +163,6 @@ def _all_tiles(has_tensor_cores: bool, is_deep: bool) -> np.ndarray:
         for length in (powers(16, 128) if has_tensor_cores else powers(4, 32))
         if 8 <= groups * length <= 256 and length * rows * columns <= (4096 if has_tensor_cores else 1024)
     ]
-    parts = [n for n in range(1, MAX_PARTS + 1) if 1152 % n == 0]
+    parts = [odd * n for odd in (1, 3, 9) for n in powers(1, MAX_PARTS) if odd * n <= MAX_PARTS]  # as lengths divide
     rest = np.array(list(itertools.product((1, 2, 3, 4) if is_deep else (1, 2), parts)))
     return np.hstack([np.repeat(shapes, len(rest), 0), np.tile(rest, (len(shapes), 1))])
