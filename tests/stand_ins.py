@@ -7,7 +7,7 @@ import dataclasses
 import re
 
 from tilewright.backends.llvm import machine
-from tilewright.driver import variants
+from tilewright.driver import runnable
 from tilewright.target import parse_target, why_not_runnable
 
 _DECLARED = re.compile(r"declare <(\d+) x (\w+)> @llvm\.(x86\.avx512\w*\.(?:vpdpbusd|dpbf16ps)\.\d+)\(.*")
@@ -43,4 +43,4 @@ def stand_in(monkeypatch, processor):
     monkeypatch.setattr(
         machine, "target_machine", lambda t, *rest: make(dataclasses.replace(t, isa=here.isa), *rest[:2])
     )
-    monkeypatch.setattr(variants, "why_not_runnable", lambda *_: None)
+    monkeypatch.setattr(runnable, "why_not_runnable", lambda *_: None)
