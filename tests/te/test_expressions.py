@@ -29,7 +29,7 @@ def test_the_manual():
 
 
 def test_a_vector_loop_may_hold_a_reduction(tmp_path):
-    a, b, k = te.placeholder((5, 7)), te.placeholder((7, 37)), te.reduce_axis(7)
+    a, b, k = te.placeholder((5, 7), name="a"), te.placeholder((7, 37), name="b"), te.reduce_axis(7)
     graph = te.graph([a, b], [c := te.compute((5, 37), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))])
 
     @te.template

@@ -66,7 +66,8 @@ def test_a_keras_layer_is_an_output(keras, network):
 
 
 def test_tasks_come_from_a_path(network):
-    assert len(tw.tasks(network.folder / "saved/saved_model.pb", shapes={"photo:0": (1, 20, 18, 3)})) >= 2
+    tasks = tw.tasks(network.folder / "saved/saved_model.pb", shapes={"photo:0": (1, 20, 18, 3)})
+    assert {"Conv", "MaxPool", "Gemm"} <= {operator for task in tasks for operator in task.operators}
 
 
 def test_a_second_run_imports_no_framework(network, tmp_path, monkeypatch):

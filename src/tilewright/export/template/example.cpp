@@ -100,6 +100,7 @@ void benchmark(const Model &model, const std::vector<DLTensor> &inputs, double s
     double twice = timed(2 * count), once = timed(count), spread = percentile(0.9) / percentile(0.1);
     std::printf("median %.4f ms, p10 %.4f ms, p90 %.4f ms, delta %.4f ms\n", percentile(0.5), percentile(0.1),
                 percentile(0.9), 1e3 * (twice - once) / double(count));
+    std::fflush(stdout);  // so that in a pipe too the warning follows the times
     if (spread > NOISY_SPREAD)
         std::fprintf(stderr, "warning: the machine is too noisy for these times: p90 is %.2f times p10\n", spread);
 }
