@@ -91,6 +91,16 @@ def test_calibration_takes_the_mean_error_out_of_rounded_weights():
     assert corrected < without / 3
 
 
+@pytest.mark.parametrize(("loudness", "lowered"), [(1000, {"large"}), (0.001, {"large", "small"})])
+def test_calibration_spares_a_cheap_layer_if_it_causes_much_of_the_error(loudness, lowered):
+    source = parse("""(float[2,9,50] x) => (float[2,9,514] y) {
+        [large] p = MatMul(x, a)  [small] q = MatMul(x, b)  y = Concat<axis=2>(p, q) }""")
+    source = with_weights(source, a=np.tile(FIRST, 8), b=FIRST[:, :2] * np.float32(loudness))
+    model = tw.compile(source, precision="int8", calibration=[{"x": TOKENS}])
+    assert {layer.name for layer in model.accuracy().layers} == lowered
+    assert (distance(model(TOKENS)[..., 512:], TOKENS @ FIRST[:, :2] * loudness) < 1e-5) == ("small" not in lowered)
+
+
 def test_other_calibration_is_another_entry_of_the_cache():
     quiet, usual = ([{"x": IMAGES[0]["x"] * np.float32(scale)}] for scale in (0.01, 1))
     errors = [
@@ -126,7 +136,7 @@ def test_a_lower_precision_tunes_and_saves(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "one of f32, bf16, int8, not 'int4'"),
+        ({"precision": "int4"}, "one of f32, bf16, f16, int8, not 'int4'"),
         ({"calibration": IMAGES}, "calibration is for the precision int8"),
         ({"precision": "int8", "calibration": []}, "one or more feeds"),
         ({"precision": "int8", "calibration": [IMAGES[0]["x"]]}, "each a dict"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+import random
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,15 +21,17 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import run_passes
+from tilewright.precision.fragile import fragile_layers, in_groups
 from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
-from tilewright.precision.layers import Rounding, layers_in, to_16_bits, with_rounding
+from tilewright.precision.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
 from tilewright.runtime.runner import Runner
 from tilewright.target import Target, parse_target
 
 Feeds = Mapping[str, Any]
 NAMES = ("f32", "bf16", "f16", "int8")
 MAX_LISTED_LAYERS = 10
-_LAYER = "the layer to round"  # the name of an input
+PROBED_FEEDS = 4
+_GROUP = "the layers to round"  # the name of an input
 
 
 @dataclass(frozen=True)
@@ -87,17 +90,13 @@ class Precision:
 
     def accuracy(self, program: Program, target: Target, pinned: Collection[str], feeds: Sequence[Feeds]) -> Accuracy:
         rule = self._rounding(program, target, pinned)
-        only = builder.placeholder(_LAYER, (), INT64)
-        switched = Graph((*program.graph.inputs, only), program.graph.outputs, program.graph.effects)
-        alone = replace(program, graph=with_rounding(switched, rule, only))
-        run_alone = _runner(replace(alone, inputs=(*program.inputs, dense_port(_LAYER, only))), target, pinned)
-        exact = [run_alone({**one, _LAYER: np.int64(-1)}) for one in feeds]
+        groups = [[layer] for layer in layers_in(program.graph)]
+        exact, alone = _probe(program, rule, groups, target, pinned, feeds)
         errors = _errors(map(_runner(_rounded(program, rule), target, pinned), feeds), exact)
         layers = []
-        for number, layer in enumerate(layers_in(program.graph)):
-            found = _errors((run_alone({**one, _LAYER: np.int64(number)}) for one in feeds), exact)
+        for (layer,), error in zip(groups, alone, strict=True):
             name, operator = layer.node.origins[-1][:2] if layer.node.origins else ("", "")
-            layers += [LayerError(name, operator, worst)] if (worst := max(found.values(), default=0.0)) else []
+            layers += [LayerError(name, operator, error)] if error else []
         outputs = {program.outputs[n].name: error for n, error in errors.items()}
         return Accuracy(outputs, tuple(sorted(layers, key=lambda layer: -layer.error)))
 
@@ -106,7 +105,13 @@ class Precision:
             raise InputError("the precision f16 is for GPUs: on a CPU use bf16, or else the target cuda or opencl")
         if self.name != "int8":
             return functools.partial(to_16_bits, FLOAT16 if self.name == "f16" else BFLOAT16, target)
-        return Quantizer(target, self._calibrate(program, target, pinned))
+        quantize = Quantizer(target, self._calibrate(program, target, pinned))
+        if not self.calibration:
+            return quantize
+        groups = in_groups(list(layers_in(program.graph)))
+        feeds = random.Random(0).sample(self.calibration, min(len(self.calibration), PROBED_FEEDS))
+        spared = fragile_layers(groups, lambda: _probe(program, quantize, groups, target, pinned, feeds)[1])
+        return lambda layer, x, w: None if layer.node in spared else quantize(layer, x, w)
 
     def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:
         layers = list(layers_in(program.graph))
@@ -148,6 +153,27 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
 
 def _rounded(program: Program, rule: Rounding) -> Program:
     return replace(program, graph=run_passes(program.graph, [functools.partial(with_rounding, rounding=rule)]))
+
+
+def _probe(
+    program: Program,
+    rule: Rounding,
+    groups: Sequence[Sequence[Layer]],
+    target: Target,
+    pinned: Collection[str],
+    feeds: Sequence[Feeds],
+) -> tuple[list[list[Any]], list[float]]:
+    """The outputs in float32, and for each group the error in the worst output when it alone is rounded."""
+    only = builder.placeholder(_GROUP, (), INT64)
+    switched = Graph((*program.graph.inputs, only), program.graph.outputs, program.graph.effects)
+    inputs = (*program.inputs, dense_port(_GROUP, only))
+    run = _runner(replace(program, graph=with_rounding(switched, rule, only, groups), inputs=inputs), target, pinned)
+
+    def outputs(number: int) -> Iterator[list[Any]]:
+        return (run({**one, _GROUP: np.int64(number)}) for one in feeds)
+
+    exact = list(outputs(-1))
+    return exact, [max(_errors(outputs(n), exact).values(), default=0.0) for n in range(len(groups))]
 
 
 def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:

@@ -74,9 +74,12 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
             )
 
 
-def with_rounding(graph: Graph, rounding: Rounding, only: Tensor | None = None) -> Graph:
-    """With `only`, an input, each run rounds just the layer of that number."""
-    layers = {layer.node: (number, layer) for number, layer in enumerate(layers_in(graph))}
+def with_rounding(
+    graph: Graph, rounding: Rounding, only: Tensor | None = None, groups: Sequence[Sequence[Layer]] = ()
+) -> Graph:
+    """With `only`, an input, each run rounds just the group of that number."""
+    groups = groups or [list(layers_in(graph))]
+    layers = {layer.node: (number, layer) for number, group in enumerate(groups) for layer in group}
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if node not in layers:
