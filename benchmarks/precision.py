@@ -1,6 +1,6 @@
 """Times a model at each precision, and measures what the lower ones cost on real data.
 
-    python benchmarks/precision.py [--threads N] [--rounds R] [NAME ...]
+    python benchmarks/precision.py [--threads N] [--target T] [--rounds R] [NAME ...]
 
 ResNet-50 is calibrated on 32 crops of some of scikit-image's photographs, and its top-1 answers are compared with
 float32's on 200 crops of the others. MiniLM and BERT embed the sentences of "The Zen of Python" and of the Apache
@@ -55,11 +55,11 @@ def sentences(name, shape):
     return [dict(tokenizer([text], return_tensors="np", **options)) for text in texts]
 
 
-def runner(name, threads, precision):
+def runner(name, threads, target, precision):
     path, feeds = zoo.load(name)
     calibration = list(crops(CALIBRATION_PHOTOS, 32)) if (name, precision) == ("resnet50", "int8") else None
     shapes = {key: x.shape for key, x in feeds.items()}
-    return tw.compile(path, shapes, threads=threads, precision=precision, calibration=calibration).run
+    return tw.compile(path, shapes, target=target, threads=threads, precision=precision, calibration=calibration).run
 
 
 def agreement(name, exact, run):
@@ -80,11 +80,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["resnet50", *TOKENIZERS, "distilgpt2"])
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for name in options.names:
         feeds = zoo.load(name)[1]
-        engines = {precision: functools.partial(runner, name, options.threads, precision) for precision in PRECISIONS}
+        settings = name, options.threads, options.target
+        engines = {precision: functools.partial(runner, *settings, precision) for precision in PRECISIONS}
         times = {engine: result.latency.median for engine, result in race(engines, feeds, options.rounds).items()}
         exact = engines["f32"]()
         for precision, time in times.items():

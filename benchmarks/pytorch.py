@@ -49,21 +49,12 @@ ENTRIES = zoo.MODELS | zoo.ON_REQUEST | MORE
 
 
 def first_output(name, attention):
-    """The module, from tensors by position to its first output, and some inputs."""
     import torch
 
     entry = ENTRIES[name]
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = entry.module(attention=attention)
-
-        def forward(self, *inputs):
-            return self.model(**dict(zip(entry.feeds, inputs, strict=True)))[0]
-
+    found = zoo.first_output(entry.module(attention=attention), entry.feeds)
     torch.set_grad_enabled(False)
-    return FirstOutput().eval(), tuple(map(torch.from_numpy, entry.feeds.values()))
+    return found
 
 
 def from_torch(name, attention, threads):

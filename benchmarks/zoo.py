@@ -46,8 +46,8 @@ def calibrated(model, feeds):
     return model.eval()
 
 
-def export(model, feeds, path):
-    """Exports the model's first output with static shapes, as one file."""
+def first_output(model, feeds):
+    """The model as a module from tensors by position to its first output, and the feeds as those tensors."""
     import torch
 
     class FirstOutput(torch.nn.Module):
@@ -58,9 +58,15 @@ def export(model, feeds, path):
         def forward(self, *arguments):
             return self.model(**dict(zip(feeds, arguments, strict=True)))[0]
 
+    return FirstOutput().eval(), tuple(map(torch.from_numpy, feeds.values()))
+
+
+def export(model, feeds, path):
+    """Exports the model's first output with static shapes, as one file."""
+    import torch
+
     torch.onnx.export(
-        FirstOutput().eval(),
-        tuple(map(torch.from_numpy, feeds.values())),
+        *first_output(model, feeds),
         path,
         input_names=list(feeds),
         output_names=["output"],
