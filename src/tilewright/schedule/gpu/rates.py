@@ -28,7 +28,7 @@ class Rates(NamedTuple):
     gather: float  # for a byte of those
 
 
-# fitted
+# Estimates, which benchmarks/tile_rates.py can fit to a card.
 PLAIN_RATES = Rates(
     0.25, 0.5, 0.5, 0.12, 0.004, 6, 0.4, 0.012, 0.02, 700, 800, 0.7, 0.1, 0.1, 20, 0.08, 500, 5, 2500, 0.06
 )
