@@ -24,7 +24,6 @@ import numpy as np
 import zoo
 
 import tilewright as tw
-from tilewright.lower.weights import SLACK, Weights
 from tilewright.runtime.executable import DeviceCode
 from tilewright.runtime.gpu import find
 from tilewright.runtime.gpu.device import Device, Launch, Queue
@@ -33,7 +32,7 @@ from tilewright.schedule.gpu import default, tiles
 from tilewright.schedule.gpu.rates import PLAIN_RATES, TENSOR_CORE_RATES, Rates
 from tilewright.schedule.gpu.tiles import Product, Tile
 from tilewright.schedule.knobs import Knobs
-from tilewright.tuning.building import build
+from tilewright.tuning.building import build, laid_out
 
 PRESENT_RATES = {False: PLAIN_RATES, True: TENSOR_CORE_RATES}  # by whether there are tensor cores
 DOUBT = 1.0  # the standard deviation of the logarithm of a rate
@@ -97,7 +96,7 @@ def products_in(task, changed=None, tile=None):
 def plausible_tiles(product, gpu, count):
     """The present choice comes first."""
     offered, rng = tiles.ranked_tiles(product, gpu), np.random.default_rng(0)
-    fields, rates = Tile(*offered.T.astype(np.int64)), np.array(PRESENT_RATES[product.has_tensor_cores])
+    fields, rates = tiles._fields(offered), np.array(PRESENT_RATES[product.has_tensor_cores])
     chosen = [0][: len(offered)]
     while len(chosen) < min(count, len(offered)):
         cycles = tiles.cycles(fields, product, gpu, Rates(*rates * rng.lognormal(0, DOUBT, len(rates))))
@@ -109,11 +108,10 @@ def plausible_tiles(product, gpu, count):
 
 def trial_of(task, product, tile):
     workload, notebook = task._workload, Notebook(task._target.gpu)
-    built, weights = build(workload, products_in(task, product, tile)[0].steps, task._target), Weights()
-    for sources, packing in built.layout:
-        weights.place([np.empty(source.shape, source.dtype.numpy) for source in sources], packing)
-    runner = GpuRunner(dataclasses.replace(built.executable, weights=np.empty(weights._end + SLACK, np.uint8)))
-    feeds = [np.empty(0, bool), *(np.empty(operand.shape, operand.dtype.numpy) for operand in workload.activations)]
+    built = build(workload, products_in(task, product, tile)[0].steps, task._target)
+    arrays = {operand: np.zeros(operand.shape, operand.dtype.numpy) for operand in workload.kernel.operands}
+    runner = GpuRunner(dataclasses.replace(built.executable, weights=laid_out(built.layout, arrays)))
+    feeds = [np.empty(0, bool), *(arrays[operand] for operand in workload.activations)]
     with mock.patch.object(find, "device", lambda _: notebook):
         runner.run({str(n): feed for n, feed in enumerate(feeds)})
     code = built.executable.device

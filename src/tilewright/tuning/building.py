@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,6 +45,14 @@ def build(workload: Workload, steps: Sequence[Step], target: Target) -> Built:
     layout = tuple((tuple(buffers[id(blank)] for blank in sources), packing) for sources, packing in weights.placed)
     executable = pipeline.executable()
     return Built(executable, layout, (executable.objects, executable.device))
+
+
+def laid_out(layout: WeightLayout, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+    """The weights that a built executable lacks."""
+    weights = Weights()
+    for sources, packing in layout:
+        weights.place([arrays[source] for source in sources], packing)
+    return weights.blob()
 
 
 def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:

@@ -16,12 +16,11 @@ import numpy as np
 from tilewright.errors import Error, InputError
 from tilewright.ir.evaluate import Evaluator
 from tilewright.ir.interpret import Interpreter
-from tilewright.lower.weights import Weights
 from tilewright.runtime.measure import tally
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
-from tilewright.tuning.building import Built, WeightLayout
+from tilewright.tuning.building import Built, WeightLayout, laid_out
 from tilewright.tuning.samples import RANGES, Expected, Ranges, sample
 from tilewright.tuning.workload import Workload
 
@@ -145,7 +144,4 @@ def _valid_data(workload: Workload, baseline: Built) -> _Data:
 
 @functools.lru_cache(maxsize=KEPT_LAYOUTS)
 def _packed(data: _Data, layout: WeightLayout) -> np.ndarray:
-    weights = Weights()
-    for sources, packing in layout:
-        weights.place([data.weights[source] for source in sources], packing)
-    return weights.blob()
+    return laid_out(layout, data.weights)
