@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import onnx
+
 from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.onnx.values import Form, Maybe, OnnxValue, unwrapped
 from tilewright.ir import control
@@ -13,6 +15,22 @@ from tilewright.ir.graph import Tensor
 
 Values = Sequence[OnnxValue]
 Body = Callable[[Tensor, Values], tuple[Expr, Values, Sequence[Tensor]]]
+
+
+def subgraph_taking(graph: onnx.GraphProto, count: int) -> onnx.GraphProto:
+    """The subgraph of a node that passes it `count` values.
+
+    Up to IR version 3, a graph had to list its initializers among its inputs. No node passes values for those.
+    """
+    stored = {tensor.name for tensor in graph.initializer}
+    passed = [info for info in graph.input if info.name not in stored]
+    if count == len(graph.input) or count != len(passed):
+        return graph
+    trimmed = onnx.GraphProto()
+    trimmed.CopyFrom(graph)
+    trimmed.ClearField("input")
+    trimmed.input.extend(passed)
+    return trimmed
 
 
 def branch(

@@ -30,7 +30,8 @@ UNLIMITED = int(INT64.highest)
 def if_(call: Call) -> list[OnnxValue]:
     condition = _condition(call[0])
     then, otherwise = (
-        partial(call.context.subgraph, call.attribute(f"{side}_branch"), []) for side in ("then", "else")
+        partial(call.context.subgraph, flow.subgraph_taking(call.attribute(name), 0), [])
+        for name in ("then_branch", "else_branch")
     )
     return list(flow.branch(condition, then, otherwise, lambda: _decided(call, condition)))
 
@@ -56,8 +57,8 @@ def _is_setting(x: Tensor) -> bool:
 
 @handles("Loop")
 def loop(call: Call) -> list[OnnxValue]:
-    body: onnx.GraphProto = call.attribute("body")
     count, condition, initial = call.optional(0), call.optional(1), call.values(2)
+    body = flow.subgraph_taking(call.attribute("body"), 2 + len(initial))
     _require_outputs(body, 1 + len(initial))
 
     def step(iteration: Tensor, carried: flow.Values) -> tuple[Expr, flow.Values, Sequence[Tensor]]:
@@ -75,8 +76,8 @@ def loop(call: Call) -> list[OnnxValue]:
 
 @handles("Scan")
 def scan_(call: Call) -> list[Tensor]:
-    body: onnx.GraphProto = call.attribute("body")
     operands = call.tensors if call.opset >= 9 else [call[n] for n in range(1, len(call.inputs))]
+    body = flow.subgraph_taking(call.attribute("body"), len(operands))
     scanned = call.attribute("num_scan_inputs")
     if not 0 < scanned <= len(operands):
         raise ModelError(f"num_scan_inputs must be from 1 to {len(operands)}, but is {scanned}")

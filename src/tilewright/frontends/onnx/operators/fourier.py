@@ -11,6 +11,7 @@ from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
 from tilewright.ops import fourier
+from tilewright.ops.views import unsqueeze
 
 
 def _optional_size(call: Call, position: int, what: str) -> Size | None:
@@ -28,7 +29,10 @@ def dft(call: Call) -> Tensor:
 @handles("STFT")
 def stft(call: Call) -> Tensor:
     step, onesided = bind_size(single(call[1], "the step")), bool(call.attribute("onesided", 1))
-    return fourier.stft(call[0], step, call.optional(2), _optional_size(call, 3, "the length of a frame"), onesided)
+    signal = call[0]
+    if signal.rank == 2:  # exporters leave out the last axis of a real signal, and ONNX Runtime accepts that
+        signal = unsqueeze(signal, [2])
+    return fourier.stft(signal, step, call.optional(2), _optional_size(call, 3, "the length of a frame"), onesided)
 
 
 @handles("MelWeightMatrix")

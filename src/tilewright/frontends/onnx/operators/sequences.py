@@ -89,7 +89,7 @@ def concat_from_sequence(call: Call) -> Tensor:
 
 @handles("SequenceMap")
 def sequence_map(call: Call) -> list[OnnxValue]:
-    body: onnx.GraphProto = call.attribute("body")
+    body = flow.subgraph_taking(call.attribute("body"), len(call.inputs))
     length, operands = _sequence(call.value(0)).length, [unwrapped(value) for value in call.values()]
     mapped = [x for x in operands if not isinstance(x, Tensor)]
     for sequence in mapped:
