@@ -31,7 +31,7 @@ def path(tmp_path):
     return tmp_path / "dense.twm"
 
 
-def test_loading_compiles_nothing_and_maps_the_weights(path, monkeypatch):
+def test_loading_compiles_nothing(path, monkeypatch):
     monkeypatch.delattr(Build, "__init__")
     model = tw.load(path)
     assert [(value.name, value.shape) for value in model.inputs + model.outputs] == [
@@ -43,8 +43,6 @@ def test_loading_compiles_nothing_and_maps_the_weights(path, monkeypatch):
     assert [kernel.nodes for kernel in model.profile({"pixels": PIXELS})] == [("projection",)]
     with pytest.raises(tw.InputError, match="'pixels' has a size of 255"):
         model(PIXELS[:, 1:])
-    if sys.platform == "linux":
-        assert str(path) in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -105,8 +103,8 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
 
 
 @on_linux
-def test_a_loaded_model_outlives_a_save_over_its_file(path):
-    before, model = path.read_bytes(), tw.load(path)
+def test_a_mapped_model_outlives_a_save_over_its_file(path):
+    before, model = path.read_bytes(), tw.load(path, mmap=True)
     model.save(path)
     assert path.read_bytes() == before
     tw.compile(parse("(float[1] x) => (float[1] y) { y = Neg(x) }")).save(path)

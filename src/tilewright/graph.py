@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.errors import Error, ModelError
+from tilewright.driver import pickling
+from tilewright.errors import Error, InputError, ModelError
 from tilewright.ir import graph as ir
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.instantiate import instantiate
@@ -36,11 +38,32 @@ def described(port: Port) -> ValueInfo:
     return ValueInfo(port.name, np.dtype(object) if port.dtype is STRING else port.dtype.numpy, port.shape)
 
 
+class Weights(dict[str, np.ndarray]):
+    """A graph's stored arrays. Changing this dict could not change the graph, so that is refused."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(
+            "a graph's weights cannot be changed. To replace the weight NAME, call the graph on placeholders, as in "
+            "`te.graph([x, w], [graph(x, NAME=w)])`, and feed the new values; `dict(graph.weights)` is a plain copy"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Graph:
     """A computation with named inputs and outputs, from `te.graph` or `from_onnx`. It never changes."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pickling.dumps(self._program),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        return Graph(self._program)
 
     @property
     def inputs(self) -> list[ValueInfo]:
@@ -54,7 +77,7 @@ class Graph:
     def weights(self) -> dict[str, np.ndarray]:
         """The stored arrays, by name. They are read-only."""
         arrays = {name: t.array for name, t in self._program.used_weights().items() if t.array is not None}
-        return {name: np.broadcast_to(array, array.shape) for name, array in arrays.items()}
+        return Weights({name: np.broadcast_to(array, array.shape) for name, array in arrays.items()})
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
@@ -92,6 +115,10 @@ class Graph:
         results = zip(graph.outputs, program.outputs, strict=True)
         outputs = [Tensor(copies[tensor], trail, port.name) for tensor, port in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _unpickled(data: bytes) -> Graph:
+    return Graph(pickle.loads(data))
 
 
 def by_name(

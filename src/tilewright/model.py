@@ -24,9 +24,9 @@ from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.graph import Graph, by_name, described
 from tilewright.ir.program import NeedsFeeds
 from tilewright.runtime import measure, saved
-from tilewright.runtime.files import path_of
+from tilewright.runtime.files import path_of, refuse_overwriting
 from tilewright.runtime.threads import Threads
-from tilewright.schedule.records import Records, RecordsPath
+from tilewright.schedule.records import RecordsPath
 from tilewright.symbolic.custom import custom_operators
 from tilewright.target import parse_target
 from tilewright.te.schedule import Schedule, scheduled
@@ -45,7 +45,7 @@ class Tuned(NamedTuple):
 
 
 class Model:
-    """A compiled model. Several threads may call it at once."""
+    """A compiled model. Several threads may call it at once, and it can be pickled."""
 
     def __init__(self, variants: Variants | Loaded) -> None:
         self._variants = variants
@@ -53,6 +53,13 @@ class Model:
         self.inputs = list(map(described, variants.inputs))
         self.outputs = list(map(described, variants.outputs))
         self.tuned = Tuned(sum(variants.tuned), len(variants.tuned))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._variants,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        """Code and weights never change, so a copy shares them."""
+        return Model(self._variants)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
@@ -105,6 +112,8 @@ class Model:
         path = path_of(path)
         if targets is not None and not (isinstance(targets, list | tuple) and targets):
             raise InputError(f"targets must be a list of one or more, such as ['haswell', 'x86-64'], not {targets!r}")
+        refuse_overwriting("saving", path, self._variants.files)
+        saved.refuse_other_file(path)
         with without_feeds():
             saved.save(path, self._variants.executables(targets))
 
@@ -154,27 +163,30 @@ def compile(
 
 
 def load(
-    path: FilePath, *, threads: int | None = None, cores: Iterable[int] | None = None, threading: str = "pool"
+    path: FilePath,
+    *,
+    threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
+    mmap: bool = False,
 ) -> Model:
     """Opens a saved model, and compiles nothing. The file is executable code, so load only what you trust.
 
-    The options are those of `compile`, but by default there are no more threads than the model was compiled for.
+    The options for threads are those of `compile`, but by default there are no more than the model was compiled for.
+
+    mmap: maps the weights, so that processes share them. The file must then not be written to while the model lives.
+        By default the model owns its memory, and no longer needs the file.
     """
-    return Model(Loaded(path_of(path), threads, cores, threading))
+    return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap)))
 
 
 def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:
-    """Applies the records, and warns if some were named and do nothing."""
-    if compiler.scheduler is not None:
-        if records is not None:
-            raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
-        return Model(Variants(compiler, request))
-    found = Records(records, compiler.target, must_exist=records is not None)
-    model = Model(Variants(compiler.with_records(found), request))
-    if records is not None and model.tuned.kernels and not model.tuned.matched:
-        elsewhere = f", as they were measured for {' and '.join(found.other_targets)}" if found.other_targets else ""
-        warnings.warn(f"the records in {found.path} match none of the model's kernels{elsewhere}", stacklevel=3)
-    return model
+    """Returns the model with the records applied."""
+    if compiler.scheduler is None:
+        compiler = compiler.with_records(records)
+    elif records is not None:
+        raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
+    return Model(Variants(compiler, request))
 
 
 def prepare(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import os
 import tokenize
 import zipfile
 import zlib
@@ -20,7 +19,7 @@ from google.protobuf.message import DecodeError
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.program import Port
-from tilewright.runtime.files import writing
+from tilewright.runtime.files import refuse_overwriting, writing
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 # All that the parsers of NumPy, zip, JSON and protobuf raise on a damaged file.
@@ -50,10 +49,7 @@ def read_named(path: Path) -> dict[str, Any]:
 
 
 def check_destination(option: str, path: Path, suffixes: Sequence[str], sources: Iterable[Path]) -> None:
-    for source in sources:
-        with contextlib.suppress(OSError):
-            if os.path.realpath(path) == os.path.realpath(source) or path.samefile(source):
-                raise InputError(f"{option} would overwrite {source}, which is an input")
+    refuse_overwriting(option, path, sources)
     if path.suffix.lower() not in suffixes or (path.exists() and not path.is_file()):
         raise InputError(f"{option} must be a file that ends in {suffixes[0]}, but is {path}")
     if not path.parent.is_dir():

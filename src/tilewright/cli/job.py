@@ -23,7 +23,7 @@ from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.model import Model, compiled, source_text
 from tilewright.runtime import saved
 from tilewright.runtime.threads import Threads, thread_count
-from tilewright.schedule.records import Records
+from tilewright.schedule.records import records_path
 from tilewright.target import parse_target
 from tilewright.tuning.device import Device
 
@@ -79,7 +79,9 @@ class Job:
 
     @property
     def files(self) -> list[Path]:
-        return [self.path, *self.calibration, *filter(None, [self.records])]
+        """The files that the job reads, which none of its results may overwrite."""
+        own = () if saved.is_saved(self.path) else self._source.files
+        return [self.path, *own, *self.calibration, records_path(self.records)]
 
     @functools.cached_property
     def calibration_feeds(self) -> list[Feeds] | None:
@@ -124,9 +126,7 @@ class Job:
             return source_text(*self.prepare(progress), stage)
 
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
-        compiler = self._compiler(self._source, progress)
-        records = Records(self.records, compiler.target, must_exist=self.records is not None)
-        return compiler.with_records(records), checked_request(self.shapes)
+        return self._compiler(self._source, progress).with_records(self.records), checked_request(self.shapes)
 
     @functools.cached_property
     def _loaded(self) -> Loaded | None:

@@ -54,6 +54,7 @@ def _saved(job: Job, feeds: Feeds, progress: Progress) -> bytes:
     overridden = [name for name in feeds if name not in job.interface.required]
     with without_feeds(), tempfile.TemporaryDirectory() as folder:
         executable = compiler.executable(dataclasses.replace(request, overridden=sorted(overridden)))
+        compiler.warn_of_unused_records(executable.tuned)
         saved.save(path := Path(folder, "model.twm"), [executable], durably=False)
         return path.read_bytes()
 
@@ -61,7 +62,7 @@ def _saved(job: Job, feeds: Feeds, progress: Progress) -> bytes:
 def _measure(
     name: str, content: bytes, count: int, feeds: Feeds, turns: list[float], with_profile: bool, threads: Threads
 ) -> tuple[race.Result, Profile | None]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a file that is mapped
+    with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, name)).write_bytes(content)
         start = time.perf_counter()
         model = load(path, threads=count, cores=threads.cores[:count] or None)

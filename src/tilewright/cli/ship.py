@@ -13,7 +13,8 @@ from tilewright.runtime import saved
 
 
 def save(job: Job, targets: Sequence[str], path: Path) -> None:
-    files.check_destination("--output", path, [".twm"], job.files)
+    files.check_destination("--output", path, [saved.SUFFIX], job.files)
+    saved.refuse_other_file(path)
     with terminal.progress() as progress, without_feeds():
         compiler, request = job.prepare(progress)
         saved.save(path, compiler.executables(request, targets))

@@ -11,6 +11,7 @@ from tilewright.cli.ceilings import measure_ceilings
 from tilewright.cli.feeds import read_feeds
 from tilewright.cli.job import Job
 from tilewright.errors import InputError
+from tilewright.runtime.files import refuse_overwriting
 from tilewright.runtime.measure import duration
 from tilewright.tuning import api
 from tilewright.tuning.tuner import Trial
@@ -21,6 +22,8 @@ LOG_SECONDS = 10.0  # between lines of progress, where there is no terminal to r
 def tune(job: Job, seconds: float | None, trials: int | None, page: Path | None) -> None:
     if page is not None:
         report.check_destination(page, job.files)
+    if job.records is not None:
+        refuse_overwriting("--records", job.records, job.calibration)  # the tuner guards the model's own files
     done: list[Trial] = []
     try:
         with terminal.progress(LOG_SECONDS) as progress:

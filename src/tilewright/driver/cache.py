@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
@@ -19,9 +20,11 @@ import xxhash
 from tilewright.errors import InputError, ModelError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.files import writing
 
 DEFAULT_MEGABYTES = 4096
-_PREFIX = "model-"
+_MODEL, _NOTE = "model-", "note-"  # how the names of entries start
+_CHECKSUM_BYTES = 16
 
 
 def folder() -> Path:
@@ -33,23 +36,50 @@ def key(*parts: object) -> str:
 
 
 def load(name: str) -> Executable | None:
-    path = folder() / f"{_PREFIX}{name}"
+    path = folder() / f"{_MODEL}{name}"
     try:
         (executable,) = saved.read(path, mapped=False)
     except ModelError:
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # so that it is the last to go
+        os.utime(path)  # so that it is the last to go
     return executable
 
 
 def store(name: str, executable: Executable) -> None:
+    _add(executable.weights.size, lambda: saved.save(folder() / f"{_MODEL}{name}", [executable], durably=False))
+
+
+def load_note(name: str) -> bytes | None:
+    """Returns what `store_note` last kept under this name, if it is still there."""
+    path = folder() / f"{_NOTE}{name}"
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    checksum, note = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return note if xxhash.xxh3_128_digest(note) == checksum else None
+
+
+def store_note(name: str, note: bytes) -> None:
+    """Keeps some bytes that are slow to work out again."""
+
+    def write() -> None:
+        with writing(folder() / f"{_NOTE}{name}", durably=False) as file:
+            file.write(xxhash.xxh3_128_digest(note) + note)
+
+    _add(len(note), write)
+
+
+def _add(size: int, write: Callable[[], None]) -> None:
     limit = _limit()
-    if executable.weights.size >= limit:
+    if size >= limit:
         return
     with contextlib.suppress(OSError, InputError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        saved.save(folder() / f"{_PREFIX}{name}", [executable], durably=False)
+        write()
         _trim(limit)
 
 
@@ -58,7 +88,7 @@ def _trim(limit: int) -> None:
     entries = []
     for entry in os.scandir(folder()):
         with contextlib.suppress(OSError):
-            if entry.name.startswith(_PREFIX):
+            if entry.name.startswith((_MODEL, _NOTE)):
                 entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(entries, reverse=True):
         if size <= limit:

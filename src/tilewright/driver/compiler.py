@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from tilewright.driver import cache
+from tilewright.driver import cache, notices
+from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build, Progress
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
@@ -18,7 +21,7 @@ from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Choices, Records, RecordsPath, algorithms_in
+from tilewright.schedule.records import Choices, RecordsPath, algorithms_in, records_path
 from tilewright.target import Target, parse_target
 
 
@@ -31,18 +34,37 @@ class Compiler:
     progress: Progress
     scheduler: Scheduler | None = None  # by hand, and only for a graph, which is never cached
     choices: Choices = field(default_factory=dict)  # from tuning records
-    records: RecordsPath = None  # the file of those
+    records: RecordsFile | None = None  # the file of those
     precision: Precision = field(default_factory=Precision)
 
-    def with_records(self, records: Records) -> Compiler:
-        return dataclasses.replace(self, choices=records.choices(), records=records.path.absolute())
+    @property
+    def files(self) -> list[Path]:
+        """The files that it compiles from."""
+        return [*self.source.files, *([self.records.path] if self.records else [])]
+
+    def with_records(self, given: RecordsPath) -> Compiler:
+        """Applies a file of tuning records that the user names, or with None, the user's own."""
+        is_named = given is not None
+        return self._with_records(RecordsFile(records_path(given).absolute(), is_named), must_exist=is_named)
+
+    def _with_records(self, file: RecordsFile, must_exist: bool = False) -> Compiler:
+        summary = read_summary(file.path, self.target, must_exist)
+        if summary.damage:
+            warnings.warn(summary.damage, stacklevel=2)
+        file = dataclasses.replace(file, other_targets=summary.other_targets)
+        return dataclasses.replace(self, choices=summary.choices, records=file)
+
+    def warn_of_unused_records(self, matched: Sequence[bool]) -> None:
+        """`matched` says of each kernel whether the records knew it."""
+        if self.records is not None:
+            self.records.warn_if_unused(matched)
 
     def for_target(self, text: str) -> Compiler:
         target = parse_target(text, self.target.threads)
         if target == self.target:
             return self
         other = dataclasses.replace(self, target=target)
-        return other if self.scheduler else other.with_records(Records(self.records, target))
+        return other if self.records is None else other._with_records(self.records)
 
     def program(self, request: Request) -> Program:
         return self._load(request).program
@@ -50,23 +72,23 @@ class Compiler:
     def cached(self, request: Request) -> Executable | None:
         name = self._cache_name(request)
         found = None if name is None else cache.load(name)
-        if found is not None and found.external_data == self.source.external_digests(dict(found.external_data)):
+        if found is not None and self.source.has_external_data(found.external_data):
             return found
         return None
 
     def executable(self, request: Request) -> Executable:
         if (found := self.cached(request)) is not None:
+            for message in found.warnings:
+                notices.warn(message)
             return found
         try:
-            program, defaults, external = self._load(request)
-            built = self._build(program, recorded := Recorded(self.choices)).executable()
+            with notices.collecting() as messages:
+                program, defaults, external = self._load(request)
+                built = self._build(program, recorded := Recorded(self.choices)).executable()
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
         built = dataclasses.replace(
-            built,
-            defaults=defaults,
-            external_data=self.source.external_digests(external),
-            tuned=tuple(recorded.matched),
+            built, defaults=defaults, external_data=external, tuned=tuple(recorded.matched), warnings=tuple(messages)
         )
         if (name := self._cache_name(request)) is not None:
             cache.store(name, built)
@@ -74,10 +96,20 @@ class Compiler:
 
     def executables(self, request: Request, targets: Sequence[str]) -> list[Executable]:
         compilers = {compiler.target: compiler for compiler in map(self.for_target, targets)}
-        return [compiler.executable(request) for compiler in compilers.values()]
+        executables = [compiler.executable(request) for compiler in compilers.values()]
+        first = next(iter(compilers.values()))
+        first.warn_of_unused_records([matched for executable in executables for matched in executable.tuned])
+        return executables
 
-    def build(self, request: Request, exported_as: str | None = None) -> Build:
-        return self._build(self.program(request), Recorded(self.choices), exported_as)
+    def build(self, request: Request) -> Build:
+        return self._build(self.program(request), Recorded(self.choices))
+
+    def build_for_export(self, request: Request, name: str) -> Build:
+        """Returns a build that is lowered already, and whose symbols start with `name`."""
+        build = self._build(self.program(request), recorded := Recorded(self.choices), name)
+        build.host  # noqa: B018  (lowering consults the records)
+        self.warn_of_unused_records(recorded.matched)
+        return build
 
     def accuracy(self, request: Request, feeds: Sequence[Feeds]) -> Accuracy:
         imported = self.source.load(request)

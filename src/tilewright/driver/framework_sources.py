@@ -11,13 +11,15 @@ from pathlib import Path
 
 from tilewright.driver.formats import MxnetCheckpoint, TensorFlowFile, TorchArchive, identify
 from tilewright.driver.graph_source import GraphSource
-from tilewright.driver.source import Imported, Interface, OnnxSource, Source, file_digest
-from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.driver.source import Imported, Interface, OnnxSource, Source, changed, file_digest
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx.importer import CustomOperator
 from tilewright.frontends.tensorflow import framework
 from tilewright.frontends.tensorflow.ends import plain
 from tilewright.frontends.tensorflow.framework import Choice, Kind
+from tilewright.runtime.executable import ExternalData
+from tilewright.runtime.files import FileState
 
 
 def source_of(given: object, custom: Mapping[str, CustomOperator] | None = None) -> Source:
@@ -55,18 +57,40 @@ class _FrameworkSource:
         source, rest = self.translated(request)
         return source.interface(rest)
 
-    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        return ()
+    def has_external_data(self, expected: ExternalData) -> bool:
+        return not expected
+
+    def in_memory(self) -> Source:
+        """It keeps its last translation already."""
+        return self
 
     def translated(self, request: Request) -> tuple[Source, Request]:
         """The source, and what remains to ask of it."""
         asked, rest = self._split(request)
         if (last := self._last) is None or last[0] != asked:
-            source = self._translate(asked)
-            if self._current_digests() != self._digests:
-                raise ModelError(f"{self.label} has changed since it was first read: compile it again")
-            last = self._last = asked, source
+            last = self._last = asked, self._translate_unchanged(asked)
         return last[1], rest
+
+    def _translate_unchanged(self, request: Request) -> Source:
+        """A framework opens the files for itself, so they must stay untouched from then until they are digested."""
+        states = self._current_states()
+        try:
+            source = self._translate(request)
+        except Error:
+            self._require_unchanged(states)  # which is the better explanation
+            raise
+        self._require_unchanged(states)
+        return source
+
+    def _require_unchanged(self, states: Sequence[FileState]) -> None:
+        if self._current_digests() != self._digests or self._current_states() != states:
+            raise changed(self.label) from None
+
+    def _current_states(self) -> list[FileState]:
+        try:
+            return [FileState.of(file) for file in self.files]
+        except OSError as error:
+            raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def _split(self, request: Request) -> tuple[Request, Request]:
         """What the translation depends on, and the rest."""

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.driver.source import Imported, Interface
+from tilewright.driver.source import Imported, Interface, Source
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.interface import Request, batch_names, input_tensor, with_shapes, with_sizes
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.instantiate import instantiate
 from tilewright.ir.program import Port, Program, dense_port
+from tilewright.runtime.executable import ExternalData
 
 
 class GraphSource:
     label = "the graph"
     key = None  # a graph has no digest, so it is never cached
+    files = ()
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -33,8 +35,11 @@ class GraphSource:
         program = self.load(request).program
         return Interface(program.inputs, program.outputs, self._program.defaults)
 
-    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        return ()
+    def has_external_data(self, expected: ExternalData) -> bool:
+        return not expected
+
+    def in_memory(self) -> Source:
+        return self
 
 
 def _cut(program: Program, names: Sequence[str]) -> Program:

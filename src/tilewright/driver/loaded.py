@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tilewright.driver.runnable import obstacle_to
+from tilewright.driver.runnable import obstacle_to, threads_here
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
@@ -18,13 +18,27 @@ from tilewright.target import INSTRUCTION_SETS, host_processor
 
 class Loaded:
     defaults = frozenset[str]()
+    files = ()  # a saved model may replace the one that it was loaded from
 
-    def __init__(self, path: Path, threads: int | None, cores: Iterable[int] | None, threading: str) -> None:
-        self._path, self._executables = path, saved.read(path, mapped=True)
+    def __init__(
+        self, path: Path, threads: int | None, cores: Iterable[int] | None, threading: str, mapped: bool = False
+    ) -> None:
+        self._path, self._executables = path, saved.read(path, mapped)
         executable = self._best()
+        self._link(executable, Threads.of(threads, cores, threading, executable.threads))
+
+    def __getstate__(self) -> tuple[Path, Sequence[Executable], Threads]:
+        """The code for every target goes along, as the other process may run on another processor."""
+        return self._path, self._executables, self.threads
+
+    def __setstate__(self, state: tuple[Path, tuple[Executable, ...], Threads]) -> None:
+        self._path, self._executables, threads = state
+        self._link(self._best(), threads_here(threads))
+
+    def _link(self, executable: Executable, threads: Threads) -> None:
         self.inputs, self.outputs, self.tuned = executable.inputs, executable.outputs, executable.tuned
-        self.threads = Threads.of(threads, cores, threading, executable.threads)
-        self.usual = runner_for(executable, self.threads)
+        self.threads = threads
+        self.usual = runner_for(executable, threads)
 
     def _best(self) -> Executable:
         reasons = []

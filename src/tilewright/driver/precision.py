@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import pickle
 import random
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tilewright.driver import notices
 from tilewright.driver.build import Build
 from tilewright.errors import InputError
 from tilewright.ir import builder
@@ -116,7 +117,7 @@ class Precision:
     def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:
         layers = list(layers_in(program.graph))
         if not self.calibration and any(layer.has_taps for layer in layers):
-            warnings.warn("convolutions stay in float32, as int8 needs calibration for them", stacklevel=2)
+            notices.warn("convolutions stay in float32, as int8 needs calibration for them")
         if not layers or not self.calibration:
             return {}
         graph = with_statistics(program.graph, layers)
@@ -143,7 +144,11 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
         raise InputError(f"{what} must be a list of one or more feeds, each a dict from input names to arrays")
 
     def copied(x: Any) -> Any:
-        return np.array(x if isinstance(x, np.ndarray) else np.from_dlpack(x)) if hasattr(x, "__dlpack__") else x
+        if isinstance(x, list | tuple):
+            return list(map(copied, x))
+        if hasattr(x, "__dlpack__"):
+            return np.array(x if isinstance(x, np.ndarray) else np.from_dlpack(x))
+        return copy.deepcopy(x)
 
     try:
         return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-
+from tilewright.driver import notices
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
 from tilewright.lower.kernels import check_schedule
@@ -30,5 +29,5 @@ class Recorded:
                 return schedule
             except ScheduleError as error:
                 self.matched[-1] = False
-                warnings.warn(f"a tuning record is skipped, as its schedule is illegal: {error}", stacklevel=2)
+                notices.warn(f"a tuning record is skipped, as its schedule is illegal: {error}")
         return default_schedule(kernel, target)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
+from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu import find
+from tilewright.runtime.threads import Threads
 from tilewright.target import INSTRUCTION_SETS, why_not_runnable
 
 
@@ -12,3 +16,10 @@ def obstacle_to(executable: Executable) -> str | None:
     if reason := why_not_runnable(executable.triple, isa, executable.extensions):
         return reason
     return find.why_not_runnable(executable.device) if executable.device else None
+
+
+def threads_here(threads: Threads) -> Threads:
+    """Returns another process's threads, unpinned if this one may not use their cores."""
+    if set(threads.cores) <= set(_native.allowed_cores()):
+        return threads
+    return dataclasses.replace(threads, cores=())

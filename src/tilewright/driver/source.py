@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import onnx
 import xxhash
 from google.protobuf.message import EncodeError
 
-from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx import importer
+from tilewright.frontends.onnx.external import Extent, ExternalFiles, external_tensors
 from tilewright.frontends.onnx.importer import CustomOperator
-from tilewright.frontends.onnx.reader import TensorReader, parse_model
+from tilewright.frontends.onnx.reader import TensorReader, extent_of, parse_model
+from tilewright.frontends.onnx.wire import IN_PLACE
 from tilewright.ir.program import Port, Program
+from tilewright.runtime.executable import ExternalData
+from tilewright.runtime.files import digest_of
 from tilewright.runtime.memory import aligned_bytes
-
-_CHUNK = 1 << 20
 
 
 class Imported(NamedTuple):
     program: Program
     defaults: tuple[str, ...] = ()  # the inputs that have a stored default
-    external_files: Sequence[str] = ()
+    external_data: ExternalData = ()
 
 
 class Interface(NamedTuple):
@@ -35,35 +40,46 @@ class Interface(NamedTuple):
 
 
 class Source(Protocol):
+    """Stands for one version of a model: where its files have changed since, it raises an error."""
+
     label: str
 
     @property
     def key(self) -> str | None:
         """Stands for the source in the cache, or None if nothing soundly can."""
 
+    @property
+    def files(self) -> Sequence[Path]:
+        """The model's own files, which nothing may overwrite."""
+
     def load(self, request: Request) -> Imported: ...
 
     def interface(self, request: Request) -> Interface:
         """What the source declares, which is known even where `load` must wait for the feeds."""
 
-    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        """The files of external data, each with a digest of what it holds now."""
+    def has_external_data(self, expected: ExternalData) -> bool:
+        """Whether the weights that `key` does not cover are these. If they are, the source stands for them from now."""
+
+    def in_memory(self) -> Source:
+        """Returns the same source in a form that no longer needs its files."""
 
 
 class OnnxSource:
     def __init__(self, given: object, custom: Mapping[str, CustomOperator] | None = None) -> None:
         self._custom = custom
         self.path: Path | None = None
-        self._data: memoryview | None = None
+        self._data: bytes | memoryview | None = None
+        self._external_digests: dict[Extent, str] | None = None  # as they were when first read
+        self._held: dict[Extent, np.ndarray] = {}
         self.label = "the model"
         if isinstance(given, str | os.PathLike):
             self.label = os.fsdecode(given)
             self.path = Path(self.label).expanduser().absolute()
         elif isinstance(given, bytes | bytearray | memoryview):
-            self._data = memoryview(bytes(given))
+            self._data = bytes(given)
         elif isinstance(given, onnx.ModelProto):
             try:
-                self._data = memoryview(given.SerializeToString())
+                self._data = given.SerializeToString()
             except (EncodeError, ValueError):
                 raise ModelError("the model is over 2 GB: save it with external data, and pass its path") from None
         else:
@@ -80,6 +96,13 @@ class OnnxSource:
     def key(self) -> str | None:
         return None if self._custom else self.digest  # a Python function may depend on anything
 
+    @property
+    def files(self) -> Sequence[Path]:
+        if self.path is None:
+            return []
+        extents = _extents(self.parse()[0]) if self._external_digests is None else self._external_digests
+        return [self.path, *(self.path.parent / location for location in {extent.location for extent in extents})]
+
     def load(self, request: Request) -> Imported:
         model, reader = self.parse()
         try:
@@ -88,16 +111,44 @@ class OnnxSource:
             if self.path is None:
                 raise
             raise type(error)(f"{self.label}: {error}") from error.__cause__
-        return Imported(program, tuple(importer.default_names(model)), list(reader.external_files))
+        for extent in _extents(model):  # another variant may need what this one left unread
+            with contextlib.suppress(ModelError):
+                reader.external.digest(extent)
+        self._settle(reader.external.digests)
+        external = tuple((*extent, digest) for extent, digest in reader.external.digests.items())
+        return Imported(program, tuple(importer.default_names(model)), external)
 
     def interface(self, request: Request) -> Interface:
         model = self.parse()[0]
         inputs, outputs = importer.input_ports(model, request), importer.output_ports(model, request)
         return Interface(tuple(inputs), tuple(outputs), tuple(importer.default_names(model)))
 
-    def external_digests(self, locations: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        reader = TensorReader(self.path)
-        return tuple((location, file_digest(reader.locate(location), location)) for location in locations)
+    def has_external_data(self, expected: ExternalData) -> bool:
+        digests = {Extent(location, offset, length): digest for location, offset, length, digest in expected}
+        known, files = self._external_digests or {}, ExternalFiles(self.path)
+        try:
+            if any((known.get(extent) or files.digest(extent)) != digest for extent, digest in digests.items()):
+                return False
+        except ModelError:  # which loading explains
+            return False
+        self._settle(digests)
+        return True
+
+    def in_memory(self) -> Source:
+        kept = copy.copy(self)
+        kept._data = self._contents()
+        model, reader = kept.parse()
+        kept._held = reader.read_all_external(model)
+        kept._settle(reader.external.digests)
+        return kept
+
+    def _settle(self, digests: Mapping[Extent, str]) -> None:
+        """Insists on the external data that was read first."""
+        known = self._external_digests or {}
+        for extent, digest in digests.items():
+            if known.get(extent, digest) != digest:
+                raise changed(f"the external data {extent.location!r} of {self.label}")
+        self._external_digests = {**known, **digests}
 
     def for_peers(self) -> Path | bytes:
         """In a form that other engines open."""
@@ -105,13 +156,17 @@ class OnnxSource:
 
     def parse(self, whole: bool = False) -> tuple[onnx.ModelProto, TensorReader]:
         """The model, and the reader of its tensors. Only one parsed `whole` holds its large weights itself."""
-        data = self._data
-        if data is None:
-            assert self.path is not None
-            data = self._read(self.path)
-            if xxhash.xxh3_128_hexdigest(data) != self.digest:
-                raise ModelError(f"{self.label} has changed since it was first read: compile it again")
-        return parse_model(data, self.label, whole), TensorReader(self.path, data)
+        data = self._contents()
+        return parse_model(data, self.label, whole), TensorReader(self.path, data, self._held)
+
+    def _contents(self) -> memoryview:
+        if self._data is not None:
+            return memoryview(self._data)
+        assert self.path is not None
+        data = self._read(self.path)
+        if xxhash.xxh3_128_hexdigest(data) != self.digest:
+            raise changed(self.label)
+        return data
 
     def _read(self, path: Path) -> memoryview:
         try:
@@ -123,15 +178,24 @@ class OnnxSource:
             raise _unreadable(self.label, error) from None
 
 
+def _extents(model: onnx.ModelProto) -> list[Extent]:
+    """Returns the extents in other files that the model names. Loading explains those that are malformed."""
+    extents = []
+    for tensor in external_tensors(model):
+        with contextlib.suppress(Error, ValueError):
+            extents.append(extent_of(tensor))
+    return [extent for extent in extents if extent.location != IN_PLACE]
+
+
 def file_digest(path: Path, label: str) -> str:
-    digest = xxhash.xxh3_128()
     try:
-        with path.open("rb", buffering=0) as file:
-            while chunk := file.read(_CHUNK):
-                digest.update(chunk)
+        return digest_of(path)
     except (OSError, ValueError) as error:
         raise _unreadable(label, error) from None
-    return digest.hexdigest()
+
+
+def changed(label: str) -> ModelError:
+    return ModelError(f"{label} has changed since it was first read: compile the model again")
 
 
 def _unreadable(label: str, error: Exception) -> ModelError:

@@ -6,17 +6,21 @@ feeds: on their values, their own ranks, or their sizes.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import pickle
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tilewright.driver import pickling
 from tilewright.driver.compiler import Compiler
-from tilewright.driver.runnable import obstacle_to
-from tilewright.errors import InputError, ResourceError, UnsupportedError
+from tilewright.driver.runnable import obstacle_to, threads_here
+from tilewright.errors import Error, InputError, ResourceError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
@@ -28,35 +32,102 @@ from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 
 MAX_VARIANTS = 64
+_OF_ONE_PROCESS = ("_compiling", "_obstacle", "usual", "_runners")
+
+
+@dataclasses.dataclass(frozen=True)
+class _PickledCompiler:
+    """It is unpickled only when needed, since most workers just run the code that came with it."""
+
+    files: Sequence[Path]
+    data: bytes | None
+    problem: str = ""  # why there is no data
+
+    def unpickled(self) -> Compiler:
+        if self.data is None:
+            raise UnsupportedError(f"this copy holds only machine code, as {self.problem}")
+        compiler: Compiler = pickle.loads(self.data)
+        return compiler
+
+
+def _silent(step: str) -> None:
+    """Reports no progress."""
 
 
 class Variants:
     def __init__(self, compiler: Compiler, request: Request) -> None:
-        self._compiler, self._request = compiler, request
+        self._request = request
         self.threads = compiler.threads
         self._executable: Executable | None = None
-        self.usual: Runner | None = None  # for feeds that override no default
         self.tuned: tuple[bool, ...] = ()
         self._needs = NeedsFeeds()
-        self._runners: dict[object, Runner] = {}
-        self._compiling = threading.Lock()
-        self._obstacle: str | None = None
         try:
             executable = compiler.executable(request)
         except NeedsFeeds as needs:
+            # No code holds the weights yet, and the files may be gone by the first call.
+            compiler = dataclasses.replace(compiler, source=compiler.source.in_memory())
             self._needs = needs
             self.inputs, self.outputs, defaults = compiler.source.interface(request)
-            self.defaults = frozenset(defaults)
         else:
-            self.inputs, self.outputs, self.defaults = (
-                executable.inputs,
-                executable.outputs,
-                frozenset(executable.defaults),
-            )
-            self.tuned = executable.tuned
-            self._executable = executable
-            self._obstacle = obstacle_to(executable)
-            self.usual = None if self._obstacle else runner_for(executable, self.threads)
+            self._executable, self.tuned = executable, executable.tuned
+            self.inputs, self.outputs, defaults = executable.inputs, executable.outputs, executable.defaults
+            compiler.warn_of_unused_records(self.tuned)
+        self.defaults = frozenset(defaults)
+        self._origin: Compiler | _PickledCompiler = compiler
+        self._link({})
+
+    def _link(self, variants: Mapping[str, Executable]) -> None:
+        """Makes all that belongs to one process."""
+        self._compiling = threading.Lock()
+        self._obstacle = obstacle_to(self._executable) if self._executable else None
+        self.usual: Runner | None = None  # for feeds that override no default
+        if self._executable and not self._obstacle:
+            self.usual = runner_for(self._executable, self.threads)
+        self._runners = {
+            key: runner_for(executable, self.threads)
+            for key, executable in variants.items()
+            if obstacle_to(executable) is None
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds all the code compiled so far, so that running it again needs no source."""
+        with self._compiling:
+            state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_PROCESS}
+            state["variants"] = {key: runner.executable for key, runner in self._runners.items()}
+        if isinstance(self._origin, Compiler):
+            state["_origin"] = self._pickled(self._origin)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.threads = threads_here(self.threads)
+        self._link(vars(self).pop("variants"))
+
+    def _pickled(self, compiler: Compiler) -> _PickledCompiler:
+        """If feeds may call for another variant, the source's files go along, as they may be missing over there."""
+        source, usual = compiler.source, self._executable
+        if self.defaults or (usual and any(message.endswith(RANK_GUESSED) for message in usual.messages)):
+            with contextlib.suppress(Error):  # they have changed, and the copy will say so as this model would
+                source = source.in_memory()
+        try:
+            data = pickling.dumps(dataclasses.replace(compiler, source=source, progress=_silent))
+        except (pickle.PicklingError, TypeError) as error:  # as for a custom operator that holds a lock
+            problem = f"the model's source cannot be pickled ({error})"
+            if usual is None:
+                raise UnsupportedError(f"{problem}, and its code depends on its feeds") from error
+            return _PickledCompiler(compiler.files, None, problem)
+        return _PickledCompiler(compiler.files, data)
+
+    @property
+    def _compiler(self) -> Compiler:
+        if isinstance(origin := self._origin, _PickledCompiler):
+            origin = self._origin = origin.unpickled()
+        return origin
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """The files that the model was compiled from."""
+        return self._origin.files
 
     def origin(self) -> tuple[Compiler, Request]:
         return self._compiler, self._request
@@ -125,6 +196,8 @@ class Variants:
 
     def _new_runner(self, request: Request) -> Runner:
         executable = self._compiler.executable(request)
+        if self._executable is None and not self._runners:
+            self._compiler.warn_of_unused_records(executable.tuned)
         if obstacle := obstacle_to(executable):
             raise ResourceError(f"the model cannot run here: {obstacle}")
         return runner_for(executable, self.threads)

@@ -16,7 +16,7 @@ from tilewright.export import source
 from tilewright.frontends.interface import Request
 from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.files import writing
+from tilewright.runtime.files import refuse_overwriting, writing
 from tilewright.target import EXTENSIONS, Target
 
 MANIFEST = ".exported"  # a checksum of each file as it was written
@@ -40,7 +40,7 @@ def export(compiler: Compiler, request: Request, folder: Path, name: str) -> Non
         raise UnsupportedError(
             f"cannot export a model for the target {gpu.api!r}: Python drives its kernels. Use save, or a CPU target"
         )
-    build = compiler.build(request, exported_as=name)
+    build = compiler.build_for_export(request, name)
     source.refuse_ports(build.program.inputs, build.program.outputs)
     if calls := build.host.calls:
         nodes = dict.fromkeys(f"{origin.operator} node {origin.name!r}" for node in calls for origin in node.origins)
@@ -57,6 +57,9 @@ def export(compiler: Compiler, request: Request, folder: Path, name: str) -> Non
     (files[f"code/{name}.o"],) = executable.objects
     files[f"code/{name}.s"] = build.text("asm").encode()
     files[f"{name}.weights"] = executable.weights.data
+    inputs = compiler.files
+    for file in (MANIFEST, *files):
+        refuse_overwriting("the export", folder / file, inputs)
     _write(folder, files)
 
 

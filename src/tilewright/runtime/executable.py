@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.program import Port
+from tilewright.runtime.memory import aligned_bytes
 
 ENTRY = "tw_main"
 _MAX_NAMED_NODES = 8
+ExternalData = tuple[tuple[str, int, int, str], ...]  # for each tensor its file, offset, length and digest
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,13 @@ class Executable:
     weights: np.ndarray
     tuned: tuple[bool, ...] = ()  # for each distinct kernel, whether tuning records had it
     defaults: tuple[str, ...] = ()  # inputs that were compiled in, at their stored values
-    external_data: tuple[tuple[str, str], ...] = ()  # the files that the weights came from, and their digests
+    external_data: ExternalData = ()  # where the weights came from, if not from the model's own file
     extensions: tuple[str, ...] = ()  # of the instruction set, that the code uses
     device: DeviceCode | None = None  # the kernels, if they run on a GPU
+    warnings: tuple[str, ...] = ()  # that compiling it gave
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Unpickled arrays are not aligned as generated code expects, and joblib's are views of a temporary file."""
+        weights = aligned_bytes(fields["weights"].size, "the weights")
+        weights[...] = fields["weights"]
+        vars(self).update(fields, weights=weights)

@@ -13,14 +13,15 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from tilewright.errors import ModelError
+from tilewright.errors import InputError, ModelError
 from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.program import Port
 from tilewright.runtime.executable import DeviceCode, DeviceKernel, Executable, Site, TensorKind, TextCall
-from tilewright.runtime.files import writing
+from tilewright.runtime.files import failed_download, writing
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 
 VERSION = 1
+SUFFIX = ".twm"
 MAGIC = b"\x89tilewright\n"
 _HEAD = struct.Struct("<12sIQQ")  # the magic, the version, and the sizes of the file and of its description
 _CHECKSUM_BYTES = 16  # at the end, of all that comes before
@@ -37,6 +38,16 @@ def is_saved(path: Path) -> bool:
     except (OSError, ValueError):
         pass
     return False
+
+
+def refuse_other_file(path: Path) -> None:
+    """Raises an error if `path` holds something that is no saved model, by its contents or by its name.
+
+    That also protects the files which a graph or some bytes once came from, though a model no longer knows them.
+    """
+    real = Path(os.path.realpath(path))
+    if os.path.isfile(real) and os.path.getsize(real) and real.suffix.lower() != SUFFIX and not is_saved(real):
+        raise InputError(f"{path} is not a saved model, so it is not replaced: choose another name, or delete it")
 
 
 def save(path: Path, executables: Sequence[Executable], durably: bool = True) -> None:
@@ -73,6 +84,8 @@ def read(path: Path, mapped: bool) -> tuple[Executable, ...]:
 
 def _checked_head(file: BinaryIO, path: Path) -> tuple[int, int]:
     head, actual = file.read(_HEAD.size), os.fstat(file.fileno()).st_size
+    if what := failed_download(head):
+        raise ModelError(f"{path} is {what}")
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise ModelError(f"{path} is not a saved model, or is damaged. An ONNX file is for `compile`, not `load`")
     if len(head) < _HEAD.size:

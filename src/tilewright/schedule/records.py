@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import io
 import json
 import math
 import os
 import statistics
+import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import platformdirs
+import xxhash
 
 from tilewright.errors import InputError
 from tilewright.ir.graph import Type
@@ -24,6 +27,7 @@ from tilewright.target import Target
 
 VERSION = 1
 CLEAR_GAIN = 0.96  # a schedule that no model has confirmed must beat its baseline by this much
+_RECORD_START = '{"version"'
 Steps = tuple[tuple[Any, ...], ...]
 RecordsPath = str | os.PathLike[str] | None
 Choices = Mapping[str, Steps | None]  # by kernel
@@ -60,6 +64,18 @@ class Standing(NamedTuple):
         return self.repeats > 1 and self.ratio < CLEAR_GAIN
 
 
+class Summary(NamedTuple):
+    """All that a compile needs of a file of records."""
+
+    choices: Choices
+    other_targets: tuple[str, ...]  # those that the file has, if it has nothing for the one wanted
+    damage: str  # a warning of lines that were skipped, if any were
+
+    @staticmethod
+    def from_json(fields: Any) -> Summary:
+        return Summary(*_frozen(fields))
+
+
 def standings(records: Iterable[Record]) -> list[Standing]:
     """The schedules that were tried and never failed, from the fastest."""
     trials: dict[Steps | None, list[Record]] = {}
@@ -67,11 +83,42 @@ def standings(records: Iterable[Record]) -> list[Standing]:
         if record.kind == "trial":
             trials.setdefault(record.steps, []).append(record)
     found = [
-        Standing(statistics.median(t.ratio for t in same) ** (len(same) / (len(same) + 0.5)), len(same), same[0])
+        Standing(_pooled([trial.ratio for trial in same]), len(same), same[0])
         for same in trials.values()
         if all(trial.ratio < math.inf for trial in same)
     ]
     return sorted(found, key=lambda standing: standing.ratio)
+
+
+def _pooled(ratios: Sequence[float]) -> float:
+    """Returns the median, drawn toward 1 while the trials are few."""
+    return math.pow(statistics.median(ratios), len(ratios) / (len(ratios) + 0.5))
+
+
+def choices_in(records: Iterable[Record]) -> dict[str, Steps | None]:
+    """By kernel: the last choice, or else (as after a killed run) a clear leader, or else None for the default.
+
+    It keeps no record, and knows a schedule by a digest until its second trial, so a long file takes little memory.
+    """
+    chosen: dict[str, Steps | None] = {}
+    ratios: dict[str, dict[bytes, list[float]]] = {}  # by kernel and schedule
+    repeated: dict[bytes, str] = {}  # the steps as JSON, which is far smaller than tuples
+    for record in records:
+        tried = ratios.setdefault(record.kernel, {})
+        if record.kind == "choice":
+            chosen[record.kernel] = record.steps
+            continue
+        text = json.dumps(record.steps, default=repr)
+        digest = xxhash.xxh3_128_digest(text.encode())
+        if digest in tried:
+            repeated[digest] = text
+        tried.setdefault(digest, []).append(record.ratio)
+    for kernel in ratios.keys() - chosen.keys():
+        sound = {key: _pooled(same) for key, same in ratios[kernel].items() if len(same) > 1 and max(same) < math.inf}
+        leader = min(sound, key=sound.__getitem__, default=None)
+        if leader is not None and sound[leader] < CLEAR_GAIN:
+            chosen[kernel] = _frozen(json.loads(repeated[leader]))
+    return {kernel: chosen.get(kernel) for kernel in sorted(ratios)}
 
 
 def kernel_key(kernel: Kernel) -> str:
@@ -102,30 +149,33 @@ def default_path() -> Path:
     ).expanduser()
 
 
-class Records:
-    """The records of one file that were measured for a target."""
+def records_path(given: RecordsPath) -> Path:
+    """Returns the file that a user names, or with None, the user's own."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(f"records must be the path of a file, not {type(given).__name__}")
+    return default_path() if given is None else Path(given).expanduser()
 
-    def __init__(self, path: RecordsPath, target: Target, must_exist: bool = False) -> None:
-        if not isinstance(path, str | os.PathLike | None):
-            raise InputError(f"records must be the path of a file, not {type(path).__name__}")
-        self.path = default_path() if path is None else Path(path).expanduser()
+
+def summarise(path: Path, target: Target, must_exist: bool) -> Summary:
+    reader = _Reader(path, target, must_exist)
+    choices = choices_in(reader)
+    return Summary(choices, () if choices else tuple(sorted(reader.other_targets)), reader.damage)
+
+
+class Records:
+    """The records of one file that were measured for a target, for a tuner to learn from and add to."""
+
+    def __init__(self, path: RecordsPath, target: Target) -> None:
+        self.path = records_path(path)
         self._target = target
-        everything = list(_read(self.path, must_exist))
-        self.all = [r for r in everything if (r.target, r.threads) == (target_key(target), target.threads)]
-        self.other_targets = sorted({f"{r.target} on {r.threads} threads" for r in everything} if not self.all else ())
+        reader = _Reader(self.path, target, must_exist=False)
+        shared: dict[Any, Any] = {}
+        self.all = [_compact(record, shared) for record in reader]
+        if reader.damage:
+            warnings.warn(reader.damage, stacklevel=2)
 
     def choices(self) -> dict[str, Steps | None]:
-        """By kernel: the last choice, or else (as after a killed run) a clear leader, or else None for the default."""
-        by_kernel: dict[str, list[Record]] = {}
-        for record in self.all:
-            by_kernel.setdefault(record.kernel, []).append(record)
-        found = {
-            kernel: leader.trial.steps
-            for kernel, records in by_kernel.items()
-            if (leader := next((s for s in standings(records) if s.is_clear), None))
-        }
-        found.update((record.kernel, record.steps) for record in self.all if record.kind == "choice")
-        return {kernel: found.get(kernel) for kernel in sorted(by_kernel)}
+        return choices_in(self.all)
 
     def add(self, kind: str, kernel: str, steps: Steps | None, **details: Any) -> Record:
         """Appends a line in one write, so that writers never interleave. It starts afresh after a torn line."""
@@ -152,28 +202,53 @@ class Records:
             raise InputError(f"cannot write the records to {self.path}: {error.strerror}") from None
 
 
-def _read(path: Path, must_exist: bool) -> Iterator[Record]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and not must_exist:
-            return
-        raise InputError(f"cannot read the records in {path}: {error.strerror}") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").replace("\ufeff", "")
-    skipped, read = [], 0
-    for number, line in enumerate(text.splitlines(), 1):
-        for fields in _objects(line):
-            if (record := _record(fields, path)) is None:
-                skipped.append(number)
-            else:
-                read += 1
-                yield record
-    if skipped and not read and not text.lstrip().startswith('{"version"'[: len(text.strip())]):
-        raise InputError(f"{path} is not a file of tuning records")
-    if skipped:
-        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
-        warnings.warn(f"{path}: line {skipped[0]}{more} cannot be read as a record, and is skipped", stacklevel=2)
+def _compact(record: Record, shared: dict[Any, Any]) -> Record:
+    """Returns an equal record that shares its names, steps and features with earlier ones, as trials differ in few."""
+    steps = record.steps and tuple([shared.setdefault(repr(step), step) for step in record.steps])
+    knobs = {sys.intern(name): value for name, value in record.knobs.items()}
+    features = {sys.intern(name): shared.setdefault(value, value) for name, value in record.features.items()}
+    return replace(record, steps=steps, knobs=knobs, features=features)
+
+
+class _Reader:
+    """Yields the records of a file that were measured for a target, a line at a time, and notes what else it met."""
+
+    def __init__(self, path: Path, target: Target, must_exist: bool) -> None:
+        self._path, self._target, self._must_exist = path, target, must_exist
+        self.other_targets: set[str] = set()
+        self.damage = ""
+
+    def __iter__(self) -> Iterator[Record]:
+        wanted = target_key(self._target), self._target.threads
+        skipped: list[int] = []
+        opening, has_records = "", False
+        for number, line in enumerate(self._lines(), 1):
+            opening = opening or line.strip()[: len(_RECORD_START)]
+            for fields in _objects(line):
+                if (record := _record(fields, self._path)) is None:
+                    skipped.append(number)
+                    continue
+                has_records = True
+                if (record.target, record.threads) == wanted:
+                    yield record
+                else:
+                    self.other_targets.add(f"{record.target} on {record.threads} threads")
+        if skipped and not has_records and not _RECORD_START.startswith(opening):
+            raise InputError(f"{self._path} is not a file of tuning records")
+        if skipped:
+            more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+            self.damage = f"{self._path}: line {skipped[0]}{more} cannot be read as a record, and is skipped"
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with self._path.open("rb") as file:
+                is_utf16 = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                with io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", errors="replace") as text:
+                    for line in text:
+                        yield line.replace("\ufeff", "")
+        except OSError as error:
+            if self._must_exist or not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise InputError(f"cannot read the records in {self._path}: {error.strerror}") from None
 
 
 def _objects(line: str) -> Iterator[Any]:
@@ -183,7 +258,7 @@ def _objects(line: str) -> Iterator[Any]:
         try:
             value, end = decoder.raw_decode(line)
         except (ValueError, RecursionError):
-            value, end = None, line.find('{"version"', 1) % (len(line) + 1)
+            value, end = None, line.find(_RECORD_START, 1) % (len(line) + 1)
         yield value
         line = line[end:]
 

@@ -14,7 +14,8 @@ from tilewright.driver.precision import Feeds, Precision
 from tilewright.errors import InputError, ResourceError
 from tilewright.frontends.interface import Shapes
 from tilewright.model import Model, ModelSource, Operators, prepare
-from tilewright.schedule.records import Records
+from tilewright.runtime.files import refuse_overwriting
+from tilewright.schedule.records import Records, records_path
 from tilewright.te.templates import Template
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
 from tilewright.tuning.device import Device, name_of
@@ -124,16 +125,19 @@ def tune(
             place = stack.enter_context(open_device(target, threads, cores, threading, cluster, device, tls, insecure))
         if owner and cluster is None and owner.compiler.target != place.target:  # tasks bring their own
             place = LocalDevice(name_of(owner.compiler.target), place.threads, owner.compiler.target)
-        log = Records(records, place.target)
-        log.check_writable()
-        settled = log.choices()
         if owner:
             subject = owner.on(place)
         elif is_model:
             prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=lower)
-            subject = ModelSubject(*prepared).changed(choices=settled)
+            subject = ModelSubject(*prepared)
         else:
             subject = TemplateSubject(given, place)
+        refuse_overwriting("the records", records_path(records), subject.compiler.source.files)
+        log = Records(records, place.target)
+        log.check_writable()
+        settled = log.choices()
+        if is_model:
+            subject = subject.changed(choices=settled)
 
         whole = WholeModel(subject, place, typical or {}, COMPARISON_SHARE * (seconds or 0))
         if is_model and seconds:

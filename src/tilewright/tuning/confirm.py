@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,7 +17,6 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import substitute
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.measure import tally
-from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
@@ -122,7 +120,7 @@ def made_up_feeds(program: Program, setting: Mapping[Expr, int]) -> Feeds:
 
 
 def _try(executable: Executable, cases: Sequence[Feeds], threads: Threads) -> None:
-    runner = _loaded(executable, threads)
+    runner = runner_for(executable, threads)
     for feeds in cases:
         runner.run(feeds)
 
@@ -131,21 +129,13 @@ def _in_turns(
     executables: Sequence[Executable], cases: Sequence[Feeds], seconds: float, threads: Threads
 ) -> list[np.ndarray]:
     """For each executable, a row for each round: the seconds of each site, and last of the run."""
-    runners = [_loaded(executable, threads) for executable in executables]
+    runners = [runner_for(executable, threads) for executable in executables]
     rows: list[list[np.ndarray]] = [[] for _ in runners]
     end = time.monotonic() + seconds
     while len(rows[0]) < MIN_ROUNDS or (time.monotonic() < end and len(rows[0]) < MAX_ROUNDS):
         for runner, found in zip(runners, rows, strict=True):
             found.append(np.sum([_times(runner, feeds) for feeds in cases], axis=0))
     return [np.array(found) for found in rows]
-
-
-def _loaded(executable: Executable, threads: Threads) -> Runner:
-    if executable.weights.ctypes.data % ALIGNMENT:  # as after a journey from another process
-        weights = aligned_bytes(executable.weights.size, "the weights")
-        weights[...] = executable.weights
-        executable = dataclasses.replace(executable, weights=weights)
-    return runner_for(executable, threads)
 
 
 def _times(runner: Runner, feeds: Feeds) -> np.ndarray:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.driver.applied_records import RecordsFile
 from tilewright.driver.build import Build
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.recorded import Recorded
@@ -76,7 +77,9 @@ class ModelSubject:
         return Build(self.program, self.compiler.target, scheduler=Recorded(choices)).executable()
 
     def compile(self, records: Records) -> Model:
-        return Model(Variants(self.compiler.with_records(records), self.request))
+        file = RecordsFile(records.path.absolute())
+        compiler = dataclasses.replace(self.compiler, choices=records.choices(), records=file)
+        return Model(Variants(compiler, self.request))
 
 
 class TemplateSubject(ModelSubject):
