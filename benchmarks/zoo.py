@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 ZOO = Path(os.environ.get("ZOO") or Path.home() / ".cache" / "model-zoo")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
 
 
 def image():

@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
+
 
 def pytest_collection_finish():
     """A build makes a great many objects, and each full collection would also walk all that the frameworks hold."""

@@ -4,12 +4,15 @@ Every graph has two runs, and a size is a pair with its value in each. It is sym
 also run on operands disturbed by a little more than rounding, which shows how far a right answer may stray.
 """
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import helper, numpy_helper
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the fuzzers import this without pytest
+import onnxruntime as ort
 
 OPSET = 20
 MAX_ELEMENTS = 200_000

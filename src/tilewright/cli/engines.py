@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ def onnxruntime_session(
     model: Path | bytes, threads: int | None, optimise: bool = True, folder: Path | None = None
 ) -> Any:
     """`folder` is where a model given as bytes keeps its external data."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the import itself would start it
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
