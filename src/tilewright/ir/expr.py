@@ -148,10 +148,16 @@ TYPICAL_SIZE = 96
 _NOTHING: frozenset[Any] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+
+
+def _release_in_child() -> None:
+    """The thread that held the lock at a fork does not exist in the child."""
+    global _interning
+    _interning = threading.RLock()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+    os.register_at_fork(after_in_child=_release_in_child)
 
 
 def intern(

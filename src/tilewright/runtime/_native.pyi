@@ -24,6 +24,12 @@ def call(
     """
 
 def output_shape(session: object, output: int, rank: int, /) -> tuple[int, ...]: ...
+def is_oversized(session: object, /) -> bool:
+    """Whether it holds far more memory than its last call needed."""
+
+def find_signal_thread() -> None:
+    """Learns which thread handles signals. Only calls on that one then take the GIL to look for Ctrl-C."""
+
 def usable_cores() -> int: ...
 def allowed_cores() -> tuple[int, ...]:
     """Those that this thread may be pinned to, one thread of each physical core first."""

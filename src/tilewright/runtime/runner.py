@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ from tilewright.ir.strings import StringTable
 from tilewright.runtime import _native, containers
 from tilewright.runtime.executable import ENTRY, Executable, TensorKind
 from tilewright.runtime.feeds import check_names, dense_array
+from tilewright.runtime.idle import Entry, IdleSessions
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.text_calls import TextCalls
@@ -22,6 +24,10 @@ from tilewright.runtime.threads import Threads
 
 _OUT_OF_MEMORY, _WRONG_OUTPUT = -1, -3
 _LARGE = 1 << 18  # elements of an output that is worth aligning
+
+_native.find_signal_thread()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.find_signal_thread)
 
 
 class _Output(NamedTuple):
@@ -42,7 +48,7 @@ class Runner:
         self.executable = executable
         self._pool = (threads or Threads.of(executable.threads)).pool
         self._linked = Linked(executable.objects, ENTRY)
-        self._idle: list[Any] = []  # sessions; each concurrent call takes its own
+        self._idle = IdleSessions()  # each concurrent call takes its own
         ports = executable.inputs + executable.outputs
         self._is_plain = not executable.calls and not any(p.sequence or p.optional or p.dtype is STRING for p in ports)
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
@@ -129,17 +135,23 @@ class Runner:
         except (MemoryError, ValueError, ResourceError):
             raise ResourceError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes for an output") from None
         arrays += out or ()
+        idle = self._idle.entries
         try:
-            session = self._idle.pop()
+            entry = idle.pop()
         except IndexError:
-            session = self._new_session()
+            entry = Entry(self._new_session())
+        session = entry.session
         try:
             if failure := _native.call(session, arrays, calls, tallies):
                 self._raise(*failure)
             results = arrays[self._input_count :]
             return self._with_open_shapes(results, session) if self._has_open_outputs else results
         finally:
-            self._idle.append(session)
+            is_oversized = _native.is_oversized(session)
+            if idle or is_oversized or entry.spare_since:
+                self._idle.put(entry, is_oversized)
+            else:
+                idle.append(entry)  # the usual case, which must add nothing to a short call
 
     def _with_open_shapes(self, results: list[Any], session: object) -> list[Any]:
         for n, output in enumerate(self._outputs):

@@ -113,6 +113,21 @@ typedef struct {
     PyObject *host, *raised; /* what answers the model's calls, and the exception that it ended with */
 } Caller;
 
+/* Python runs signal handlers on one thread only, so no other has a reason to take the GIL during a call. */
+static unsigned long signal_thread; /* 0 while it is unknown */
+
+static int note_signal_thread(void *unused) {
+    signal_thread = PyThread_get_thread_ident();
+    return 0;
+}
+
+/* Pending calls run on that same thread. */
+static PyObject *find_signal_thread(PyObject *module, PyObject *unused) {
+    signal_thread = 0;
+    Py_AddPendingCall(note_signal_thread, 0);
+    Py_RETURN_NONE;
+}
+
 static int signal_arrived(void *context) {
     Caller *caller = context;
     PyEval_RestoreThread(caller->thread);
@@ -173,8 +188,8 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     run->tallies = PyLong_AsVoidPtr(arguments[3]);
     Py_ssize_t borrowed = borrow(session, arrays);
     if (!PyErr_Occurred()) {
+        run->interrupted = !signal_thread || signal_thread == PyThread_get_thread_ident() ? signal_arrived : 0;
         caller.thread = PyEval_SaveThread();
-        run->interrupted = signal_arrived;
         run->host = call_python;
         run->context = &caller;
         tw_call(session->entry, run, session->weights, session->tensors, session->tensors + session->input_count);
@@ -204,6 +219,11 @@ static PyObject *output_shape(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "Onn", &capsule, &output, &rank)) return 0;
     Session *session = PyCapsule_GetPointer(capsule, 0);
     return session ? integers(session->tensors[session->input_count + output].shape, rank) : 0;
+}
+
+static PyObject *is_oversized(PyObject *module, PyObject *capsule) {
+    Session *session = PyCapsule_GetPointer(capsule, 0);
+    return session ? PyBool_FromLong(tw_run_is_oversized(session->run)) : 0;
 }
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused) { return PyLong_FromLong(tw_usable_cores()); }
@@ -245,6 +265,8 @@ static PyMethodDef methods[] = {
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
     {"output_shape", output_shape, METH_VARARGS, 0},
+    {"is_oversized", is_oversized, METH_O, 0},
+    {"find_signal_thread", find_signal_thread, METH_NOARGS, 0},
     {"processor_extensions", processor_extensions, METH_NOARGS, 0},
     {"usable_cores", usable_cores, METH_NOARGS, 0},
     {"allowed_cores", allowed_cores, METH_NOARGS, 0},

@@ -12,18 +12,37 @@
 
 enum { MAX_IDLE_SESSIONS = 64 };
 
+/* A session is spare if it is idle and another would be taken first, or if it is far larger than its last call needed.
+ * It is freed by the first call to end after this much time. All are freed sooner if one stays spare for a number of
+ * calls. That number grows each time, so a load that keeps needing the memory soon stops paying to allocate it. */
+enum { SPARE_NANOSECONDS = 1000 * 1000 * 1000, FIRST_SPARE_CALLS = 16, SPARE_CALLS_GROWTH = 4 };
+
+typedef struct {
+    int64_t nanoseconds, calls;
+} moment;
+
 /* The memory for one call at a time. */
 typedef struct {
     tw_run *run;
-    tw_tensor tensors[]; /* the inputs, then the outputs */
+    moment oversized_since; /* zero if it is not */
+    tw_tensor tensors[];    /* the inputs, then the outputs */
 } session;
+
+/* A place for an idle session. When it was filled is kept here, where any thread may read it without the session. */
+typedef struct {
+    _Atomic(session *) call;
+    _Atomic int64_t nanoseconds, calls;
+} idle_slot;
 
 struct tw_model {
     const tw_description *description;
     const void *weights;
     void *own_weights;
     tw_pool *pool;
-    _Atomic(session *) idle[MAX_IDLE_SESSIONS];
+    idle_slot idle[MAX_IDLE_SESSIONS]; /* calls take from the first that is full, and fill the first that is empty */
+    atomic_int session_count;
+    _Atomic int64_t calls; /* that ended while some session could be spare */
+    _Atomic int64_t spare_calls;
 };
 
 /* Threads */
@@ -149,6 +168,7 @@ tw_status tw_model_create(const tw_description *description, const char *weights
     tw_model *model = calloc(1, sizeof *model);
     if (!model) return tw_fail(error, TW_NO_MEMORY, "cannot allocate the model");
     model->description = description;
+    model->spare_calls = FIRST_SPARE_CALLS;
     tw_status status = make_pool(model, options ? options : &defaults, error);
     if (!status) status = find_weights(model, weights_path, options ? options : &defaults, error);
     if (status) tw_model_destroy(model);
@@ -156,14 +176,16 @@ tw_status tw_model_create(const tw_description *description, const char *weights
     return status;
 }
 
-static void destroy_session(session *call) {
-    if (call && call->run) tw_run_destroy(call->run);
+static void destroy_session(tw_model *model, session *call) {
+    if (!call) return;
+    tw_run_destroy(call->run);
     free(call);
+    model->session_count--;
 }
 
 void tw_model_destroy(tw_model *model) {
     if (!model) return;
-    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) destroy_session(model->idle[n]);
+    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) destroy_session(model, model->idle[n].call);
     if (model->pool) tw_pool_destroy(model->pool);
     tw_free(model->own_weights);
     free(model);
@@ -174,23 +196,67 @@ void tw_model_destroy(tw_model *model) {
 static session *take_session(tw_model *model) {
     session *call = 0;
     for (int n = 0; n < MAX_IDLE_SESSIONS; n++)
-        if ((call = atomic_exchange(&model->idle[n], 0))) return call;
+        if ((call = atomic_exchange(&model->idle[n].call, 0))) return call;
     const tw_signature *signature = &model->description->signature;
     call = calloc(1, sizeof *call + (signature->input_count + signature->output_count) * sizeof(tw_tensor));
     if (call && (call->run = tw_run_create(model->description->block_count))) {
         call->run->pool = model->pool;
+        model->session_count++;
         return call;
     }
     free(call);
     return 0;
 }
 
-static void return_session(tw_model *model, session *call) {
-    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) {
+static void note_filled(idle_slot *slot, moment now) {
+    atomic_store_explicit(&slot->nanoseconds, now.nanoseconds, memory_order_relaxed);
+    atomic_store_explicit(&slot->calls, now.calls, memory_order_relaxed);
+}
+
+static void keep_session(tw_model *model, session *call, moment now) {
+    for (idle_slot *slot = model->idle; slot < model->idle + MAX_IDLE_SESSIONS; slot++) {
+        if (slot->call) continue;
+        note_filled(slot, now);
         session *vacant = 0;
-        if (atomic_compare_exchange_strong(&model->idle[n], &vacant, call)) return;
+        if (atomic_compare_exchange_strong(&slot->call, &vacant, call)) return;
     }
-    destroy_session(call);
+    destroy_session(model, call);
+}
+
+/* Frees the idle sessions that have been spare for too long. That of the call that is ending is not idle yet. */
+static void free_spare_sessions(tw_model *model, moment now) {
+    int frees_all = 0;
+    for (idle_slot *slot = model->idle; slot < model->idle + MAX_IDLE_SESSIONS; slot++) {
+        if (!slot->call) continue;
+        if (!slot->nanoseconds) note_filled(slot, now);
+        frees_all |= now.calls - slot->calls >= model->spare_calls;
+        if (now.nanoseconds - slot->nanoseconds >= SPARE_NANOSECONDS)
+            destroy_session(model, atomic_exchange(&slot->call, 0));
+    }
+    if (!frees_all) return;
+    model->spare_calls *= SPARE_CALLS_GROWTH;
+    for (int n = 0; n < MAX_IDLE_SESSIONS; n++) destroy_session(model, atomic_exchange(&model->idle[n].call, 0));
+}
+
+static int has_been_oversized_too_long(tw_model *model, session *call, moment now) {
+    if (!call->oversized_since.calls) call->oversized_since = now;
+    if (now.calls - call->oversized_since.calls < model->spare_calls)
+        return now.nanoseconds - call->oversized_since.nanoseconds >= SPARE_NANOSECONDS;
+    model->spare_calls *= SPARE_CALLS_GROWTH;
+    return 1;
+}
+
+static void return_session(tw_model *model, session *call) {
+    int is_oversized = tw_run_is_oversized(call->run);
+    if (!is_oversized) call->oversized_since = (moment){0};
+    if (!is_oversized && model->session_count == 1) {
+        keep_session(model, call, (moment){0}); /* nothing is spare, so the clock is not read */
+        return;
+    }
+    moment now = {tw_now(), ++model->calls};
+    free_spare_sessions(model, now);
+    if (is_oversized && has_been_oversized_too_long(model, call, now)) destroy_session(model, call);
+    else keep_session(model, call, now);
 }
 
 static tw_status explain(const tw_description *description, const tw_run *run, tw_error *error) {

@@ -115,6 +115,8 @@ void *tw_allocate(int64_t bytes) { return bytes < 0 ? 0 : _aligned_malloc((size_
 
 void tw_free(void *memory) { _aligned_free(memory); }
 
+void tw_free_to_system(void *memory, int64_t bytes) { (void)bytes, tw_free(memory); } /* it keeps no large block */
+
 void *tw_open_to_read(const char *path) {
     int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, 0, 0);
     wchar_t *wide = length ? malloc((size_t)length * sizeof *wide) : 0;
@@ -260,6 +262,17 @@ void *tw_allocate(int64_t bytes) {
 }
 
 void tw_free(void *memory) { free(memory); }
+
+/* glibc may keep blocks of up to 32 MB resident after they are freed, in a heap for each thread. */
+void tw_free_to_system(void *memory, int64_t bytes) {
+    enum { WORTH_A_SYSTEM_CALL = 256 << 10 };
+    if (bytes >= WORTH_A_SYSTEM_CALL) {
+        uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+        uintptr_t first = ((uintptr_t)memory + page - 1) / page, end = ((uintptr_t)memory + (uintptr_t)bytes) / page;
+        madvise((void *)(first * page), (end - first) * page, MADV_DONTNEED);
+    }
+    free(memory);
+}
 
 void *tw_open_to_read(const char *path) { return fopen(path, "rb"); }
 

@@ -4,7 +4,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { POLL_NANOSECONDS = 50 * 1000 * 1000 };
+/* Asking whether to stop may mean waiting for Python's lock. The longer that takes, the less often it is done. */
+enum { POLL_NANOSECONDS = 50 * 1000 * 1000, MAX_POLL_NANOSECONDS = 500 * 1000 * 1000, POLL_COST_RATIO = 50 };
+
+/* The clock is read only after this many operations and bytes. A kernel counts for some whatever it claims. */
+enum { WORK_BETWEEN_CLOCKS = 1 << 20, MIN_KERNEL_WORK = WORK_BETWEEN_CLOCKS / 16 };
+
+/* A run is oversized if it holds this many times what its last call needed, and this many bytes besides. */
+enum { OVERSIZE_RATIO = 4, OVERSIZE_BYTES = 1 << 20 };
+
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static int64_t fail(tw_run *run, int64_t site, int64_t failure, int64_t detail) {
     run->site = site;
@@ -30,7 +41,9 @@ static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
 }
 
 static int64_t reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes) {
-    return grow(&run->blocks[block], bytes, kept_bytes) ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
+    if (!grow(&run->blocks[block], bytes, kept_bytes)) return fail(run, site, TW_OUT_OF_MEMORY, bytes);
+    run->needed[block] = larger(run->needed[block], bytes);
+    return TW_OK;
 }
 
 static int64_t reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes) {
@@ -40,15 +53,36 @@ static int64_t reserve_output(tw_run *run, int64_t site, tw_tensor *output, int6
     return output->data ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
 }
 
+static int64_t poll_for_interrupt(tw_run *run, int64_t site) {
+    if (!run->interrupted) return TW_OK;
+    int64_t before = tw_now();
+    run->unpolled_work = 0;
+    if (!run->next_poll) run->next_poll = before + POLL_NANOSECONDS;
+    if (before < run->next_poll) return TW_OK;
+    if (run->interrupted(run->context)) return fail(run, site, TW_INTERRUPTED, 0);
+    int64_t after = tw_now();
+    int64_t interval = larger(POLL_NANOSECONDS, POLL_COST_RATIO * (after - before));
+    run->next_poll = after + smaller(interval, MAX_POLL_NANOSECONDS);
+    return TW_OK;
+}
+
+static int64_t poll_before_kernel(tw_run *run, int64_t site, int64_t flops, int64_t traffic_bytes) {
+    if (!run->interrupted) return TW_OK;
+    run->unpolled_work += smaller(larger(larger(flops, traffic_bytes), MIN_KERNEL_WORK), WORK_BETWEEN_CLOCKS);
+    return run->unpolled_work < WORK_BETWEEN_CLOCKS ? TW_OK : poll_for_interrupt(run, site);
+}
+
 static int64_t launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_t *arguments, int64_t tasks,
                       int64_t scratch_bytes, int64_t flops, int64_t traffic_bytes) {
     if (tasks <= 0) return TW_OK;
+    if (poll_before_kernel(run, site, flops, traffic_bytes)) return run->failure;
     int64_t start = run->tallies ? tw_now() : 0;
     /* While another call holds the pool, this one works alone rather than wait. */
     if (tasks > 1 && run->pool && !run->holds_pool) run->holds_pool = tw_pool_acquire(run->pool);
     int threads = tasks > 1 && run->holds_pool ? tw_pool_threads(run->pool) : 1;
     if (scratch_bytes > INT64_MAX / threads || !grow(&run->scratch, scratch_bytes * threads, 0))
         return fail(run, site, TW_OUT_OF_MEMORY, scratch_bytes);
+    run->needed[run->block_count] = larger(run->needed[run->block_count], scratch_bytes * threads);
     if (threads > 1) {
         /* A fixed share keeps each thread's scratch in its own cache from one kernel to the next. */
         int64_t share = run->scratch.bytes / threads / TW_ALIGNMENT * TW_ALIGNMENT;
@@ -65,24 +99,17 @@ static int64_t launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_
     return run->failure;
 }
 
-static int64_t poll_for_interrupt(tw_run *run, int64_t site) {
-    if (!run->interrupted) return TW_OK;
-    int64_t now = tw_now();
-    if (now < run->next_poll) return TW_OK;
-    int first = !run->next_poll;
-    run->next_poll = now + POLL_NANOSECONDS;
-    return !first && run->interrupted(run->context) ? fail(run, site, TW_INTERRUPTED, 0) : TW_OK;
-}
-
 static int64_t call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame) {
     return run->host && !run->host(run->context, call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
 }
 
 tw_run *tw_run_create(int64_t block_count) {
     static const tw_services services = {launch, reserve, reserve_output, poll_for_interrupt, call_host};
-    tw_run *run = calloc(1, sizeof(tw_run) + (size_t)block_count * sizeof(tw_block));
+    size_t count = (size_t)block_count;
+    tw_run *run = calloc(1, sizeof(tw_run) + count * sizeof(tw_block) + (count + 1) * sizeof(int64_t));
     if (run) {
         run->blocks = (tw_block *)(run + 1);
+        run->needed = (int64_t *)(run->blocks + count);
         run->services = &services;
         run->block_count = block_count;
     }
@@ -90,14 +117,25 @@ tw_run *tw_run_create(int64_t block_count) {
 }
 
 void tw_run_destroy(tw_run *run) {
-    for (int64_t block = 0; block < run->block_count; block++) tw_free(run->blocks[block].data);
-    tw_free(run->scratch.data);
+    for (int64_t block = 0; block < run->block_count; block++)
+        tw_free_to_system(run->blocks[block].data, run->blocks[block].bytes);
+    tw_free_to_system(run->scratch.data, run->scratch.bytes);
     free(run);
+}
+
+int tw_run_is_oversized(const tw_run *run) {
+    int64_t held = run->scratch.bytes, needed = run->needed[run->block_count];
+    for (int64_t block = 0; block < run->block_count; block++) {
+        held += run->blocks[block].bytes;
+        needed += run->needed[block];
+    }
+    return held > OVERSIZE_RATIO * needed + OVERSIZE_BYTES;
 }
 
 int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs, tw_tensor *outputs) {
     run->failure = TW_OK;
-    run->next_poll = 0;
+    run->next_poll = run->unpolled_work = 0;
+    memset(run->needed, 0, (size_t)(run->block_count + 1) * sizeof(int64_t));
     tw_core_set before; /* the caller is pinned only for as long as it works for the model */
     int is_pinned = run->pool && tw_pool_is_pinned(run->pool) && tw_get_affinity(&before);
     if (is_pinned) is_pinned = tw_pool_pin_caller(run->pool, run->holds_pool = tw_pool_acquire(run->pool));

@@ -60,19 +60,22 @@ struct tw_run {
     const tw_services *services;
 
     int64_t block_count;
+    int64_t *needed; /* the most bytes that the last call asked of each block, and then of the scratch memory */
     tw_block scratch;
     tw_pool *pool;
     int holds_pool;
     tw_tally *tallies;                                        /* if set, one for each site */
-    int (*interrupted)(void *context);                        /* if set, asked now and then during a loop */
+    int (*interrupted)(void *context);                        /* if set, asked now and then between kernels */
     int (*host)(void *context, int64_t call, int64_t *frame); /* for work on text, or on a GPU */
     void *context;
     int64_t next_poll;
+    int64_t unpolled_work; /* since the clock was last read */
 };
 
 /* runtime.c */
 TW_INTERNAL tw_run *tw_run_create(int64_t block_count);
 TW_INTERNAL void tw_run_destroy(tw_run *run);
+TW_INTERNAL int tw_run_is_oversized(const tw_run *run);
 TW_INTERNAL int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs,
                             tw_tensor *outputs);
 TW_INTERNAL uint64_t tw_checksum(const void *memory, int64_t bytes);
@@ -86,6 +89,7 @@ typedef struct {
 
 TW_INTERNAL void *tw_allocate(int64_t bytes);
 TW_INTERNAL void tw_free(void *memory);
+TW_INTERNAL void tw_free_to_system(void *memory, int64_t bytes); /* rather than to the C library's heap */
 TW_INTERNAL void *tw_open_to_read(const char *utf8_path); /* a FILE */
 TW_INTERNAL int64_t tw_now(void);
 TW_INTERNAL int tw_usable_cores(void);

@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 from tilewright.runtime.gpu import nvrtc
-from tilewright.runtime.gpu.description import Gpu
+from tilewright.runtime.gpu.description import Gpu, runs_cubin
 from tilewright.runtime.gpu.device import Command, Copy, Device, Memory, Queue
 from tilewright.runtime.gpu.tensors import ORDINAL
 from tilewright.runtime.memory import ALIGNMENT, bytes_at
@@ -139,9 +139,9 @@ class CudaDevice(Device):
         return int(_checked(cu.cuDeviceGetAttribute(attribute, self._handle)))
 
     def _has_binaries(self, code: DeviceCode) -> bool:
-        """A cubin runs on the later cards of its own generation."""
-        is_own_generation = code.capability // 10 == self.gpu.capability // 10
-        return len(code.binaries) == len(code.kernels) and (is_own_generation or not code.kernels)
+        if not code.kernels:
+            return True
+        return len(code.binaries) == len(code.kernels) and runs_cubin(self.gpu.capability, code.capability)
 
     def _loaded(self, code: DeviceCode, binaries: Sequence[bytes]) -> list[_Kernel]:
         may_overlap = dataclasses.replace(self.gpu, capability=code.capability).overlaps_launches

@@ -11,17 +11,21 @@ import ctypes
 import functools
 import importlib.util
 import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tilewright.errors import ResourceError
-from tilewright.runtime import _native
+from tilewright.runtime import _native, forking
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 
 VERSIONS = (13, 12)
 _OLDEST_CARD_OF_13 = 75
 _OPTIONS = ("--fmad=false", "--std=c++17", "--disable-warnings")  # the kernels say where they want an FMA
+
+_compiling = threading.RLock()  # NVRTC has locks of its own, which a fork must not find held
+forking.wait_for(_compiling)
 
 
 def binaries(code: DeviceCode) -> tuple[bytes, ...]:
@@ -35,7 +39,7 @@ def compiled(code: DeviceCode, capability: int, newest: int = VERSIONS[0]) -> tu
     """`newest` is the last version of CUDA that the driver takes code from."""
     if (library := _library_for(capability, newest)) is None:
         raise ResourceError(why_not_compilable(capability, newest))
-    with ThreadPoolExecutor(_native.usable_cores()) as pool:
+    with _compiling, ThreadPoolExecutor(_native.usable_cores()) as pool:
         return tuple(pool.map(functools.partial(_cubin, library, capability, code.prelude), code.kernels))
 
 
@@ -48,6 +52,11 @@ def why_not_compilable(capability: int, newest: int = VERSIONS[0]) -> str | None
         driver = f" on a driver for CUDA {newest}" * (newest < VERSIONS[0])
         return f"sm_{capability}{driver} needs an NVRTC 12 that knows it, and {here}: pip install 'tilewright[cuda12]'"
     return f"sm_{capability} needs an NVRTC that knows it, and {here}: pip install --upgrade 'tilewright[cuda]'"
+
+
+def known_capabilities() -> set[int]:
+    """Those that some NVRTC here compiles for."""
+    return {capability for library in map(_library, VERSIONS) if library for capability in _capabilities(library)}
 
 
 @functools.cache

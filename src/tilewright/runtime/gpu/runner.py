@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +12,14 @@ import numpy as np
 from tilewright.errors import InputError, ResourceError
 from tilewright.ir.program import Port
 from tilewright.ir.strings import StringTable
+from tilewright.runtime import forking
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_type, dense_array
 from tilewright.runtime.gpu import find
 from tilewright.runtime.gpu.device import Device, Memory, Queue
 from tilewright.runtime.gpu.session import Failure, Resident, Session
 from tilewright.runtime.gpu.tensors import Borrowed, DeviceArray, borrowed, gathered
+from tilewright.runtime.idle import Entry
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
@@ -36,7 +37,7 @@ class GpuRunner(Runner):
         self._shares_tensors = self._is_plain and self._code.api == "cuda"
         self._spares = [deque[Memory](maxlen=_SPARES) for _ in self._outputs]
         self._resident: Resident | None = None
-        self._loading = threading.Lock()
+        self._loading = forking.Lock()
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
         if not self._shares_tensors or not (type(feeds) is dict or isinstance(feeds, Mapping)):
@@ -89,9 +90,10 @@ class GpuRunner(Runner):
         try:
             with device.queue() as queue:
                 try:
-                    session = self._idle.pop()
+                    entry = self._idle.entries.pop()
                 except IndexError:
-                    session = Session(self.executable, device, self._loaded(device, queue), self._new_session())
+                    entry = Entry(Session(self.executable, device, self._loaded(device, queue), self._new_session()))
+                session = entry.session
                 try:
                     shapes = session.start(queue, arrays, calls, tallies)
                     results = self._made(shapes, device if on_device else None) if out is None else out
@@ -106,7 +108,7 @@ class GpuRunner(Runner):
             if session is not None:
                 session.close()
             raise
-        self._idle.append(session)
+        self._idle.put(entry, session.is_oversized)
         return results
 
     def _made(self, shapes: Sequence[tuple[int, ...]], device: Device | None) -> list[Any]:

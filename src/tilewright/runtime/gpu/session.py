@@ -15,6 +15,7 @@ from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.device import Command, Copy, Device, Launch, Memory, Queue
 from tilewright.runtime.gpu.operations import Operation, slot
+from tilewright.runtime.gpu.pacing import Pace, work_of
 from tilewright.runtime.memory import bytes_at, frame_at
 from tilewright.runtime.text_calls import TextCalls
 
@@ -22,6 +23,8 @@ KEPT_REPLAYS = 16
 MAX_BLOCKS = 2**31 - 1
 _MIN_BYTES = 16  # so that an empty tensor has an address too
 _NO_DETAILS = (0,) * 6
+# A session is oversized if it holds this many times what its last run needed, and this many bytes besides.
+_OVERSIZE_RATIO, _OVERSIZE_BYTES = 4, 1 << 20
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -41,9 +44,10 @@ class Resident(NamedTuple):
 class _Replay:
     """All that the host program did for some shapes of the inputs, if their contents had no say in it."""
 
-    commands: list[Command]
+    commands: list[tuple[Command, int]]  # each with its work
     output_shapes: Shapes
-    start: Callable[[Queue], None] | None = None  # made when the shapes come a second time
+    is_oversized: bool  # the session, for these shapes
+    batches: list[Callable[[Queue], None]] | None = None  # recorded when the shapes come a second time
 
 
 class Session:
@@ -59,10 +63,13 @@ class Session:
         self._replays: dict[Shapes, _Replay] = {}
         self._report: Memory = None  # of the first kernel to fail: the number of its message, and its site
         self._reported = np.zeros(2, np.int32)
+        self._pace = Pace()
         # These last for one run.
+        self.is_oversized = False
+        self._needed: dict[int, int] = {}  # the most bytes asked of each slot
         self._queue: Queue
         self._text_calls: TextCalls | None = None
-        self._tape: list[Command] | None = None  # while the run could be replayed
+        self._tape: list[tuple[Command, int]] | None = None  # while the run could be replayed
         self._tallies: np.ndarray | None = None
         self._untimed: list[tuple[int, Command]] = []  # with their sites; they wait to be timed together
 
@@ -80,9 +87,13 @@ class Session:
                 queue.submit(Copy(self._memory[number], 0, tensor, 0, size))
         if replay is None:
             return self._follow_host_program(shapes, text_calls, tallies)
-        if replay.start is None:
-            replay.start = queue.recorded(replay.commands)
-        replay.start(queue)
+        if replay.batches is None:
+            replay.batches = [queue.recorded(batch) for batch in self._pace.batches(replay.commands)]
+        for n, submit_batch in enumerate(replay.batches):
+            if n:
+                queue.wait()
+            submit_batch(queue)
+        self.is_oversized = replay.is_oversized
         return replay.output_shapes
 
     def deliver(self, output: int, target: Any) -> None:
@@ -99,6 +110,7 @@ class Session:
         if self._report is not None:
             self._queue.download(self._reported, self._report, 0)
         self._queue.wait()
+        self._pace.note_done()
         if self._report is not None and self._reported[0]:
             raise Failure(*self._reported.tolist(), _NO_DETAILS)
 
@@ -123,10 +135,13 @@ class Session:
             raise Failure(*failure)
         kinds = enumerate(self._executable.output_tensors)
         found = tuple(_native.output_shape(self._native, n, len(kind.shape)) for n, kind in kinds)
+        held = sum(self._memory[number].size for number in self._needed)
+        self.is_oversized = held > _OVERSIZE_RATIO * sum(self._needed.values()) + _OVERSIZE_BYTES
+        self._needed.clear()
         if self._tape is not None and shapes not in self._replays:
             if len(self._replays) == KEPT_REPLAYS:
                 del self._replays[next(iter(self._replays))]
-            self._replays[shapes] = _Replay(self._tape, found)
+            self._replays[shapes] = _Replay(self._tape, found, self.is_oversized)
         self._tape = self._text_calls = self._tallies = None
         return found
 
@@ -140,7 +155,7 @@ class Session:
             case Operation.COPY:
                 target, at, source, start, size = frame[:5]
                 if size:
-                    self._submit(Copy(self._memory[target], at, self._memory[source], start, size))
+                    self._submit(Copy(self._memory[target], at, self._memory[source], start, size), work_of(0, size))
             case Operation.UPLOAD | Operation.DOWNLOAD:
                 self._transfer(number == Operation.UPLOAD, *frame[:5])
             case Operation.SWAP:
@@ -164,12 +179,14 @@ class Session:
         end = 5 + 2 * kind.pointers
         pointers = [(self._memory[frame[at]], frame[at + 1]) for at in range(5, end, 2)]
         report = (self._report, site) if kind.may_fail else None
-        self._submit(Launch(kernel, blocks, pointers, frame[end : end + kind.sizes], report), site)
+        launch = Launch(kernel, blocks, pointers, frame[end : end + kind.sizes], report)
+        self._submit(launch, work_of(flops, traffic), site)
         if self._tallies is not None:
             self._tallies[site, 1:] += flops, traffic
 
     def _grow(self, number: int, size: int, kept: int) -> None:
         """By half at least, as a block that has grown once will often do so again."""
+        self._needed[number] = max(size, self._needed.get(number, 0))
         old = self._memory.get(number)
         if old is not None and size <= old.size:
             return
@@ -201,9 +218,14 @@ class Session:
         if is_timed and self._tallies is not None:
             self._tallies[site] += time.perf_counter_ns() - start, 0, size
 
-    def _submit(self, command: Command, site: int = 0) -> None:
+    def _submit(self, command: Command, work: int, site: int = 0) -> None:
+        if self._pace.is_batch_full:
+            self._catch_up()
+            self._queue.wait()
+            self._pace.note_done()
+        self._pace.note_queued(work)
         if self._tape is not None:
-            self._tape.append(command)
+            self._tape.append((command, work))
         if self._tallies is None:
             self._queue.submit(command)
         else:
