@@ -1,17 +1,23 @@
 import io
-import re
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from operator_checks import check, check_refused
+from reference import parse
 
-from tilewright.errors import ModelError, ResourceError, UnsupportedError
-from tilewright.ops.regex import from_re2
+from tilewright.errors import ModelError, ResourceError
 
 
 def strings(values):
     return np.array(values, object)
+
+
+def matcher(pattern):
+    model = parse("(string[n] x) => (bool[n] y) { y = RegexFullMatch(x) }", 20)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("pattern", pattern))
+    return model
 
 
 def test_concat_broadcasts():
@@ -47,19 +53,38 @@ def test_a_row_of_stopwords_leaves_one_empty_string():
         (r"\p{Lu}\pL*[\P{L}]", "Éa!", "éa!"),
         (r"\Qa.b\E(?<n>\x{e9})", "a.bé", "axbé"),
         (r"[]\W[]+", "][ ", "a"),
+        (r"\p{Greek}+", "δέλτα", "delta"),
         (r"(?i)é\b\w", "Éa", "É "),
     ],
 )
 def test_re2_syntax(pattern, matching, other):
-    assert re.fullmatch(from_re2(pattern), matching)
-    assert not re.fullmatch(from_re2(pattern), other)
+    check(matcher(pattern), {"x": strings([matching, other])}, [np.array([True, False])])
 
 
-def test_bad_patterns():
-    with pytest.raises(ModelError, match="regular expression"):
-        from_re2("(a")
-    with pytest.raises(UnsupportedError, match="Greek"):
-        from_re2(r"\p{Greek}")
+def test_a_match_does_not_backtrack():
+    check(matcher("(a+)+b"), {"x": strings(["a" * 200, "a" * 200 + "b"])}, [np.array([False, True])])
+
+
+@pytest.mark.parametrize("pattern", ["(a", r"(a)\1", "a(?=b)"])
+def test_bad_patterns(pattern, capfd):
+    check_refused(matcher(pattern), {"x": strings(["a"])}, ModelError, "regular expression")
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("locale", "case", "want"),
+    [
+        ("", "LOWER", ["i\u0131ii", "straße", "οδοσ"]),
+        ("en_US", "UPPER", ["IIİI", "STRAßE", "ΟΔΟΣ"]),
+        ("tr_TR.UTF-8", "LOWER", ["\u0131\u0131ii", "straße", "οδοσ"]),
+        ("az", "UPPER", ["IIİİ", "STRAßE", "ΟΔΟΣ"]),
+        ("C", "LOWER", ["i\u0131İi", "straße", "ΟΔΟΣ"]),
+    ],
+)
+def test_case_follows_the_locale(locale, case, want):
+    node = f'StringNormalizer<case_change_action = "{case}", locale = "{locale}">(x)'
+    words = strings(["I\u0131İi", "straße", "ΟΔΟΣ"])
+    check(f"(string[n] x) => (string[m] y) {{ y = {node} }}", {"x": words}, [strings(want)])
 
 
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])

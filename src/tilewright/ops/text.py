@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,9 @@ from tilewright.errors import ModelError
 from tilewright.ir.builder import host_call
 from tilewright.ir.dtypes import BOOL, INT64, STRING
 from tilewright.ir.graph import Tensor
-from tilewright.ops.regex import from_re2
+from tilewright.ops.letter_case import CASES, with_case
 from tilewright.ops.sizes import broadcast_shapes
 from tilewright.ops.views import expand
-
-_CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "upper": str.upper, "none": str}
 
 
 def concatenate(a: Tensor, b: Tensor) -> Tensor:
@@ -24,11 +23,11 @@ def concatenate(a: Tensor, b: Tensor) -> Tensor:
     return host_call(_concatenate, [expand(a, shape), expand(b, shape)], [(shape, STRING)])[0]
 
 
-def normalize(x: Tensor, stopwords: Sequence[str], case_sensitive: bool, case: str) -> Tensor:
+def normalize(x: Tensor, stopwords: Sequence[str], case_sensitive: bool, case: str, locale: str) -> Tensor:
     """The words of a vector, or of a single row, without the stopwords. If none is left, one empty string is."""
-    if case not in _CASES:
-        raise ModelError(f"the case must be one of {list(_CASES)}, but is {case!r}")
-    function = partial(_normalize, stopwords=list(stopwords), case_sensitive=case_sensitive, case=case)
+    if case not in CASES:
+        raise ModelError(f"the case must be one of {list(CASES)}, but is {case!r}")
+    function = partial(_normalize, stopwords=list(stopwords), case_sensitive=case_sensitive, case=case, locale=locale)
     return host_call(function, [_strings(x)], [((*[1] * (x.rank - 1), None), STRING)])[0]
 
 
@@ -38,8 +37,10 @@ def split(x: Tensor, delimiter: str | None, most_cuts: int = -1) -> tuple[Tensor
     return host_call(function, [_strings(x)], [((*x.shape, None), STRING), (x.shape, INT64)])
 
 
-def full_match(x: Tensor, re2_pattern: str) -> Tensor:
-    return host_call(partial(_full_match, pattern=from_re2(re2_pattern)), [_strings(x)], [(x.shape, BOOL)])[0]
+def full_match(x: Tensor, pattern: str) -> Tensor:
+    """Whether each whole string matches a regular expression in RE2's syntax."""
+    _compiled(pattern)  # so that a bad pattern is refused with the model
+    return host_call(partial(_re2_full_match, pattern=pattern), [_strings(x)], [(x.shape, BOOL)])[0]
 
 
 def _strings(x: Tensor) -> Tensor:
@@ -52,10 +53,12 @@ def _concatenate(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
     return [np.asarray(a + b, object)]
 
 
-def _normalize(x: np.ndarray, stopwords: list[str], case_sensitive: bool, case: str) -> list[np.ndarray]:
-    key = _CASES["none" if case_sensitive else "lower"]
+def _normalize(
+    x: np.ndarray, stopwords: list[str], case_sensitive: bool, case: str, locale: str = ""
+) -> list[np.ndarray]:
+    key = partial(with_case, case="none" if case_sensitive else "lower", locale=locale)
     dropped = set(map(key, stopwords))
-    words = [_CASES[case](word) for word in x.flat if key(word) not in dropped]
+    words = [with_case(word, case, locale) for word in x.flat if key(word) not in dropped]
     return [np.array(words or [""], object, ndmin=x.ndim)]
 
 
@@ -66,6 +69,28 @@ def _split(x: np.ndarray, delimiter: str | None, most_cuts: int) -> list[np.ndar
     return [pieces.reshape(*x.shape, width), np.array([len(row) for row in rows], np.int64).reshape(x.shape)]
 
 
+@lru_cache(maxsize=64)
+def _compiled(pattern: str) -> Any:
+    import re2  # here, as few models need it
+
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        return re2.compile(_utf8(pattern), options)
+    except re2.error as error:
+        raise ModelError(f"cannot use {pattern!r} as a regular expression: {error}") from None
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _re2_full_match(x: np.ndarray, pattern: str) -> list[np.ndarray]:
+    matches = _compiled(pattern).fullmatch
+    return [np.array([matches(_utf8(text)) is not None for text in x.flat], bool).reshape(x.shape)]
+
+
 def _full_match(x: np.ndarray, pattern: str) -> list[np.ndarray]:
+    """Older saved models call this by name, with a pattern in Python's syntax."""
     matches = re.compile(pattern).fullmatch
     return [np.array([matches(text) is not None for text in x.flat], bool).reshape(x.shape)]

@@ -35,7 +35,8 @@ def string_normalizer(call: Call) -> Tensor:
     if x.rank == 2:
         same_size(x.shape[0], 1, "the rows of words and the one row allowed")
     case = call.attribute("case_change_action", "NONE").lower()
-    return text.normalize(x, call.attribute("stopwords", []), bool(call.attribute("is_case_sensitive", 0)), case)
+    stopwords, case_sensitive = call.attribute("stopwords", []), bool(call.attribute("is_case_sensitive", 0))
+    return text.normalize(x, stopwords, case_sensitive, case, call.attribute("locale", ""))
 
 
 @handles("TfIdfVectorizer")
