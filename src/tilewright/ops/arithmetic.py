@@ -5,19 +5,27 @@ from __future__ import annotations
 import math
 
 from tilewright.ir import scalar
-from tilewright.ir.dtypes import FLOAT64, INT64
+from tilewright.ir.dtypes import FLOAT64, INT64, UINT64
 from tilewright.ir.expr import Expr
 from tilewright.ops.elementwise import unless_zero
 
-EXPONENT_BITS = 7  # a longer exponent overflows every integer but -1, 0 and 1
+EXACT_FLOAT32_INTEGERS = 2**24  # float32 holds every integer below this
+MIN_SQUARINGS = 3  # so that an exponent with any higher bit shifts an even base out of even a byte
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
     """In the type of the base, whatever that of the exponent."""
     if base.dtype.is_integer and exponent.dtype.is_integer:
-        return _integer_power(base, scalar.cast(exponent, INT64))
+        return _integer_power(base, scalar.cast(exponent, UINT64 if exponent.dtype is UINT64 else INT64))
     real = base.dtype.working if base.dtype.is_float else FLOAT64
-    return scalar.cast(scalar.power(scalar.cast(base, real), scalar.cast(exponent, real)), base.dtype)
+    wide_base, wide_exponent = scalar.cast(base, real), scalar.cast(exponent, real)
+    result = scalar.power(wide_base, wide_exponent)
+    if exponent.dtype.is_integer:
+        # A large odd exponent rounds to an even float, which would lose the sign of the base.
+        is_odd = scalar.ne(scalar.cast(exponent, INT64) & 1, 0)
+        is_large = scalar.absolute(wide_exponent) >= EXACT_FLOAT32_INTEGERS
+        result = scalar.where(is_odd & is_large, copy_sign(result, wide_base), result)
+    return scalar.cast(result, base.dtype)
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
@@ -117,11 +125,21 @@ def _is_shift(count: Expr) -> Expr:
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    limit = 1 << EXPONENT_BITS - 1
-    short = scalar.where((exponent >= 0) & (exponent < limit), exponent, (exponent & 1) + limit)
-    result, square = scalar.const(1, base.dtype), base
-    for bit in range(EXPONENT_BITS):
-        result *= scalar.where(scalar.eq(short & 1 << bit, 0), 1, square)
+    """Exact, with wrapping, for every exponent. The low k bits of the exponent go by repeated squaring.
+
+    That leaves (base ** 2**k) ** high. For an even base this wraps to zero. For an odd one, base ** 2**k is 1 + u,
+    where 2 ** (k + 2) divides u. We take k so large that u ** 3 wraps to zero, and the binomial theorem then gives
+    1 + high * u + high * (high - 1) / 2 * u ** 2.
+    """
+    dtype = base.dtype
+    squarings = max(math.ceil(dtype.bits / 3) - 2, MIN_SQUARINGS)
+    result, square = scalar.const(1, dtype), base
+    for bit in range(squarings):
+        result *= scalar.where(scalar.eq(exponent & (1 << bit), 0), 1, square)
         square *= square
+    high, u = exponent >> squarings, square - 1
+    pairs = scalar.cast((high * (high - 1)) >> 1, dtype)
+    rest = scalar.where(scalar.eq(base & 1, 0), 0, 1 + u * (scalar.cast(high, dtype) + pairs * u))
+    result *= scalar.where(scalar.eq(high, 0), 1, rest)
     reciprocal = unless_zero(base, scalar.where(scalar.eq(scalar.absolute(base), 1), result, 0))
     return scalar.where(exponent < 0, reciprocal, result)

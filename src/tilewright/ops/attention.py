@@ -11,9 +11,10 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
+from tilewright.ops.doubles import computed_in
 from tilewright.ops.elementwise import cast, elementwise
 from tilewright.ops.linalg import matmul
-from tilewright.ops.normalization import softmax
+from tilewright.ops.normalization import masked_softmax
 from tilewright.ops.reduction import reduce
 from tilewright.ops.sizes import require_rank, require_shape
 from tilewright.ops.views import move_axis, reshape, swap_axes
@@ -47,7 +48,7 @@ def scaled_products(query: Tensor, key: Tensor, scale: Value | None, is_causal: 
     """Of each query with each key, in the working type. The scale is by default one over the root of the features."""
     dtype = query.dtype.working
     exact = 1 / scalar.sqrt(scalar.cast(query.shape[-1], FLOAT64)) if scale is None else scale
-    factor = scalar.cast(scalar.expression(exact, FLOAT64), dtype)
+    factor = computed_in(scalar.expression(exact, FLOAT64), dtype)
     products = matmul(cast(query, dtype), swap_axes(cast(key, dtype), -2, -1))
     return compute(
         products.shape, lambda *i: scalar.where(i[-1] <= i[-2] if is_causal else True, products[i] * factor, -math.inf)
@@ -60,8 +61,11 @@ def attention_scores(query: Tensor, key: Tensor, scale: float | None = None) -> 
 
 
 def attend(scores: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-    """The values, weighted by the softmax of the scores. A head's sink is one more score, whose value is zero."""
-    weights = softmax(scores, [-1]) if sinks is None else _softmax_beside(scores, sinks)
+    """The values, weighted by the softmax of the scores. A head's sink is one more score, whose value is zero.
+
+    A query whose every key is masked gives zeros, and has a gradient of zero.
+    """
+    weights = masked_softmax(scores, [-1]) if sinks is None else _softmax_beside(scores, sinks)
     return cast(matmul(weights, for_each_head(cast(value, scores.dtype), scores.shape[1])), value.dtype)
 
 
@@ -107,7 +111,9 @@ def extend_cache(past: Tensor, new: Tensor, kept: Tensor, length: Size) -> Tenso
 def _softmax_beside(scores: Tensor, sinks: Tensor) -> Tensor:
     require_shape(sinks, scores.shape[1:2], "the sinks")
     sinks = reshape(cast(sinks, scores.dtype), (*sinks.shape, 1, 1))
-    peak = elementwise(scalar.maximum, reduce("max", scores, [-1], keep=True), sinks)
+    highest = elementwise(scalar.maximum, reduce("max", scores, [-1], keep=True), sinks)
+    peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), highest)
     powers, drained = (elementwise(lambda v, p: scalar.exp(v - p), x, peak) for x in (scores, sinks))
-    scale = elementwise(lambda a, b: 1 / (a + b), reduce("add", powers, [-1], keep=True), drained)
+    sums = elementwise(scalar.add, reduce("add", powers, [-1], keep=True), drained)
+    scale = elementwise(lambda v: 1 / scalar.where(scalar.eq(v, 0), 1, v), sums)
     return elementwise(scalar.mul, powers, scale)

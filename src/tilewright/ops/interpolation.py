@@ -62,6 +62,11 @@ class Taps:
         return [(self.indices[[*point, tap]], self.weights[[*point, tap]]) for tap in range(count)]
 
 
+def weighted(value: Expr, weight: Expr) -> Expr:
+    """The product, but a tap of no weight adds nothing, even if it falls on an infinity or a NaN."""
+    return scalar.where(scalar.eq(weight, 0), 0, value * weight)
+
+
 def blend(
     read: Callable[..., Expr],
     axes: Sequence[Sequence[tuple[Expr, Expr]]],

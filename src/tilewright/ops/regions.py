@@ -10,12 +10,12 @@ from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute, reduce, reduce_axis, require
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.expr import TRUE, Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.ops import reduction
 from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.interpolation import LINEAR, Taps, clamped_index, require_elements, to_real
+from tilewright.ops.interpolation import LINEAR, Taps, clamped_index, require_elements, to_real, weighted
 from tilewright.ops.sizes import require_rank, same_size
 from tilewright.ops.views import transpose
 
@@ -96,7 +96,7 @@ def _align_evenly(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, sample
 
     def element(box: Expr, c: Expr, i: Expr, j: Expr) -> Expr:
         value = x[images[box], c, down.indices[box, i, p], across.indices[box, j, q]]
-        term = value * (down.weights[box, i, p] * across.weights[box, j, q])
+        term = weighted(value, down.weights[box, i, p] * across.weights[box, j, q])
         return reduce("add", term, [p, q]) / samples**2 if average else reduce("max", term, [p, q])
 
     return compute((images.size, x.shape[1], rows.count, columns.count), element)
@@ -121,8 +121,9 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
             with r.loop(2 * across[box]) as q:
                 column, column_weight = held_tap(columns, box, j, q, across[box])
                 image, weight = r.let(images[box]), r.let(row_weight * column_weight)
-                with r.loop(channels) as c:
-                    term = pixels[image, row, column, c] * weight
+                # A sum skips a tap of no weight altogether, which is cheaper than a test for each channel.
+                with r.when(scalar.ne(weight, 0) if average else TRUE), r.loop(channels) as c:
+                    term = (scalar.mul if average else weighted)(pixels[image, row, column, c], weight)
                     pooled[box, i, j, c] = scalar.BINARY[combiner](pooled[box, i, j, c], term)
     twin = functools.partial(_combine_masked_samples, combiner, (rows.count, columns.count))
     (combined,) = r.finish(lambda given: given.like(twin))
@@ -147,8 +148,8 @@ def _combine_masked_samples(
         column, column_weight = columns.tap(box, j, q // 2, across[box], q % 2)
         pixel = pixels[images[box], clamped_index(row, rows.length), clamped_index(column, columns.length), c]
         is_taken = (p < 2 * scalar.cast(down[box], INDEX)) & (q < 2 * scalar.cast(across[box], INDEX))
-        term = scalar.where(is_taken, pixel * (row_weight * column_weight), scalar.identity(combiner, pixels.dtype))
-        return reduce(combiner, term, [p, q])
+        term = weighted(pixel, row_weight * column_weight)
+        return reduce(combiner, scalar.where(is_taken, term, scalar.identity(combiner, pixels.dtype)), [p, q])
 
     return compute((images.size, *counts, pixels.shape[3]), element)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.errors import ModelError
@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import FLOAT32, FLOAT64, INDEX, DType
 from tilewright.ir.expr import FALSE, TRUE, Expr, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import typical
+from tilewright.ops.doubles import computed_in
 from tilewright.ops.interpolation import (
     Filter,
     Taps,
@@ -25,10 +26,13 @@ from tilewright.ops.interpolation import (
     to_real,
 )
 
+# Stands for a weight of zero, which would make NaN of an infinity. It is lost in rounding, even in float64.
+IDLE_WEIGHT = 2.0**-60
+
 
 @dataclass(frozen=True)
 class Stretch:
-    """Takes an axis from `length` elements to `size`. `scale` is a float64, which need not be just their ratio."""
+    """Takes an axis from `length` elements to `size`. `scale` is a float, which need not be just their ratio."""
 
     length: Size
     size: Size
@@ -43,7 +47,7 @@ class Stretch:
 
     @staticmethod
     def by_scale(length: Size, scale: Expr) -> Stretch:
-        scale = scalar.cast(scale, FLOAT64)
+        scale = scalar.cast(scale, FLOAT64 if scale.is_const else scale.dtype.working)
         valid = (scale > 0) & (scale < MAX_ELEMENTS)
         if valid is FALSE:
             raise ModelError(f"a scale must be positive and finite, but is {scale}")
@@ -60,6 +64,15 @@ class Stretch:
         whole = self.crop is None or scalar.eq(self.crop[0], 0) & scalar.eq(self.crop[1], 1) is TRUE
         return whole and self.size == self.length and scalar.eq(self.scale, 1) is TRUE
 
+    def for_data_of(self, dtype: DType) -> Stretch:
+        """Returns the stretch with its scale in the type to work out positions in.
+
+        That is float64 where the tables fold to constants, and else the data's own type, as in other engines.
+        """
+        sizes = map(index, (self.length, self.size))
+        is_known = all(e.is_const for e in (*sizes, self.scale, *(self.crop or ())))
+        return replace(self, scale=computed_in(self.scale, FLOAT64 if is_known else dtype))
+
     def reals(self, dtype: DType) -> tuple[Expr, Expr, Expr]:
         return scalar.cast(self.length, dtype), scalar.cast(self.size, dtype), scalar.cast(self.scale, dtype)
 
@@ -67,10 +80,12 @@ class Stretch:
 def keeping_aspect(stretches: Sequence[Stretch], pick: Callable[[Expr, Expr], Expr]) -> list[Stretch]:
     """The same axes, all at the one scale that `pick` prefers."""
     scale = functools.reduce(pick, [stretch.scale for stretch in stretches])
-    return [
-        Stretch(s.length, bind_size(scalar.cast(scalar.cast(s.length, FLOAT64) * scale + 0.5, INDEX)), scale)
-        for s in stretches
-    ]
+
+    def scaled(length: Size) -> Size:
+        exact = scalar.cast(length, FLOAT64) * scale + 0.5
+        return bind_size(scalar.cast(exact if exact.is_const else computed_in(exact, FLOAT32), INDEX))
+
+    return [Stretch(stretch.length, scaled(stretch.length), scale) for stretch in stretches]
 
 
 # Where a position of the result, as a float, lies in the data.
@@ -113,7 +128,7 @@ def resize_nearest(
     x: Tensor, stretches: Mapping[int, Stretch], transform: Transform, rounding: Rounding, fill: float = 0
 ) -> Tensor:
     """`fill`, here and below, is the value where a crop leaves the data."""
-    stretches = _changing(stretches)
+    stretches = _changing(stretches, FLOAT32)
     sources = {axis: _nearest_source(stretch, transform, rounding) for axis, stretch in stretches.items()}
     shape = [stretches[axis].size if axis in stretches else size for axis, size in enumerate(x.shape)]
     y = compute(shape, lambda *i: x[[sources[axis](j) if axis in sources else j for axis, j in enumerate(i)]])
@@ -129,23 +144,23 @@ def resize_filtered(
     antialias: bool = False,
     exclude_outside: bool = False,
 ) -> Tensor:
-    stretches = _changing(stretches)
+    y = to_real(x)
+    stretches = _changing(stretches, y.dtype)
 
     def turn(axis: int) -> tuple[bool, int]:
         """Shrinks early and grows late, so that the innermost axis, which needs gathers, has the fewest rows."""
         grows = typical(stretches[axis].size) > typical(stretches[axis].length)
         return grows, -axis if grows else axis
 
-    y = to_real(x)
     for axis in sorted(stretches, key=turn):
         y = _filter_axis(y, axis, _taps(stretches[axis], transform, kernel, antialias, exclude_outside, y.dtype))
     return _filled_outside(from_real(y, x.dtype), stretches, transform, fill)
 
 
-def _changing(stretches: Mapping[int, Stretch]) -> dict[int, Stretch]:
+def _changing(stretches: Mapping[int, Stretch], dtype: DType) -> dict[int, Stretch]:
     for stretch in stretches.values():
         require_elements([stretch.length], stretch.size)
-    return {axis: stretch for axis, stretch in stretches.items() if not stretch.is_identity}
+    return {axis: stretch.for_data_of(dtype) for axis, stretch in stretches.items() if not stretch.is_identity}
 
 
 def _nearest_source(stretch: Stretch, transform: Transform, rounding: Rounding) -> Callable[[Expr], Expr]:
@@ -163,18 +178,20 @@ def _nearest_source(stretch: Stretch, transform: Transform, rounding: Rounding) 
 def _taps(
     stretch: Stretch, transform: Transform, kernel: Filter, antialias: bool, exclude_outside: bool, dtype: DType
 ) -> Taps:
-    length, _, scale = stretch.reals(FLOAT64)
-    widening = scalar.maximum(scalar.minimum(1 / scale, 2 * length), 1) if antialias else scalar.const(1, FLOAT64)
+    real = stretch.scale.dtype
+    length, _, scale = stretch.reals(real)
+    widening = scalar.maximum(scalar.minimum(1 / scale, 2 * length), 1) if antialias else scalar.const(1, real)
     radius = bind_size(scalar.cast(scalar.ceil(widening * kernel.radius), INDEX))
     widened = Filter(radius, lambda distance: kernel.weight(distance / widening))
 
     def tap(i: Expr, number: Expr) -> tuple[Expr, Expr]:
-        point = transform(scalar.cast(i, FLOAT64), stretch)
+        point = transform(scalar.cast(i, real), stretch)
         position, weight = widened.tap(point, number)
         if exclude_outside:
             weight = scalar.where(is_inside(position, stretch.length), weight, 0)
         # An idle tap stays at the point, or it would bring in a neighbour's NaN.
-        return scalar.where(scalar.eq(weight, 0), scalar.round_even(point), position), weight
+        is_idle = scalar.eq(weight, 0)
+        return scalar.where(is_idle, scalar.round_even(point), position), scalar.where(is_idle, IDLE_WEIGHT, weight)
 
     taps = Taps.tabulate((stretch.size, 2 * radius), stretch.length, dtype, tap)
     if not (antialias or exclude_outside):

@@ -23,6 +23,7 @@ from tilewright.ops.interpolation import (
     is_inside,
     require_elements,
     to_real,
+    weighted,
 )
 from tilewright.ops.sizes import require_rank, require_shape, same_size
 from tilewright.ops.views import reshape
@@ -137,10 +138,7 @@ def deform_conv(
 
 
 def _sample(x: Tensor, n: Expr, c: Expr, tables: Sequence[Taps], point: Sequence[Size]) -> Expr:
-    def weigh(value: Expr, weight: Expr) -> Expr:  # padding is zero even beside an infinity
-        return scalar.where(scalar.eq(weight, 0), 0, value * weight)
-
-    return blend(lambda *at: x[[n, c, *at]], [table.at(*point) for table in tables], weigh)
+    return blend(lambda *at: x[[n, c, *at]], [table.at(*point) for table in tables], weighted)
 
 
 def _reflect(position: Expr, length: Size, align_corners: bool) -> Expr:

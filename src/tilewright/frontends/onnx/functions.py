@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.operators.normalization import MASKED_SOFTMAX
 from tilewright.frontends.onnx.ordering import label, subgraphs
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir.dtypes import STRING
@@ -145,7 +146,17 @@ def _schema_body(
             raise ModelError(f"its attributes or input types are invalid: {error}") from None
     if not data:
         raise ModelError("its attributes or input types are invalid")
-    return onnx.FunctionProto.FromString(data)
+    function = onnx.FunctionProto.FromString(data)
+    if schema.name == "Attention":
+        _mask_softmaxes(function)
+    return function
+
+
+def _mask_softmaxes(function: onnx.FunctionProto) -> None:
+    """ONNX's body makes NaN of a wholly masked row and then discards it, which would leave NaN in the gradient."""
+    for node in function.node:
+        if node.op_type == "Softmax":
+            node.domain, node.op_type = MASKED_SOFTMAX.split("::")
 
 
 def _type_proto(value: OnnxValue | None) -> onnx.TypeProto:

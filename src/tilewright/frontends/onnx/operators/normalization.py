@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.frontends.onnx.operators.operands import numeric_type
+from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
 from tilewright.ops import losses, normalization, reduction
-from tilewright.ops.elementwise import cast
+from tilewright.ops.elementwise import cast, widened
 from tilewright.ops.sizes import normalize_axis
+
+MASKED_SOFTMAX = "tilewright::MaskedSoftmax"  # stands for Softmax in the body of Attention
 
 _SOFTMAXES = {"Softmax": normalization.softmax, "LogSoftmax": normalization.log_softmax, "Hardmax": reduction.hardmax}
 
@@ -25,6 +28,11 @@ def _epsilon(call: Call) -> float:
 def softmax(call: Call) -> Tensor:
     axes = _axes_from(call, -1)[:1] if call.opset >= 13 else _axes_from(call, 1)
     return _SOFTMAXES[call.operator](call[0], axes)
+
+
+@handles(MASKED_SOFTMAX)
+def masked_softmax(call: Call) -> Tensor:
+    return normalization.masked_softmax(call[0], [call.attribute("axis", -1)])
 
 
 @handles("LayerNormalization")
@@ -67,8 +75,12 @@ def group_norm(call: Call) -> Tensor:
 
 @handles("MeanVarianceNormalization")
 def mean_variance_norm(call: Call) -> Tensor:
-    axes = call.attribute("axes", [0, 2, 3]) or range(call[0].rank)
-    return normalization.mean_variance_norm(call[0], axes, call.attribute("epsilon", 1e-9))
+    """Before opset 9 the operator was experimental, and had two flags in place of its axes."""
+    x = call[0]
+    axes = call.attribute("axes", [0, 1, 2, 3] if call.attribute("across_channels", 0) else [0, 2, 3]) or range(x.rank)
+    if not call.attribute("normalize_variance", 1):
+        return widened(scalar.sub, x, reduction.mean(cast(x, x.dtype.working), axes, keep=True))
+    return normalization.mean_variance_norm(x, axes, call.attribute("epsilon", 1e-9))
 
 
 @handles("LpNormalization")
