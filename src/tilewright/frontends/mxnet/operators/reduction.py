@@ -44,7 +44,7 @@ def moments(call: Call) -> list[Tensor]:
 @handles("argmax", "argmin", "argmax_channel")
 def arg_extremum(call: Call) -> Tensor:
     x, keep = call[0], call.flag("keepdims")
-    axis = -1 if call.operator == "argmax_channel" else call.optional_integer("axis")
+    axis = 1 if call.operator == "argmax_channel" else call.optional_integer("axis")
     if axis is None:
         x, axis = reshape(x, [*[1] * (x.rank - 1 if keep else 0), x.size]), -1
     return cast(reduction.arg_extremum("min" if call.operator == "argmin" else "max", x, axis, keep), x.dtype)

@@ -14,10 +14,11 @@ from tilewright.ir.builder import bind_size, compute, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.indexing import unflatten
 from tilewright.ops.attention import attend, attention_scores, extend_cache, merge_heads, rotate, split_heads
 from tilewright.ops.creation import full
 from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank, require_shape, same_size
+from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank, require_shape
 from tilewright.ops.views import reshape, split
 
 
@@ -33,11 +34,18 @@ def rotary_embedding(call: Call) -> Tensor:
     x, positions, cos, sin = call[0], call[1], call[2], call[3]
     require_rank(x, "the data", 3, 4)
     require_rank(cos, "the table of cosines", 2, 2)
-    turning = 2 * cos.shape[1]
-    heads = x if x.rank == 4 else split_heads(x, call.attribute("num_heads", 0) or x.shape[2] // turning)
-    same_size(
-        turning, call.attribute("rotary_embedding_dim", 0) or heads.shape[3], "the features to turn and the table"
+    require_shape(sin, cos.shape, "the table of sines")
+    covered = 2 * cos.shape[1]
+    heads = x if x.rank == 4 else split_heads(x, call.attribute("num_heads", 0) or x.shape[2] // covered)
+    turning = call.attribute("rotary_embedding_dim", 0) or heads.shape[3]
+    require(
+        scalar.eq(covered, turning) | (scalar.eq(covered, heads.shape[3]) & scalar.le(turning, covered)),
+        "the tables cover {} features, but {} are to turn, in heads of {}",
+        covered,
+        turning,
+        heads.shape[3],
     )
+    cos, sin = _with_rows_of(cos, turning // 2), _with_rows_of(sin, turning // 2)
     if positions.rank == 2:
         require_broadcasts_to(positions, (heads.shape[0], heads.shape[2]), "the positions")
 
@@ -48,6 +56,13 @@ def rotary_embedding(call: Call) -> Tensor:
 
     y = rotate(heads, cos, sin, position, call.attribute("interleaved", 0))
     return y if x.rank == 4 else merge_heads(y)
+
+
+def _with_rows_of(table: Tensor, pairs: Size) -> Tensor:
+    """ONNX Runtime reads a table that is wider than it needs as if the narrower rows lay end to end in it."""
+    if table.shape[1] == pairs:
+        return table
+    return compute((table.shape[0], pairs), lambda row, pair: table[unflatten(row * pairs + pair, table.shape)])
 
 
 @handles(
@@ -62,9 +77,13 @@ def rotary_embedding(call: Call) -> Tensor:
     sliding_window_cache=0,
 )
 def group_query_attention(call: Call) -> list[Tensor]:
-    """The cache keeps its length if it has room for the new steps, and else grows to the total that is given."""
+    """The cache keeps its length if it has room for the new steps, and else grows to the total that is given.
+
+    A layer that shares another's cache has no keys and values of its own. Its queries are the cache's last steps.
+    """
     query, key, value = _heads(call)
-    batch, shared, steps, features = key.shape
+    (batch, shared, new, features), steps = key.shape, query.shape[2]
+    require(scalar.eq(new, steps) | scalar.eq(new, 0), "there are {} new keys for {} queries", new, steps)
     require_shape(query, (batch, query.shape[1], steps, features), "the queries")
     require_shape(value, key.shape, "the values")
     empty = full((batch, shared, 0, features), scalar.const(0, key.dtype))
@@ -73,15 +92,21 @@ def group_query_attention(call: Call) -> list[Tensor]:
     for x in past:
         require_shape(x, (batch, shared, past[0].shape[2], features), "the past")
     total = bind_size(single_index(call[6], "the total length"))
-    lengths = _lengths(reshape(call[5], [batch]), steps, past[0].shape[2], total)
-    # An example that is shorter than the steps is a prompt with padding after it.
-    kept = compute([batch], lambda b: scalar.maximum(scalar.cast(lengths[b], INDEX) - steps, 0))
+    require(scalar.le(steps, total), "the total length is {}, which is less than the {} new steps", total, steps)
+    lengths = _lengths(reshape(call[5], [batch]), new, past[0].shape[2], total)
+
+    def positions_before(count: Size) -> Tensor:
+        # An example that is shorter than the steps is a prompt with padding after it.
+        return compute([batch], lambda b: scalar.maximum(scalar.cast(lengths[b], INDEX) - count, 0))
+
+    earlier = positions_before(steps)
+    kept = earlier if new == steps else positions_before(new)
     if call.attribute("do_rotary", 0):
-        position, interleaved = _positions(call, kept, steps, total), call.attribute("rotary_interleaved", 0)
+        position, interleaved = _positions(call, earlier, steps, total), call.attribute("rotary_interleaved", 0)
         query, key = (rotate(x, call[7], call[8], position, interleaved) for x in (query, key))
     room = as_size(scalar.maximum(total, past[0].shape[2]))
     key, value = extend_cache(past[0], key, kept, room), extend_cache(past[1], value, kept, room)
-    scores = _masked(call, _scores(call, query, key), kept, lengths, total)
+    scores = _masked(call, _scores(call, query, key), earlier, lengths, total)
     sinks = call.optional(11)
     if sinks is None and call.attribute("smooth_softmax", 0) == 1:
         sinks = full(query.shape[1:2], scalar.const(0, scores.dtype))
@@ -100,7 +125,6 @@ def _heads(call: Call) -> list[Tensor]:
 
 def _lengths(last: Tensor, steps: Size, past: Size, total: Size) -> Tensor:
     """Of each example, with the new steps, from its last position."""
-    require(scalar.le(steps, total), "the total length is {}, which is less than the {} new steps", total, steps)
     most = scalar.minimum(scalar.maximum(total, past), past + steps)
 
     def length(b: Expr) -> Expr:
