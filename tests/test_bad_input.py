@@ -123,7 +123,7 @@ def test_bad_calls():
 
 
 def test_sizes_of_one_name_must_agree():
-    model = tw.compile(parse("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"))
+    model = tw.compile(parse("(float[n] a, float[n] b) => (float y) { y = MatMul(a, b) }"))
     with pytest.raises(tw.InputError, match=r"'b' has a size of 3.* 2 is expected to match axis 0 of 'a'"):
         model(np.zeros(2, np.float32), np.zeros(3, np.float32))
 

@@ -84,15 +84,19 @@ def with_shapes(ports: Sequence[Port], shapes: Shapes) -> list[Port]:
 
 
 def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> list[Port]:
-    """Settles the named sizes on some axes of some inputs, wherever those names appear."""
+    """Settles the named sizes on some axes of some inputs, and on the other axes that have those names."""
     shapes = {port.name: port.shape for port in ports}
     settled: dict[int | str, int] = {
         shape[axis]: size
         for (name, axis), size in sizes.items()
         if (shape := shapes.get(name)) and isinstance(shape[axis], str)
     }
+
+    def size_of(port: Port, axis: int, size: int | str) -> int | str:
+        return sizes.get((port.name, axis), settled.get(size, size)) if isinstance(size, str) else size
+
     return [
-        port if port.shape is None else replace(port, shape=tuple(settled.get(size, size) for size in port.shape))
+        replace(port, shape=tuple(size_of(port, *axis) for axis in enumerate(port.shape))) if port.shape else port
         for port in ports
     ]
 

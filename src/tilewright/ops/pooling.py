@@ -21,11 +21,18 @@ def max_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False) -> Te
     return cast(_pool("max", cast(x, x.dtype.working), windows, round_up), x.dtype)
 
 
-def average_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False, count_padding: bool = False) -> Tensor:
+def average_pool(
+    x: Tensor,
+    windows: Sequence[Window],
+    round_up: bool = False,
+    count_padding: bool = False,
+    counted: Sequence[Window] | None = None,
+) -> Tensor:
+    """`counted` gives the windows again, with less padding, if only that much of it is to count."""
     sums = _pool("add", cast(x, x.dtype.working), windows, round_up)
     counts = [
         _tap_counts(window, length, positions, count_padding, sums.dtype)
-        for window, length, positions in zip(windows, x.shape[2:], sums.shape[2:], strict=True)
+        for window, length, positions in zip(counted or windows, x.shape[2:], sums.shape[2:], strict=True)
     ]
 
     def element(*i: Expr) -> Expr:

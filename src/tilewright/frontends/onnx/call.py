@@ -38,6 +38,12 @@ class Context(Protocol):
 
     def guess_rank(self, size: Expr) -> None: ...
 
+    def assume(self, condition: Expr, otherwise: str) -> bool:
+        """Whether a handler may rely on a condition on sizes that all but a few feeds meet, to keep its sizes simple.
+
+        If so, each run checks it, and feeds that break it get code of their own. `otherwise` says what they do.
+        """
+
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]: ...
 
 

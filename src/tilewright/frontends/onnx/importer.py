@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.faults import translating, unsupported
 from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
 from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
@@ -20,12 +21,13 @@ from tilewright.frontends.onnx.functions import Functions, operator_name, opsets
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
+from tilewright.frontends.onnx.survey import Survey, SurveyComplete
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import builder
 from tilewright.ir.dtypes import FLOAT32, STRING
-from tilewright.ir.expr import Expr, symbols_in
+from tilewright.ir.expr import TRUE, Expr, symbols_in
 from tilewright.ir.graph import Graph, Origin, Tensor
-from tilewright.ir.program import NeedsFeeds, Port, Program
+from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port, Program
 from tilewright.ir.strings import StringTable
 
 # From a node's inputs and attributes to its outputs.
@@ -33,10 +35,18 @@ CustomOperator = Callable[[Sequence[Tensor | None], Mapping[str, Any]], Sequence
 
 
 def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
+    return _narrowed(_declared_inputs(model, request), request)
+
+
+def _declared_inputs(model: onnx.ModelProto, request: Request) -> list[Port]:
     stored = set(default_names(model)) - set(request.overridden)
     ports = [declared_port(info.name, info.type) for info in model.graph.input if info.name not in stored]
     if len({port.name for port in ports}) < len(ports):
         raise ModelError(f"two inputs share a name: {[port.name for port in ports]}")
+    return ports
+
+
+def _narrowed(ports: Sequence[Port], request: Request) -> list[Port]:
     return with_sizes(with_shapes(ports, request.shapes), request.sizes)
 
 
@@ -61,20 +71,55 @@ def default_names(model: onnx.ModelProto) -> list[str]:
 def import_model(
     model: onnx.ModelProto, reader: TensorReader, request: Request, custom: Mapping[str, CustomOperator] | None = None
 ) -> Program:
-    ports = [port for port in input_ports(model, request) if port.name not in request.pinned]
+    """Translates a model. One with open sizes gets a trial import first, for the reasons that `survey` gives."""
+    declared = _declared_inputs(model, request)
+    translate = functools.partial(_translate_model, model, reader, request, custom or {}, arrays={})
+    ports = _narrowed(declared, request)
+    as_given = [new if old.name in request.shapes else old for old, new in zip(declared, ports, strict=True)]
+    if not any(isinstance(size, str) for port in as_given for size in port.shape or ()):
+        return translate(ports, may_assume=True)
+    survey = Survey([new if old.shape is None else old for old, new in zip(declared, ports, strict=True)])
+    trial = None
+    try:
+        trial = translate(survey.trial_ports, may_assume=False, survey=survey)
+    except SurveyComplete:
+        pass
+    except (Error, NeedsFeeds):  # the sizes that were asked for may yet do, and otherwise the error comes again
+        return translate(ports, may_assume=True)
+    ports = _narrowed(survey.ports(assume=survey.has_products or bool(request.shapes)), request)
+    if trial is not None and ports == survey.trial_ports and not survey.has_products:
+        return trial
+    return translate(ports, may_assume=survey.has_products)
+
+
+def _translate_model(
+    model: onnx.ModelProto,
+    reader: TensorReader,
+    request: Request,
+    custom: Mapping[str, CustomOperator],
+    inputs: Sequence[Port],
+    *,
+    arrays: dict[str, np.ndarray],
+    may_assume: bool,
+    survey: Survey | None = None,
+) -> Program:
+    """`arrays` keeps the values of the model's initializers, so that a second import need not read them again."""
+    ports = [port for port in inputs if port.name not in request.pinned]
     names = [info.name for info in model.graph.output] if request.outputs is None else list(request.outputs)
     if not names:
         raise ModelError("the model has no outputs")
     with builder.scope() as scope:
-        importer = _Importer(model, reader, custom or {})
+        importer = _Importer(model, reader, custom)
+        importer.may_assume, importer.survey = may_assume, survey
         importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
         if unranked := [port.name for port in ports if port.shape is None]:
             raise NeedsFeeds(ranks=unranked)
         received = [values.receive(port, batch_names(ports)) for port in ports]
         given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
         given.update((name, importer.stored(array)) for name, array in request.pinned.items())
-        weights = importer.weights(model.graph) if request.open_weights else {}
-        given.update((name, tensor) for tensor, name in weights.items())
+        stored = importer.initializers([proto for proto in model.graph.initializer if proto.name not in given], arrays)
+        weights = _opened(stored) if request.open_weights else {}
+        given.update(stored)
         importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
         importer.open_sizes = {
             size: (port.name, axis)
@@ -98,6 +143,15 @@ def import_model(
     )
 
 
+def _opened(stored: Mapping[str, Tensor]) -> dict[Tensor, str]:
+    """Makes weights of the stored tensors, but for those that serve as attributes: scalars, and short integer lists."""
+    weights = {}
+    for name, tensor in stored.items():
+        if tensor.contents is None or (tensor.dtype.is_float and tensor.rank):
+            tensor.contents, weights[tensor] = None, name
+    return weights
+
+
 @dataclass
 class _Frame:
     """What names mean in the graph or function being translated."""
@@ -113,6 +167,8 @@ class _Importer:
         self.strings = StringTable()
         self.pinnable: set[str] = set()
         self.open_sizes: Mapping[str, tuple[str, int]] = {}
+        self.may_assume = False
+        self.survey: Survey | None = None  # in a trial import
         self.guessed: list[tuple[str, int]] = []
         self._reader, self._custom = reader, custom
         self._functions = Functions(model)
@@ -132,14 +188,20 @@ class _Importer:
             return builder.constant(self.strings.encode(array), STRING)
         return builder.constant(array)
 
-    def weights(self, graph: onnx.GraphProto) -> dict[Tensor, str]:
-        """The stored tensors, but for those that serve as attributes: scalars, and short lists of integers."""
-        weights = {}
-        for proto in graph.initializer:
-            tensor = self.stored(self._reader.dense(proto))
-            if tensor.contents is None or (tensor.dtype.is_float and tensor.rank):
-                tensor.contents, weights[tensor] = None, proto.name
-        return weights
+    def initializers(self, protos: Iterable[onnx.TensorProto], arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+        """The stored tensors by name. Their values come from `arrays`, or else are read and left there."""
+        by_name = {proto.name: proto for proto in protos}
+        arrays.update({name: self._reader.dense(proto) for name, proto in by_name.items() if name not in arrays})
+        return {name: self.stored(arrays[name]) for name in by_name}
+
+    def assume(self, condition: Expr, otherwise: str) -> bool:
+        if condition.is_const:
+            return condition is TRUE
+        is_worthwhile = self.may_assume if self.survey is None else self.survey.has_products
+        is_decided_by_feeds = not condition.sources and all(s.name in self.open_sizes for s in symbols_in([condition]))
+        if is_worthwhile and is_decided_by_feeds:
+            builder.require(condition, f"{otherwise}, {RANK_GUESSED}")
+        return is_worthwhile and is_decided_by_feeds
 
     def guess_rank(self, size: Expr) -> None:
         """Notes that a rank rests on a guess about a size, so that a later fault may be the guess's."""
@@ -172,7 +234,10 @@ class _Importer:
         self._frames.append(frame)
         try:
             for node in needed_nodes(nodes, outputs, frame.values):
-                frame.values.update(zip(node.output, self._node(node, frame), strict=False))
+                results = list(self._node(node, frame))
+                frame.values.update(zip(node.output, results, strict=False))
+                if self.survey is not None:
+                    self.survey.observe(results)
             return [frame.values.get(name) for name in outputs]
         finally:
             self._frames.pop()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.frontends.onnx.operators.convolution import windows_of
+from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size
+from tilewright.ir.expr import Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ops import pooling, reduction
 from tilewright.ops.sizes import require_rank
@@ -14,6 +18,25 @@ from tilewright.ops.windows import Window
 def _windows(call: Call) -> list[Window]:
     require_rank(call[0], "the data", 3)
     return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape"))
+
+
+def _pooling_windows(call: Call) -> list[Window]:
+    """ONNX Runtime gives one output, and not none, for a window that overhangs the data by less than a stride.
+
+    Classifiers that end in a pool of a fixed size rely on that for images a little smaller than their usual ones.
+    """
+
+    def with_overhang(window: Window, length: Size) -> Window:
+        padding = window.before + window.after
+        if _rounds_up(call) or not isinstance(padding, int) or min(window.stride, index(window.span).hi - padding) <= 1:
+            return window
+        excess = index(window.span - padding - length)
+        overhangs = scalar.lt(0, length) & (excess > 0) & (excess < window.stride)
+        if call.context.assume(~overhangs, "the window is larger than the data"):
+            return window
+        return replace(window, after=as_size(window.after + scalar.where(overhangs, excess, 0)))
+
+    return list(map(with_overhang, _windows(call), call[0].shape[2:]))
 
 
 def _rounds_up(call: Call) -> bool:
@@ -27,7 +50,7 @@ def _spatial_axes(call: Call) -> range:
 
 @handles("MaxPool")
 def max_pool(call: Call) -> list[Tensor]:
-    windows = _windows(call)
+    windows = _pooling_windows(call)
     peaks = pooling.max_pool(call[0], windows, _rounds_up(call))
     if not call.wants(1):
         return [peaks]
@@ -36,12 +59,15 @@ def max_pool(call: Call) -> list[Tensor]:
 
 @handles("AveragePool")
 def average_pool(call: Call) -> Tensor:
-    return pooling.average_pool(call[0], _windows(call), _rounds_up(call), bool(call.attribute("count_include_pad", 0)))
+    """ONNX Runtime counts an overhang as padding only before opset 19."""
+    windows, count_padding = _pooling_windows(call), bool(call.attribute("count_include_pad", 0))
+    counted = _windows(call) if call.opset >= 19 else windows
+    return pooling.average_pool(call[0], windows, _rounds_up(call), count_padding, counted)
 
 
 @handles("LpPool")
 def lp_pool(call: Call) -> Tensor:
-    return pooling.lp_pool(call[0], _windows(call), call.attribute("p", 2), _rounds_up(call))
+    return pooling.lp_pool(call[0], _pooling_windows(call), call.attribute("p", 2), _rounds_up(call))
 
 
 @handles("GlobalAveragePool")

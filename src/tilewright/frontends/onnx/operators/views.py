@@ -10,8 +10,9 @@ from tilewright.frontends.onnx.operators.operands import required_indices, sizes
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, literal, require
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import ONE, Expr, Shape, Size, as_size, index
+from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
+from tilewright.ir.polynomial import exact_quotient
 from tilewright.ir.program import RANK_GUESSED
 from tilewright.ops import joining, views
 from tilewright.ops.sizes import normalize_axes, normalize_axis
@@ -31,14 +32,38 @@ def size(call: Call) -> Tensor:
 def reshape(call: Call) -> Tensor:
     x, wanted = call[0], required_indices(call, 1, "shape")
     if not call.attribute("allowzero", 0):
-        wanted = [_copied_if_zero(e, x.shape, axis) for axis, e in enumerate(wanted)]
+        wanted = _with_zeros_copied(call, wanted, x.shape)
     return views.reshape(x, _completed(wanted, x.shape))
 
 
+def _with_zeros_copied(call: Call, wanted: Sequence[Expr], shape: Shape) -> list[Expr]:
+    """A size of 0 stands for the size that the data has on that axis.
+
+    A size that was computed from other sizes is seldom 0, and a choice in its place would hide from every later
+    operator what it equals. So where the importer allows, it is taken at its word, and each run checks that.
+    """
+    exact = [_copied_if_zero(e, shape, axis) for axis, e in enumerate(wanted)]
+    simple = [copied if e.is_const or e.sources else e for e, copied in zip(wanted, exact, strict=True)]
+    differs = scalar.any_of(
+        scalar.eq(e, 0) & scalar.ne(size, 0)
+        for e, copied, size in zip(simple, exact, shape, strict=False)
+        if e is not copied
+    )
+    if differs is FALSE:
+        return exact
+    # Where the specification's shape is invalid, there is no right answer to miss.
+    given = [e for e in exact if e is not index(-1)]
+    count = scalar.product(given)
+    is_valid = scalar.lt(0, count) if len(given) < len(exact) else scalar.eq(count, scalar.product(shape))
+    if is_valid.sources:  # which a check on sizes cannot read
+        is_valid = TRUE
+    is_harmless = call.context.assume(~(differs & is_valid), "a computed size comes to 0 and so copies an axis")
+    return simple if is_harmless else exact
+
+
 def _copied_if_zero(e: Expr, shape: Shape, axis: int) -> Expr:
-    """A size that the model worked out from other sizes is taken at its word, even if it comes to zero."""
-    if not (e.is_const or e.sources):
-        return e
+    if axis < len(shape) and not (e.is_const or e.sources) and exact_quotient(index(shape[axis]), e) is not None:
+        return e  # it is 0 only if the axis is
     if axis < len(shape):
         return scalar.where(scalar.eq(e, 0), index(shape[axis]), e)
     if e.is_const and not e:
