@@ -21,15 +21,16 @@ MIN_CACHED_BYTES = 1 << 16  # a shorter file is parsed in a few milliseconds
 class RecordsFile:
     """Where a compiler's choices came from."""
 
-    path: Path
-    is_named: bool = False  # by the user, who then expects it to match
+    path: Path  # absolute, as the process may change its folder
+    named_as: str | None = None  # by the user, who then expects it to match
     other_targets: tuple[str, ...] = ()  # those that it has, if it has nothing for the compiler's own
 
     def warn_if_unused(self, matched: Sequence[bool]) -> None:
         """`matched` says of each kernel whether the records knew it."""
-        if self.is_named and matched and not any(matched):
+        if self.named_as and matched and not any(matched):
             elsewhere = f", as they were measured for {' and '.join(self.other_targets)}" if self.other_targets else ""
-            warnings.warn(f"the records in {self.path} match none of the model's kernels{elsewhere}", stacklevel=2)
+            message = f"the records in {self.named_as} match none of the model's kernels{elsewhere}"
+            warnings.warn(message, stacklevel=2)
 
 
 def read_summary(given: RecordsPath, target: Target, must_exist: bool) -> Summary:

@@ -44,8 +44,9 @@ class Compiler:
 
     def with_records(self, given: RecordsPath) -> Compiler:
         """Applies a file of tuning records that the user names, or with None, the user's own."""
-        is_named = given is not None
-        return self._with_records(RecordsFile(records_path(given).absolute(), is_named), must_exist=is_named)
+        path = records_path(given)
+        file = RecordsFile(path.absolute(), named_as=None if given is None else str(path))
+        return self._with_records(file, must_exist=given is not None)
 
     def _with_records(self, file: RecordsFile, must_exist: bool = False) -> Compiler:
         summary = read_summary(file.path, self.target, must_exist)
