@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, index, walk
 from tilewright.ir.semantics import MATH
 
-_FREE = ("const", "var", "symbol", "load", "fail", "choose", "bitcast")
+_FREE = ("const", "var", "symbol", "load", "fail", "choose", "bitcast", "unlikely", "undefined")
 _INSTRUCTIONS = dict.fromkeys(MATH, 100) | {
     "exp": 12,
     "erf": 16,
@@ -35,6 +35,14 @@ def arithmetic(body: Expr) -> int:
     )
 
 
+def gate_of(compute: Compute) -> Expr | None:
+    """The condition of a gated compute: one that is `where(unlikely(gate), ..., undefined)`, and so is seldom run."""
+    body = compute.body
+    if body.op == "select" and body.args[0].op == "unlikely" and body.args[2].op == "undefined":
+        return body.args[0].args[0]
+    return None
+
+
 def selectors(body: Expr) -> set[Expr]:
     """The expressions that pick among alternatives. Unrolling them leaves one alternative in each copy."""
     return {e.args[0] for e in walk(body) if e.op == "choose"}
@@ -47,6 +55,8 @@ def alternatives(body: Expr) -> int:
 
 def operations(compute: Compute) -> Expr:
     """The arithmetic that a compute does, counting a function such as exp as one operation."""
+    if gate_of(compute) is not None:
+        return index(0)
     each = sum(e.op not in _FREE and e.dtype is not INDEX and bool(e.sources) for e in walk(compute.body))
     each = round(each / alternatives(compute.body)) + (compute.combiner is not None)
     return index(scalar.product(compute.shape + compute.reduce_shape)) * each

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.ir import polynomial, scalar, semantics
 from tilewright.ir.definitions import Compute
+from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
 from tilewright.ir.indexing import is_in_range, offset_of
 from tilewright.ir.loops import Buffer
@@ -71,8 +72,10 @@ class Evaluator:
                 return e.dtype.numpy.type(e.value)
             case "var" | "symbol":
                 return np.asarray(self._values[e], np.int64)
-            case "fail":
+            case "fail" | "undefined":
                 return np.zeros((), e.dtype.numpy)
+            case "unlikely":
+                return self._value(e.args[0])
             case "load":
                 return self._load(e)
         args = [self._value(arg) for arg in e.args]
@@ -154,9 +157,11 @@ def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Map
     if definition.combiner is None:
         return np.broadcast_to(Evaluator({**symbols, **grids(definition.axes, shape)}, arrays)(definition.body), shape)
     combine: Any = semantics.OPERATIONS[definition.combiner]
-    result = np.full(shape, scalar.identity(definition.combiner, dtype).value, dtype.numpy)
+    identity = scalar.identity(definition.combiner, dtype).value
     if not math.prod(reduce_shape):
-        return result
+        return np.full(shape, identity, dtype.numpy)
+    wide = FLOAT64 if dtype is FLOAT32 and definition.combiner == "add" else dtype  # so that a long sum does not drift
+    result = np.full(shape, identity, wide.numpy)
     looped = looped_axes(shape, reduce_shape)
     grid_shape = shape + reduce_shape[looped:]
     grid = grids(definition.axes + definition.reduce_axes[looped:], grid_shape)
@@ -164,5 +169,5 @@ def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Map
         for point in np.ndindex(*reduce_shape[:looped]):
             values = {**symbols, **grid, **dict(zip(definition.reduce_axes, point, strict=False))}
             part = np.broadcast_to(Evaluator(values, arrays)(definition.body), grid_shape)
-            combine(result, combine.reduce(part, tuple(range(len(shape), len(grid_shape))), dtype.numpy), out=result)
-    return result
+            combine(result, combine.reduce(part, tuple(range(len(shape), len(grid_shape))), wide.numpy), out=result)
+        return result.astype(dtype.numpy, copy=False)

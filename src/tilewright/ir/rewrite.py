@@ -34,6 +34,8 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return scalar.bitcast(args[0], e.dtype)
     if op == "not":
         return scalar.invert(args[0])
+    if op == "unlikely":
+        return scalar.unlikely(args[0])
     if op in ("reduce", "word", "dot", "shuffle"):
         return intern(op, e.dtype, tuple(args), e.value)
     return scalar.unary(op, args[0]) if len(args) == 1 else scalar.binary(op, *args)

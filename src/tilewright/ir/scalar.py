@@ -238,6 +238,16 @@ def choose(position: Size, options: Sequence[Expr]) -> Expr:
     )
 
 
+def unlikely(condition: Expr) -> Expr:
+    """The same condition, with a hint that it seldom holds. Lowering moves the code for that case out of the way."""
+    return condition if condition.is_const else intern("unlikely", BOOL, (condition,))
+
+
+def undefined(dtype: DType) -> Expr:
+    """A value that nothing depends on, so that it need be neither computed nor stored."""
+    return intern("undefined", dtype)
+
+
 def guard(condition: Expr, effect: Expr) -> Expr:
     """A load or failure that happens only if `condition` holds, and is zero otherwise. Lowering puts these in."""
     if condition.is_const:

@@ -19,6 +19,7 @@ from tilewright.lower.guards import guarded
 from tilewright.lower.nests import Nests
 from tilewright.lower.specialize import specialize
 from tilewright.lower.unroll import unroll
+from tilewright.lower.unswitch import unswitch
 from tilewright.lower.weights import Packing
 from tilewright.runtime.memory import ALIGNMENT
 from tilewright.schedule.schedule import Schedule
@@ -130,7 +131,7 @@ def scatter_routine(scatter: Scatter) -> Routine:
 
 
 def _functions(blocks: Sequence[Block], target: Target) -> tuple[Function, ...]:
-    return tuple(_function(block, target) for block in blocks if block)
+    return tuple(_function(unswitch(block), target) for block in blocks if block)
 
 
 def _function(outline: Block, target: Target) -> Function:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import scalar
+from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
 from tilewright.ir.rewrite import Rewriter, substitute
+from tilewright.lower import long_sums
 from tilewright.lower.dots import dot_product
 from tilewright.lower.guards import guarded
 from tilewright.lower.marks import check_marks
@@ -23,10 +26,20 @@ CACHE_LINE = 64
 MAX_PREFETCHES = 8
 
 
+def _is_plain_spatial(loop: Axis) -> bool:
+    return not loop.is_reduction and loop.kind in ("serial", "parallel")
+
+
+def _steps(nest: Nest, loops: Sequence[Axis]) -> list[Expr]:
+    """The variables of those loops whose terms one accumulator takes in turn. Lanes and threads have one each."""
+    return [nest.variables[loop] for loop in loops if loop.is_reduction and loop.kind in ("serial", "unrolled")]
+
+
 class Nests:
     def __init__(self, schedule: Schedule, target: Target, debug: bool = False) -> None:
         self._schedule, self._target, self._debug = schedule, target, debug
         self._bounds = Bounds(schedule)
+        self._gates: dict[Axis, Expr] = {}  # the condition under which the body of a loop is needed
         check_marks(schedule, self._bounds, target)
         self.storage = {
             stage.buffer: Storage(stage, self._bounds.stored[stage], functools.partial(self._memory_of, stage))
@@ -37,11 +50,25 @@ class Nests:
         nest = self._bounds.nests[stage]
         compute, position = stage.compute, nest.position()
         axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
-        value = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)(guarded(compute.body))
+        at_position = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)
+        body = compute.body
+        if (gate := gate_of(compute)) is not None:
+            body = body.args[1]
+            self._place_gate(nest, at_position(gate))
+        value = at_position(guarded(body))
         target = self.storage[stage.buffer].load(position[: len(stage.axes)])
         if compute.combiner is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
         return self._reduction(nest, target, value, compute.combiner)
+
+    def _place_gate(self, nest: Nest, gate: Expr) -> None:
+        """Finds the loop that a gated stage's test goes inside. Without one, the stage is computed everywhere."""
+        outer = list(itertools.takewhile(_is_plain_spatial, nest.stage.loops))
+        entered = {v for loop in outer for v in nest.variables[loop].variables}
+        own = {v for loop in nest.stage.loops for v in nest.variables[loop].variables}
+        if outer and (gate.variables & own) <= entered and not self._debug:  # debugging insists on every write
+            deciding = [loop for loop in outer if loop.kind == "parallel" or nest.variables[loop] in gate.variables]
+            self._gates[(deciding or outer[:1])[-1]] = gate
 
     def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
         return self._registers(buffer)
@@ -72,9 +99,22 @@ class Nests:
             return self._loops(nest, loops[:start], (), update)
         spatial = [loop for loop in loops[first:] if not loop.is_reduction]
         clear = self._loops(nest, spatial, loops[:first], (Store(target, identity),), attach=False)
-        return self._loops(
-            nest, loops[:first], (), clear + self._loops(nest, loops[first:start], loops[:first], update)
-        )
+        update = self._loops(nest, loops[first:start], loops[:first], update)
+        return self._loops(nest, loops[:first], (), self._summed(nest, loops[first:start], clear, update))
+
+    def _summed(self, nest: Nest, loops: Sequence[Axis], clear: Block, update: Block) -> Block:
+        """Clears some accumulators, and runs the `loops` that update them."""
+        if self._may_drift(nest, loops):
+            return long_sums.compensated(clear, update, _steps(nest, loops), self._spare_memory)
+        return clear + update
+
+    def _may_drift(self, nest: Nest, loops: Sequence[Axis]) -> bool:
+        compute = nest.stage.compute
+        return long_sums.may_drift(compute.combiner, compute.dtype, _steps(nest, loops))
+
+    def _spare_memory(self, buffer: Buffer) -> Buffer:
+        """For a buffer that is seldom touched, and so should take no registers."""
+        return buffer._replace(scope="thread")
 
     def _accumulate(self, nest: Nest, start: int, target: Expr, value: Expr, combiner: str, is_first: bool) -> Block:
         outer, block = nest.stage.loops[:start], nest.stage.loops[start:]
@@ -92,19 +132,18 @@ class Nests:
             )
             start_afresh: Block = (Store(target, identity),) if is_first else ()
             finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, combiner))
+        elif is_first:
+            clear, finish = (Store(cell, identity),), (Store(target, cell),)
+        elif self._may_drift(nest, nest.stage.loops):  # these terms are summed apart from the large total so far
+            clear, finish = (Store(cell, identity),), (Store(target, cell, combiner),)
         else:
-            clear, finish = (Store(cell, identity if is_first else target),), (Store(target, cell),)
+            clear, finish = (Store(cell, target),), (Store(target, cell),)
         updated = scalar.BINARY[combiner](cell, value)
         if (dot := self._dot(nest, block, cell, value)) is not None:
             updated, block = dot, [loop for loop in block if not loop.is_dot]
-        return (
-            Allocate(
-                sums,
-                self._loops(nest, tile, outer, clear, attach=False)
-                + self._loops(nest, block, outer, (Store(cell, updated),), prefetches=self._prefetches(nest, value))
-                + self._loops(nest, tile, outer, finish, attach=False),
-            ),
-        )
+        update = self._loops(nest, block, outer, (Store(cell, updated),), prefetches=self._prefetches(nest, value))
+        summed = self._summed(nest, block, self._loops(nest, tile, outer, clear, attach=False), update)
+        return (Allocate(sums, summed + self._loops(nest, tile, outer, finish, attach=False)),)
 
     def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> Expr | None:
         """Every step of the `dot` loop at once. Debugging keeps the loop, so as to check each read."""
@@ -139,6 +178,8 @@ class Nests:
         prefetches: Callable[[Axis], Block] = lambda _: (),
     ) -> Block:
         for n, loop in reversed(list(enumerate(loops))):
+            if loop in self._gates:
+                body = (When(self._gates[loop], body),)
             if attach:
                 body = self._attached(Level(nest.stage, loop), prefetches(loop) + body)
             entered = [*outer, *loops[:n]]

@@ -21,7 +21,7 @@ from tilewright.schedule.gpu.fusion import launches
 from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
 
-MAX_STAGES = 12
+MAX_STAGES = 15
 HOPELESS = 1.15  # a kernel this much slower than its parts is not grown further
 
 # A kernel in brief: for each stage its compute, and what it reads, counting stages from 0 and operands from -1 down.

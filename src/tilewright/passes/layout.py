@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.contraction import MIN_COLUMNS, Contraction, as_contraction, best_way_round, is_weight, stride
+from tilewright.ir.cost import gate_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import ONE, Expr, Shape, index
 from tilewright.ir.graph import Graph, Node, Tensor, Type, copy, is_effect
@@ -124,7 +125,8 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> 
         split = refined(start, lambda c: c.loads)
         contraction = as_contraction(split.compute)
         chosen = _arrange(split, best_way_round(contraction), as_matrices) if contraction else _follow_input(start)
-    return chosen.compute, _Layout(chosen.compute.shape, chosen.position, bool(compute.combiner))
+    is_reduced = compute.combiner is not None and gate_of(compute) is None
+    return chosen.compute, _Layout(chosen.compute.shape, chosen.position, is_reduced)
 
 
 def _adopt(start: Reindexed, source: Buffer) -> Reindexed | None:

@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.schedule.extents import Region, Stages, granules_of, regions_of, stages_of
+from tilewright.schedule.extents import Region, Stages, cold_buffers, granules_of, regions_of, stages_of
 from tilewright.schedule.tiles import Counts
 from tilewright.schedule.units import epilogues
 from tilewright.target import Target
@@ -64,8 +64,8 @@ def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], ta
     (result,) = kernel.results
     cuts = [max(typical(extent), 1) / size for extent, size in zip(result.shape, regions[result], strict=True)]
     tasks, bands = math.prod(map(np.ceil, cuts)), math.prod(cuts)  # the latter counts a short band as a fraction
-    in_registers = set(epilogues(kernel).values())
-    footprints = {b: math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in in_registers}
+    uncached = {*epilogues(kernel).values(), *cold_buffers(stages)}
+    footprints = {b: math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in uncached}
     cache = CACHE_SHARE * target.l2_bytes
     inner = [buffer for buffer in footprints if buffer in stages and buffer != result]
     # A stage's memory is in use only while it is written and read.

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.ir import polynomial
 from tilewright.ir.contraction import as_contraction
-from tilewright.ir.cost import alternatives, arithmetic, selectors
+from tilewright.ir.cost import alternatives, arithmetic, gate_of, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, Expr, as_size
 from tilewright.ir.indexing import typical
@@ -34,6 +34,7 @@ class StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute, self._target = compute, target
         self.contraction = as_contraction(compute)
+        self.is_gated = gate_of(compute) is not None
         self.reduces_rows = not self.contraction and is_row_reduction(compute)
         self.lanes = target.lanes(compute.dtype.bytes)
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
@@ -49,6 +50,8 @@ class StageModel:
 
     def cycles(self, region: Region, packs: bool = True) -> Counts:
         depth, count = math.prod(self.reduce_sizes), math.prod(region)
+        if self.is_gated:  # all that usually runs is the test, once for many elements
+            return math.prod(region[:-2])
         if self.contraction is None:
             if self.reduces_rows or not region:
                 return count * (depth * self._cycles_per_vector / self.lanes + ROW_CYCLES)
@@ -68,6 +71,14 @@ _stage_model = functools.lru_cache(maxsize=1024)(StageModel)
 
 def stages_of(kernel: Kernel, target: Target) -> Stages:
     return {buffer: _stage_model(compute, target) for buffer, compute in kernel.stages}
+
+
+def cold_buffers(stages: Stages) -> set[Buffer]:
+    """The buffers that only gated stages write or read, which take no room in a cache on a usual run."""
+    gated = {buffer for buffer, stage in stages.items() if stage.is_gated}
+    gated_reads = {source for buffer in gated for source in stages[buffer].reads}
+    usual_reads = {source for buffer, stage in stages.items() if buffer not in gated for source in stage.reads}
+    return gated | (gated_reads - usual_reads)
 
 
 def stage_cycles(compute: Compute, target: Target) -> float:

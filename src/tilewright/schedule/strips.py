@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.schedule.bands import CACHE_SHARE, NEAR_BYTES_PER_CYCLE, TASK_CYCLES
-from tilewright.schedule.extents import Region, Stages, regions_of, stages_of
+from tilewright.schedule.extents import Region, Stages, cold_buffers, regions_of, stages_of
 from tilewright.schedule.tiles import Counts
 from tilewright.schedule.units import epilogues
 from tilewright.target import Target
@@ -44,7 +44,7 @@ def strips(kernel: Kernel, band: tuple[int, ...], granules: tuple[int, ...], tar
 
 
 def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], counts: Counts, target: Target) -> Counts:
-    elsewhere = {*epilogues(kernel).values(), *kernel.results}
+    elsewhere = {*epilogues(kernel).values(), *kernel.results, *cold_buffers(stages)}
     footprint = sum(math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in elsewhere)
     misses = np.clip(footprint / target.l1_bytes - CACHE_SHARE, 0, 1) * footprint * PASSES / NEAR_BYTES_PER_CYCLE
     work = sum(stages[b].cycles(region, packs=False) + TASK_CYCLES for b, region in regions.items())

@@ -8,7 +8,7 @@ import operator
 
 from tilewright.ir import scalar
 from tilewright.ir.contraction import is_weight, stride
-from tilewright.ir.cost import arithmetic, selectors
+from tilewright.ir.cost import arithmetic, gate_of, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO, Expr, index
 from tilewright.ir.indexing import typical
@@ -17,6 +17,7 @@ from tilewright.schedule.units import HEAVY, LIGHT, Unit, is_row_reduction
 from tilewright.target import Target
 
 INDEPENDENT_VECTORS = 4  # enough to hide the latency of an addition
+GATED_VECTORS = 2  # the width of a gated stage's register tile
 MAX_COPIES = 64
 MAX_UNROLLED_VECTORS = 256
 SMALL_WINDOW = 9
@@ -30,6 +31,8 @@ def schedule_vectors(unit: Unit, target: Target) -> None:
     )
     if not compute.combiner:
         outer = _map(unit, lanes)
+    elif gate_of(compute) is not None:
+        outer = _reduce_gated(unit, lanes)
     elif is_row_reduction(compute):
         outer = _reduce_rows(unit, lanes)
     else:
@@ -146,6 +149,20 @@ def _reduce_windows(unit: Unit, lanes: int, target: Target) -> list[Axis]:
         _unroll_window(unit, MAX_UNROLLED_VECTORS // (count * width))
     is_wide = not outer or unit.sizes[last] > TASK_ELEMENTS // 4 or math.prod(unit.sizes[:-1]) <= 16
     return loops if is_wide or loops[-1] is not vectors else outer
+
+
+def _reduce_gated(unit: Unit, lanes: int) -> list[Axis]:
+    """One small register tile, within which the gate is the same. It seldom runs, so short code matters most."""
+    compute = unit.anchor.compute
+    gate = gate_of(compute)
+    assert gate is not None
+    *outer, last = unit.loops
+    tile: dict[int, Axis] = {}
+    if outer and compute.axes[-2] not in gate.variables:
+        outer[-1], tile[len(outer) - 1] = unit.host.split(outer[-1], INDEPENDENT_VECTORS)
+    vectors, tile[len(outer)] = unit.host.split(last, lanes * GATED_VECTORS)
+    unit.finish_tile([*outer, vectors], tile)
+    return outer
 
 
 def _unroll_window(unit: Unit, most_copies: int) -> None:

@@ -45,6 +45,9 @@ class GpuNests(Nests):
         check_private(buffer := buffer._replace(shape=_fixed_shape(buffer), scope="stack"))
         return buffer
 
+    def _spare_memory(self, buffer: Buffer) -> Buffer:
+        return self._registers(buffer)
+
     def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
         return lambda _: ()
 
@@ -68,7 +71,8 @@ class GpuNests(Nests):
         is_free = self.gpu.has_tensor_cores and not self._debug and levels.isdisjoint(inner[-3:])
         if is_free and (product := warp_product(nest, sums.cell, value)):
             update, inner = (product,), inner[:-3]
-        body = sums.cleared() + self._loops(nest, inner, outer, update) + sums.combined(target, self.gpu.warp)
+        summed = self._summed(nest, inner, sums.cleared(), self._loops(nest, inner, outer, update))
+        body = summed + sums.combined(target, self.gpu.warp)
         return self._loops(nest, outer, (), (Allocate(sums.cell.value, body),))
 
 

@@ -15,9 +15,10 @@ from tilewright.ir.builder import compute, constant, reduce_axis, total
 from tilewright.ir.contraction import Contraction, as_contraction, best_way_round
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32
-from tilewright.ir.expr import Expr, Size, as_size
+from tilewright.ir.expr import FALSE, Expr, Shape, Size, as_size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
+from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import is_exact, whole_rows
 from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
 from tilewright.schedule.bands import MEMORY_BYTES_PER_CYCLE
@@ -54,10 +55,10 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
                 way for way in (found, replace(found, tile=2)) if is_exact(data, array.transpose(way.order), way.tile)
             )
             found = next(ways, None)
-        if found is None or (array is not None and not np.isfinite(array).all()):
+        if found is None or (array is not None and data.dtype.is_float and not fallback.suits_winograd(array)):
             return None
         with builder.originating(*node.origins):
-            return [_convolve(data, _filters(weights, found), node.output.shape, found.tile)]
+            return [_convolve(data, weights, found, node.output.shape)]
 
     with builder.scope():
         return transform(graph, visit)
@@ -114,39 +115,48 @@ def _cycles(
     return max(products, streaming) + 0.2 * min(products, streaming) + transforms + preparing
 
 
-def _filters(weights: Tensor, found: _Convolution) -> Tensor:
+def _in_tap_order(weights: np.ndarray, found: _Convolution) -> np.ndarray:
+    """Stored weights as [3, 3, channels, filters], with the taps running forwards."""
+    step = -1 if found.is_flipped else 1
+    return weights.transpose(found.order)[::step, ::step]
+
+
+def _weight(weights: Tensor, found: _Convolution, i: Size, j: Size, c: Expr, f: Expr) -> Expr:
+    """The weight that multiplies the pixel `i` rows and `j` columns into a window."""
+    indices = (TAPS - 1 - i, TAPS - 1 - j, c, f) if found.is_flipped else (i, j, c, f)
+    return weights[[indices[found.order.index(axis)] for axis in range(weights.rank)]]
+
+
+def _transformed_filters(weights: Tensor, found: _Convolution) -> Tensor:
     """The transformed filters, as [side, side, channels, filters]."""
-    matrix, step = METHODS[found.tile][1], -1 if found.is_flipped else 1
+    matrix = METHODS[found.tile][1]
     side, sizes = len(matrix), [weights.shape[axis] for axis in found.order[2:]]
     if weights.array is not None:
-        taps = np.ascontiguousarray(weights.array.transpose(found.order)[::step, ::step]).reshape(TAPS * TAPS, -1)
+        taps = np.ascontiguousarray(_in_tap_order(weights.array, found)).reshape(TAPS * TAPS, -1)
         matrix, dtype = (matrix, FLOAT32) if weights.dtype.is_float else (whole_rows(found.tile).matrix, INT16)
         return constant((np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(side, side, *sizes), dtype)
 
     def transformed(taps: Row) -> Row:
-        terms = ([tap * float(x) for tap, x in zip(taps[::step], row, strict=True) if x] for row in matrix)
+        terms = ([tap * float(x) for tap, x in zip(taps, row, strict=True) if x] for row in matrix)
         return [functools.reduce(scalar.add, row) for row in terms]
 
     def element(a: Expr, b: Expr, c: Expr, f: Expr) -> Expr:
-        def tap(i: int, j: int) -> Expr:
-            return weights[[(i, j, c, f)[found.order.index(axis)] for axis in range(weights.rank)]]
-
-        return both_ways(transformed, tap, TAPS, a, b)
+        return both_ways(transformed, lambda i, j: _weight(weights, found, i, j, c, f), TAPS, a, b)
 
     return compute((side, side, *sizes), element)
 
 
-def _convolve(x: Tensor, filtered: Tensor, shape: Sequence[Size], tile: int) -> Tensor:
+def _transformed_sums(x: Tensor, filtered: Tensor, shape: Shape, tile: int) -> Tensor:
+    """The products of transformed patches and filters, as [side, side, image, tile row, tile column, filter]."""
     batch, filters, height, width = shape
     channels, side = filtered.shape[2], tile + TAPS - 1
-    transform_input, _, transform_output = METHODS[tile]
 
     def patch(a: Expr, b: Expr, n: Expr, y: Expr, z: Expr, c: Expr) -> Expr:
         def element(i: int, j: int) -> Expr:
             h, w = y * tile + i, z * tile + j
             return scalar.where((h < height + TAPS - 1) & (w < width + TAPS - 1), x[n, c, h, w], 0)
 
-        return both_ways(transform_input, element, side, a, b)
+        return both_ways(METHODS[tile][0], element, side, a, b)
 
     rows, columns = (as_size(scalar.ceildiv(size, tile)) for size in (height, width))
     patches = compute((side, side, batch, rows, columns, channels), patch)
@@ -155,14 +165,38 @@ def _convolve(x: Tensor, filtered: Tensor, shape: Sequence[Size], tile: int) -> 
     def product(a: Expr, b: Expr, n: Expr, y: Expr, z: Expr, f: Expr) -> Expr:
         return total(scalar.cast(patches[a, b, n, y, z, k], dtype) * scalar.cast(filtered[a, b, k, f], dtype), [k])
 
-    sums = compute((side, side, batch, rows, columns, filters), product)
+    return compute((side, side, batch, rows, columns, filters), product)
+
+
+def _convolve(x: Tensor, weights: Tensor, found: _Convolution, shape: Shape) -> Tensor:
+    tile = found.tile
+    sums = _transformed_sums(x, _transformed_filters(weights, found), shape, tile)
 
     def output(n: Expr, f: Expr, h: Expr, w: Expr) -> Expr:
         def point(a: int, b: int) -> Expr:
             value = sums[a, b, n, h // tile, w // tile, f]
-            return value if dtype.is_float else value * int(whole_rows(tile).factors[a, b])
+            return value if x.dtype.is_float else value * int(whole_rows(tile).factors[a, b])
 
-        value = both_ways(transform_output, point, side, h % tile, w % tile)
-        return value if dtype.is_float else value >> whole_rows(tile).shift
+        return both_ways(METHODS[tile][2], point, tile + TAPS - 1, h % tile, w % tile)
 
-    return compute(shape, output)
+    if not x.dtype.is_float:
+        return compute(shape, lambda *i: output(*i) >> whole_rows(tile).shift)
+
+    unsafe, direct = _fallback(x, weights, found, shape)
+
+    def checked_output(n: Expr, f: Expr, h: Expr, w: Expr) -> Expr:
+        is_unsafe = scalar.unlikely(unsafe[n, h // tile, w // tile])
+        return scalar.where(is_unsafe, direct[n, h // tile, h % tile, w // tile, w % tile, f], output(n, f, h, w))
+
+    return compute(shape, checked_output)
+
+
+def _fallback(x: Tensor, weights: Tensor, found: _Convolution, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Which tiles are unsafe, and the direct method's results for those."""
+    if weights.array is None:
+        unsafe = fallback.unsafe_tiles(x, None, shape, found.tile, always=fallback.are_unsuitable(weights))
+        return unsafe, fallback.direct_tiles(x, functools.partial(_weight, weights, found), unsafe, shape, found.tile)
+    filters = _in_tap_order(weights.array, found)
+    unsafe = fallback.unsafe_tiles(x, fallback.channel_gains(filters), shape, found.tile, always=FALSE)
+    stored = constant(filters)
+    return unsafe, fallback.direct_tiles(x, lambda *at: stored[at], unsafe, shape, found.tile)
