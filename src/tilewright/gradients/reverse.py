@@ -9,12 +9,13 @@ from tilewright.errors import UnsupportedError
 from tilewright.gradients.loops import loop_parts, taped
 from tilewright.gradients.rules import Rule
 from tilewright.gradients.sums import Gradients, Part, added
-from tilewright.ir import builder, control
+from tilewright.ir import builder, control, scalar
 from tilewright.ir.builder import emit
-from tilewright.ir.definitions import Backward, Branch, Compute, Loop, Routine, Scatter
+from tilewright.ir.definitions import Append, Backward, Branch, Compute, Loop, Routine, Scatter
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.instantiate import as_shape
 from tilewright.ops.elementwise import cast
+from tilewright.ops.sizes import replaced
 
 Rules = Callable[..., Rule]  # `rule_of`, remembered so that equal layers share one
 
@@ -59,6 +60,9 @@ class Tape:
         match definition := node.definition:
             case Compute() | Scatter():
                 return self._by_rule(node, definition, seeds)
+            case Append() if seeds[0]:
+                parts = zip(node.inputs, _append_parts(node, definition, seeds[0]), strict=True)
+                return [(t, part) for t, part in parts if t in self._active]
             case Branch():
                 return self._branch(node, definition, seeds)
             case Loop():
@@ -99,6 +103,15 @@ class Tape:
             lambda: Tape(branch.otherwise, captured[split:], wanted, self._rules).backward(seeds),
         )
         return zip(wanted, found, strict=True)
+
+
+def _append_parts(node: Node, append: Append, seed: Tensor) -> tuple[Tensor, Tensor]:
+    """The kept rows of the seed go to the base, and the others to the tail."""
+    (base, tail), axis, kept = node.inputs, append.axis, append.kept
+    return (
+        builder.compute(base.shape, lambda *i: scalar.where(i[axis] < kept, seed[i], 0)),
+        builder.compute(tail.shape, lambda *i: seed[replaced(i, axis, i[axis] + kept)]),
+    )
 
 
 def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], seed: Tensor, rules: Rules) -> list[Tensor]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.definitions import Bind, Compute, HostCall, Scatter, axes_of, operand
+from tilewright.ir.definitions import Bind, Compute, HostCall, Let, Scatter, axes_of, operand
 from tilewright.ir.dtypes import BY_NAME, FLOAT64, INDEX, INT64, DType, dtype_of
 from tilewright.ir.expr import (
     FAILURE,
@@ -32,7 +32,7 @@ from tilewright.ir.expr import (
     walk,
 )
 from tilewright.ir.graph import Check, Constant, Definition, Input, Node, Origin, Tensor, Type, is_effect, next_serial
-from tilewright.ir.indexing import flatten
+from tilewright.ir.indexing import flatten, typical
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter
 
@@ -40,6 +40,7 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**56  # so that counts of bytes never overflow
 MAX_CONTENTS = 64  # the contents of larger tensors are not tracked
 MAX_CONTENTS_DEPTH = 24
+MAX_SYMBOLS = 8  # in a size that is worth keeping as a formula
 
 
 @dataclass
@@ -210,6 +211,21 @@ def bind_size(value: Expr) -> Size:
         emit(Bind(known[value]), [compute((), lambda: scalar.cast(value, INT64))])
     bound: Expr = known[value]
     return bound
+
+
+def abbreviated(size: Size) -> Size:
+    """A size, which must not be negative, under a symbol of its own if it depends on many others.
+
+    Every later proof and kernel pays for each term of a size, so a sum over all of a model's inputs must not spread.
+    """
+    if not isinstance(size, Expr) or len(size.variables) <= MAX_SYMBOLS:
+        return size
+    least, known = int(max(size.lo, 0)), _scope.get().known  # a symbol is known only to be at least zero
+    if size not in known:
+        known[size] = symbol(fresh_symbol().name, typical(size - least))
+        emit(Let(known[size], size - least), ())
+    name: Expr = known[size]
+    return name + least
 
 
 def host_call(

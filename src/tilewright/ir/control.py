@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from tilewright.errors import UnsupportedError
 from tilewright.ir import scalar
+from tilewright.ir.appends import with_appends
 from tilewright.ir.builder import (
     Scope,
     bind_size,
@@ -21,10 +22,10 @@ from tilewright.ir.builder import (
     require,
     scope,
 )
-from tilewright.ir.definitions import Branch, Loop
+from tilewright.ir.definitions import Branch, Compute, Loop
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import TRUE, Expr, Size, as_size, index, symbols_in
-from tilewright.ir.graph import Graph, Input, Node, Tensor, Type, copy, is_effect, reachable
+from tilewright.ir.graph import Constant, Graph, Input, Node, Tensor, Type, copy, is_effect, reachable
 
 LoopBody = Callable[[Tensor, list[Tensor]], tuple[Expr, Sequence[Tensor], Sequence[Tensor]]]
 _T = TypeVar("_T")
@@ -134,6 +135,8 @@ def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody
                 break
     fresh = list(open_sizes.values())
     region, captured = _region(inner, [iteration, *carried], outputs)
+    if changing:
+        region = with_appends(region, carried, region.outputs[1 : 1 + len(carried)])
     inside = {*fresh, *(symbol for node in inner.effects for symbol in node.definition.binds)}
 
     def outside(size: Size | None) -> Size:
@@ -169,7 +172,7 @@ def _changed_sizes(carried: Sequence[Tensor], updated: Sequence[Tensor]) -> set[
 def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
     """A closed graph of what was built in a scope, and the outer tensors that its last inputs stand for.
 
-    Whatever follows from weights and sizes alone is copied in instead, so that the passes can see it.
+    Computes that follow from weights and sizes alone are copied in instead, so that the passes can see them.
     """
     roots = [tensor.node for tensor in outputs] + inner.effects
     fixed: set[Node] = set()
@@ -178,8 +181,7 @@ def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor
         return node.serial > inner.serial or not node.definition.regions
 
     for node in reachable(roots, lambda node: [tensor.node for tensor in node.inputs] if worth_following(node) else []):
-        plain = not (isinstance(node.definition, Input) or is_effect(node) or node.definition.regions)
-        if plain and all(tensor.node in fixed for tensor in node.inputs):
+        if isinstance(node.definition, Constant | Compute) and all(tensor.node in fixed for tensor in node.inputs):
             fixed.add(node)
 
     def belongs(node: Node) -> bool:

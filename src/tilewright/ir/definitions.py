@@ -91,6 +91,30 @@ class Scatter(Definition):
         return (*self.domain, *self.indices, self.value, self.condition)
 
 
+@dataclass(frozen=True)
+class Append(Definition):
+    """The first `kept` rows of one input along `axis`, followed by all the rows of another.
+
+    Every earlier axis has size one, so the kept rows are the start of the first input's memory.
+    """
+
+    type: Type
+    axis: int
+    kept: Size
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return (self.type,)
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return (self.kept,)
+
+    @property
+    def kept_shape(self) -> Shape:
+        return (self.kept, *self.type.shape[self.axis + 1 :])
+
+
 class Backward(NamedTuple):
     """What the gradient of a routine with one result is made from."""
 
@@ -126,6 +150,22 @@ class Bind(Definition):
     """Gives a symbol the value of an int64 scalar, which must not be negative."""
 
     symbol: Expr
+
+    @property
+    def binds(self) -> Sequence[Expr]:
+        return (self.symbol,)
+
+
+@dataclass(frozen=True)
+class Let(Definition):
+    """Gives a symbol the value of a formula of other symbols."""
+
+    symbol: Expr
+    value: Expr
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return (self.value,)
 
     @property
     def binds(self) -> Sequence[Expr]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir import semantics
-from tilewright.ir.definitions import Bind, Branch, Compute, HostCall, Loop, Routine, Scatter, axes_of
+from tilewright.ir.definitions import Append, Bind, Branch, Compute, HostCall, Let, Loop, Routine, Scatter, axes_of
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.evaluate import Evaluator, evaluate_compute, looped_axes
 from tilewright.ir.expr import Expr, Shape
@@ -51,6 +51,9 @@ class Interpreter:
                 return [evaluate_compute(definition, inputs, self._symbols)]
             case Scatter():
                 return [self._scatter(definition, inputs)]
+            case Append():
+                kept = inputs[0].ravel()[: math.prod(sizes.shape(definition.kept_shape))]
+                return [np.concatenate([kept, inputs[1].ravel()]).reshape(sizes.shape(definition.type.shape))]
             case Routine():
                 results = [np.zeros(sizes.shape(result.shape), result.dtype.numpy) for result in definition.results]
                 arrays = dict(zip(definition.operands + definition.results, inputs + results, strict=True))
@@ -71,6 +74,9 @@ class Interpreter:
                 if inputs[0] < 0:
                     raise InputError(f"a size is negative: {inputs[0]}")
                 self._symbols[definition.symbol] = int(inputs[0])
+                return []
+            case Let():
+                self._symbols[definition.symbol] = sizes.size(definition.value)
                 return []
             case HostCall():
                 results = self._call(definition, node, inputs)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tilewright.ir import loops
-from tilewright.ir.definitions import Bind, Compute, Routine, Scatter, axes_of
+from tilewright.ir.definitions import Append, Bind, Compute, Let, Routine, Scatter, axes_of
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Check, Definition, Graph, Input, Origin, Tensor, Type
 from tilewright.ir.kernel import Kernel
@@ -92,6 +92,10 @@ def _details(definition: Definition) -> Iterator[str]:
             yield f"{definition.condition}, or else {definition.message!r}"
         case Bind():
             yield str(definition.symbol)
+        case Let():
+            yield f"{definition.symbol} = {definition.value}"
+        case Append():
+            yield f"after {definition.kept} rows along axis {definition.axis}"
 
 
 def formula(name: str, compute: Compute) -> str:

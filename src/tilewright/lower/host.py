@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import literally
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS
-from tilewright.ir.definitions import Bind, Branch, HostCall, Loop, Routine, Scatter
+from tilewright.ir.definitions import Append, Bind, Branch, HostCall, Let, Loop, Routine, Scatter
 from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, index, symbol
 from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Origin, Tensor, Type
@@ -22,7 +23,10 @@ from tilewright.lower.library import Instance, Library
 from tilewright.lower.loans import Loans
 from tilewright.lower.memory import Memory, MemoryPlan
 from tilewright.lower.steps import Place, Step
+from tilewright.lower.updates import original, readers_first
 from tilewright.lower.weights import Weights
+
+MIN_SWAPPED_BYTES = 4096  # a smaller result of a branch is copied, which keeps it in the arena
 
 _Finder = Callable[[Tensor], Memory]
 
@@ -100,15 +104,20 @@ class _Lowering:
     def graph(self, graph: Graph, inputs: Sequence[Memory], targets: Mapping[int, Memory]) -> list[Memory]:
         """Leaves the outputs with a target in that memory, and returns the others' for the caller to release."""
         held = dict(zip(graph.inputs, inputs, strict=True))
-        last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
-        kept = {*graph.inputs, *graph.outputs}
-        direct = {_original(graph.outputs[n]): target for n, target in targets.items()}
+        nodes = readers_first(graph.nodes, [tensor for tensor, memory in held.items() if memory.is_donated])
+        last_reader = {tensor: node for node in nodes for tensor in node.inputs}
+        kept = Counter(graph.outputs)
+        direct = {original(graph.outputs[n]): target for n, target in targets.items()}
 
         loans = Loans(graph, direct)
         for tensor in loans.spaces:
             self._reserve(self._site(tensor.node), direct[tensor], tensor)
 
+        in_place: dict[Tensor, Memory] = {}  # the results that take the memory of their base
+
         def memory_for(tensor: Tensor) -> Memory:
+            if tensor in in_place:
+                return self._shared(in_place[tensor])
             return self._shared(direct[tensor]) if tensor in direct else loans.take(tensor) or self._memory_for(tensor)
 
         def memory_of(tensor: Tensor) -> Memory:
@@ -119,30 +128,50 @@ class _Lowering:
                 else Memory(Place("weights", 0, self.weights.place([tensor.array])))
             )
 
-        for node in graph.nodes:
-            if not isinstance(node.definition, Constant):
-                is_staged = self._library.target.gpu and isinstance(node.definition, Routine | Scatter | HostCall)
-                results = (self._staged if is_staged else self._node)(node, memory_of, memory_for)
-                held.update(zip(node.outputs, results, strict=True))
-                for tensor in dict.fromkeys(node.inputs + node.outputs):
-                    if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node:
-                        self.plan.release(held[tensor])
+        for node in nodes:
+            if isinstance(node.definition, Constant):
+                continue
+            finished = [
+                tensor
+                for tensor in dict.fromkeys(node.inputs + node.outputs)
+                if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node
+            ]
+            spent = {tensor for tensor in finished if tensor in held and held[tensor].is_private}
+            if self._library.target.gpu and isinstance(node.definition, Routine | Scatter | HostCall):
+                results = self._staged(node, memory_of, memory_for)
+            else:
+                if _can_update_in_place(node, spent, held, direct):
+                    in_place[node.output] = held[node.inputs[0]]
+                results = self._node(node, memory_of, memory_for, spent)
+            held.update(zip(node.outputs, results, strict=True))
+            for tensor in finished:
+                self.plan.release(held[tensor])
         outputs = [memory_of(tensor) for tensor in graph.outputs]
         for n, target in targets.items():
             if outputs[n] is not target:
-                self._copy(self._site(graph.outputs[n].node), target, outputs[n], graph.outputs[n])
+                tensor = graph.outputs[n]
+                is_spent = kept[tensor] == 1 and outputs[n].is_private
+                self._move(self._site(tensor.node), target, outputs[n], tensor, is_spent)
         rest = [self._shared(memory) for n, memory in enumerate(outputs) if n not in targets]
         for tensor in dict.fromkeys(graph.outputs):
             if tensor.array is None and not isinstance(tensor.node.definition, Input):
                 self.plan.release(held[tensor])
         return rest
 
-    def _node(self, node: Node, memory_of: _Finder, memory_for: _Finder) -> Sequence[Memory]:
+    def _node(
+        self, node: Node, memory_of: _Finder, memory_for: _Finder, spent: Collection[Tensor] = ()
+    ) -> Sequence[Memory]:
+        """Returns the memory of the results. The `spent` inputs have private memory, which no later node reads."""
         match definition := node.definition:
             case Alias():
                 return [self._shared(memory_of(node.inputs[0]))]
             case Kernel() | Routine() | Scatter():
                 return self._launch(node, self._library.instance(definition), memory_of, memory_for)
+            case Append():
+                return [self._append(node, definition, list(map(memory_of, node.inputs)), memory_for(node.output))]
+            case Let():
+                self.steps.append(steps.Assign((definition.symbol,), (definition.value,)))
+                return []
             case Check():
                 self.steps.append(
                     steps.Require(
@@ -161,9 +190,9 @@ class _Lowering:
             case HostCall():
                 return self._call_host(node, definition, list(map(memory_of, node.inputs)))
             case Branch():
-                return self._branch(node, definition, list(map(memory_of, node.inputs)))
+                return self._branch(node, definition, list(map(memory_of, node.inputs)), spent)
             case Loop():
-                return self._loop(node, definition, list(map(memory_of, node.inputs)))
+                return self._loop(node, definition, list(map(memory_of, node.inputs)), spent)
         raise NotImplementedError(type(definition).__name__)
 
     def _staged(self, node: Node, memory_of: _Finder, memory_for: _Finder) -> Sequence[Memory]:
@@ -185,7 +214,7 @@ class _Lowering:
     def _launch(self, node: Node, instance: Instance, memory_of: _Finder, memory_for: _Finder) -> list[Memory]:
         lowered, site = instance.lowered, self._site(node, instance.name)
         results = [self._reserve(site, memory_for(tensor), tensor) for tensor in node.outputs]
-        if isinstance(node.definition, Scatter):
+        if isinstance(node.definition, Scatter) and results[0] is not memory_of(node.inputs[0]):
             self.steps.append(
                 steps.Copy(results[0].place, ZERO, memory_of(node.inputs[0]).place, size_in_bytes(node.output))
             )
@@ -206,6 +235,17 @@ class _Lowering:
             self.plan.release(memory)
         return results
 
+    def _append(self, node: Node, append: Append, inputs: Sequence[Memory], result: Memory) -> Memory:
+        site, (base, tail) = self._site(node), inputs
+        kept_bytes = size_in_bytes(Type(append.kept_shape, append.type.dtype))
+        if result is base:
+            self.steps.append(steps.Reserve(site, result.place, size_in_bytes(append.type), kept_bytes))
+        else:
+            self._reserve(site, result, append.type)
+            self.steps.append(steps.Copy(result.place, ZERO, base.place, kept_bytes, site))
+        self.steps.append(steps.Copy(result.place, kept_bytes, tail.place, size_in_bytes(node.inputs[1]), site))
+        return result
+
     def _call_host(self, node: Node, call: HostCall, inputs: Sequence[Memory]) -> list[Memory]:
         """Calls twice: for the shapes of the results, and then to have them written."""
         site, number = self._site(node), 2 * len(self.calls)
@@ -220,11 +260,22 @@ class _Lowering:
         self.steps.append(steps.CallHost(site, number + 1, tuple(m.place for m in results), tuple(map(index, found))))
         return results
 
-    def _branch(self, node: Node, branch: Branch, inputs: Sequence[Memory]) -> list[Memory]:
+    def _branch(self, node: Node, branch: Branch, inputs: Sequence[Memory], spent: Collection[Tensor]) -> list[Memory]:
         condition = scalar.ne(self._read(inputs[0].place, BOOL), 0)
-        results = [self._memory_for(kind) for kind in branch.results]
+        donated = {t for t, memory in zip(node.inputs, inputs, strict=True) if t in spent and memory.is_block}
+        results = [
+            self._growing(kind)
+            if donated and typical(size_in_bytes(kind)) >= MIN_SWAPPED_BYTES
+            else self._memory_for(kind)
+            for kind in branch.results
+        ]
         split, arms = 1 + len(branch.then.inputs), []
-        for region, given in ((branch.then, inputs[1:split]), (branch.otherwise, inputs[split:])):
+        for region, span in ((branch.then, slice(1, split)), (branch.otherwise, slice(split, None))):
+            uses = Counter(node.inputs[span])
+            given = [
+                memory.for_region(is_donated=tensor in donated and uses[tensor] == 1)
+                for tensor, memory in zip(node.inputs[span], inputs[span], strict=True)
+            ]
             with self._nested() as arm:
                 self.graph(region, given, dict(enumerate(results)))
                 self._bind(branch.fresh, [kind.shape for kind in branch.results], [t.shape for t in region.outputs])
@@ -232,7 +283,7 @@ class _Lowering:
         self.steps.append(steps.Either(condition, *arms))
         return results
 
-    def _loop(self, node: Node, loop: Loop, inputs: Sequence[Memory]) -> list[Memory]:
+    def _loop(self, node: Node, loop: Loop, inputs: Sequence[Memory], spent: Collection[Tensor]) -> list[Memory]:
         site, body, carried = self._site(node), loop.body, loop.carried
         kinds, stacked_kinds = loop.results[:carried], loop.results[carried:]
         updated, stacked = body.outputs[1 : 1 + carried], body.outputs[1 + carried :]
@@ -242,16 +293,20 @@ class _Lowering:
         current, following, stacks = (
             [self._growing(kind) for kind in group] for group in (kinds, kinds, stacked_kinds)
         )
-        for memory, initial, kind in zip(current, inputs[2:], kinds, strict=False):
-            self._copy(site, memory, initial, kind)
+        uses = Counter(node.inputs)
+        for memory, tensor, initial, kind in zip(current, node.inputs[2:], inputs[2:], kinds, strict=False):
+            self._move(site, memory, initial, kind, is_spent=tensor in spent and uses[tensor] == 1)
         self.steps += [steps.Reserve(site, stack.place, ZERO, ZERO) for stack in stacks]
         iteration = self.plan.fixed(8)
         changed = [n for n, tensor in enumerate(updated) if tensor is not body.inputs[1 + n]]
+        given = [
+            iteration.for_region(),
+            *(memory.for_region(is_donated=n in changed) for n, memory in enumerate(current)),
+            *(memory.for_region() for memory in inputs[2 + carried :]),
+        ]
         with self._nested() as repeated:
             self.steps.append(steps.Write(iteration.place, count))
-            rest = self.graph(
-                body, [iteration, *current, *inputs[2 + carried :]], {1 + n: following[n] for n in changed}
-            )
+            rest = self.graph(body, given, {1 + n: following[n] for n in changed})
             self.steps.append(steps.Read(proceed, rest[0].place, BOOL))
             for stack, kind, tensor, memory in zip(
                 stacks, stacked_kinds, stacked, rest[len(rest) - len(stacks) :], strict=True
@@ -321,8 +376,31 @@ class _Lowering:
             steps.Copy(self._reserve(site, target, value).place, ZERO, source.place, size_in_bytes(value), site)
         )
 
+    def _move(self, site: int, target: Memory, source: Memory, value: Tensor | Type, is_spent: bool) -> None:
+        """Puts a value in `target`, by swapping blocks if nothing else needs the source."""
+        if is_spent and source.is_block and target.is_block:
+            self.steps.append(steps.Reserve(site, target.place, ZERO, ZERO))  # a GPU can swap only blocks that exist
+            self.steps.append(steps.Swap(target.place, source.place))
+        else:
+            self._copy(site, target, source, value)
 
-def _original(tensor: Tensor) -> Tensor:
-    while isinstance(tensor.node.definition, Alias):
-        tensor = tensor.node.inputs[0]
-    return tensor
+
+def _can_update_in_place(
+    node: Node, spent: Collection[Tensor], held: Mapping[Tensor, Memory], targets: Mapping[Tensor, Memory]
+) -> bool:
+    """Whether a node is a scatter or an append that should write into the memory of its first input."""
+    definition = node.definition
+    if not isinstance(definition, Scatter | Append):
+        return False
+    base, *others = node.inputs
+    # Later readers of the base do not mind an append that leaves all of it as it is.
+    only_adds = isinstance(definition, Append) and definition.kept == base.shape[definition.axis]
+    is_available = base in spent or (only_adds and base in held and held[base].is_private)
+    if not is_available or base in others:
+        return False
+    if node.output in targets and not (held[base].is_block and targets[node.output].is_block):
+        return False  # the result would have to be copied anyway
+    if isinstance(definition, Append):
+        return held[base].is_block
+    formulas = (*definition.indices, definition.value, definition.condition)
+    return not any(definition.operands[0] in formula.sources for formula in formulas)

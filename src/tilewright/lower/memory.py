@@ -3,6 +3,9 @@
 Memory is reused as soon as its last reader is done, lowest address first, which keeps the arena small and in cache.
 Blocks outlive a call, so a shape that has been seen costs no allocation. A large output, such as a gradient, lends its
 memory until it is written.
+
+A scatter or an append that is the last reader of its base works in the base's memory, and a block that is appended to
+doubles when it is full. A block enters and leaves a loop or a branch by being swapped with another, not copied.
 """
 
 from __future__ import annotations
@@ -52,6 +55,21 @@ class Memory:
     space: Space | None = None  # that it is a part of
     is_planned: bool = False  # rather than the caller's
     users: int = 1
+    is_donated: bool = False  # by the enclosing graph, which will not read it again
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it is all of a block, which can be swapped with another."""
+        return self.grows and self.place.area == "block"
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its one user may overwrite it, or keep it for longer. Memory that an output lends is due back."""
+        return self.users == 1 and (self.is_planned or self.is_donated) and self.place.area == "block"
+
+    def for_region(self, is_donated: bool = False) -> Memory:
+        """The same memory as an input of a nested graph, which counts its users apart."""
+        return Memory(self.place, self.size, self.space, is_donated=is_donated)
 
     @property
     def grows(self) -> bool:

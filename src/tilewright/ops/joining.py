@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, require
+from tilewright.ir.builder import abbreviated, compute, require
 from tilewright.ir.expr import Expr, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ops.sizes import normalize_axis, replaced
@@ -47,7 +47,7 @@ def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
         middle = (low + high) // 2
         return scalar.where(i[axis] < starts[middle], element(i, low, middle), element(i, middle, high))
 
-    return compute(shape, lambda *i: element(i, 0, len(parts)))
+    return compute([abbreviated(size) for size in shape], lambda *i: element(i, 0, len(parts)))
 
 
 def _common_size(parts: Sequence[Tensor], axis: int, other: int) -> Size:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.errors import ModelError, UnsupportedError
@@ -16,6 +18,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.ops import joining, views
+from tilewright.ops.cumulative import cumulative
 from tilewright.ops.joining import concat
 from tilewright.ops.sizes import from_end, normalize_axis, require_rank
 from tilewright.ops.views import reshape, slice_at
@@ -41,12 +44,20 @@ def by_rank(outlines: Iterable[Outline]) -> tuple[Outline, ...]:
     return tuple(found[rank] for rank in sorted(found))
 
 
+def fixed_item_size(outlines: Sequence[Outline]) -> int | None:
+    """The number of elements in each item of a packed sequence, if its outlines settle that."""
+    if len(outlines) > 1 or any(None in one for one in outlines):
+        return None
+    return math.prod(size or 0 for one in outlines for size in one)
+
+
 @dataclass(frozen=True)
 class Listed:
     """A sequence whose length is known at compile time."""
 
     items: tuple[Tensor, ...]
     dtype: DType
+    packed: Packed | None = None  # the same items, if it costs little to build them so: a loop then need not pack them
 
     def __post_init__(self) -> None:
         for item in self.items:
@@ -61,13 +72,20 @@ class Listed:
         return tuple(outline(item.shape) for item in self.items)
 
 
-@dataclass(frozen=True)
 class Packed:
-    """A sequence of any length, laid out as `Port` describes."""
+    """A sequence of any length, laid out as `Port` describes.
 
-    elements: Tensor
-    shapes: Tensor
-    outlines: tuple[Outline, ...]  # one for each rank that an item may have; none if the sequence is surely empty
+    `outlines` has one for each rank that an item may have, and none if the sequence is surely empty. `ends` says where
+    the elements of each item end, so that finding an item takes constant time. By default it follows from `shapes`.
+    """
+
+    def __init__(
+        self, elements: Tensor, shapes: Tensor, outlines: tuple[Outline, ...], ends: Tensor | None = None
+    ) -> None:
+        self.elements, self.shapes, self.outlines = elements, shapes, outlines
+        if (size := fixed_item_size(outlines)) is not None:
+            ends = compute([self.length], lambda n: (n + 1) * size)
+        self.ends = ends or cumulative("add", _item_sizes(shapes), 0)
 
     @property
     def dtype(self) -> DType:
@@ -85,6 +103,8 @@ def pack(sequence: TensorSequence, others: Sequence[Outline] = ()) -> Packed:
     """The packed form, with room for items of some `others` outlines."""
     outlines = by_rank([*sequence.outlines, *others])
     width = max(map(len, outlines), default=0)
+    if isinstance(sequence, Listed) and sequence.packed:
+        sequence = sequence.packed
     if isinstance(sequence, Listed):
         rows = [size for item in sequence.items for size in (*item.shape, *[-1] * (width - item.rank))]
         vectors = [reshape(item, [item.size]) for item in sequence.items] or [literal([], dtype=sequence.dtype)]
@@ -92,7 +112,7 @@ def pack(sequence: TensorSequence, others: Sequence[Outline] = ()) -> Packed:
     shapes = old = sequence.shapes
     if old.shape[1] != width:
         shapes = compute((sequence.length, width), lambda n, axis: scalar.where(axis < old.shape[1], old[n, axis], -1))
-    return Packed(sequence.elements, shapes, outlines)
+    return Packed(sequence.elements, shapes, outlines, sequence.ends)
 
 
 def item_at(sequence: TensorSequence, position: Expr) -> Tensor:
@@ -109,20 +129,29 @@ def insert(sequence: TensorSequence, item: Tensor, position: Expr | None = None)
     _require_type(item, sequence.dtype)
     at = sequence.length if position is None else _checked_position(position, sequence.length, sequence.length + 1)
     if isinstance(sequence, Listed) and isinstance(at, int):
-        return replace(sequence, items=(*sequence.items[:at], item, *sequence.items[at:]))
+        return Listed((*sequence.items[:at], item, *sequence.items[at:]), sequence.dtype)
     old = pack(sequence, [outline(item.shape)])
     new = pack(Listed((item,), item.dtype), old.outlines)
     elements = _spliced(old.elements, _offset(old, at), new.elements)
-    return Packed(elements, _spliced(old.shapes, at, new.shapes), old.outlines)
+
+    def end(n: Expr) -> Expr:
+        return scalar.where(n < at, old.ends[n], _start(old, n) + scalar.cast(item.size, INT64))
+
+    ends = concat([old.ends, literal([elements.size])], 0) if at == old.length else compute([old.length + 1], end)
+    return Packed(elements, _spliced(old.shapes, at, new.shapes), old.outlines, ends)
 
 
 def erase(sequence: TensorSequence, position: Expr) -> TensorSequence:
     at = _checked_position(position, sequence.length, sequence.length)
     if isinstance(sequence, Listed) and isinstance(at, int):
-        return replace(sequence, items=sequence.items[:at] + sequence.items[at + 1 :])
+        return Listed(sequence.items[:at] + sequence.items[at + 1 :], sequence.dtype)
     old = pack(sequence)
-    elements = _without(old.elements, _offset(old, at), bind_size(_item_sizes(old)[at]))
-    return Packed(elements, _without(old.shapes, at, 1), old.outlines)
+    start = _offset(old, at)
+    size = as_size(index(_offset(old, at + 1)) - start)
+    ends = compute(
+        [index(old.length) - 1], lambda n: scalar.where(n < at, old.ends[n], old.ends[n + 1] - scalar.cast(size, INT64))
+    )
+    return Packed(_without(old.elements, start, size), _without(old.shapes, at, 1), old.outlines, ends)
 
 
 def split_evenly(x: Tensor, axis: int, chunk: Size) -> TensorSequence:
@@ -130,9 +159,11 @@ def split_evenly(x: Tensor, axis: int, chunk: Size) -> TensorSequence:
     require(scalar.lt(0, chunk), "the length of the parts must be positive, but is {}", chunk)
     size = x.shape[axis := normalize_axis(axis, x.rank)]
     count = as_size(scalar.ceildiv(size, chunk))
+    packed = _packed_parts(x, axis, compute((count,), lambda n: scalar.minimum(chunk, size - n * chunk)))
     if isinstance(count, int) and count <= MAX_LISTED:
-        return _listed_parts(x, axis, [as_size(scalar.minimum(chunk, size - n * chunk)) for n in range(count)])
-    return _packed_parts(x, axis, compute((count,), lambda n: scalar.minimum(chunk, size - n * chunk)))
+        lengths = [as_size(scalar.minimum(chunk, size - n * chunk)) for n in range(count)]
+        return Listed(tuple(views.split(x, axis, lengths)), x.dtype, packed)
+    return packed
 
 
 def split(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
@@ -144,20 +175,24 @@ def split(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
     covered = compute((), lambda: total(excess, [k]))
     message = "the lengths of the parts must not be negative, and must add up to {}"
     require_of_data(scalar.eq(scalar.cast(covered[()], INDEX), size), message, size)
+    packed = _packed_parts(x, axis, lengths)
     if isinstance(count, int) and count <= MAX_LISTED:
-        return _listed_parts(x, axis, [bind_size(lengths[n]) for n in range(count)])
-    return _packed_parts(x, axis, lengths)
+        return Listed(tuple(views.split(x, axis, [bind_size(lengths[n]) for n in range(count)])), x.dtype, packed)
+    return packed
 
 
 def unstack(x: Tensor, axis: int) -> TensorSequence:
     """The slices along an axis, which they lose."""
     count = x.shape[axis := normalize_axis(axis, x.rank)]
-    if isinstance(count, int) and count <= MAX_LISTED:
-        return Listed(tuple(slice_at(x, axis, n) for n in range(count)), x.dtype)
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     rows = compute((count, *shape), lambda n, *i: x[[*i[:axis], n, *i[axis:]]])
     sizes = literal(shape)
-    return Packed(reshape(rows, [x.size]), compute((count, len(shape)), lambda _, a: sizes[a]), (outline(shape),))
+    shapes = compute((count, len(shape)), lambda _, a: sizes[a])
+    ends = compute([count], lambda n: (n + 1) * scalar.product(shape))
+    packed = Packed(reshape(rows, [x.size]), shapes, (outline(shape),), ends)
+    if isinstance(count, int) and count <= MAX_LISTED:
+        return Listed(tuple(slice_at(x, axis, n) for n in range(count)), x.dtype, packed)
+    return packed
 
 
 def stack(sequence: TensorSequence, axis: int) -> Tensor:
@@ -179,9 +214,8 @@ def concatenate(sequence: TensorSequence, axis: int) -> Tensor:
     if isinstance(sequence, Listed):
         return concat(sequence.items, axis)
     axis = normalize_axis(axis, len(_only_outline(sequence)))
-    shape, k = _shared_shape(sequence, axis), reduce_axis(sequence.length)
-    lengths = slice_at(sequence.shapes, 1, axis)
-    shape[axis] = bind_size(total(lengths[k], [k]))
+    shape, lengths = _shared_shape(sequence, axis), slice_at(sequence.shapes, 1, axis)
+    shape[axis] = _sum_over_items(lengths)
     parts = _Parts(shape, axis, lengths)
     return compute(shape, lambda *i: sequence.elements[parts.offset(i)])
 
@@ -206,10 +240,6 @@ class _Parts:
         start, span = (scalar.cast(table[i[self._axis]], INDEX) for table in (self._starts, self._spans))
         row = start * scalar.product(before) + flatten(i[: self._axis], before) * span + i[self._axis] - start
         return row * scalar.product(after) + flatten(i[self._axis + 1 :], after)
-
-
-def _listed_parts(x: Tensor, axis: int, lengths: Sequence[Size]) -> Listed:
-    return Listed(tuple(views.split(x, axis, lengths)), x.dtype)
 
 
 def _packed_parts(x: Tensor, axis: int, lengths: Tensor) -> Packed:
@@ -260,29 +290,43 @@ def _item_shape(sequence: Packed, at: Size) -> list[Size]:
 
 def _shared_shape(sequence: Packed, free_axis: int | None) -> list[Size]:
     """The shape of the first item, which the others must share except along one axis."""
-    shapes, n = sequence.shapes, reduce_axis(sequence.length)
+    shapes = sequence.shapes
+
+    def differs(axis: int, n: Expr) -> Expr:
+        return scalar.cast(scalar.ne(shapes[n, axis], shapes[0, axis]), INT64)
+
     for axis, size in enumerate(_only_outline(sequence)):
         if size is None and axis != free_axis:
-            others = bind_size(total(scalar.cast(scalar.ne(shapes[n, axis], shapes[0, axis]), INT64), [n]))
+            others = _sum_over_items(compute([sequence.length], functools.partial(differs, axis)))
             require(scalar.eq(others, 0), f"{{}} of the items differ from the first in size on axis {axis}", others)
     return _item_shape(sequence, 0)
 
 
-def _item_sizes(sequence: Packed) -> Tensor:
-    axis = reduce_axis(sequence.shapes.shape[1])
-    return compute(
-        [sequence.length], lambda n: builder.reduce("mul", scalar.absolute(sequence.shapes[n, axis]), [axis])
-    )
+def _sum_over_items(values: Tensor) -> Size:
+    """The sum of a number for each item of a sequence that is not empty.
+
+    The partial sums are stored, so that a sequence too long for any memory is refused before its items are counted.
+    """
+    return bind_size(cumulative("add", values, 0)[values.shape[0] - 1])
+
+
+def _item_sizes(shapes: Tensor) -> Tensor:
+    axis = reduce_axis(shapes.shape[1])
+    return compute(shapes.shape[:1], lambda n: builder.reduce("mul", scalar.absolute(shapes[n, axis]), [axis]))
+
+
+def _start(sequence: Packed, at: Size) -> Expr:
+    """Where the elements of an item start, as an int64. The position may be the sequence's length."""
+    return scalar.where(scalar.lt(0, at), sequence.ends[at - 1], 0)
 
 
 def _offset(sequence: Packed, at: Size) -> Size:
-    """Where the elements of an item start."""
+    """Where the elements of an item start, as a size."""
     if at == sequence.length:
         return sequence.elements.size
-    if len(sequence.outlines) == 1 and None not in sequence.outlines[0]:
-        return at * scalar.product(size or 0 for size in sequence.outlines[0])
-    n = reduce_axis(at)
-    return 0 if at == 0 else bind_size(total(_item_sizes(sequence)[n], [n]))
+    if (size := fixed_item_size(sequence.outlines)) is not None:
+        return as_size(index(at) * size)
+    return bind_size(_start(sequence, at))
 
 
 def _spliced(x: Tensor, at: Size, rows: Tensor) -> Tensor:
@@ -292,12 +336,13 @@ def _spliced(x: Tensor, at: Size, rows: Tensor) -> Tensor:
     count = rows.shape[0]
 
     def element(n: Expr, *i: Expr) -> Expr:
-        old = scalar.where(n < at, n, n - count)
-        return scalar.where(scalar.within(n - at, count), rows[[n - at, *i]], x[[old, *i]])
+        later = scalar.where(n < at + count, rows[[n - at, *i]], x[[n - count, *i]])
+        return scalar.where(n < at, x[[n, *i]], later)
 
     return compute((x.shape[0] + count, *x.shape[1:]), element)
 
 
 def _without(x: Tensor, at: Size, count: Size) -> Tensor:
     """`x` with some rows of its first axis taken out."""
-    return compute((index(x.shape[0]) - count, *x.shape[1:]), lambda n, *i: x[[scalar.where(n < at, n, n + count), *i]])
+    shape = (index(x.shape[0]) - count, *x.shape[1:])
+    return compute(shape, lambda n, *i: scalar.where(n < at, x[[n, *i]], x[[n + count, *i]]))

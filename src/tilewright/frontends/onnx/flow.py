@@ -10,8 +10,9 @@ from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.onnx.values import Form, Maybe, OnnxValue, unwrapped
 from tilewright.ir import control
 from tilewright.ir.control import Arm
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.expr import FALSE, Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ops.sequences import Packed, fixed_item_size, pack
 
 Values = Sequence[OnnxValue]
 Body = Callable[[Tensor, Values], tuple[Expr, Values, Sequence[Tensor]]]
@@ -118,9 +119,31 @@ def _only(arm: Arm[Values], condition: Expr, message: str) -> Values:
 
 
 def _flatten(forms: Sequence[Form], values: Values) -> Sequence[Tensor]:
-    return [tensor for form, value in zip(forms, values, strict=True) for tensor in form.tensors(value)]
+    tensors = []
+    for form, value in zip(forms, values, strict=True):
+        tensors += form.tensors(value)
+        if _carries_ends(form):
+            payload = value.payload if isinstance(value, Maybe) else value
+            is_absent = isinstance(value, Maybe) and value.present is FALSE
+            sequence = form.blank() if is_absent else payload
+            assert not isinstance(sequence, Tensor)
+            tensors.append(pack(sequence, form.outlines).ends)
+    return tensors
 
 
 def _rebuild(forms: Sequence[Form], tensors: Sequence[Tensor]) -> list[OnnxValue]:
     rest = iter(tensors)
-    return [form.rebuild(rest) for form in forms]
+    values = []
+    for form in forms:
+        value = form.rebuild(rest)
+        if _carries_ends(form):
+            sequence = value.payload if isinstance(value, Maybe) else value
+            assert isinstance(sequence, Packed)
+            sequence.ends = next(rest)
+        values.append(value)
+    return values
+
+
+def _carries_ends(form: Form) -> bool:
+    """Whether a sequence takes its table of ends along, as working that out again would cost a step for each item."""
+    return form.container is Packed and fixed_item_size(form.outlines) is None
