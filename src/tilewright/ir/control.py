@@ -22,10 +22,13 @@ from tilewright.ir.builder import (
     require,
     scope,
 )
+from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Branch, Compute, Loop
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import TRUE, Expr, Size, as_size, index, symbols_in
 from tilewright.ir.graph import Constant, Graph, Input, Node, Tensor, Type, copy, is_effect, reachable
+
+MAX_COPIED_COST = 4  # instructions for each element, of a compute that depends on sizes
 
 LoopBody = Callable[[Tensor, list[Tensor]], tuple[Expr, Sequence[Tensor], Sequence[Tensor]]]
 _T = TypeVar("_T")
@@ -169,10 +172,18 @@ def _changed_sizes(carried: Sequence[Tensor], updated: Sequence[Tensor]) -> set[
     }
 
 
+def _is_worth_copying(node: Node) -> bool:
+    """Whether the passes could fold a node or inline it. Any other would only be run again on each iteration."""
+    definition = node.definition
+    if isinstance(definition, Compute):
+        return not node.symbols or (not definition.combiner and arithmetic(definition.body) <= MAX_COPIED_COST)
+    return isinstance(definition, Constant)
+
+
 def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
     """A closed graph of what was built in a scope, and the outer tensors that its last inputs stand for.
 
-    Computes that follow from weights and sizes alone are copied in instead, so that the passes can see them.
+    What follows from weights and sizes alone is copied in instead, where the passes gain by seeing it.
     """
     roots = [tensor.node for tensor in outputs] + inner.effects
     fixed: set[Node] = set()
@@ -181,7 +192,7 @@ def _region(inner: Scope, parameters: Sequence[Tensor], outputs: Sequence[Tensor
         return node.serial > inner.serial or not node.definition.regions
 
     for node in reachable(roots, lambda node: [tensor.node for tensor in node.inputs] if worth_following(node) else []):
-        if isinstance(node.definition, Constant | Compute) and all(tensor.node in fixed for tensor in node.inputs):
+        if _is_worth_copying(node) and all(tensor.node in fixed for tensor in node.inputs):
             fixed.add(node)
 
     def belongs(node: Node) -> bool:

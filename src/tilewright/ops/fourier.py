@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, require, total
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Tensor
+from tilewright.ops import bluestein
 from tilewright.ops.sizes import normalize_axis, require_rank, same_size
+from tilewright.ops.views import squeeze, unsqueeze
 
 MAX_DENSE = 512  # up to this length, one matrix product is the fastest transform
 MAX_RADIX = 16
@@ -19,7 +22,7 @@ MAX_RADIX = 16
 def dft(x: Tensor, axis: int, length: Size | None = None, inverse: bool = False, onesided: bool = False) -> Tensor:
     """The transform of `x`, cut or padded to `length`. With `onesided`, the signal is real and the spectrum is half.
 
-    It takes n log n steps for a length that is known and has small factors, and n squared otherwise.
+    It takes n log n steps: by Stockham's method for a known length with small factors, and else by Bluestein's.
     """
     require_rank(x, "the signal", 2)
     axis = normalize_axis(axis, x.rank)
@@ -30,24 +33,24 @@ def dft(x: Tensor, axis: int, length: Size | None = None, inverse: bool = False,
     require(scalar.lt(0, n), "the length of a transform must be positive, but is {}", n)
 
     def sample(*i: Expr) -> Expr:
-        *batch, _, j, part = i
+        *batch, j, part = i
         conjugate = scalar.lt(n // 2, j) & mirrored
         source = scalar.where(conjugate, n - j, j)
         value = scalar.cast(x[[*batch[:axis], source, *batch[axis:], part]], x.dtype.working)
         return scalar.where(source < given, scalar.where(conjugate & scalar.eq(part, 1), -value, value), 0)
 
-    state = compute((*x.shape[:axis], *x.shape[axis + 1 : -1], 1, n, parts), sample)
-    *radices, last = _radices(n)
-    for radix in radices:
-        state = _stage(state, radix, state.shape[-3] * radix, 2, inverse)
-    bins = as_size(n // 2 + 1) if onesided and not inverse else n
-    spectrum = _stage(state, last, bins, 1 if mirrored else 2, inverse)
+    signal = compute((*x.shape[:axis], *x.shape[axis + 1 : -1], n, parts), sample)
+    bins, result_parts = as_size(n // 2 + 1) if onesided and not inverse else n, 1 if mirrored else 2
+    if radices := _radices(n):
+        spectrum = _stockham(signal, radices, bins, result_parts, inverse)
+    else:
+        spectrum = bluestein.transform(signal, inverse)
 
     def element(*i: Expr) -> Expr:
-        value = spectrum[[*i[:axis], *i[axis + 1 : -1], i[axis], 0, i[-1]]]
+        value = spectrum[[*i[:axis], *i[axis + 1 : -1], i[axis], i[-1]]]
         return scalar.cast(value / scalar.cast(n, value.dtype) if inverse else value, x.dtype)
 
-    return compute((*x.shape[:axis], bins, *x.shape[axis + 1 : -1], spectrum.shape[-1]), element)
+    return compute((*x.shape[:axis], bins, *x.shape[axis + 1 : -1], result_parts), element)
 
 
 def stft(x: Tensor, step: Size, window: Tensor | None, length: Size | None, onesided: bool) -> Tensor:
@@ -90,25 +93,35 @@ def mel_weights(bands: Size, length: Size, sample_rate: Expr, lowest: Expr, high
     return compute((length // 2 + 1, bands), weight)
 
 
-def _radices(n: Size) -> list[Size]:
-    radices: list[Size] = []
-    limit = MAX_DENSE
-    while isinstance(n, int) and n > limit:
+def _radices(n: Size) -> list[int] | None:
+    """The factors of a length, if it is known and none is larger than `MAX_DENSE`."""
+    if not isinstance(n, int):
+        return None
+    radices, limit = [], MAX_DENSE
+    while n > limit:
         candidates = itertools.chain(range(MAX_RADIX, 1, -1), range(MAX_RADIX + 1, MAX_DENSE + 1))
         if (radix := next((r for r in candidates if n % r == 0 and r < n), None)) is None:
             break
         radices.append(radix)
         n, limit = n // radix, MAX_RADIX
-    return [*radices, n]
+    return [*radices, n] if n <= MAX_DENSE else None
 
 
-def _stage(state: Tensor, radix: Size, bins: Size, parts: int, inverse: bool) -> Tensor:
+def _stockham(signal: Tensor, radices: Sequence[int], bins: Size, parts: int, inverse: bool) -> Tensor:
+    """From [..., time, part] to the first `bins` and `parts` of [..., frequency, part]."""
+    state = unsqueeze(signal, [-3])
+    for radix in radices[:-1]:
+        state = _stage(state, radix, state.shape[-3] * radix, 2, inverse)
+    return squeeze(_stage(state, radices[-1], bins, parts, inverse), [-2])
+
+
+def _stage(state: Tensor, radix: int, bins: Size, parts: int, inverse: bool) -> Tensor:
     """One step of Stockham's algorithm: merges the transforms of `radix` interleaved subsequences into one.
 
     The state is [..., frequency, subsequence, part].
     """
     *batch, done, subsequences, given_parts = state.shape
-    n, remaining = done * radix, as_size(scalar.floordiv(subsequences, radix)) if subsequences != radix else 1
+    n, remaining = done * radix, subsequences // radix
 
     def rotation(k: Expr, source: Expr, target: Expr) -> Expr:
         """Multiplication by the k-th root of unity, as a real matrix."""
@@ -117,17 +130,12 @@ def _stage(state: Tensor, radix: Size, bins: Size, parts: int, inverse: bool) ->
         return scalar.cast(scalar.where(scalar.eq(source, target), scalar.unary("cos", angle), sine), state.dtype)
 
     roots = compute((n, given_parts, parts), rotation)
-
-    def twiddle(p: Expr, source: Expr, k: Expr, target: Expr) -> Expr:
-        return roots[p * k % n, source, target]
-
-    tabulated = isinstance(radix, int) and radix <= MAX_DENSE
-    table = compute((radix, given_parts, bins, parts), twiddle) if tabulated else None
+    table = compute((radix, given_parts, bins, parts), lambda p, source, k, target: roots[p * k % n, source, target])
     p, source = reduce_axis(radix), reduce_axis(given_parts)
 
     def element(*i: Expr) -> Expr:
         *outer, k, j, target = i
-        factor = twiddle(p, source, k, target) if table is None else table[p, source, k, target]
+        factor = table[p, source, k, target]
         return total(state[[*outer, k % done, p * remaining + j, source]] * factor, [p, source])
 
     return compute((*batch, bins, remaining, parts), element)
