@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import functools
 import pickle
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from tilewright.frontends.interface import Request
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
+from tilewright.runtime import forking
 from tilewright.runtime.containers import open_shape
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
@@ -78,7 +78,7 @@ class Variants:
 
     def _link(self, variants: Mapping[str, Executable]) -> None:
         """Makes all that belongs to one process."""
-        self._compiling = threading.Lock()
+        self._compiling = forking.Lock()
         self._obstacle = obstacle_to(self._executable) if self._executable else None
         self.usual: Runner | None = None  # for feeds that override no default
         if self._executable and not self._obstacle:
