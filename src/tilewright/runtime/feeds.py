@@ -11,7 +11,8 @@ from tilewright.errors import InputError
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import Port
 from tilewright.ir.strings import StringTable
-from tilewright.runtime.gpu.tensors import CUDA
+from tilewright.runtime.dlpack import readable_array
+from tilewright.runtime.numbers import typed_array
 
 
 def check_names(feeds: Any, required: Collection[str], allowed: Collection[str]) -> None:
@@ -55,15 +56,9 @@ def _as_array(port: Port, feed: Any) -> np.ndarray:
         if isinstance(feed, np.ndarray | np.generic):
             return np.asarray(feed)
         if hasattr(feed, "__dlpack__"):
-            feed = feed.detach() if getattr(feed, "requires_grad", False) else feed
-            is_on_gpu = hasattr(feed, "__dlpack_device__") and feed.__dlpack_device__()[0] == CUDA
-            return np.from_dlpack(feed, device="cpu") if is_on_gpu else np.from_dlpack(feed)
-        array = np.asarray(feed, object if port.dtype is STRING else None)
-        if port.dtype is STRING or array.dtype.kind not in "biuf":
-            return array
-        # Plain numbers and lists have no type of their own, so they take the input's if they fit it.
-        with np.errstate(all="ignore"):
-            converted = array.astype(port.dtype.numpy)
-        return converted if port.dtype.is_float or np.array_equal(converted, array) else array
+            return readable_array(feed)
+        return np.asarray(feed, object) if port.dtype is STRING else typed_array(feed, port.dtype)
+    except OverflowError as error:
+        raise InputError(f"the input {port.name!r} must be {port.dtype}, but {error}") from None
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise InputError(f"the input {port.name!r} cannot be read as an array: {error}") from None

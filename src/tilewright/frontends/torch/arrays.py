@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import InputError, UnsupportedError
 from tilewright.ir.dtypes import BY_NAME, DType
+from tilewright.runtime.dlpack import readable_array
 
 DTYPES = {
     getattr(torch, name): dtype
     for name, dtype in BY_NAME.items()
     if hasattr(torch, name) and dtype.bits in (1, 8, 16, 32, 64)
 }
-# NumPy's side of DLPack knows neither bfloat16 nor the 8-bit floats, so they cross as integers.
+# NumPy's side of DLPack knows neither bfloat16 nor the 8-bit floats, so results cross as integers.
 _CARRIERS = {
     theirs: torch.int8 if ours.bits == 8 else torch.int16
     for theirs, ours in DTYPES.items()
@@ -29,11 +30,10 @@ def element_type(dtype: torch.dtype) -> DType:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype in _CARRIERS:
-        return np.from_dlpack(tensor.view(_CARRIERS[tensor.dtype])).view(DTYPES[tensor.dtype].numpy)
-    return np.from_dlpack(tensor)
+    try:
+        return readable_array(tensor)
+    except BufferError as error:
+        raise InputError(f"a tensor of shape {list(tensor.shape)} cannot be read: {error}") from None
 
 
 def as_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
