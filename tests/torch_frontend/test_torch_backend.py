@@ -73,7 +73,7 @@ def test_a_change_is_seen_by_each_graph_that_shares_the_weight():
 
 
 @torch.no_grad()
-def test_memory_that_numpy_can_write_is_not_compiled_in():
+def test_writes_through_numpy_are_noticed():
     layer, x, array = nn.Linear(3, 2), randn(4, 3), np.ones((2, 3), np.float32)
     layer.weight, lent = nn.Parameter(torch.from_numpy(array)), layer.bias.detach().numpy()
     module = fast(layer)

@@ -1,42 +1,84 @@
-"""Tells whether memory that is mapped from a file, as safetensors' weights are, still holds what the file does.
+"""Where a process's memory comes from, and whether what is mapped from a file still holds what the file does.
 
 Linux gives a process its own copy of a privately mapped page at the first write, and shows which pages are such copies.
+That covers the weights that safetensors loads.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import mmap
 import os
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-_PRIVATE_FILE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ...p \S+ \S+ \d+ +(/(?!dev/).*)$", re.MULTILINE)
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ...([ps]) \S+ \S+ \d+ *(.*)$", re.MULTILINE)
 # The top bits of a page's entry say: present, swapped out, and belonging to a file.
 _FLAGS_SHIFT, _IN_MEMORY_OR_SWAP, _OF_FILE = 61, 0b110, 0b001
 
 
-class MappedMemory:
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class _Mapping(NamedTuple):
+    span: Span
+    is_private: bool
+    path: bytes  # empty or in brackets, for memory that belongs to no file
+
+
+class AddressSpace:
+    """The process's mappings as they are now. It knows of none but on Linux."""
+
     def __init__(self) -> None:
-        self._mappings: list[tuple[int, int, bytes]] = []
-        self._spans: list[tuple[int, int]] = []
+        self._mappings: list[_Mapping] = []
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._mappings = [
+                    _Mapping(Span(int(start, 16), int(end, 16)), sharing == b"p", path)
+                    for start, end, sharing, path in _MAPPING.findall(Path("/proc/self/maps").read_bytes())
+                ]
+
+    def is_anonymous(self, span: Span) -> bool:
+        """Whether the memory is this process's alone, so that only its own writes can change it."""
+        found = self._overlapping(span)
+        return bool(found) and all(mapping.is_private and not mapping.path.startswith(b"/") for mapping in found)
+
+    def private_file(self, span: Span) -> bytes | None:
+        """The path of the file that the memory is a private mapping of, if there is one."""
+        found = self._overlapping(span)
+        if len(found) != 1 or not found[0].is_private:
+            return None
+        path = found[0].path
+        return path if path.startswith(b"/") and not path.startswith(b"/dev/") else None
+
+    def _overlapping(self, span: Span) -> list[_Mapping]:
+        first = bisect.bisect_right(self._mappings, span.start, key=lambda mapping: mapping.span.end)
+        last = bisect.bisect_left(self._mappings, span.end, key=lambda mapping: mapping.span.start)
+        return self._mappings[first:last]
+
+
+class MappedFiles:
+    """Watches spans of memory that are private mappings of files."""
+
+    def __init__(self) -> None:
+        self._spans: list[Span] = []
         self._files: dict[bytes, tuple[int, int, int]] = {}
         self._faults = -1
-        with contextlib.suppress(OSError):
-            found = _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes()) if sys.platform == "linux" else []
-            self._mappings = [(int(start, 16), int(end, 16), path) for start, end, path in found]
 
-    def add(self, address: int, size: int) -> bool:
-        """Starts to watch some memory, if it is mapped from a file and has not been written to."""
-        for start, end, path in self._mappings:
-            with contextlib.suppress(OSError):
-                if start <= address <= end - size and not _has_copies([(address, size)]):
-                    self._files.setdefault(path, _stamp(path))
-                    self._spans.append((address, size))
-                    return True
+    def add(self, span: Span, path: bytes) -> bool:
+        """Starts to watch a span, unless it has been written to already."""
+        with contextlib.suppress(OSError):
+            if not _has_copies([span]):
+                self._files.setdefault(path, _stamp(path))
+                self._spans.append(span)
+                return True
         return False
 
     def is_unchanged(self) -> bool:
@@ -64,13 +106,13 @@ def _fault_count() -> int:
 
 def _stamp(path: bytes) -> tuple[int, int, int]:
     status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _has_copies(spans: list[tuple[int, int]]) -> bool:
+def _has_copies(spans: list[Span]) -> bool:
     with open("/proc/self/pagemap", "rb", buffering=0) as table:
-        for address, size in spans:
-            first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
+        for start, end in spans:
+            first, last = start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE
             entries = np.frombuffer(os.pread(table.fileno(), 8 * (last + 1 - first), 8 * first), np.uint64)
             flags = (entries >> _FLAGS_SHIFT).astype(np.uint8)
             if entries.size <= last - first or ((flags & _IN_MEMORY_OR_SWAP > 0) & (flags & _OF_FILE == 0)).any():

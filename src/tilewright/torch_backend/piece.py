@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, optimization_hint
 
 from tilewright import model
 from tilewright.frontends.torch.arrays import as_array, as_tensor
@@ -52,9 +52,7 @@ class Piece(torch.nn.Module):  # type: ignore[misc]
             (getattr(node.meta["val"], "dtype", None), tuple(np.argsort(order)))
             for node, order in zip(part.outputs, orders, strict=True)
         ]
-        self._weights = [
-            n for n, node in enumerate(part.inputs) if node in weights and torch.is_tensor(node.meta["val"])
-        ]
+        self._weights = [n for n, node in enumerate(part.inputs) if node in weights and _has_fixed_shape(node)]
         self._threads = torch.get_num_threads()  # Dynamo compiles again if this changes
         self._version: _Version | None = None
         self._compiling = threading.Lock()
@@ -101,6 +99,11 @@ class _Version:
 
 def _fed(argument: Any, order: Sequence[int]) -> np.ndarray:
     return as_array(argument).transpose(order) if isinstance(argument, torch.Tensor) else np.array(argument)
+
+
+def _has_fixed_shape(node: Node) -> bool:
+    example = node.meta["val"]
+    return isinstance(example, torch.Tensor) and not has_free_symbols(example)
 
 
 def _memory_order(node: Node) -> list[int]:
