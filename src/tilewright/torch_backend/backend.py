@@ -4,49 +4,56 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from tilewright.errors import InputError
-from tilewright.frontends.torch.call import HANDLERS
+from tilewright.frontends.torch.call import HANDLERS, is_random
 from tilewright.frontends.torch.decompositions import decompositions
 from tilewright.torch_backend.backward import BACKWARD
 from tilewright.torch_backend.partition import Partition
 from tilewright.torch_backend.piece import Piece
+from tilewright.torch_backend.randomness import keeping_draws, split_joint_graph
+from tilewright.torch_backend.tracing import eager_operators
 
 
-def backend(module: GraphModule, examples: Sequence[Any], **options: Any) -> Callable[..., Any]:
-    if options:
-        raise InputError(f"the tilewright backend takes no {' or '.join(options)}")
+def backend(
+    module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`mode` and `options` steer Inductor, PyTorch's own backend. Programs that give them run unchanged."""
+    _check_settings(mode, options)
     warned: set[str] = set()
     compile_with = aot_autograd(
         inference_compiler=lambda graph, _: _compiled(graph, _weights(graph), warned),
         fw_compiler=lambda graph, _: _compiled(graph, (), warned),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=split_joint_graph,
         decompositions=_decompositions(),
     )
-    compiled: Callable[..., Any] = compile_with(module, examples)
+    with eager_operators(), keeping_draws():
+        compiled: Callable[..., Any] = compile_with(module, examples)
     return compiled
+
+
+def _check_settings(mode: str | None, options: Mapping[str, Any] | None) -> None:
+    """Refuses what Inductor would, as it is likely a slip."""
+    if mode is not None and mode not in (modes := torch._inductor.list_mode_options()):
+        raise InputError(f"the mode must be one of {', '.join(map(repr, modes))}, not {mode!r}")
+    if options:
+        known = set(torch._inductor.list_options())
+        if unknown := [name for name in options if name.replace("-", "_") not in known]:
+            raise InputError(f"neither tilewright nor Inductor has an option named {unknown[0]!r}")
 
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return {**decompositions({*HANDLERS, *BACKWARD}), torch.ops.aten.native_dropout.default: _dropout}
-
-
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mask comes from PyTorch's generator, as in eager mode. It needs only a shape, so it cuts no graph in two."""
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    mask = torch.ops.aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
-    return x * mask * (0 if p == 1 else 1 / (1 - p)), mask
+    """Random operators stay whole: a formula in their place would draw other numbers than eager mode."""
+    return {target: rule for target, rule in decompositions({*HANDLERS, *BACKWARD}).items() if not is_random(target)}
 
 
 def _weights(module: GraphModule) -> set[Node]:

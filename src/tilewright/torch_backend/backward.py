@@ -64,7 +64,7 @@ def max_pool(call: Call, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
 def resize(call: Call, seed: Tensor, sizes: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Tensor:
     forward = HANDLERS[call.name.removesuffix("_backward")]
     x = full(shape_of(shape), number(0, seed.dtype))  # a resize is linear, so any point will do
-    return _pulled_back(lambda primal: forward(call, primal, sizes, *rest), seed, x)[0]
+    return _pulled_back(lambda primal: forward(call, primal, seed.shape[2:], *rest), seed, x)[0]
 
 
 @backward_of("_scaled_dot_product_flash_attention_for_cpu_backward")

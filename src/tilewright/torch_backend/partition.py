@@ -14,12 +14,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import operator_name
+from tilewright.frontends.torch.call import is_random, operator_name
 from tilewright.frontends.torch.translator import examples_around, label, require_dense
 
 _FREE = {"empty.memory_format", "sym_size.int", "sym_numel"}
-# These are not for lack of a handler: they concern PyTorch's own memory and errors.
-_PYTORCHS = {"sym_stride.int", "sym_storage_offset", "_assert_scalar", "_assert_async", "_assert_async.msg"}
+# These are not for lack of a handler: they concern PyTorch's own memory, errors and generator.
+_PYTORCHS = {
+    *("sym_stride.int", "sym_storage_offset"),
+    *("_assert_scalar", "_assert_async", "_assert_async.msg"),
+    *("higher_order::run_and_save_rng_state", "higher_order::run_with_rng_state"),
+}
 
 
 class Part(NamedTuple):
@@ -101,9 +105,8 @@ def _read_by(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _is_pytorchs(node: Node) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     name = operator_name(node.target)
-    return node.op == "output" or name in _PYTORCHS or (is_random and "attention" not in name)
+    return node.op == "output" or name in _PYTORCHS or (is_random(node.target) and "attention" not in name)
 
 
 def _is_free(node: Node) -> bool:

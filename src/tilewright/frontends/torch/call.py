@@ -39,6 +39,11 @@ def operator_name(target: Any) -> str:
     return f"{str(getattr(target, '__module__', '')).lstrip('_')}::{getattr(target, '__name__', target)}"
 
 
+def is_random(target: Any) -> bool:
+    """Whether an operator may draw from PyTorch's generator."""
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
 @dataclass(frozen=True)
 class Call:
     node: Node

@@ -17,7 +17,7 @@ from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.faults import unsupported
 from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
-from tilewright.frontends.torch.call import HANDLERS, tensor_of
+from tilewright.frontends.torch.call import HANDLERS, is_random, tensor_of
 from tilewright.frontends.torch.decompositions import export_decompositions
 from tilewright.frontends.torch.guards import require_guard
 from tilewright.frontends.torch.inputs import Feed, receive
@@ -98,8 +98,8 @@ def _refuse_mutation(core: ExportedProgram) -> None:
 def _refuse_operators(translator: Translator) -> None:
     first = {name: node for node, names in reversed(translator.refused.items()) for name in names}
     if first:
-        is_random = any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in first.values())
-        hint = "; if the random numbers are for dropout, call .eval() on the module" * is_random
+        draws = any(is_random(node.target) for node in first.values())
+        hint = "; if the random numbers are for dropout, call .eval() on the module" * draws
         raise UnsupportedError(unsupported((name, node.name) for name, node in reversed(first.items())) + hint)
 
 

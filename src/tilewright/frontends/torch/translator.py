@@ -14,12 +14,12 @@ from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.torch import operators  # noqa: F401  (importing them registers them)
 from tilewright.frontends.torch.arrays import element_type, snapshot
 from tilewright.frontends.torch.call import HANDLERS, Call, Handler, operator_name
+from tilewright.frontends.torch.conversion import converted
 from tilewright.frontends.torch.sizes import Sizes
 from tilewright.ir import builder, scalar
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from tilewright.ir.graph import Origin, Tensor
 from tilewright.ir.instantiate import as_shape
-from tilewright.ops.elementwise import cast
 
 # Where and how a result is stored, which changes no value. Its type is known from the trace.
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -92,7 +92,7 @@ class Translator:
             self.sizes.unify(theirs, ours, f"as the model was traced, the size of axis {axis}")
             for axis, (theirs, ours) in enumerate(zip(example.shape, value.shape, strict=True))
         ]
-        return as_shape(cast(value, element_type(example.dtype)), tuple(shape))
+        return as_shape(converted(value, element_type(example.dtype)), tuple(shape))
 
     def _stand_in(self, example: Any) -> Any:
         if isinstance(example, list | tuple):

@@ -22,7 +22,7 @@ def full_like(call: Call, x: Tensor, value: Value) -> Tensor:
     return full(call, x.shape, value)
 
 
-@handles("scalar_tensor")
+@handles("scalar_tensor", "prims::scalar_tensor")
 def scalar_tensor(call: Call, value: Value) -> Tensor:
     return full(call, (), value)
 

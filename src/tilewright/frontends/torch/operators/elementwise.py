@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import HANDLERS, Call, Operand, handles, number
@@ -23,12 +23,19 @@ Formula = Callable[..., Expr]
 
 def pointwise(formula: Formula, dtype: DType, *operands: Operand) -> Tensor:
     """Tensors are converted to `dtype`. They and the numbers reach the formula in its working type."""
+    return _in_working_type(formula, dtype, [_rounded(x, dtype) if isinstance(x, Tensor) else x for x in operands])
 
+
+def _in_working_type(formula: Formula, dtype: DType, operands: Sequence[Operand]) -> Tensor:
     def element(*i: Expr) -> Expr:
-        values = (scalar.cast(broadcast_read(x, i), dtype) if isinstance(x, Tensor) else x for x in operands)
+        values = (broadcast_read(x, i) if isinstance(x, Tensor) else x for x in operands)
         return formula(*(number(value, dtype.working) for value in values))
 
     return compute(broadcast_shapes((), *(x.shape for x in operands if isinstance(x, Tensor))), element)
+
+
+def _rounded(x: Operand, dtype: DType) -> Operand:
+    return cast(x, dtype) if isinstance(x, Tensor) else number(x, dtype)
 
 
 def _add(a: Expr, b: Expr, alpha: Expr) -> Expr:
@@ -40,7 +47,20 @@ def _power(base: Expr, exponent: Expr) -> Expr:
         size = abs(exponent.value)
         positive = scalar.sqrt(base) if size == 0.5 else scalar.power(base, size)
         return positive if exponent.value > 0 else 1 / positive
+    if base.dtype.is_signed:  # a fraction is truncated, and zero to a negative power is zero
+        is_fraction = (exponent < 0) & scalar.ne(scalar.absolute(base), 1)
+        return scalar.where(is_fraction, 0, arithmetic.power(base, exponent))
     return arithmetic.power(base, exponent)
+
+
+def _x_log_y(x: Expr, y: Expr) -> Expr:
+    return scalar.where(scalar.eq(x, 0) & ~scalar.is_nan(y), 0, x * scalar.log(y))
+
+
+def _interpolate(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """From the nearer end, so that both ends come out exactly."""
+    gap = end - start
+    return scalar.where(scalar.absolute(weight) < 0.5, start + weight * gap, end + (weight - 1) * gap)
 
 
 def _of_floats(rounding: Formula) -> Formula:
@@ -87,36 +107,39 @@ _FORMULAS: dict[str, Formula] = {
     "elu": lambda x, alpha, scale, rate: scalar.where(x > 0, x, scalar.unary("expm1", x * rate) * alpha) * scale,
     "bitwise_not": scalar.invert,
     "logical_not": scalar.invert,
-    "logical_and": Expr.__and__,
-    "logical_or": Expr.__or__,
-    "logical_xor": Expr.__xor__,
+    "_neg_view": scalar.neg,
+    "lerp.Tensor": _interpolate,
+    "prims::fma": lambda a, b, c: a * b + c,
+}
+_SHIFTS: dict[str, Formula] = {
+    "bitwise_left_shift": arithmetic.shift_left,
+    "bitwise_right_shift": arithmetic.shift_right,
+}
+# These take a number as a tensor of rank 0, which is converted to the type of the result like any other.
+_ARITHMETIC: dict[str, Formula] = {
     **_overloads({"pow": _power}, "Tensor_Tensor", "Tensor_Scalar", "Scalar"),
-    **_overloads(
-        {"bitwise_left_shift": arithmetic.shift_left, "bitwise_right_shift": arithmetic.shift_right},
-        "Tensor",
-        "Tensor_Scalar",
-    ),
+    **_overloads({"xlogy": _x_log_y}, "Tensor", "Scalar_Self", "Scalar_Other"),
+    **_overloads(_SHIFTS, "Tensor", "Tensor_Scalar", "Scalar_Tensor"),
+    **_overloads({**_BITWISE, "remainder": arithmetic.modulo}, "Tensor", "Scalar", "Scalar_Tensor"),
     **_overloads(
         {
             "add": _add,
             "sub": lambda a, b, alpha: a - b * alpha,
-            "mul": lambda a, b: a & b if a.dtype is BOOL else a * b,
-            "div": scalar.div,
-            "true_divide": scalar.div,
             "copysign": arithmetic.copy_sign,
             "fmod": arithmetic.remainder,
-            "remainder": arithmetic.modulo,
             "__lshift__": arithmetic.shift_left,
             "__rshift__": arithmetic.shift_right,
-            **_BITWISE,
         },
         "Tensor",
         "Scalar",
     ),
-    "remainder.Scalar_Tensor": arithmetic.modulo,
-    "floor_divide": arithmetic.floor_divide,
-    "prims::fma": lambda a, b, c: a * b + c,
 }
+_SCALINGS: dict[str, Formula] = {
+    **_overloads({"mul": lambda a, b: a & b if a.dtype is BOOL else a * b}, "Tensor", "Scalar"),
+    **_overloads({"div": scalar.div, "true_divide": scalar.div}, "Tensor", "Scalar"),
+    "floor_divide": arithmetic.floor_divide,
+}
+_LOGICAL: dict[str, Formula] = {"logical_and": Expr.__and__, "logical_or": Expr.__or__, "logical_xor": Expr.__xor__}
 _DIVISIONS: dict[str | None, Formula] = {
     None: scalar.div,
     "trunc": lambda a, b: arithmetic.truncate(a / b) if a.dtype.is_float else unless_zero(b, a / b),
@@ -128,7 +151,25 @@ def _by_formula(formula: Formula, call: Call, *operands: Operand, **named: Opera
     return pointwise(formula, call.dtype, *operands, *named.values())
 
 
-HANDLERS.update((name, functools.partial(_by_formula, formula)) for name, formula in _FORMULAS.items())
+def _by_arithmetic(formula: Formula, call: Call, *operands: Operand, **named: Operand) -> Tensor:
+    return _in_working_type(formula, call.dtype, [_rounded(x, call.dtype) for x in (*operands, *named.values())])
+
+
+def _by_scaling(formula: Formula, call: Call, x: Operand, factor: Operand) -> Tensor:
+    """A single factor or divisor is not rounded to a narrow float, so 1e5 can scale a float16."""
+    is_single = not isinstance(factor, Tensor) or factor.size == 1
+    operands = [_rounded(x, call.dtype), factor if is_single else _rounded(factor, call.dtype)]
+    return _in_working_type(formula, call.dtype, operands)
+
+
+for _handler, _formulas in ((_by_formula, _FORMULAS), (_by_arithmetic, _ARITHMETIC), (_by_scaling, _SCALINGS)):
+    HANDLERS.update((name, functools.partial(_handler, formula)) for name, formula in _formulas.items())
+
+
+@handles(*_LOGICAL)
+def logical(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    common = call.promoted()
+    return pointwise(_LOGICAL[call.name], BOOL, cast(a, common), cast(b, common))
 
 
 @handles(*_overloads(COMPARISONS, "Tensor", "Scalar"))
@@ -139,7 +180,7 @@ def compare(call: Call, a: Tensor, b: Operand) -> Tensor:
 
 @handles("div.Tensor_mode", "div.Scalar_mode")
 def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
-    return pointwise(_DIVISIONS[rounding_mode], call.dtype, a, b)
+    return _by_scaling(_DIVISIONS[rounding_mode], call, a, b)
 
 
 @handles("gelu")

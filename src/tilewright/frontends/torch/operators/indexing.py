@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import Call, Operand, handles, number, with_axis
+from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import BOOL, INDEX, INT64, UINT8
@@ -104,7 +105,7 @@ def index(call: Call, x: Tensor, indices: subscripts.Indices) -> Tensor:
 
 @handles("index_put", "_unsafe_index_put")
 def index_put(call: Call, x: Tensor, indices: subscripts.Indices, values: Tensor, accumulate: bool) -> Tensor:
-    return subscripts.assign(x, _with_masks(indices), cast(values, x.dtype), accumulate)
+    return subscripts.assign(x, _with_masks(indices), converted(values, x.dtype), accumulate)
 
 
 @handles("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.frontends.torch.call import Call, axes_in, handles, number
+from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import Value
@@ -23,7 +24,7 @@ _COMBINERS = {
 
 
 def _widened(call: Call, x: Tensor) -> Tensor:
-    return cast(cast(x, call.dtype), call.dtype.working)
+    return cast(converted(x, call.dtype), call.dtype.working)
 
 
 @handles("sum", "sum.dim_IntList", "prod", "prod.dim_int", "amax", "amin", "max", "min")
@@ -78,7 +79,7 @@ def extremum(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
 
 @handles("cumsum", "cumprod")
 def running(call: Call, x: Tensor, dim: int) -> Tensor:
-    return cumulative.cumulative(_COMBINERS[call.name], cast(x, call.dtype), dim) if x.rank else x
+    return cumulative.cumulative(_COMBINERS[call.name], converted(x, call.dtype), dim) if x.rank else x
 
 
 @handles("logcumsumexp")

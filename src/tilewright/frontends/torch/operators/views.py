@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import Call, axes_in, handles, number, shape_of, size_of
+from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, compute, require
 from tilewright.ir.expr import Expr, Size, Value, as_size, index
@@ -110,7 +111,7 @@ def select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, position: Size
 
 
 def _with_span(x: Tensor, part: Tensor, axis: int, span: Span) -> Tensor:
-    part = views.reshape(cast(part, x.dtype), replaced(x.shape, axis, span.length))
+    part = views.reshape(converted(part, x.dtype), replaced(x.shape, axis, span.length))
 
     def element(*i: Expr) -> Expr:
         offset = i[axis] - span.first
@@ -159,10 +160,11 @@ def diagonal(call: Call, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor
 @handles("diagonal_scatter")
 def diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     row, column = normalize_axes([dim1, dim2], x.rank)
+    part = converted(part, x.dtype)
 
     def element(*i: Expr) -> Expr:
         rest = [j for axis, j in enumerate(i) if axis not in (row, column)]
-        value = scalar.cast(part[[*rest, i[row if offset >= 0 else column]]], x.dtype)
+        value = part[[*rest, i[row if offset >= 0 else column]]]
         return scalar.where(scalar.eq(i[column] - i[row], offset), value, x[i])
 
     return compute(x.shape, element)
