@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, bind_size, compute
-from tilewright.ir.dtypes import FLOAT64, INDEX, DType
+from tilewright.ir.dtypes import FLOAT64, INDEX, INT64, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.routine import RoutineBuilder
 from tilewright.ops.sizes import from_end, normalize_axis, replaced
 
 
@@ -46,11 +48,23 @@ def one_hot(indices: Tensor, depth: Size, axis: int, off: Expr, on: Expr) -> Ten
 def _steps(start: Expr, stop: Expr, step: Expr) -> Expr:
     whole = [e for e in map(_as_index, (start, stop, step)) if e is not None]
     if len(whole) < 3:
-        steps = scalar.ceil(scalar.cast(stop - start, FLOAT64) / scalar.cast(step, FLOAT64))
-        return scalar.cast(scalar.where(steps > 0, scalar.minimum(steps, 2 * MAX_ELEMENTS), 0), INDEX)
+        return _real_steps(stop - start, step)
     start, stop, step = whole
     distance = scalar.where(step > 0, stop - start, start - stop)
     return scalar.ceildiv(scalar.maximum(distance, 0), scalar.maximum(scalar.absolute(step), 1))
+
+
+def _real_steps(distance: Expr, step: Expr) -> Expr:
+    """The quotient takes doubles unless it is exact. Data is then divided by a routine, as a GPU may lack them."""
+    is_exact = step.is_const and abs(math.frexp(step.value)[0]) == 0.5  # a power of two
+    real = distance.dtype.working if is_exact else FLOAT64
+    steps = scalar.ceil(scalar.cast(distance, real) / scalar.cast(step, real))
+    count = scalar.cast(scalar.where(steps > 0, scalar.minimum(steps, 2 * MAX_ELEMENTS), 0), INT64)
+    if is_exact or not count.sources:
+        return scalar.cast(count, INDEX)
+    routine = RoutineBuilder()
+    routine.result((), INT64).set(count)
+    return scalar.cast(routine.finish()[0][()], INDEX)
 
 
 def _as_index(e: Expr) -> Expr | None:

@@ -71,7 +71,7 @@ def _split(x: np.ndarray, delimiter: str | None, most_cuts: int) -> list[np.ndar
 
 @lru_cache(maxsize=64)
 def _compiled(pattern: str) -> Any:
-    import re2  # here, as few models need it
+    import re2  # type: ignore[import-untyped]  # here, as few models need it
 
     options = re2.Options()
     options.log_errors, options.never_capture = False, True
