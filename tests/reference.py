@@ -9,8 +9,10 @@ from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.interpret import Interpreter
 from tilewright.ir.program import NeedsFeeds
+from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import containers
+from tilewright.runtime.randomness import RandomSource
 
 
 def parse(text, opset=18):
@@ -19,7 +21,7 @@ def parse(text, opset=18):
 
 class Interpreted:
     def __init__(self, model):
-        self.model = model
+        self.model, self.random = model, RandomSource(seed=0)
 
     def run(self, feeds):
         shapes, pinned, sizes = {}, {}, {}
@@ -38,5 +40,8 @@ class Interpreted:
             return strings.encode(np.asarray(value, object)) if port.dtype is STRING else np.asarray(value)
 
         inputs = [x for port in program.inputs for x in containers.pack(port, feeds[port.name], as_array)]
-        outputs = iter(Interpreter(strings).run(program.graph, inputs))
+        graph = with_state_fed(program.graph)
+        if takes_state(graph):
+            inputs.append(self.random.next_state())
+        outputs = iter(Interpreter(strings).run(graph, inputs))
         return [containers.unpack(port, outputs, strings) for port in program.outputs]

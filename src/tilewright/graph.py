@@ -17,10 +17,12 @@ from tilewright.ir.dtypes import STRING
 from tilewright.ir.instantiate import instantiate
 from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Port, Program
+from tilewright.ir.random import opened_for_call
 from tilewright.ir.weights import with_inputs_stored
 from tilewright.passes.inline import inline
 from tilewright.passes.pipeline import Pass, run_passes
 from tilewright.passes.simplify import simplify
+from tilewright.symbolic.custom import is_defining_operator
 from tilewright.symbolic.trail import building
 from tilewright.symbolic.values import Tensor, tensors_in, trails_of
 
@@ -107,6 +109,9 @@ class Graph:
         arguments = {
             tensor: (name, given[name]._ir) for tensor, name in zip(graph.inputs, [*inputs, *fed], strict=True)
         }
+        graph, hidden = opened_for_call(graph, is_imported=is_defining_operator.get())
+        for parameter, tensor in zip(graph.inputs[len(arguments) :], hidden, strict=True):
+            arguments[parameter] = ("the random state", tensor)
         with building(ir.Origin("", "call"), trails_of(given.values())) as trail:
             copies = instantiate(graph, arguments)
         replaced = {known[name] for name in given}

@@ -25,6 +25,7 @@ from tilewright.graph import Graph, by_name, described
 from tilewright.ir.program import NeedsFeeds
 from tilewright.runtime import measure, saved
 from tilewright.runtime.files import path_of, refuse_overwriting
+from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.records import RecordsPath
 from tilewright.symbolic.custom import custom_operators
@@ -58,7 +59,7 @@ class Model:
         return Model, (self._variants,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        """Code and weights never change, so a copy shares them."""
+        """Code and weights never change, so a copy shares them. The two take turns at one sequence of random draws."""
         return Model(self._variants)
 
     def __repr__(self) -> str:
@@ -138,6 +139,7 @@ def compile(
     calibration: Iterable[Feeds] | None = None,
     records: RecordsPath = None,
     schedule: Schedule | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compiles a graph, a model's file, or ONNX as bytes or a `ModelProto`, or takes that from the cache.
 
@@ -156,10 +158,15 @@ def compile(
     calibration: typical feeds, by which "int8" quantises the data of convolutions.
     records: a file of tuning records, to apply instead of the user's own.
     schedule: a `te.Schedule` of the graph, to use in place of the default.
+    seed: makes the random operators that have no seed of their own repeat from process to process. Each run still
+        draws new values.
     """
     team, lower = Threads.of(threads, cores, threading), Precision.of(precision, calibration)
-    prepared = prepare(model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule, precision=lower)
-    return compiled(*prepared, records)
+    seed = checked_seed(seed)
+    compiler, request = prepare(
+        model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule, precision=lower
+    )
+    return compiled(dataclasses.replace(compiler, seed=seed), request, records)
 
 
 def load(
@@ -169,6 +176,7 @@ def load(
     cores: Iterable[int] | None = None,
     threading: str = "pool",
     mmap: bool = False,
+    seed: int | None = None,
 ) -> Model:
     """Opens a saved model, and compiles nothing. The file is executable code, so load only what you trust.
 
@@ -176,8 +184,9 @@ def load(
 
     mmap: maps the weights, so that processes share them. The file must then not be written to while the model lives.
         By default the model owns its memory, and no longer needs the file.
+    seed: for random operators, in place of any that the model was compiled with.
     """
-    return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap)))
+    return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap), seed=checked_seed(seed)))
 
 
 def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:

@@ -1,16 +1,19 @@
+import functools
+
 import numpy as np
 import pytest
 from numpy import float32
-from operator_checks import ENGINES, check_refused
+from operator_checks import check_refused
 from pytest import approx
-from reference import parse
+from reference import Interpreted, parse
 
+import tilewright as tw
 from tilewright.errors import InputError
 
 DROPOUT = "(float[n] x, float r, bool t) => (float[n] y, bool[n] m) { y, m = Dropout(x, r, t) }"
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=[Interpreted, functools.partial(tw.compile, seed=0)], ids=["interpreted", "compiled"])
 def draw(request):
     return lambda text, **feeds: request.param(parse(text)).run(feeds)
 
@@ -19,6 +22,11 @@ def test_uniform(draw):
     (y,) = draw("() => (double[20000] y) { y = RandomUniform<shape=[20000], low=2.0, high=4.0, dtype=11>() }")
     assert np.histogram(y, 4, (2, 4))[0] / y.size == approx([0.25] * 4, abs=0.015)
     assert abs(np.corrcoef(y[1:], y[:-1])[0, 1]) < 0.03
+
+
+def test_a_narrow_uniform_stays_below_one(draw):
+    (y,) = draw("() => (float16[20000] y) { y = RandomUniform<shape=[20000], dtype=10>() }")
+    assert (y.min(), y.max()) == (0, 1 - 2**-11)
 
 
 def test_normal(draw):

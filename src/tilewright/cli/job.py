@@ -22,6 +22,7 @@ from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.model import Model, compiled, source_text
 from tilewright.runtime import saved
+from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.threads import Threads, thread_count
 from tilewright.schedule.records import records_path
 from tilewright.target import parse_target
@@ -39,6 +40,7 @@ class Job:
     precision: str = "f32"
     calibration: tuple[Path, ...] = ()  # each a file of feeds
     device: Device | None = None  # in a cluster, where the model is to run instead of here
+    seed: int | None = None
 
     @classmethod
     def parse(
@@ -52,7 +54,9 @@ class Job:
         calibration: Sequence[Path] | None = None,
         debug: bool = False,
         device: Device | None = None,
+        seed: int | None = None,
     ) -> Job:
+        seed = checked_seed(seed)
         parsed: dict[str, tuple[int | str, ...]] = {}
         for name, shape in map(_parse_shape, shapes or ()):
             if parsed.setdefault(name, shape) != shape:
@@ -61,15 +65,15 @@ class Job:
             target, count = (
                 (device.name, device.threads.count) if device else (target, parse_target(target, threads).threads)
             )
-            return cls(path, parsed, target, count, debug, records, precision, tuple(calibration or ()), device)
+            return cls(path, parsed, target, count, debug, records, precision, tuple(calibration or ()), device, seed)
         if parsed or target != "cpu" or records or debug or precision != "f32" or calibration:
             options = "--shape, --target, --precision, --records or --debug"
             raise InputError(f"{path} is compiled already, so it takes no {options}")
         if device:
             count = threads or min(device.threads.count, saved.read(path, mapped=True)[0].threads)
             return cls(path, target=device.name, threads=count, device=device)
-        loaded = Loaded(path, threads, None, "pool")
-        job = cls(path, threads=loaded.threads.count)
+        loaded = Loaded(path, threads, None, "pool", seed=seed)
+        job = cls(path, threads=loaded.threads.count, seed=seed)
         vars(job)["_loaded"] = loaded  # as if the property had been read
         return job
 
@@ -130,7 +134,9 @@ class Job:
 
     @functools.cached_property
     def _loaded(self) -> Loaded | None:
-        return Loaded(self.path, self.threads, None, "pool") if saved.is_saved(self.path) and not self.device else None
+        if self.device or not saved.is_saved(self.path):
+            return None
+        return Loaded(self.path, self.threads, None, "pool", seed=self.seed)
 
     @functools.cached_property
     def _source(self) -> Source:
@@ -139,7 +145,7 @@ class Job:
     def _compiler(self, source: Source, progress: Progress) -> Compiler:
         target = self.device.target if self.device else parse_target(self.target, self.threads)
         lower = Precision.of(self.precision, self.calibration_feeds)
-        return Compiler(source, target, Threads.of(self.threads), self.debug, progress, precision=lower)
+        return Compiler(source, target, Threads.of(self.threads), self.debug, progress, precision=lower, seed=self.seed)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

@@ -54,6 +54,7 @@ Calibration = Annotated[
 ]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts here.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Check every read and write, and name the node at fault.")]
+Seed = Annotated[int | None, typer.Option(help="Makes the draws of random operators repeat from process to process.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")]
 Device = Annotated[str | None, typer.Option(metavar="KEY", help="The key that a cluster's workers are found by.")]
 Tls = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The cluster's certificates, from `certificates`.")]
@@ -101,13 +102,14 @@ def run(
     calibration: Calibration = None,
     records: Records = None,
     debug: Debug = False,
+    seed: Seed = None,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     from tilewright.cli.job import Job
     from tilewright.cli.run import run
 
     run(
-        Job.parse(model, shape, target, threads, records, precision, calibration, debug),
+        Job.parse(model, shape, target, threads, records, precision, calibration, debug, seed=seed),
         input or [],
         inputs or [],
         output,
@@ -241,13 +243,14 @@ def compile(
     precision: Precision = "f32",
     calibration: Calibration = None,
     records: Records = None,
+    seed: Seed = None,
 ) -> None:
     """Save a compiled model, for `run`, `bench` and Python's `load`."""
     from tilewright.cli.job import Job
     from tilewright.cli.ship import save
 
     targets = target or ["cpu"]
-    save(Job.parse(model, shape, targets[0], threads, records, precision, calibration), targets, output)
+    save(Job.parse(model, shape, targets[0], threads, records, precision, calibration, seed=seed), targets, output)
 
 
 @app.command()
@@ -261,12 +264,13 @@ def export(
     precision: Precision = "f32",
     calibration: Calibration = None,
     records: Records = None,
+    seed: Seed = None,
 ) -> None:
     """Write a folder for C and C++ programs, which needs neither Python nor LLVM."""
     from tilewright.cli.job import Job
     from tilewright.cli.ship import export
 
-    export(Job.parse(model, shape, target, threads, records, precision, calibration), output, name)
+    export(Job.parse(model, shape, target, threads, records, precision, calibration, seed=seed), output, name)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from tilewright.ir.definitions import HostCall
 from tilewright.ir.graph import Graph, Node, Origin, Tensor
 from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
+from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.verify import verify_block, verify_graph
 from tilewright.lower.host import HostProgram, lower_graph
 from tilewright.lower.kernels import Function, GpuFunction
@@ -55,7 +56,7 @@ class Build:
     def graph(self) -> Graph:
         self._progress("optimising the graph")
         steps = () if self.program.is_grouped else passes(self._target, self.algorithms)
-        graph = run_passes(self.program.graph, steps)
+        graph = run_passes(with_state_fed(self.program.graph), steps)
         if self._debug:
             verify_graph(graph)
         return graph
@@ -141,6 +142,7 @@ class Build:
             host.weights.blob(),
             extensions=self.modules.extensions,
             device=code,
+            draws=takes_state(self.graph),
         )
 
     def text(self, stage: str) -> str:

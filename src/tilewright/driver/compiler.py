@@ -36,6 +36,7 @@ class Compiler:
     choices: Choices = field(default_factory=dict)  # from tuning records
     records: RecordsFile | None = None  # the file of those
     precision: Precision = field(default_factory=Precision)
+    seed: int | None = None  # for random operators
 
     @property
     def files(self) -> list[Path]:
@@ -78,6 +79,10 @@ class Compiler:
         return None
 
     def executable(self, request: Request) -> Executable:
+        return dataclasses.replace(self._unseeded_executable(request), seed=self.seed)
+
+    def _unseeded_executable(self, request: Request) -> Executable:
+        """Every seed shares one entry of the cache."""
         if (found := self.cached(request)) is not None:
             for message in found.warnings:
                 notices.warn(message)

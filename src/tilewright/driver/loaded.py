@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from tilewright.driver.runnable import obstacle_to, threads_here
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
@@ -21,24 +23,33 @@ class Loaded:
     files = ()  # a saved model may replace the one that it was loaded from
 
     def __init__(
-        self, path: Path, threads: int | None, cores: Iterable[int] | None, threading: str, mapped: bool = False
+        self,
+        path: Path,
+        threads: int | None,
+        cores: Iterable[int] | None,
+        threading: str,
+        mapped: bool = False,
+        seed: int | None = None,
     ) -> None:
         self._path, self._executables = path, saved.read(path, mapped)
+        if seed is not None:
+            self._executables = tuple(dataclasses.replace(one, seed=seed) for one in self._executables)
         executable = self._best()
+        self._random = RandomSource(executable.seed)
         self._link(executable, Threads.of(threads, cores, threading, executable.threads))
 
-    def __getstate__(self) -> tuple[Path, Sequence[Executable], Threads]:
+    def __getstate__(self) -> tuple[Path, Sequence[Executable], Threads, RandomSource]:
         """The code for every target goes along, as the other process may run on another processor."""
-        return self._path, self._executables, self.threads
+        return self._path, self._executables, self.threads, self._random
 
-    def __setstate__(self, state: tuple[Path, tuple[Executable, ...], Threads]) -> None:
-        self._path, self._executables, threads = state
+    def __setstate__(self, state: tuple[Path, tuple[Executable, ...], Threads, RandomSource]) -> None:
+        self._path, self._executables, threads, self._random = state
         self._link(self._best(), threads_here(threads))
 
     def _link(self, executable: Executable, threads: Threads) -> None:
         self.inputs, self.outputs, self.tuned = executable.inputs, executable.outputs, executable.tuned
         self.threads = threads
-        self.usual = runner_for(executable, threads)
+        self.usual = runner_for(executable, threads, self._random)
 
     def _best(self) -> Executable:
         reasons = []

@@ -25,6 +25,7 @@ from tilewright.passes.pipeline import run_passes
 from tilewright.precision.fragile import fragile_layers, in_groups
 from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
 from tilewright.precision.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
+from tilewright.runtime.randomness import RepeatingSource
 from tilewright.runtime.runner import Runner
 from tilewright.target import Target, parse_target
 
@@ -182,8 +183,8 @@ def _probe(
 
 
 def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:
-    """On this processor, whatever the model is compiled for."""
-    runner = Runner(Build(program, parse_target("cpu", target.threads)).executable())
+    """On this processor, whatever the model is compiled for. Every run draws alike, so that runs can be compared."""
+    runner = Runner(Build(program, parse_target("cpu", target.threads)).executable(), random=RepeatingSource())
     return lambda feeds: runner.run({name: x for name, x in feeds.items() if name not in pinned})
 
 

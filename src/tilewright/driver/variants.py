@@ -28,6 +28,7 @@ from tilewright.runtime import forking
 from tilewright.runtime.containers import open_shape
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
+from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 
@@ -58,6 +59,7 @@ class Variants:
     def __init__(self, compiler: Compiler, request: Request) -> None:
         self._request = request
         self.threads = compiler.threads
+        self._random = RandomSource(compiler.seed)
         self._executable: Executable | None = None
         self.tuned: tuple[bool, ...] = ()
         self._needs = NeedsFeeds()
@@ -82,9 +84,9 @@ class Variants:
         self._obstacle = obstacle_to(self._executable) if self._executable else None
         self.usual: Runner | None = None  # for feeds that override no default
         if self._executable and not self._obstacle:
-            self.usual = runner_for(self._executable, self.threads)
+            self.usual = runner_for(self._executable, self.threads, self._random)
         self._runners = {
-            key: runner_for(executable, self.threads)
+            key: runner_for(executable, self.threads, self._random)
             for key, executable in variants.items()
             if obstacle_to(executable) is None
         }
@@ -200,7 +202,7 @@ class Variants:
             self._compiler.warn_of_unused_records(executable.tuned)
         if obstacle := obstacle_to(executable):
             raise ResourceError(f"the model cannot run here: {obstacle}")
-        return runner_for(executable, self.threads)
+        return runner_for(executable, self.threads, self._random)
 
     def _learn(self, more: NeedsFeeds) -> None:
         old = self._needs

@@ -46,7 +46,7 @@ def export(compiler: Compiler, request: Request, folder: Path, name: str) -> Non
         nodes = dict.fromkeys(f"{origin.operator} node {origin.name!r}" for node in calls for origin in node.origins)
         raise UnsupportedError(f"cannot export {', '.join(nodes)}: work on text and images needs Python")
     executable = build.executable()
-    fields = _fields(executable, compiler.target, name)
+    fields = _fields(executable, compiler.target, name, compiler.seed)
     files: dict[str, Contents] = {
         path.relative_to(_TEMPLATE).as_posix().replace("NAME", name): _filled(path.read_text("utf-8"), fields)
         for path in sorted(_TEMPLATE.rglob("*"))
@@ -70,7 +70,7 @@ def _check_name(name: object) -> None:
         raise InputError(f"the name {name!r} would clash with the runtime's or the system's: choose another")
 
 
-def _fields(executable: Executable, target: Target, name: str) -> dict[str, object]:
+def _fields(executable: Executable, target: Target, name: str, seed: int | None) -> dict[str, object]:
     inputs, outputs = source.tensors_of(executable)
     return {
         "NAME": name,
@@ -81,6 +81,9 @@ def _fields(executable: Executable, target: Target, name: str) -> dict[str, obje
         "PROCESSOR_EXTENSIONS": sum(1 << EXTENSIONS.index(name) for name in executable.extensions),
         "THREADS": executable.threads,
         "BLOCK_COUNT": executable.block_count,
+        "DRAWS": int(executable.draws),
+        "IS_SEEDED": int(seed is not None),
+        "SEED": seed or 0,
         "WEIGHT_BYTES": executable.weights.size,
         "WEIGHT_CHECKSUM": hex(_native.checksum(executable.weights)),
         "INPUT_COUNT": len(inputs),

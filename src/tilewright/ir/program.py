@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Graph, Input, Node, Tensor
+from tilewright.ir.random import with_state_closed
 from tilewright.ir.weights import constants_in, with_constants_fed
 
 # Ends the message of a check that guards a guess at a rank. The model may yet run if compiled for the sizes fed.
@@ -52,6 +53,10 @@ class Program:
     weights: Mapping[Tensor, str] = field(default_factory=dict)  # the constants that may be replaced, by name
     defaults: tuple[str, ...] = ()  # the weights that may be fed to the compiled model
     is_grouped: bool = False  # into kernels already, so that no pass is to run
+
+    def __post_init__(self) -> None:
+        """Ties up the one loose end that an importer may leave: the random state, if an operator drew from it."""
+        object.__setattr__(self, "graph", with_state_closed(self.graph))
 
     def used_weights(self) -> dict[str, Tensor]:
         """The weights that the graph reads or takes. Of several with one name, the later ones get a number."""

@@ -98,6 +98,13 @@ class Executable:
     extensions: tuple[str, ...] = ()  # of the instruction set, that the code uses
     device: DeviceCode | None = None  # the kernels, if they run on a GPU
     warnings: tuple[str, ...] = ()  # that compiling it gave
+    draws: bool = False  # whether the code takes the random state, after the tensors of its inputs
+    seed: int | None = None  # that the model was compiled with; the code does not depend on it
+
+    @property
+    def input_count(self) -> int:
+        """How many tensors the code takes."""
+        return sum(port.tensor_count for port in self.inputs) + self.draws
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Unpickled arrays are not aligned as generated code expects, and joblib's are views of a temporary file."""

@@ -19,6 +19,7 @@ from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.idle import Entry, IdleSessions
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.memory import aligned_array
+from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
@@ -44,8 +45,12 @@ class _Output(NamedTuple):
 
 
 class Runner:
-    def __init__(self, executable: Executable, threads: Threads | None = None) -> None:
+    def __init__(
+        self, executable: Executable, threads: Threads | None = None, random: RandomSource | None = None
+    ) -> None:
+        """The runners of one model share its `random`."""
         self.executable = executable
+        self._random = (random or RandomSource()) if executable.draws else None
         self._pool = (threads or Threads.of(executable.threads)).pool
         self._linked = Linked(executable.objects, ENTRY)
         self._idle = IdleSessions()  # each concurrent call takes its own
@@ -54,7 +59,7 @@ class Runner:
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
         self._outputs = list(map(_Output.of, executable.output_tensors))
         self._has_open_outputs = any(output.is_open for output in self._outputs)
-        self._input_count = sum(port.tensor_count for port in executable.inputs)
+        self._input_count = executable.input_count
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
         if self._is_plain and out is None and type(feeds) is dict and len(feeds) == len(self._inputs):
@@ -129,6 +134,8 @@ class Runner:
         return flags.c_contiguous and flags.aligned and not any(np.may_share_memory(target, x) for x in others)
 
     def _call(self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int) -> list[Any]:
+        if self._random:
+            arrays.append(self._random.next_state())
         try:
             for shape, dtype, is_open, make in self._outputs if out is None else ():
                 arrays.append(len(shape) if is_open else make(shape, dtype))

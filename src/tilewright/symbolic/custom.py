@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tilewright.errors import InputError, ModelError
@@ -11,6 +12,9 @@ from tilewright.ir import builder, graph
 from tilewright.ir.expr import symbols_in
 from tilewright.symbolic.trail import Trail, gathered
 from tilewright.symbolic.values import Tensor, tensors_in, trails_of
+
+# It is true while an importer calls a user's function.
+is_defining_operator = ContextVar("is_defining_operator", default=False)
 
 
 def custom_operators(functions: object) -> dict[str, Callable[..., list[graph.Tensor]]]:
@@ -30,7 +34,11 @@ def _call(
     given = {x: f"input {n}" for n, x in enumerate(inputs) if x is not None}
     start = Trail(names=given)
     arguments = [None if x is None else Tensor(x, start, given[x]) for x in inputs]
-    results = tensors_in(function(*arguments, **attributes), "the results of its function")
+    token = is_defining_operator.set(True)
+    try:
+        results = tensors_in(function(*arguments, **attributes), "the results of its function")
+    finally:
+        is_defining_operator.reset(token)
     trail = gathered(trails_of(results))
     made = [tensor for tensor in trail.names if tensor not in given]
     if strays := [trail.names[tensor] for tensor in made if isinstance(tensor.node.definition, graph.Input)]:

@@ -14,6 +14,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.ir.program import Program
+from tilewright.ir.weights import Supplied
 from tilewright.lower.library import Scheduler
 from tilewright.schedule import schedule
 from tilewright.schedule.trace import replay
@@ -53,7 +54,7 @@ def scheduled(s: Schedule) -> tuple[Program, Scheduler]:
 def _as_one_kernel(program: Program) -> tuple[Program, Kernel, dict[ir.Tensor, Buffer]]:
     graph = program.graph
     for node in graph.nodes:
-        if not isinstance(node.definition, Compute | ir.Constant | ir.Check):
+        if not isinstance(node.definition, Compute | ir.Constant | ir.Check | Supplied):
             raise ScheduleError(f"only computes can be scheduled by hand, and {node.origins[0]} is more than that")
     computes = {node.output: node.definition for node in graph.nodes if isinstance(node.definition, Compute)}
     if not computes:

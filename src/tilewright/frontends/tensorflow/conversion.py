@@ -76,9 +76,20 @@ def _translated(graph: Any, ends: Ends, **options: str) -> onnx.ModelProto:
             raise UnsupportedError(unsupported(sorted(unknown.items())))
     model: onnx.ModelProto = translated.make_model("")
     widen_sizes(model.graph)
+    _drop_zero_seeds(model.graph)
     _give_ends(model.graph, ends)
     add_functions(model, OPSET)
     return model
+
+
+def _drop_zero_seeds(graph: onnx.GraphProto) -> None:
+    """In TensorFlow a seed of zero means none. tf2onnx copies it, and then all such nodes would draw alike."""
+    for node in graph.node:
+        for attribute in list(node.attribute):
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                _drop_zero_seeds(attribute.g)
+            elif attribute.name == "seed" and not onnx.helper.get_attribute_value(attribute):
+                node.attribute.remove(attribute)
 
 
 def _give_ends(graph: onnx.GraphProto, ends: Ends) -> None:

@@ -8,7 +8,6 @@ import io
 import logging
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +15,13 @@ from enum import Enum
 
 from tilewright.errors import Error, InputError, ResourceError
 from tilewright.frontends.interface import Shapes
+from tilewright.runtime import forking
 
 # Those that have a hand in a conversion. TensorFlow goes by several names.
 DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf2onnx", "keras", "keras-hub")
 
 _LOGGERS = ("tensorflow", "tf2onnx", "absl")
-_converting = threading.Lock()  # tf2onnx keeps its tables in globals
+_converting = forking.Lock()  # tf2onnx keeps its tables in globals
 
 
 class Kind(Enum):

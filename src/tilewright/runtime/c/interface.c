@@ -24,8 +24,9 @@ typedef struct {
 /* The memory for one call at a time. */
 typedef struct {
     tw_run *run;
-    moment oversized_since; /* zero if it is not */
-    tw_tensor tensors[];    /* the inputs, then the outputs */
+    moment oversized_since;   /* zero if it is not */
+    uint64_t random_state[2]; /* the model's seed, and the number of this run */
+    tw_tensor tensors[];      /* the inputs, the random state if the model draws, and then the outputs */
 } session;
 
 /* A place for an idle session. When it was filled is kept here, where any thread may read it without the session. */
@@ -43,6 +44,9 @@ struct tw_model {
     atomic_int session_count;
     _Atomic int64_t calls; /* that ended while some session could be spare */
     _Atomic int64_t spare_calls;
+    _Atomic uint64_t seed, runs;
+    int is_seeded;        /* by the user, so that a forked child keeps the seed */
+    atomic_int seeded_in; /* the generation of forks that the seed belongs to */
 };
 
 /* Threads */
@@ -154,6 +158,28 @@ static tw_status find_weights(tw_model *model, const char *path, const tw_option
                    path ? path : "the block of weights");
 }
 
+/* Random draws */
+
+static void choose_seed(tw_model *model, const tw_options *options) {
+    const tw_description *description = model->description;
+    if (!description->draws) return;
+    model->is_seeded = options->seed || description->is_seeded;
+    model->seed = options->seed ? *options->seed : description->is_seeded ? description->seed : tw_new_seed();
+    model->seeded_in = tw_fork_count();
+}
+
+/* Threads that race to seed a forked child each set a new seed, and any of those will do. */
+static void supply_random_state(tw_model *model, session *call) {
+    if (!model->is_seeded && model->seeded_in != tw_fork_count()) {
+        model->seed = tw_new_seed();
+        model->seeded_in = tw_fork_count();
+    }
+    call->random_state[0] = model->seed;
+    call->random_state[1] = model->runs++;
+    call->tensors[model->description->signature.input_count] =
+        (tw_tensor){.data = call->random_state, .bytes = sizeof call->random_state, .shape = {2}};
+}
+
 /* The model */
 
 tw_status tw_model_create(const tw_description *description, const char *weights_path, const tw_options *options,
@@ -169,8 +195,10 @@ tw_status tw_model_create(const tw_description *description, const char *weights
     if (!model) return tw_fail(error, TW_NO_MEMORY, "cannot allocate the model");
     model->description = description;
     model->spare_calls = FIRST_SPARE_CALLS;
-    tw_status status = make_pool(model, options ? options : &defaults, error);
-    if (!status) status = find_weights(model, weights_path, options ? options : &defaults, error);
+    if (!options) options = &defaults;
+    choose_seed(model, options);
+    tw_status status = make_pool(model, options, error);
+    if (!status) status = find_weights(model, weights_path, options, error);
     if (status) tw_model_destroy(model);
     else *result = model;
     return status;
@@ -193,12 +221,16 @@ void tw_model_destroy(tw_model *model) {
 
 /* Calls */
 
+static size_t first_output(const tw_model *model) {
+    return model->description->signature.input_count + (size_t)model->description->draws;
+}
+
 static session *take_session(tw_model *model) {
     session *call = 0;
     for (int n = 0; n < MAX_IDLE_SESSIONS; n++)
         if ((call = atomic_exchange(&model->idle[n].call, 0))) return call;
-    const tw_signature *signature = &model->description->signature;
-    call = calloc(1, sizeof *call + (signature->input_count + signature->output_count) * sizeof(tw_tensor));
+    size_t tensor_count = first_output(model) + model->description->signature.output_count;
+    call = calloc(1, sizeof *call + tensor_count * sizeof(tw_tensor));
     if (call && (call->run = tw_run_create(model->description->block_count))) {
         call->run->pool = model->pool;
         model->session_count++;
@@ -279,7 +311,8 @@ static tw_status explain(const tw_description *description, const tw_run *run, t
 
 static tw_status execute(tw_model *model, session *call, tw_error *error) {
     const tw_description *description = model->description;
-    tw_tensor *outputs = call->tensors + description->signature.input_count;
+    if (description->draws) supply_random_state(model, call);
+    tw_tensor *outputs = call->tensors + first_output(model);
     int64_t failure = tw_call(description->entry, call->run, model->weights, call->tensors, outputs);
     return failure ? explain(description, call->run, error) : TW_SUCCESS;
 }
@@ -291,7 +324,7 @@ static int overlap(const tw_tensor *a, const tw_tensor *b) {
 
 static tw_status write_outputs(tw_model *model, session *call, const DLTensor *outputs, size_t count, tw_error *error) {
     const tw_signature *signature = &model->description->signature;
-    tw_tensor *results = call->tensors + signature->input_count;
+    tw_tensor *results = call->tensors + first_output(model);
     tw_status status = tw_borrow("output", signature->outputs, signature->output_count, outputs, count, results, error);
     for (size_t n = 0; !status && n < count; n++)
         for (tw_tensor *other = call->tensors; other < &results[n]; other++)
@@ -309,7 +342,7 @@ static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **
     const tw_signature *signature = &model->description->signature;
     if (count != signature->output_count || (count && !outputs))
         return tw_borrow("output", 0, signature->output_count, 0, count, 0, error); /* which says what is wrong */
-    tw_tensor *results = call->tensors + signature->input_count;
+    tw_tensor *results = call->tensors + first_output(model);
     for (size_t n = 0; n < count; n++) results[n].data = 0;
     tw_status status = execute(model, call, error);
     for (size_t n = 0; !status && n < count; n++)

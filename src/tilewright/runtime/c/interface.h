@@ -11,6 +11,9 @@ typedef struct {
     int processor_level, processor_extensions;
     int threads;
     int64_t block_count;
+    int draws;     /* whether the entry takes the random state, after the inputs of the signature */
+    int is_seeded; /* whether it was compiled with a seed */
+    uint64_t seed;
     int64_t weight_bytes;
     uint64_t weight_checksum;
     const char *const *messages; /* by failure. "%0" to "%5" stand for its details, and "%%" for a per cent sign. */

@@ -2,6 +2,9 @@
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
+#ifndef _CRT_RAND_S
+#define _CRT_RAND_S /* for Windows' rand_s */
+#endif
 #include "runtime.h"
 
 #include <stdio.h>
@@ -131,6 +134,12 @@ int64_t tw_now(void) {
     QueryPerformanceCounter(&ticks);
     QueryPerformanceFrequency(&rate);
     return ticks.QuadPart / rate.QuadPart * 1000000000 + ticks.QuadPart % rate.QuadPart * 1000000000 / rate.QuadPart;
+}
+
+uint64_t tw_new_seed(void) {
+    unsigned low = 0, high = 0;
+    int failed = rand_s(&low) || rand_s(&high);
+    return failed ? (uint64_t)tw_now() ^ (uint64_t)GetCurrentProcessId() << 32 : (uint64_t)high << 32 | low;
 }
 
 /* Cores are numbered within the thread's group of up to 64. */
@@ -280,6 +289,15 @@ int64_t tw_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+/* The clock and the process stand in where the system's generator is out of reach, as in some sandboxes. */
+uint64_t tw_new_seed(void) {
+    uint64_t seed;
+    FILE *file = fopen("/dev/urandom", "rb");
+    int is_read = file && !setvbuf(file, 0, _IONBF, 0) && fread(&seed, sizeof seed, 1, file) == 1;
+    if (file) fclose(file);
+    return is_read ? seed : (uint64_t)tw_now() ^ (uint64_t)getpid() << 40;
 }
 
 #ifdef __linux__

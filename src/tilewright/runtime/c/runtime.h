@@ -92,6 +92,7 @@ TW_INTERNAL void tw_free(void *memory);
 TW_INTERNAL void tw_free_to_system(void *memory, int64_t bytes); /* rather than to the C library's heap */
 TW_INTERNAL void *tw_open_to_read(const char *utf8_path); /* a FILE */
 TW_INTERNAL int64_t tw_now(void);
+TW_INTERNAL uint64_t tw_new_seed(void); /* which differs from call to call and from process to process */
 TW_INTERNAL int tw_usable_cores(void);
 TW_INTERNAL int64_t tw_cache_bytes(int level); /* of a core's first or second data cache, or 0 if unknown */
 TW_INTERNAL int tw_processor_level(void);      /* of x86-64, from 1 to 4; any other processor has level 1 */

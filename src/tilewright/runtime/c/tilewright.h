@@ -81,7 +81,9 @@ typedef struct {
     void *context;       /* for `parallel_for` */
     const void *weights; /* the weights file's contents, in place of its path: aligned to 64 bytes, and not copied */
     size_t weight_bytes;
-    void *reserved[4];
+    const uint64_t *seed; /* makes the sequence of random draws repeat. By default it is the seed that the model was
+                             compiled with, or else a new one for each model and each forked child. */
+    void *reserved[3];
 } tw_options;
 
 typedef struct {

@@ -20,6 +20,7 @@ from tilewright.runtime.gpu.device import Device, Memory, Queue
 from tilewright.runtime.gpu.session import Failure, Resident, Session
 from tilewright.runtime.gpu.tensors import Borrowed, DeviceArray, borrowed, gathered
 from tilewright.runtime.idle import Entry
+from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
@@ -30,8 +31,10 @@ _SPARES = 2  # pieces of memory kept for each output: a caller often holds one r
 class GpuRunner(Runner):
     """It touches the device only when it first runs."""
 
-    def __init__(self, executable: Executable, threads: Threads | None = None) -> None:
-        super().__init__(executable, threads)
+    def __init__(
+        self, executable: Executable, threads: Threads | None = None, random: RandomSource | None = None
+    ) -> None:
+        super().__init__(executable, threads, random)
         assert executable.device is not None
         self._code = executable.device
         self._shares_tensors = self._is_plain and self._code.api == "cuda"
@@ -86,6 +89,8 @@ class GpuRunner(Runner):
     def _call(
         self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int, on_device: bool = False
     ) -> list[Any]:
+        if self._random:
+            arrays.append(self._random.next_state())
         device, session = find.device(self._code.api), None
         try:
             with device.queue() as queue:

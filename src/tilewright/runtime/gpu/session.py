@@ -58,7 +58,7 @@ class Session:
         self._executable, self._device, self._native = executable, device, native
         self._kernels = list(zip(executable.device.kernels, resident.kernels, strict=True))
         self._memory: dict[int, Memory] = {slot("weights"): resident.weights}
-        self._inputs = [slot("input", n) for n in range(sum(port.tensor_count for port in executable.inputs))]
+        self._inputs = [slot("input", n) for n in range(executable.input_count)]
         self._outputs = [slot("output", n) for n in range(len(executable.output_tensors))]
         self._replays: dict[Shapes, _Replay] = {}
         self._report: Memory = None  # of the first kernel to fail: the number of its message, and its site

@@ -1,29 +1,27 @@
-"""Operators that draw at random. A model draws the same values on every run."""
+"""Operators that draw at random."""
 
 from __future__ import annotations
 
-import itertools
 import struct
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from tilewright.frontends.onnx.call import Call, Context, handles
+from tilewright.frontends.onnx.call import Call, handles
 from tilewright.frontends.onnx.operators.operands import numeric_type, optional_single
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.expr import FALSE, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.random import new_key
 from tilewright.ops import random
 from tilewright.ops.elementwise import cast
 
-_spare_seeds: weakref.WeakKeyDictionary[Context, Iterator[int]] = weakref.WeakKeyDictionary()
 
-
-def _seed(call: Call) -> int:
-    """The bits of the node's seed, or else a number that no other node of the model has."""
-    if "seed" in call.attributes:
-        return int.from_bytes(struct.pack("<f", call.attributes["seed"]), "little")
-    return next(_spare_seeds.setdefault(call.context, itertools.count(2**32)))
+def _key(call: Call) -> Tensor:
+    """Dropout's seed is an integer. The others' is a float, which counts by its bits."""
+    seed = call.attribute("seed", None)
+    if isinstance(seed, float):
+        seed = int.from_bytes(struct.pack("<f", seed), "little")
+    return new_key(None if seed is None else seed % 2**64)
 
 
 def _drawn_type(call: Call) -> tuple[Sequence[Size], DType]:
@@ -34,22 +32,22 @@ def _drawn_type(call: Call) -> tuple[Sequence[Size], DType]:
 
 @handles("RandomUniform", "RandomUniformLike")
 def uniform(call: Call) -> Tensor:
-    return random.uniform(*_drawn_type(call), _seed(call), call.attribute("low", 0.0), call.attribute("high", 1.0))
+    return random.uniform(*_drawn_type(call), _key(call), call.attribute("low", 0.0), call.attribute("high", 1.0))
 
 
 @handles("RandomNormal", "RandomNormalLike")
 def normal(call: Call) -> Tensor:
-    return random.normal(*_drawn_type(call), _seed(call), call.attribute("mean", 0.0), call.attribute("scale", 1.0))
+    return random.normal(*_drawn_type(call), _key(call), call.attribute("mean", 0.0), call.attribute("scale", 1.0))
 
 
 @handles("Bernoulli")
 def bernoulli(call: Call) -> Tensor:
-    return random.bernoulli(call[0], numeric_type(call, "dtype", call[0].dtype), _seed(call))
+    return random.bernoulli(call[0], numeric_type(call, "dtype", call[0].dtype), _key(call))
 
 
 @handles("Multinomial")
 def multinomial(call: Call) -> Tensor:
-    classes = random.multinomial(call[0], call.attribute("sample_size", 1), _seed(call))
+    classes = random.multinomial(call[0], call.attribute("sample_size", 1), _key(call))
     return cast(classes, numeric_type(call, "dtype", INT32))
 
 
@@ -59,7 +57,7 @@ def dropout(call: Call) -> list[Tensor]:
     y, mask = random.dropout(
         call[0],
         scalar.const(0.5, FLOAT32) if ratio is None else ratio,
-        _seed(call),
+        _key(call),
         FALSE if training is None else training,
     )
     return [y, mask if call.opset >= 10 else cast(mask, y.dtype)]
