@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.ir.graph import Definition, Graph, Node, transform
+from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
 from tilewright.passes.inline import inline
 from tilewright.passes.layout import choose_layouts
@@ -24,6 +25,7 @@ Pass = Callable[[Graph], Graph]
 
 def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
+        partial(keep_excess_precision, target=target),
         partial(narrow_products, target=target),
         simplify,
         *([stack_siblings] if target.gpu else []),

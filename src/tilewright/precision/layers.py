@@ -85,7 +85,8 @@ def with_rounding(
         if node not in layers:
             return None
         number, layer = layers[node]
-        with builder.originating(*node.origins):
+        origins = [origin._replace(may_stay_wide=False) for origin in node.origins]  # the rounding is asked for
+        with builder.originating(*origins):
             if (found := rounding(layer, inputs[layer.data], inputs[layer.weights])) is None:
                 return None
             y = _product(layer, inputs, found)
