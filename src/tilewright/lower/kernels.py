@@ -131,7 +131,7 @@ def scatter_routine(scatter: Scatter) -> Routine:
 
 
 def _functions(blocks: Sequence[Block], target: Target) -> tuple[Function, ...]:
-    return tuple(_function(unswitch(block), target) for block in blocks if block)
+    return tuple(_function(block, target) for block in blocks if block)
 
 
 def _function(outline: Block, target: Target) -> Function:
@@ -142,7 +142,7 @@ def _function(outline: Block, target: Target) -> Function:
 
 
 def _written_out(outline: Block, target: Target) -> Function:
-    grid, body = _as_tasks(specialize(outline))
+    grid, body = _as_tasks(specialize(unswitch(outline)))
     return Function(outline, grid, unroll(with_plain_arithmetic(body), target))
 
 
