@@ -109,3 +109,22 @@ def test_joining_many_dynamic_sizes(nodes, engine):
     model, feeds = on_many_inputs(nodes), {name: noise(n % 3, 2) + n for n, name in enumerate(PARTS)}
     assert_sizes_are_short(model)
     np.testing.assert_array_equal(engine(model).run(feeds)[0], np.concatenate(list(feeds.values())))
+
+
+def test_broadcasting_many_dynamic_sizes():
+    model = on_many_inputs(f"y = Sum({', '.join(PARTS)})")
+    feeds = {name: np.full((3 if n == 12 else 1, 2), n, np.float32) for n, name in enumerate(PARTS)}
+    assert_sizes_are_short(model)
+    np.testing.assert_array_equal(tw.compile(model).run(feeds)[0], sum(feeds.values()))
+
+
+def test_splitting_into_many_dynamic_sizes():
+    outputs = ", ".join(f"float[] {name}" for name in PARTS)
+    model = parse(f"(float[n] x, int64[20] lengths) => ({outputs}) {{ {', '.join(PARTS)} = Split(x, lengths) }}")
+    lengths = np.arange(20) % 3
+    x = noise(lengths.sum())
+    graph = import_model(model, TensorReader(None), Request()).graph
+    assert max(len(node.symbols) for node in graph.nodes) <= 2 * MAX_SYMBOLS
+    parts = tw.compile(model).run({"x": x, "lengths": lengths})
+    for got, want in zip(parts, np.split(x, lengths.cumsum()[:-1]), strict=True):
+        np.testing.assert_array_equal(got, want)

@@ -56,3 +56,13 @@ def test_a_subgraph_lists_its_initializers_as_inputs(node, want):
     old = parse(f"(int64 n, bool c, float[2] x) => (float[2] y) {{ y = {node} }}", 9)
     old.ir_version = 3
     check(old, {"n": np.array(2), "c": np.array(True), "x": np.float32([1, 2])}, [np.float32(want)], open_sizes=False)
+
+
+def test_a_loop_counter_of_shape_one_slices_out_the_bounds_of_a_slice():
+    text = """(float[2,3] x, int64[k] order, int64 n) => (float[k,1,3] y) <int64[1] one = {1}, int64[1] axes = {0}> {
+        y = Loop(n, "") <body = b (int64[1] i, bool go) => (bool d, float[1,3] row) {
+            d = Identity(go)  next = Add(i, one)  start = Slice(order, i, next)
+            end = Add(start, one)  row = Slice(x, start, end, axes) }> }"""
+    feeds = {"x": noise(2, 3), "order": np.array([1, 1, 0]), "n": np.array(3)}
+    check(text, feeds, [feeds["x"][feeds["order"], None]], open_sizes=False)
+    check_refused(text, feeds | {"n": np.array(4)}, InputError, "Slice node 'row'")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
-from tilewright.ir.builder import require
+from tilewright.ir.builder import abbreviated, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Shape, Size, as_size, index, symbol
 from tilewright.ir.graph import Tensor
@@ -69,7 +69,7 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     result: list[Size] = [1] * rank
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
-            result[axis] = _broadcast_size(result[axis], as_size(size))
+            result[axis] = abbreviated(_broadcast_size(result[axis], as_size(size)))
     return tuple(result)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.errors import ModelError
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.builder import MAX_ELEMENTS, bind_size, checked_shape, compute, require
+from tilewright.ir.builder import MAX_ELEMENTS, abbreviated, bind_size, checked_shape, compute, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
@@ -153,7 +153,7 @@ def slice_at(x: Tensor, axis: int, position: Size) -> Tensor:
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
     axis = normalize_axis(axis, x.rank)
-    *firsts, end = itertools.accumulate(lengths, initial=0)
+    *firsts, end = itertools.accumulate(lengths, lambda start, length: abbreviated(start + length), initial=0)
     same_size(end, x.shape[axis], "the sum of the parts and the size of the axis")
     return [take_spans(x, {axis: Span(first, length)}) for first, length in zip(firsts, lengths, strict=True)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
@@ -152,6 +153,7 @@ def split(call: Call) -> list[Tensor]:
 
 @handles("Slice")
 def slice_(call: Call) -> Tensor:
+    call = _with_counted_lists(call)
     x, starts, stops = call[0], required_indices(call, 1, "starts"), required_indices(call, 2, "ends")
     axes = normalize_axes(call.known_ints(3, "axes") or range(len(starts)), x.rank)
     steps = call.indices(4) or [ONE] * len(starts)
@@ -159,3 +161,13 @@ def slice_(call: Call) -> Tensor:
         raise ModelError(f"starts, ends, axes and steps must be equally many, but number {counts}")
     spans = map(views.slice_span, (x.shape[axis] for axis in axes), starts, stops, steps)
     return views.take_spans(x, dict(zip(axes, spans, strict=True)))
+
+
+def _with_counted_lists(call: Call) -> Call:
+    """The lists of a Slice are equally long, so one of fixed length settles those that are known only at run time."""
+    lists = [call.optional(position) for position in range(1, len(call.inputs))]
+    count = next((x.size for x in lists if x is not None and isinstance(x.size, int) and x.size), None)
+    if count is None:
+        return call
+    counted = [x if x is None or isinstance(x.size, int) else views.reshape(x, [count]) for x in lists]
+    return replace(call, inputs=[call[0], *counted])
