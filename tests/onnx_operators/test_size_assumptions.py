@@ -55,6 +55,16 @@ def test_axes_that_meet_in_a_model_with_products_share_a_symbol():
     assert [value.shape for value in (*graph.inputs, *graph.outputs)] == [("n", 3), (3, 2), ("n", 2), ("n", 2)]
 
 
+def test_feeds_that_differ_on_a_shared_symbol_get_code_of_their_own():
+    model = parse("""(float[n,3] x, float[3,2] w, float[n,2] mask) => (float[?,2] y)
+        { t = MatMul(x, w)  y = Add(t, mask) }""")
+    compiled = tw.compile(model)
+    for rows, mask_rows in [(4, 1), (1, 5), (4, 4)]:
+        agrees(compiled, model, arrays(x=(rows, 3), w=(3, 2), mask=(mask_rows, 2)))
+    with pytest.raises(tw.InputError, match="'mask' has a size of 2 on axis 0, where 4 is expected"):
+        compiled.run(arrays(x=(4, 3), w=(3, 2), mask=(2, 2)))
+
+
 SQUARE = "p = Shape<end = 1>(x)  q = Shape<start = 2>(x)  s = Concat<axis = 0>(p, p, q)  r = Reshape(x, s)"
 
 

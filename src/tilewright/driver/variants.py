@@ -19,10 +19,11 @@ import numpy as np
 from tilewright.driver import pickling
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.runnable import obstacle_to, threads_here
-from tilewright.errors import Error, InputError, ResourceError, UnsupportedError
-from tilewright.frontends.interface import Request
+from tilewright.driver.source import OnnxSource
+from tilewright.errors import Error, InputError, ModelError, ResourceError, UnsupportedError
+from tilewright.frontends.interface import Request, Shapes, names_apart
 from tilewright.ir.dtypes import STRING
-from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port
+from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import forking
 from tilewright.runtime.containers import open_shape
@@ -108,7 +109,7 @@ class Variants:
     def _pickled(self, compiler: Compiler) -> _PickledCompiler:
         """If feeds may call for another variant, the source's files go along, as they may be missing over there."""
         source, usual = compiler.source, self._executable
-        if self.defaults or (usual and any(message.endswith(RANK_GUESSED) for message in usual.messages)):
+        if self.defaults or (usual and any(message.endswith(SIZES_GUESSED) for message in usual.messages)):
             with contextlib.suppress(Error):  # they have changed, and the copy will say so as this model would
                 source = source.in_memory()
         try:
@@ -141,9 +142,20 @@ class Variants:
         return self._compiler.executables(self._request, targets)
 
     def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
-        """If `error` is from a wrong guess at a rank, runs a variant for the sizes fed: just the 1s, if they do."""
+        """If `error` is from a wrong guess about sizes, runs a variant that does without the guess.
+
+        That is one in which axes of one name may differ, or else one for the sizes fed: just the 1s, if they do.
+        """
+        if shapes := self._names_apart(feeds):
+            with contextlib.suppress(InputError, ModelError):  # the first error names the input at fault
+                runner, rest = self.select(feeds, shapes=shapes)
+                try:
+                    return runner.run(rest, out)
+                except InputError as again:
+                    if str(again).endswith(SIZES_GUESSED):
+                        error = again
         for only_ones in (True, False):
-            if not str(error).endswith(RANK_GUESSED):
+            if not str(error).endswith(SIZES_GUESSED):
                 break
             sizes = {
                 (port.name, axis): size
@@ -159,10 +171,26 @@ class Variants:
                 error = again
         raise error
 
+    def _names_apart(self, feeds: Mapping[str, Any]) -> Shapes:
+        """New shapes for the inputs, if the feeds differ on axes to which an ONNX file gives one name."""
+        if not isinstance(feeds, Mapping):
+            return {}
+        fed = {name: tuple(getattr(feed, "shape", ())) for name, feed in feeds.items()}
+        ports = [
+            port
+            for port in self.inputs
+            if port.shape and len(port.shape) == len(fed.get(port.name, ())) and port.name not in self._request.shapes
+        ]
+        shapes = names_apart([port for port in ports if not (port.sequence or port.optional)], fed)
+        return shapes if shapes and isinstance(self._compiler.source, OnnxSource) else {}
+
     def select(
-        self, feeds: Mapping[str, Any], sizes: Mapping[tuple[str, int], int] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        sizes: Mapping[tuple[str, int], int] | None = None,
+        shapes: Shapes | None = None,
     ) -> tuple[Runner, Mapping[str, Any]]:
-        """The runner, and the feeds that are not compiled into it. `sizes` are compiled into it too."""
+        """The runner, and the feeds that are not compiled into it. `sizes` and `shapes` narrow the request."""
         if self._obstacle:
             raise ResourceError(f"the model cannot run here: {self._obstacle}")
         check_names(
@@ -170,12 +198,14 @@ class Variants:
             [port.name for port in self.inputs if not port.optional],
             {*self.defaults, *(p.name for p in self.inputs)},
         )
-        if self.usual is not None and self.defaults.isdisjoint(feeds) and not sizes:
+        if self.usual is not None and self.defaults.isdisjoint(feeds) and not (sizes or shapes):
             return self.usual, feeds
         with self._compiling:
             while True:
                 request = self._request_for(feeds)
-                request = dataclasses.replace(request, sizes={**request.sizes, **(sizes or {})})
+                request = dataclasses.replace(
+                    request, sizes={**request.sizes, **(sizes or {})}, shapes={**request.shapes, **(shapes or {})}
+                )
                 try:
                     return self._runner(request), {name: x for name, x in feeds.items() if name not in request.pinned}
                 except NeedsFeeds as needs:

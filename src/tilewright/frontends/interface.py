@@ -101,6 +101,18 @@ def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> l
     ]
 
 
+def names_apart(ports: Sequence[Port], fed: Mapping[str, Sequence[int]]) -> Shapes:
+    """Shapes in which axes share a name only if they were fed the same size. Empty if the ports are so already."""
+    axes = {port.name: list(zip(port.shape or (), fed[port.name], strict=True)) for port in ports}
+    named = list(
+        dict.fromkeys((name, size) for pairs in axes.values() for name, size in pairs if isinstance(name, str))
+    )
+    if len(dict(named)) == len(named):
+        return {}
+    names: dict[tuple[int | str, int], str] = dict(zip(named, distinct_names([name for name, _ in named]), strict=True))
+    return {port: tuple(names.get(pair, pair[0]) for pair in pairs) for port, pairs in axes.items()}
+
+
 def batch_names(ports: Sequence[Port]) -> set[str]:
     """The sizes that seem to count a batch: they lead a shape with other open sizes or of an image, and no more."""
     shapes = [port.shape for port in ports if port.shape]

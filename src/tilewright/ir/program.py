@@ -12,8 +12,8 @@ from tilewright.ir.graph import Graph, Input, Node, Tensor
 from tilewright.ir.random import with_state_closed
 from tilewright.ir.weights import constants_in, with_constants_fed
 
-# Ends the message of a check that guards a guess at a rank. The model may yet run if compiled for the sizes fed.
-RANK_GUESSED = "which changes the rank of the result"
+# Ends the message of a check that guards a guess about sizes. The model may yet run if compiled for the sizes fed.
+SIZES_GUESSED = "which takes code compiled for these sizes"
 
 
 @dataclass(frozen=True)

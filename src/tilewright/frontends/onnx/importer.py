@@ -27,7 +27,7 @@ from tilewright.ir import builder
 from tilewright.ir.dtypes import FLOAT32, STRING
 from tilewright.ir.expr import TRUE, Expr, symbols_in
 from tilewright.ir.graph import Graph, Origin, Tensor
-from tilewright.ir.program import RANK_GUESSED, NeedsFeeds, Port, Program
+from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds, Port, Program
 from tilewright.ir.strings import StringTable
 
 # From a node's inputs and attributes to its outputs.
@@ -200,7 +200,7 @@ class _Importer:
         is_worthwhile = self.may_assume if self.survey is None else self.survey.has_products
         is_decided_by_feeds = not condition.sources and all(s.name in self.open_sizes for s in symbols_in([condition]))
         if is_worthwhile and is_decided_by_feeds:
-            builder.require(condition, f"{otherwise}, {RANK_GUESSED}")
+            builder.require(condition, f"{otherwise}, {SIZES_GUESSED}")
         return is_worthwhile and is_decided_by_feeds
 
     def guess_rank(self, size: Expr) -> None:

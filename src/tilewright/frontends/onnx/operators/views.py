@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.polynomial import exact_quotient
-from tilewright.ir.program import RANK_GUESSED
+from tilewright.ir.program import SIZES_GUESSED
 from tilewright.ops import joining, views
 from tilewright.ops.sizes import normalize_axes, normalize_axis
 
@@ -104,7 +104,8 @@ def squeeze(call: Call) -> Tensor:
         for axis, n in enumerate(x.shape):
             if isinstance(n, Expr):
                 call.context.guess_rank(n)
-                require(scalar.ne(n, 1), f"no axes are named, and the data gives axis {axis} size 1, {RANK_GUESSED}")
+                cause = f"no axes are named, so a size of 1 on axis {axis} changes the rank of the result"
+                require(scalar.ne(n, 1), f"{cause}, {SIZES_GUESSED}")
     return views.squeeze(x, axes)
 
 
