@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import tilewright as tw
@@ -90,3 +91,13 @@ def test_a_tensor_without_memory_is_refused(torch):
     tensor.untyped_storage().resize_(0)
     with pytest.raises(tw.InputError, match="storage has been freed"):
         fed("float32", tensor)
+
+
+def test_out_takes_a_bfloat16_tensor_and_refuses_a_negated_view(torch):
+    text = "(float[2] x) => (bfloat16[2] y, float[2] z) { y = Cast<to = 16>(x)  z = Neg(x) }"
+    model = tw.compile(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> g {text}'))
+    narrow, negated = torch.zeros(2, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.complex64).conj().imag
+    model.run({"x": [1, 2]}, out=[narrow, torch.zeros(2)])
+    assert narrow.tolist() == [1, 2]
+    with pytest.raises(tw.InputError, match="negates"):
+        model.run({"x": [1, 2]}, out=[narrow, negated])

@@ -25,6 +25,7 @@ from tilewright.passes.pipeline import run_passes
 from tilewright.precision.fragile import fragile_layers, in_groups
 from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
 from tilewright.precision.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
+from tilewright.runtime.dlpack import readable_array
 from tilewright.runtime.randomness import RepeatingSource
 from tilewright.runtime.runner import Runner
 from tilewright.target import Target, parse_target
@@ -148,7 +149,7 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
         if isinstance(x, list | tuple):
             return list(map(copied, x))
         if hasattr(x, "__dlpack__"):
-            return np.array(x if isinstance(x, np.ndarray) else np.from_dlpack(x))
+            return np.array(x if isinstance(x, np.ndarray) else readable_array(x))
         return copy.deepcopy(x)
 
     try:

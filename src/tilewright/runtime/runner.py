@@ -14,6 +14,7 @@ from tilewright.errors import Error, InputError, ResourceError
 from tilewright.ir.dtypes import BY_NAME, STRING
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import _native, containers
+from tilewright.runtime.dlpack import writable_array
 from tilewright.runtime.executable import ENTRY, Executable, TensorKind
 from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.idle import Entry, IdleSessions
@@ -125,7 +126,7 @@ class Runner:
 
     def _writable(self, given: Any) -> Any:
         """A view of something in `out=`, or None if it cannot be written."""
-        array = given if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack__") else np.from_dlpack(given)
+        array = given if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack__") else writable_array(given)
         return array if isinstance(array, np.ndarray) and array.flags.writeable else None
 
     def _can_fill(self, target: Any, others: Sequence[Any]) -> bool:

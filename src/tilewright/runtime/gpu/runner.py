@@ -13,6 +13,7 @@ from tilewright.errors import InputError, ResourceError
 from tilewright.ir.program import Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import forking
+from tilewright.runtime.dlpack import require_resolved, resolved
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_type, dense_array
 from tilewright.runtime.gpu import find
@@ -48,7 +49,7 @@ class GpuRunner(Runner):
         inputs: list[Any] = []
         try:
             for name, _, _ in self._inputs:
-                inputs.append(None if type(feed := feeds.get(name)) is np.ndarray else borrowed(feed))
+                inputs.append(None if type(feed := feeds.get(name)) is np.ndarray else borrowed(resolved(feed)))
         except (ValueError, TypeError, BufferError, RuntimeError) as error:
             raise InputError(f"the input {name!r} cannot be read as an array: {error}") from None
         if not any(inputs):
@@ -76,6 +77,7 @@ class GpuRunner(Runner):
     def _writable(self, given: Any) -> Any:
         if not self._shares_tensors or (tensor := borrowed(given)) is None:
             return super()._writable(given)
+        require_resolved(given)
         if tensor.strides:
             raise BufferError(f"one on the GPU must be contiguous, and this has strides {list(tensor.strides)}")
         if getattr(given, "requires_grad", False):

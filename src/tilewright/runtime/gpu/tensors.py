@@ -13,28 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ir.dtypes import BY_NAME
 from tilewright.runtime import _native
+from tilewright.runtime.dlpack import CODES, CPU, CUDA, DTYPES, MANAGED
 from tilewright.runtime.gpu.device import Device, Memory
 
 ORDINAL = 0  # of the device, among those that CUDA_VISIBLE_DEVICES leaves
-CPU, CUDA, MANAGED = 1, 2, 13  # DLPack's types of device
 _DEFAULT_STREAM = 1
-_KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
-_NAME_CODES = {
-    "bfloat16": 4,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
-_CODES = {
-    dtype.numpy: (_NAME_CODES.get(name, _KIND_CODES[dtype.kind]), 8 * dtype.bytes, 1)
-    for name, dtype in BY_NAME.items()
-    if dtype.kind == "bool" or (dtype.kind in _KIND_CODES and dtype.bits >= 8)
-}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 class Borrowed(NamedTuple):
@@ -62,7 +46,7 @@ def borrowed(tensor: Any) -> Borrowed | None:
         return None
     if ordinal != ORDINAL:
         raise BufferError(f"it is on GPU {ordinal}, and models run on GPU {ORDINAL}: set CUDA_VISIBLE_DEVICES")
-    if (dtype := _DTYPES.get(code)) is None:
+    if (dtype := DTYPES.get(code)) is None:
         raise BufferError(f"no model takes its type, whose DLPack code, bits and lanes are {code}")
     if (size := math.prod(shape) * dtype.itemsize) and not address:
         raise BufferError("it has no memory")
@@ -147,9 +131,9 @@ class DeviceArray:
             return self.__array__().__dlpack__(max_version=max_version)
         if copy or (dl_device is not None and tuple(dl_device) != (CUDA, ORDINAL)):
             raise BufferError(f"{self!r} can be shared on its own device, or copied to the CPU")
-        if self.dtype not in _CODES:
+        if self.dtype not in CODES:
             raise BufferError(f"DLPack has no type that is stored as {self.dtype} is")
         if stream not in (None, _DEFAULT_STREAM):
             self._spares = None  # that stream may lag behind the next run, and freeing the memory waits for it
         is_versioned = max_version is not None and max_version[0] >= 1
-        return _native.make_capsule(self, ORDINAL, self.address, _CODES[self.dtype], self.shape, is_versioned)
+        return _native.make_capsule(self, ORDINAL, self.address, CODES[self.dtype], self.shape, is_versioned)
