@@ -205,3 +205,12 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(tw.InputError, match=message):
             tw.grad(graph, **options)
+
+
+def test_the_third_derivative_of_a_product_of_three_zeros():
+    """That of x0 * x1 * x2 * x3 by x0, x1 and x2 is x3."""
+    graph = tw.from_onnx(parse("(double[4] x) => (double y) { y = ReduceProd<keepdims=0>(x) }"))
+    for order in range(3):
+        graph = tw.grad(graph, wrt="x", cotangent=f"v{order}")
+    got = tw.compile(graph)(np.array([0.0, 0, 0, 5]), np.array(1.0), *np.eye(4)[:2])
+    np.testing.assert_array_equal(got, [0, 0, 5, 0])

@@ -14,8 +14,9 @@ from tilewright.ir.definitions import Compute, Scatter, axes_of
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Tensor, Type
-from tilewright.ir.indexing import flatten
+from tilewright.ir.indexing import flatten, unflatten
 from tilewright.ir.rewrite import Rewriter, renaming
+from tilewright.ops.cumulative import cumulative
 
 OfTerm = Callable[[Expr, Sequence[Expr]], Expr]  # given a term's value, and the index of the result that it goes into
 Combine = Callable[[str, OfTerm], Tensor]
@@ -91,9 +92,25 @@ def _compute_terms(definition: Compute, opened: Rewriter, result: Tensor, seed: 
         place, none = scalar.cast(position, counter), scalar.identity("min", counter)
         first = combined("min", lambda v, at: scalar.where(_wins(v, result[at]), place, none))
         adjoint = Adjoint(seed[axes], scalar.eq(first[axes], place))
+    elif definition.combiner == "mul":
+        adjoint = Adjoint(seed[axes] * _product_of_others(definition, body))
     else:
         adjoint = _shares(definition.combiner, result, seed, combined)(body, axes)
     yield _Term(body, adjoint, axes + over)
+
+
+def _product_of_others(definition: Compute, term: Expr) -> Expr:
+    """The terms before this one times those after it. With no division, every order is right at any number of zeros."""
+    axes, over, lengths = definition.axes, definition.reduce_axes, definition.reduce_shape
+
+    def term_at(*i: Expr) -> Expr:
+        return renaming(over, unflatten(i[-1], lengths))(term)
+
+    terms = compute((*definition.shape, scalar.product(lengths)), term_at)
+    before = cumulative("mul", terms, -1, exclusive=True)
+    after = cumulative("mul", terms, -1, exclusive=True, reverse=True)
+    at = (*axes, flatten(over, lengths))
+    return before[at] * after[at]
 
 
 def _scatter_terms(

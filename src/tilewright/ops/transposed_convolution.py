@@ -90,7 +90,7 @@ def conv_transpose(
 
     is_even = all(axis.window.size % axis.count == 0 for axis in axes)
     # The convolution pads the data with zeros, which would make NaN of an infinite weight.
-    is_finite = weights.array is None or np.isfinite(weights.array).all()
+    is_finite = weights.array is not None and np.isfinite(weights.array).all()
     phases_of = _convolved_phases if is_even and is_finite else _summed_phases
     sums = phases_of(cast(x, x.dtype.working), cast(weights, weights.dtype.working), axes, groups)
     dense = cast(add_channel_bias(sums, None if bias is None else dense_bias(bias)), x.dtype)
