@@ -27,7 +27,7 @@ def export_net(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:  # a session's fixtures come before `private_cache`
             patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
             patch.setenv("TILEWRIGHT_RECORDS", str(tmp_path_factory.mktemp("records") / "records.jsonl"))
-            tw.compile(model, threads=2).export(folder, name=name)
+            tw.compile(model, {"x": ("rows", 64), "picks": ("rows",)}, threads=2).export(folder, name=name)
         return folder
 
     return export

@@ -91,6 +91,11 @@ def originating(*origins: Origin) -> Iterator[None]:
         current.origins = outer
 
 
+def rounding_as_written() -> contextlib.AbstractContextManager[None]:
+    """Marks the nodes built inside as asking for each rounding to 16 bits, so that no pass may leave one out."""
+    return originating(*(origin._replace(may_stay_wide=False) for origin in _scope.get().origins))
+
+
 def emit(definition: Definition, inputs: Sequence[Tensor]) -> Node:
     current = _scope.get(None)
     origins = current.origins if current else ()

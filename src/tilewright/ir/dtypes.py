@@ -99,6 +99,7 @@ BFLOAT16 = _define(ml_dtypes.bfloat16, "float", 16)
 FLOAT16 = _define(np.float16, "float", 16)
 FLOAT32 = _define(np.float32, "float", 32)
 FLOAT64 = _define(np.float64, "float", 64)
+HALVES = (FLOAT16, BFLOAT16)
 
 # Sizes and indices: 64 bits wide, and simplified as if they never overflowed.
 INDEX = DType("index", "index", 64, np.dtype(np.int64))

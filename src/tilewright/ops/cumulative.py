@@ -25,7 +25,8 @@ class _Recurrence(NamedTuple):
 
 def cumulative(combiner: str, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Each prefix along an axis combined by "add", "mul", "min" or "max". An exclusive one omits its last element."""
-    return _along(x, axis, _COMBINING[combiner], scalar.identity(combiner, x.dtype.working), exclusive, reverse)
+    wide = FLOAT64 if x.dtype.is_float and combiner == "add" else x.dtype.working  # so that a long sum does not drift
+    return _along(x, axis, _COMBINING[combiner], scalar.identity(combiner, wide), exclusive, reverse)
 
 
 def log_cumulative_sum_exp(x: Tensor, axis: int) -> Tensor:

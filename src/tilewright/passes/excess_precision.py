@@ -18,15 +18,13 @@ from collections.abc import Mapping, Sequence
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import Operands, compute, emit, opened
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, HALVES
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.rewrite import rebuild
 from tilewright.passes.reindex import contraction_in
 from tilewright.passes.simplify import is_fixed_in
 from tilewright.target import Target
-
-HALVES = (FLOAT16, BFLOAT16)
 
 
 def keep_excess_precision(graph: Graph, target: Target) -> Graph:

@@ -85,8 +85,7 @@ def with_rounding(
         if node not in layers:
             return None
         number, layer = layers[node]
-        origins = [origin._replace(may_stay_wide=False) for origin in node.origins]  # the rounding is asked for
-        with builder.originating(*origins):
+        with builder.originating(*node.origins), builder.rounding_as_written():
             if (found := rounding(layer, inputs[layer.data], inputs[layer.weights])) is None:
                 return None
             y = _product(layer, inputs, found)

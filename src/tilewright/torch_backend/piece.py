@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from tilewright.ir import graph as ir
 from tilewright.ir.program import Program, dense_port
 from tilewright.ir.weights import with_inputs_stored
 from tilewright.ops.views import transpose
+from tilewright.runtime import forking
 from tilewright.torch_backend.partition import Part
 from tilewright.torch_backend.watching import Watch
 
@@ -55,7 +55,7 @@ class Piece(torch.nn.Module):  # type: ignore[misc]
         self._weights = [n for n, node in enumerate(part.inputs) if node in weights and _has_fixed_shape(node)]
         self._threads = torch.get_num_threads()  # Dynamo compiles again if this changes
         self._version: _Version | None = None
-        self._compiling = threading.Lock()
+        self._compiling = forking.Lock()
 
     def forward(self, *arguments: Any) -> list[Any]:
         version = self._version

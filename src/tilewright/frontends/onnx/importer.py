@@ -245,7 +245,7 @@ class _Importer:
     def _node(self, node: onnx.NodeProto, frame: _Frame) -> Iterable[OnnxValue | None]:
         if frame.prefix is None:
             return self._translate(node, frame)
-        with translating(Origin(frame.prefix + label(node), operator_name(node))):
+        with translating(Origin(frame.prefix + label(node), operator_name(node), may_stay_wide=True)):
             try:
                 return self._translate(node, frame)
             except NeedsFeeds as needs:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.ir.builder import rounding_as_written
+from tilewright.ir.dtypes import HALVES
 from tilewright.ir.graph import Tensor
 from tilewright.ops.conversion import convert, reinterpret
 
@@ -17,7 +21,8 @@ def identity(call: Call) -> list[OnnxValue | None]:
 @handles("Cast", "CastLike")
 def cast(call: Call) -> Tensor:
     dtype = element_type(call.attribute("to")) if call.operator == "Cast" else call[1].dtype
-    return convert(call[0], dtype, bool(call.attribute("saturate", 1)), call.attribute("round_mode", "up"))
+    with rounding_as_written() if dtype in HALVES else contextlib.nullcontext():
+        return convert(call[0], dtype, bool(call.attribute("saturate", 1)), call.attribute("round_mode", "up"))
 
 
 @handles("BitCast")
