@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -153,7 +152,11 @@ def slice_at(x: Tensor, axis: int, position: Size) -> Tensor:
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
     axis = normalize_axis(axis, x.rank)
-    *firsts, end = itertools.accumulate(lengths, lambda start, length: abbreviated(start + length), initial=0)
+    firsts: list[Size] = []
+    end: Size = 0
+    for length in lengths:
+        firsts.append(end)
+        end = abbreviated(end + length)
     same_size(end, x.shape[axis], "the sum of the parts and the size of the axis")
     return [take_spans(x, {axis: Span(first, length)}) for first, length in zip(firsts, lengths, strict=True)]
 
