@@ -6,15 +6,12 @@ import pytest
 import tilewright as tw
 
 ROUNDING_NOISE = "the expected value is rounding noise"
-HALF_SOFTMAX = "the reference rounds each step of the softmax to float16"
 FAILURES = {
     "test_dft_inverse": ROUNDING_NOISE,
     "test_dft_inverse_opset19": ROUNDING_NOISE,
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the expected value counts the overhang of ceil_mode as padding; ONNX Runtime fails it too"
     ),
-    "test_attention_4d_causal_fp16": HALF_SOFTMAX,
-    "test_attention_4d_causal_fp16_expanded": HALF_SOFTMAX,
 }
 
 

@@ -14,15 +14,15 @@ from onnx_cases import cases, plain
 
 import tilewright as tw
 from tilewright.ir.interpret import Interpreter
+from tilewright.ir.random import with_state_fed
 from tilewright.ir.strings import StringTable
 
 MAX_CASES, MAX_ELEMENTS = 8, 20_000
 # The positions of float inputs that set sizes or modes, and so stay as the case has them.
 SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,), "OneHot": (0, 1)}
 IN_FLOAT32 = {"CausalConvWithState", "LinearAttention"}  # as ONNX defines them, whatever their inputs
-# A range's floats set its size, the cases of Cast are all NaN and infinities, and
-# a row that is wholly masked goes through NaN, which its gradient keeps.
-EXCUSED = re.compile(r"expanded|test_cast_|test_range|test_melweight|fully_?masked|nan_robustness")
+# A range's floats set its size, and the cases of Cast are all NaN and infinities.
+EXCUSED = re.compile(r"expanded|test_cast_|test_range|test_melweight")
 
 
 def is_real_valued(value):
@@ -74,7 +74,9 @@ def problem(case, rng):
 
 def interpreted(graph):
     def run(feeds):
-        return Interpreter(StringTable()).run(graph._program.graph, [feeds[value.name] for value in graph.inputs])
+        inputs, fed = [feeds[value.name] for value in graph.inputs], with_state_fed(graph._program.graph)
+        state = [np.zeros(t.shape, t.dtype.numpy) for t in fed.inputs[len(inputs) :]]  # if it draws random numbers
+        return Interpreter(StringTable()).run(fed, inputs + state)
 
     return run
 

@@ -83,8 +83,8 @@ def test_a_failure_is_not_folded_but_left_to_the_run():
 
 def test_shape_arithmetic_vanishes():
     text = """(float[n,m,12] x) => (float[] y) { s = Shape(x) a = Gather(s, first) b = Gather(s, second)
-        rows = Mul(a, b) row = Unsqueeze(rows, axes) shape = Concat<axis=0>(row, rest) r = Reshape(x, shape)
-        y = Relu(r) }"""
+        rows = Mul(a, b) row = Unsqueeze(rows, axes) shape = Concat<axis=0>(row, rest)
+        r = Reshape<allowzero=1>(x, shape) y = Relu(r) }"""
     model = with_weights(text, first=np.int64(0), second=np.int64(1), axes=np.int64([0]), rest=np.int64([3, -1]))
     graph = built(model).graph
     assert len(stages(model)) == 1

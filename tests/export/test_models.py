@@ -143,14 +143,15 @@ def test_awkward_names_stay_text(exported, tmp_path):
     awkward = "\"' */ /* // %s %n %0 %% {} {0} {x ??/ ??) @NAME@ \n#error é漢 \\"
     data, indices, size, node = (f"{role} {awkward}" for role in ("data", "indices", "size", "node"))
     model = lookup(data, indices, size, node)
-    example = exported(model)
+    shapes = {data: (size,), indices: (size,)}  # which makes the two one size, so that a message names it
+    example = exported(model, shapes=shapes)
     run("gcc", "-std=c99", *STRICT, "-fsyntax-only", "-xc", "include/net.h", cwd=tmp_path)
     run("as", "code/net.s", "-o", "assembled.o", cwd=tmp_path)
     assert f"in order: {data} {indices}\n" in failure(example)
     assert f"the input '{data}' must be float32" in failure(example, np.int64([1]), np.int64([0]))
     for inputs in ((np.float32([1]), np.int64([5])), (np.float32([1]), np.int64([0, 0]))):
         with pytest.raises(tw.InputError) as in_python:
-            tw.compile(model)(*inputs)
+            tw.compile(model, shapes)(*inputs)
         assert failure(example, *inputs) == f"error: {in_python.value}\n"
 
 

@@ -60,6 +60,8 @@ def _translated(graph: Any, ends: Ends, **options: str) -> onnx.ModelProto:
     def note_unknown(graph: Any, nodes: Sequence[Any]) -> Sequence[Any]:
         """Runs after tf2onnx's own rewriters, which take away some operators that it has no handler for."""
         for node in graph.extract_sub_graph_nodes(graph.outputs):
+            if node.type == "Reshape":
+                node.set_attr("allowzero", 1)  # in TensorFlow a size of 0 is just that, and copies no axis
             if node.type not in known:
                 supplement(node)
             if node.type not in known and not node.need_skip():
