@@ -25,6 +25,7 @@ from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
+from tilewright.runtime.text_functions import TEXT_FUNCTIONS
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
@@ -176,4 +177,5 @@ def _text_call(node: Node) -> TextCall:
     assert isinstance(node.definition, HostCall)
     given = node.definition.function
     function, keywords = (given.func, given.keywords) if isinstance(given, functools.partial) else (given, {})
-    return TextCall(function.__module__, function.__name__, keywords, _kinds(node.inputs), _kinds(node.outputs))
+    (name,) = (name for name, known in TEXT_FUNCTIONS.items() if known is function)
+    return TextCall(name, keywords, _kinds(node.inputs), _kinds(node.outputs))

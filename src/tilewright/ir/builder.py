@@ -240,7 +240,7 @@ def host_call(
 ) -> tuple[Tensor, ...]:
     """Calls `function` on each run, with strings as object arrays. None stands for a size that the function decides.
 
-    A compiled model finds it by name, so it must be at the top of a module, or a partial of such with plain keywords.
+    It must be one of the runtime's `TEXT_FUNCTIONS`, or a partial of one with plain keywords.
     """
     types = [Type(tuple(fresh_symbol() if size is None else size for size in shape), dtype) for shape, dtype in results]
     fresh = [

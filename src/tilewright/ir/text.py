@@ -1,4 +1,7 @@
-"""Expressions as text, in Python's syntax."""
+"""Expressions as text, in Python's syntax.
+
+A tuning record's key is a hash of this text, so it is part of that format: `tests/samples/kernel-keys.json` pins it.
+"""
 
 from __future__ import annotations
 

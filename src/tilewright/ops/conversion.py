@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import ml_dtypes
-import numpy as np
 
-from tilewright.errors import InputError, ModelError
+from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import host_call
 from tilewright.ir.dtypes import (
     BOOL,
-    BY_NAME,
     FLOAT8_E8M0,
     FLOAT16,
     FLOAT64,
@@ -27,6 +24,7 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ops.elementwise import cast, elementwise
+from tilewright.runtime.text_functions import parse_numbers, write_numbers
 
 _FRACTION_BITS = 52  # of a double
 _CARRIES = {"down": 0, "nearest": 1 << _FRACTION_BITS - 1, "up": (1 << _FRACTION_BITS) - 1}
@@ -86,32 +84,8 @@ def _power_of_two(x: Expr, saturate: bool, rounding: str) -> Expr:
 
 def _to_text(x: Tensor) -> Tensor:
     plain = UINT8 if x.dtype is BOOL else x.dtype if x.dtype is FLOAT16 else x.dtype.working
-    return host_call(_write, [cast(x, plain)], [(x.shape, STRING)])[0]
+    return host_call(write_numbers, [cast(x, plain)], [(x.shape, STRING)])[0]
 
 
 def _from_text(x: Tensor, dtype: DType) -> Tensor:
-    return host_call(functools.partial(_parse, type_name=dtype.name), [x], [(x.shape, dtype)])[0]
-
-
-def _write(numbers: np.ndarray) -> list[np.ndarray]:
-    def written(number: np.number) -> str:
-        if math.isfinite(number):
-            return str(number)
-        return "NaN" if math.isnan(number) else "INF" if number > 0 else "-INF"
-
-    return [np.array([written(number) for number in numbers.flat], object).reshape(numbers.shape)]
-
-
-def _parse(texts: np.ndarray, type_name: str) -> list[np.ndarray]:
-    dtype = BY_NAME[type_name]
-
-    def parsed(text: str) -> int | float:
-        try:
-            if dtype.is_float:
-                return float(text)
-            whole = int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))
-        except (ValueError, OverflowError):
-            raise InputError(f"the string {text!r} is not {'a number' if dtype.is_float else 'an integer'}") from None
-        return (whole + 2**63) % 2**64 - 2**63
-
-    return [np.array([parsed(text) for text in texts.flat], dtype.numpy).reshape(texts.shape)]
+    return host_call(functools.partial(parse_numbers, type_name=dtype.name), [x], [(x.shape, dtype)])[0]

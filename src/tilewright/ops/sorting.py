@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, host_call, require
 from tilewright.ir.dtypes import INDEX, INT32, INT64, STRING, UINT64, DType
@@ -13,6 +11,7 @@ from tilewright.ir.routine import RoutineBuilder
 from tilewright.ops.elementwise import elementwise
 from tilewright.ops.sizes import normalize_axis, replaced
 from tilewright.ops.views import flatten_at, move_axis, reshape
+from tilewright.runtime.text_functions import alphabetical_ranks
 
 SPARE_CANDIDATES = 16  # so that a tiny k does not sort after every find
 
@@ -72,7 +71,7 @@ class Sorter:
 def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     """Signed integers that rise in the order wanted, so that one plain comparison serves every type."""
     if x.dtype is STRING:
-        (x,) = host_call(_alphabetical_ranks, [x], [(x.shape, INT64)])
+        (x,) = host_call(alphabetical_ranks, [x], [(x.shape, INT64)])
     return elementwise(lambda v: ~_key(v) if descending else _key(v), x)
 
 
@@ -137,7 +136,3 @@ def _key(value: Expr) -> Expr:
     signed = INT32 if value.dtype.bits == 32 else INT64
     magnitude = scalar.bitcast(scalar.absolute(value), signed)
     return scalar.where(scalar.is_nan(value), signed.highest, scalar.where(value < 0, -magnitude, magnitude))
-
-
-def _alphabetical_ranks(texts: np.ndarray) -> list[np.ndarray]:
-    return [np.unique(texts.ravel(), return_inverse=True)[1].reshape(texts.shape)]

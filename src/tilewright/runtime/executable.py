@@ -1,4 +1,4 @@
-"""A compiled model as plain data. Saved files hold these fields by name, so one may be added only with a default."""
+"""A compiled model as plain data. `saved_fields.py` says how each field is stored."""
 
 from __future__ import annotations
 
@@ -38,10 +38,9 @@ class Site:
 
 @dataclass(frozen=True)
 class TextCall:
-    """A function of the operator library that generated code calls for work on text. Saved files name it too."""
+    """A Python function that generated code calls for work on text."""
 
-    module: str
-    name: str
+    function: str  # its key in `TEXT_FUNCTIONS`
     keywords: dict[str, Any]
     inputs: tuple[TensorKind, ...]
     outputs: tuple[TensorKind, ...]

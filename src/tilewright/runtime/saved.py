@@ -15,19 +15,16 @@ import xxhash
 
 from tilewright.errors import InputError, ModelError
 from tilewright.ir.dtypes import BY_NAME, DType
-from tilewright.ir.program import Port
-from tilewright.runtime.executable import DeviceCode, DeviceKernel, Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import failed_download, writing
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
+from tilewright.runtime.saved_fields import TAG, from_fields, to_fields
 
 VERSION = 2  # which added fields that older readers lack, and code that takes the random state
 SUFFIX = ".twm"
 MAGIC = b"\x89tilewright\n"
 _HEAD = struct.Struct("<12sIQQ")  # the magic, the version, and the sizes of the file and of its description
 _CHECKSUM_BYTES = 16  # at the end, of all that comes before
-_RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Executable, Port, TensorKind, Site, TextCall, DeviceCode, DeviceKernel)
-}
 
 
 def is_saved(path: Path) -> bool:
@@ -79,7 +76,10 @@ def read(path: Path, mapped: bool) -> tuple[Executable, ...]:
     if xxhash.xxh3_128_digest(data[:-_CHECKSUM_BYTES].data) != data[-_CHECKSUM_BYTES:].tobytes():
         raise ModelError(f"{path} is damaged: its contents do not match their checksum")
     description, segments = data[_HEAD.size :][:description_size], data[_aligned(_HEAD.size + description_size) :]
-    return tuple(json.loads(description.tobytes(), object_hook=lambda fields: _rich(fields, segments)))
+    try:
+        return tuple(json.loads(description.tobytes(), object_hook=lambda fields: _rich(fields, segments)))
+    except KeyError as error:
+        raise ModelError(f"{path} names {error}, which is no part of the format") from None
 
 
 def _checked_head(file: BinaryIO, path: Path) -> tuple[int, int]:
@@ -108,26 +108,26 @@ class _Segments:
 
     def plain(self, value: Any) -> Any:
         if isinstance(value, DType):
-            return {"$": "dtype", "name": value.name}
+            return {TAG: "dtype", "name": value.name}
         if not isinstance(value, bytes | np.ndarray):
-            return {"$": type(value).__name__, **vars(value)}
+            return to_fields(value)
         data = memoryview(value) if isinstance(value, bytes) else value.data
         if (digest := xxhash.xxh3_128_digest(data)) not in self._starts:
             self._starts[digest] = self.size
             self.data.append(data)
             self.size += _aligned(len(data))
-        return {"$": "code" if isinstance(value, bytes) else "weights", "at": self._starts[digest], "size": len(data)}
+        return {TAG: "code" if isinstance(value, bytes) else "weights", "at": self._starts[digest], "size": len(data)}
 
 
 def _rich(fields: dict[str, Any], segments: np.ndarray) -> Any:
-    match kind := fields.pop("$", None):
+    match kind := fields.pop(TAG, None):
         case "code" | "weights":
             segment = segments[fields["at"] :][: fields["size"]]
             return segment.tobytes() if kind == "code" else segment
         case "dtype":
             return BY_NAME[fields["name"]]
     fields = {name: _frozen(value) for name, value in fields.items()}
-    return _RECORDS[kind](**fields) if kind else fields
+    return from_fields(kind, fields) if kind else fields
 
 
 def _frozen(value: Any) -> Any:

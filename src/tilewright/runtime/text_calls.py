@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from tilewright.ir.dtypes import BY_NAME, STRING
 from tilewright.ir.strings import StringTable
 from tilewright.runtime.executable import TensorKind, TextCall
 from tilewright.runtime.memory import bytes_at, frame_at
+from tilewright.runtime.text_functions import TEXT_FUNCTIONS
 
 
 class TextCalls:
@@ -41,7 +41,7 @@ class TextCalls:
             self._strings.decode(array) if kind.dtype == STRING.name else array
             for kind, array in zip(call.inputs, _arrays(call.inputs, frame), strict=True)
         ]
-        found = getattr(importlib.import_module(call.module), call.name)(*inputs, **call.keywords)
+        found = TEXT_FUNCTIONS[call.function](*inputs, **call.keywords)
         self._results = [
             self._strings.encode(np.asarray(result, object)) if kind.dtype == STRING.name else np.asarray(result)
             for kind, result in zip(call.outputs, found, strict=True)
