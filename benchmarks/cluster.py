@@ -25,13 +25,13 @@ import psutil
 from zoo import ZOO
 
 import tilewright as tw
+from tilewright.driver.records import Records
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Records
 from tilewright.tuning.building import build
 from tilewright.tuning.cluster.access import Access
-from tilewright.tuning.cluster.offers import Offer
-from tilewright.tuning.cluster.station import Station
+from tilewright.tuning.cluster.device_worker import Station
+from tilewright.tuning.cluster.worker_info import Offer
 from tilewright.tuning.devices import open_device
 from tilewright.tuning.measure import Limits, Outcome
 from tilewright.tuning.tuner import Budget, Tuner

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import zoo
 
+from tilewright.api.model import prepare
 from tilewright.driver.precision import Precision
-from tilewright.model import prepare
-from tilewright.schedule.records import kernel_key
+from tilewright.driver.records import kernel_key
 
 TARGETS = ("haswell", "cascadelake", "neoverse-n1", "cuda:sm_90")
 THREADS = 2

@@ -255,7 +255,7 @@ class Race:
         self.note(f"{name} {precision} {engine}: {cell.failure or 'ready'}")
 
     def time(self, name, precision):
-        from tilewright.cli.comparison import relative_error
+        from tilewright.api.cli.comparison import relative_error
 
         row = self.rows[name, precision]
         for _ in range(self.options.rounds):
@@ -332,7 +332,7 @@ def parsed_options():
 
 
 def main():
-    import tilewright.cli.comparison  # not at the top, where every worker would import it
+    import tilewright.api.cli.comparison  # not at the top, where every worker would import it
 
     options = parsed_options()
     share = max(2, (os.cpu_count() or 1) // (len(options.names) * len(options.precision)))

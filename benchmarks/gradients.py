@@ -23,7 +23,7 @@ import zoo
 
 import tilewright as tw
 from tilewright import te
-from tilewright.cli.race import race
+from tilewright.api.cli.race import race
 
 BATCH = 8
 # The second normalises by each batch's own statistics, as training from scratch does.

@@ -21,10 +21,10 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.cli.comparison import relative_error
-from tilewright.cli.engines import loaders
-from tilewright.cli.job import Job
-from tilewright.cli.race import race
+from tilewright.api.cli.comparison import relative_error
+from tilewright.api.cli.engines import loaders
+from tilewright.api.cli.job import Job
+from tilewright.api.cli.race import race
 
 TOLERANCE = 3e-4  # of the largest error, over the largest magnitude of TensorFlow's logits
 

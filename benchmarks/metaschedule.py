@@ -17,11 +17,11 @@ from pathlib import Path
 import onnx
 import zoo
 
-from tilewright.cli.comparison import relative_error
-from tilewright.cli.engines import loaders
-from tilewright.cli.job import Job
-from tilewright.cli.race import race
-from tilewright.target import host_processor
+from tilewright.api.cli.comparison import relative_error
+from tilewright.api.cli.engines import loaders
+from tilewright.api.cli.job import Job
+from tilewright.api.cli.race import race
+from tilewright.runtime.host import host_processor
 
 BATCH = 4
 POPULATION = 64  # of its evolutionary search; ranking the usual 512 would take most of a short budget

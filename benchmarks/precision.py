@@ -20,7 +20,7 @@ import numpy as np
 import zoo
 
 import tilewright as tw
-from tilewright.cli.race import race
+from tilewright.api.cli.race import race
 
 PRECISIONS = ("f32", "bf16", "int8")
 CALIBRATION_PHOTOS = ("rocket", "camera", "immunohistochemistry", "coins")

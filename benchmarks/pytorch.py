@@ -20,8 +20,8 @@ import numpy as np
 import zoo
 
 import tilewright as tw
-from tilewright.cli.comparison import relative_error
-from tilewright.cli.race import race
+from tilewright.api.cli.comparison import relative_error
+from tilewright.api.cli.race import race
 
 TOLERANCE = 3e-4  # of the largest error, over the reference's largest magnitude
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import zoo
 
-from tilewright.cli.comparison import relative_error
-from tilewright.cli.engines import PEERS, loaders
-from tilewright.cli.job import Job
-from tilewright.cli.race import race
+from tilewright.api.cli.comparison import relative_error
+from tilewright.api.cli.engines import PEERS, loaders
+from tilewright.api.cli.job import Job
+from tilewright.api.cli.race import race
 
 TOLERANCE = 3e-4  # of the largest error, over the reference's largest magnitude
 QUANTISED_TOLERANCE = 5e-2  # a rounding that goes the other way grows from layer to layer, and the peers' sums saturate

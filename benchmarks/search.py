@@ -16,8 +16,8 @@ from pathlib import Path
 from zoo import ZOO
 
 import tilewright as tw
+from tilewright.driver.records import Records
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Records
 from tilewright.tuning.local import LocalBench
 from tilewright.tuning.measure import Limits
 from tilewright.tuning.tuner import Budget, Tuner

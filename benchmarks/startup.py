@@ -46,7 +46,7 @@ def call_costs(threads):
     import onnx
 
     import tilewright as tw
-    from tilewright.cli.engines import onnxruntime_session
+    from tilewright.api.cli.engines import onnxruntime_session
 
     data = onnx.parser.parse_model(ONE_NODE).SerializeToString()
     model, session = tw.compile(data, threads=threads), onnxruntime_session(data, threads)

@@ -6,7 +6,7 @@ import time
 
 import llvmlite.binding as llvm
 
-from tilewright.backends.llvm.machine import target_machine
+from tilewright.codegen.llvm.machine import target_machine
 from tilewright.runtime.executable import ENTRY
 from tilewright.tuning import building
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tilewright.codegen.kernels import lower_schedule
 from tilewright.errors import ScheduleError
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute, axes_of, operand
@@ -16,7 +17,6 @@ from tilewright.ir.expr import TRUE, index, loads, symbol
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel, reading
 from tilewright.ir.loops import Buffer
-from tilewright.lower.kernels import lower_schedule
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Schedule, is_conditional
 from tilewright.schedule.trace import replay

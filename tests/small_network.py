@@ -9,7 +9,7 @@ from tilewright.driver.build import Build
 from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.reader import TensorReader
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 IMAGE = noise(1, 5, 13, 11)
 PIXELS, WEIGHTS = noise(64, 256), noise(256, 256)

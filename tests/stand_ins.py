@@ -6,9 +6,10 @@ Each instruction is replaced by its definition in plain LLVM, from Intel's manua
 import dataclasses
 import re
 
-from tilewright.backends.llvm import machine
+from tilewright.codegen.llvm import machine
 from tilewright.driver import runnable
-from tilewright.target import parse_target, why_not_runnable
+from tilewright.runtime.host import why_not_runnable
+from tilewright.runtime.targets import parse_target
 
 _DECLARED = re.compile(r"declare <(\d+) x (\w+)> @llvm\.(x86\.avx512\w*\.(?:vpdpbusd|dpbf16ps)\.\d+)\(.*")
 

@@ -14,7 +14,7 @@ from reference import parse
 from small_network import PIXELS, assert_dense, dense
 
 import tilewright as tw
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")

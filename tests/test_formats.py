@@ -11,7 +11,7 @@ import pytest
 from small_network import PIXELS, assert_dense, dense
 
 import tilewright as tw
-from tilewright.driver.formats import MxnetCheckpoint, identify
+from tilewright.frontends.formats import MxnetCheckpoint, identify
 
 PARAMS = struct.pack("<4Q", 0x112, 0, 0, 0)
 SYMBOL = json.dumps({"nodes": [], "arg_nodes": [], "heads": []}).encode()

@@ -8,6 +8,7 @@ from reference import Interpreted, parse
 from small_models import noise
 
 import tilewright as tw
+from tilewright.codegen.host import steps
 from tilewright.driver.build import Build
 from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx.importer import import_model
@@ -16,9 +17,8 @@ from tilewright.ir.definitions import Loop
 from tilewright.ir.expr import symbols_in
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
-from tilewright.lower import steps
 from tilewright.runtime.gpu.find import present
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 SEQUENCE, TENSOR = "seq(float[])", "float[]"
 WIDTH, ROWS = 64, 32

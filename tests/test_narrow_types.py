@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from tilewright.codegen.loops.minifloats import decode, encode, storage
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.ir.evaluate import Evaluator
 from tilewright.ir.expr import variable
 from tilewright.ir.loops import Buffer
-from tilewright.lower.narrow import decode, encode, storage
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [dtype for dtype in BY_NAME.values() if dtype.working is not dtype], ids=str),

@@ -16,7 +16,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import walk
 from tilewright.ir.kernel import Kernel
 from tilewright.passes.simplify import FREE_GROWTH, simplify
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 
 def with_weights(text, **weights):

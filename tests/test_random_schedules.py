@@ -12,6 +12,7 @@ from random_kernels import RandomKernel, disturbed, random_schedule
 from small_network import built, convolution_and_attention
 
 import tilewright as tw
+from tilewright.codegen.kernels import lower_schedule
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT32, INDEX, INT16, INT64
@@ -22,11 +23,10 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, For, statements
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.routine import RoutineBuilder
-from tilewright.lower.kernels import lower_schedule
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
-from tilewright.target import parse_target
 
 SEEDS = range(int(os.environ.get("RANDOM_SCHEDULES", "48")))
 TARGET = parse_target("haswell", 2)

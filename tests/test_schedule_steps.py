@@ -5,18 +5,18 @@ import pytest
 from compiled_graphs import compiled
 
 import tilewright as tw
+from tilewright.codegen.kernels import lower_schedule
+from tilewright.codegen.loops.code_size import is_affordable
+from tilewright.codegen.loops.nests import Nests
 from tilewright.ir import builder, loops
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.lower.growth import is_affordable
-from tilewright.lower.kernels import lower_schedule
-from tilewright.lower.nests import Nests
+from tilewright.runtime.targets import parse_target
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
-from tilewright.target import parse_target
 
 TARGET = parse_target("haswell", 2)
 

@@ -10,7 +10,8 @@ from small_network import IMAGE, built, convolution_and_attention
 
 import tilewright as tw
 from tilewright import target
-from tilewright.target import AVX2, AVX512, NEON, SSE2, SSE4, parse_target
+from tilewright.runtime.targets import parse_target
+from tilewright.target import AVX2, AVX512, NEON, SSE2, SSE4
 
 REGISTERS = {"zmm": r"%zmm\d", "ymm": r"%ymm\d", "xmm": r"%xmm\d", "neon": r"\bv\d+\.4s|\.4s\s+v\d"}
 

@@ -9,14 +9,14 @@ from small_models import noise
 
 import tilewright as tw
 from tilewright import ops, te
+from tilewright.codegen.host import output_reuse
 from tilewright.driver.build import Build
 from tilewright.ir.interpret import Interpreter
-from tilewright.lower import loans
 from tilewright.passes import recompute
 from tilewright.runtime.runner import Runner
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.knobs import Knobs
-from tilewright.target import parse_target
 
 
 def convolutions(x, a, b, c):
@@ -100,8 +100,8 @@ def test_computing_again_saves_memory(monkeypatch):
 def test_outputs_lend_their_memory_until_they_are_written(monkeypatch):
     graph, feeds, wanted = problem("attention")
     before = Build(graph._program, parse_target()).host.memory.arena_bytes
-    monkeypatch.setattr(loans, "MIN_BYTES", 1)
-    monkeypatch.setattr(loans, "MIN_LIFE", 1)
+    monkeypatch.setattr(output_reuse, "MIN_BYTES", 1)
+    monkeypatch.setattr(output_reuse, "MIN_LIFE", 1)
     build = Build(graph._program, parse_target())
     assert build.host.memory.arena_bytes < before
     assert_close(Runner(build.executable()).run(feeds), wanted)

@@ -13,7 +13,7 @@ from small_models import noise
 from small_network import WEIGHTS, built, dense, with_weights
 
 import tilewright as tw
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 CROSS = "x86_64-w64-mingw32-"
 

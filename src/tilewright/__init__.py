@@ -1,14 +1,14 @@
 """tilewright: a deep-learning compiler. The names here are its public interface; the modules beneath are private."""
 
+from tilewright.api.gradients import grad
+from tilewright.api.graph import Graph
+from tilewright.api.importing.mxnet import from_mxnet
+from tilewright.api.importing.onnx import from_onnx
+from tilewright.api.importing.tensorflow import from_tensorflow
+from tilewright.api.importing.torch import from_torch
+from tilewright.api.model import Model, compile, load
+from tilewright.api.tuning import tasks, tune
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
-from tilewright.gradients.api import grad
-from tilewright.graph import Graph
-from tilewright.importing.mxnet import from_mxnet
-from tilewright.importing.onnx import from_onnx
-from tilewright.importing.tensorflow import from_tensorflow
-from tilewright.importing.torch import from_torch
-from tilewright.model import Model, compile, load
-from tilewright.tuning.api import tasks, tune
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,3 +1,3 @@
-from tilewright.cli.main import main
+from tilewright.api.cli.main import main
 
 main()

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from tilewright.api.model import Model, compile
 from tilewright.errors import InputError, ResourceError
-from tilewright.model import Model, compile
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import re
-import shlex
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from tilewright.errors import InputError
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
-from tilewright.runtime import _native
-from tilewright.runtime.gpu.description import Gpu
-from tilewright.runtime.gpu.named import gpu_named
-from tilewright.runtime.threads import thread_count
 
 
 @dataclass(frozen=True)
@@ -56,7 +45,7 @@ _PROCESSORS = {
 }
 PROCESSORS = {name: isa for isa, names in _PROCESSORS.items() for name in names.split()}
 # Instructions beyond those sets, by LLVM's names, in the order of the C runtime's bits. Code needs those it uses.
-_EXTENDED = {
+PROCESSORS_WITH = {
     "avx512vnni": "cascadelake cooperlake icelake-client icelake-server rocketlake tigerlake sapphirerapids "
     "emeraldrapids graniterapids diamondrapids znver4 znver5",
     "avxvnni": "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake gracemont sierraforest",
@@ -64,12 +53,7 @@ _EXTENDED = {
     "dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a710 cortex-a720 cortex-x1 cortex-x2 "
     "cortex-x3 cortex-x4 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
 }
-EXTENSIONS = tuple(_EXTENDED)
-# It also aborts on a system, an ABI or an object format that it cannot pair with the processor.
-_TRIPLE = re.compile(
-    r"\w+(-(unknown|pc|w64|alpine|redhat|suse|conda))?-(linux(-(gnu|musl|android\d*))?|windows(-(gnu|msvc))?|freebsd[\d.]*)"
-    r"|\w+-apple-(darwin|macosx?|ios)[\d.]*"
-)
+EXTENSIONS = tuple(PROCESSORS_WITH)
 
 
 class Dot(NamedTuple):
@@ -122,96 +106,48 @@ class Target:
 
     @property
     def system(self) -> str:
-        return _platform(self.triple)[1]
+        return platform_of(self.triple)[1]
 
     def lanes(self, element_bytes: int) -> int:
         """The elements in a vector. Narrow ones are mostly widened to 32 bits, so they get no more than those."""
         return self.isa.vector_bytes // max(element_bytes, 4)
 
 
-@functools.cache
-def host_features() -> frozenset[str]:
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:
-        return frozenset()
-
-
-def host_extensions() -> tuple[str, ...]:
-    return tuple(name for bit, name in enumerate(EXTENSIONS) if _native.processor_extensions() >> bit & 1)
-
-
-def host_processor() -> str:
-    return str(llvm.get_host_cpu_name())
-
-
-def why_not_runnable(triple: str, isa: InstructionSet, extensions: Iterable[str] = ()) -> str | None:
-    if _platform(triple) != _platform(llvm.get_process_triple()):
-        return f"it is compiled for {triple}, and this machine is {llvm.get_process_triple()}"
-    missing = [feature for feature in isa.features if feature not in host_features()]
-    missing += [extension for extension in extensions if extension not in host_extensions()]
-    return f"it is compiled for {isa.name}, and this processor lacks {', '.join(missing)}" if missing else None
-
-
-def parse_target(text: str = "cpu", threads: int | None = None) -> Target:
-    """Reads "cpu", the name of a processor, TVM's spelling, "llvm -mtriple=... -mcpu=...", or a GPU's."""
-    if gpu := isinstance(text, str) and gpu_named(text):
-        return replace(parse_target("cpu", threads), gpu=gpu)
-    threads, here = thread_count(threads), llvm.get_process_triple()
-    triple, processor = _triple_and_processor(text)
-    if processor is None and triple is None:
-        isa = next(
-            (
-                isa
-                for isa in INSTRUCTION_SETS
-                if isa.architecture == _platform(here)[0] and not why_not_runnable(here, isa)
-            ),
-            None,
-        )
-        if isa is None:
-            raise InputError(f"this machine is {here}, and the targets are x86-64 and AArch64")
-        name = host_processor()
-        return Target(
-            here,
-            name if name in PROCESSORS else isa.baseline,
-            isa,
-            threads,
-            _native.cache_bytes(1) or Target.l1_bytes,
-            _native.cache_bytes(2) or Target.l2_bytes,
-            tuple(name for name in host_extensions() if name != "avxvnni" or isa is AVX2),
-        )
-    processor = processor or (NEON if _platform(triple or "")[0] == "aarch64" else SSE2).baseline
-    if processor not in PROCESSORS:
-        raise InputError(
-            f"the target {processor!r} is unknown: use 'cpu', 'cuda', 'opencl' or one of {', '.join(PROCESSORS)}"
-        )
-    isa = PROCESSORS[processor]
-    triple = triple or "-".join([isa.architecture, *here.split("-")[1:]])
-    if not _TRIPLE.fullmatch(triple) and triple.partition("-")[2] != here.partition("-")[2]:
-        raise InputError(f"the triple {triple!r} is unknown: use one for Linux, Windows, macOS or FreeBSD, like {here}")
-    triple = re.sub(r"^(\w+)-windows", r"\1-pc-windows", triple)  # or LLVM takes the system for the vendor
-    if _platform(triple)[0] != isa.architecture:
-        raise InputError(f"the triple {triple!r} does not suit {processor}, which is {isa.architecture}")
-    extensions = tuple(name for name, processors in _EXTENDED.items() if processor in processors.split())
-    l2_bytes = 1 << 20 if isa is AVX512 else Target.l2_bytes
-    return Target(triple, processor, isa, threads, l2_bytes=l2_bytes, extensions=extensions)
-
-
-def _triple_and_processor(text: str) -> tuple[str | None, str | None]:
-    if not isinstance(text, str):
-        raise InputError(f"the target must be text, such as 'cpu', but is {text!r}")
-    try:
-        kind, *flags = shlex.split(text)
-    except ValueError:
-        raise InputError(f"cannot read the target {text!r}") from None
-    options = dict(flag.lstrip("-").partition("=")[::2] for flag in flags)
-    if unknown := [flag for flag in options if kind != "llvm" or flag not in ("mtriple", "mcpu")]:
-        raise InputError(f"the target {text!r} has the unknown option {unknown[0]!r}: llvm takes -mtriple and -mcpu")
-    processor = options.get("mcpu") if kind == "llvm" else kind
-    return options.get("mtriple"), None if processor in ("cpu", "native") else processor
-
-
-def _platform(triple: str) -> tuple[str, str]:
+def platform_of(triple: str) -> tuple[str, str]:
     architecture = triple.partition("-")[0]
     system = next((name for name in ("linux", "windows", "apple", "freebsd") if name in triple), "")
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(architecture, architecture), system
+
+
+@dataclass(frozen=True)
+class Gpu:
+    api: str  # "cuda" or "opencl"
+    name: str  # as the driver gives it, or else the architecture's
+    capability: int  # CUDA's, as in 90 for sm_90, and 0 for OpenCL
+    multiprocessors: int
+    max_threads: int  # of a block
+    shared_bytes: int  # the most that a block can have
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}" if self.api == "cuda" else ""
+
+    @property
+    def warp(self) -> int:
+        """How many neighbouring threads can exchange registers."""
+        return 32 if self.api == "cuda" else 1
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Those that take 16 steps of float16 or bfloat16 at once."""
+        return self.capability >= 80
+
+    @property
+    def copies_in_background(self) -> bool:
+        """From global to shared memory."""
+        return self.capability >= 80
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start before the last has ended. Each then waits before it touches what others write."""
+        return self.capability >= 90

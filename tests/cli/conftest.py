@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
-from tilewright.cli.main import main
+from tilewright.api.cli.main import main
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tilewright.cli import bench, race
-from tilewright.cli.ceilings import Ceilings
+from tilewright.api.cli import bench, race
+from tilewright.api.cli.ceilings import Ceilings
 
 MODEL = "(float[batch, width] x) => (float[batch, width] y) { [squash] y = Tanh(x) }"
 

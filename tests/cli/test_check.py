@@ -5,7 +5,7 @@ import onnx
 import pytest
 from small_network import IMAGE, convolution_and_attention
 
-from tilewright.cli.comparison import difference
+from tilewright.api.cli.comparison import difference
 from tilewright.frontends.onnx.importer import HANDLERS
 
 needs_onnxruntime = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs the extra peers")

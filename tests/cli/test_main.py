@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tilewright import __version__
-from tilewright.cli.main import Stage
+from tilewright.api.cli.main import Stage
 from tilewright.driver.build import STAGES
 
 PROGRAM = [sys.executable, "-m", "tilewright"]

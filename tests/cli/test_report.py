@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tilewright.cli import report
-from tilewright.cli.ceilings import Ceilings
-from tilewright.cli.charts import Scale
-from tilewright.cli.job import Job
+from tilewright.api.cli import report
+from tilewright.api.cli.ceilings import Ceilings
+from tilewright.api.cli.charts import Scale
+from tilewright.api.cli.job import Job
 from tilewright.runtime.measure import KernelProfile, Profile
 
 MARKUP = '</title><script>"&\x1b'

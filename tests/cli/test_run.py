@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tilewright.cli import files
+from tilewright.api.cli import files
 from tilewright.errors import InputError
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.program import Port

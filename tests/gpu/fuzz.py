@@ -22,13 +22,13 @@ import tilewright as tw
 from tilewright.driver.build import Build
 from tilewright.driver.precision import Precision
 from tilewright.ir.interpret import Interpreter
-from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.gpu.named import gpu_named
 from tilewright.runtime.gpu.runner import GpuRunner
 from tilewright.runtime.runner import Runner
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.knobs import Knobs
-from tilewright.target import parse_target
+from tilewright.target import Gpu
 
 
 class _LikeOpenCl(Gpu):

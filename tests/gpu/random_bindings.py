@@ -4,8 +4,8 @@ import contextlib
 
 from random_kernels import _place, _reshape, _restructure
 
+from tilewright.codegen.kernels import lower_schedule
 from tilewright.errors import ScheduleError
-from tilewright.lower.kernels import lower_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 

@@ -10,10 +10,10 @@ from small_network import with_weights
 import tilewright as tw
 from tilewright.driver.build import Build
 from tilewright.driver.precision import Precision
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.gpu.tiles import Tile
 from tilewright.schedule.knobs import Knobs
-from tilewright.target import parse_target
 
 
 class _ForEveryStage(Knobs):

@@ -11,13 +11,13 @@ from gpu.samples import SAMPLES, Sample
 from onnx_cases import assert_same
 
 import tilewright as tw
+from tilewright.codegen.kernels import lower_schedule
 from tilewright.driver.build import Build
 from tilewright.ir.kernel import Kernel
-from tilewright.lower.kernels import lower_schedule
 from tilewright.runtime.gpu import nvrtc
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.knobs import Knobs
-from tilewright.target import parse_target
 
 SEEDS = {"layer": 16, "kernel": 6, "bound_kernel": 10, "bound_layer": 3, "disturbed_layer": 3}
 

@@ -8,7 +8,7 @@ from small_network import with_weights
 import tilewright as tw
 from tilewright.runtime import idle
 from tilewright.runtime.gpu import find, nvrtc, pacing
-from tilewright.runtime.gpu.description import runs_cubin
+from tilewright.runtime.gpu.cubins import runs_cubin
 from tilewright.runtime.gpu.named import gpu_named
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from reference import parse
 
-from tilewright.model import prepare, source_text
+from tilewright.api.model import prepare, source_text
 
 RESIZE = "(float[1,2,h,w] x, float[4] scales, int64[4] sizes) => (float[?,?,?,?] y) {{ y = Resize<{}>(x, , {}) }}"
 

@@ -11,7 +11,7 @@ from test_random_schedules import assert_replays
 
 import tilewright as tw
 from tilewright import te
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 X, W = noise(24, 40), noise(40, 36)
 # In each block, 4 x 4 threads take a tile of 8 x 8 through steps of 16.

@@ -74,7 +74,7 @@ def test_a_second_run_imports_no_framework(network, tmp_path, monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_CACHE_MB", raising=False)
     tw.compile(network.folder / "model.keras", threads=1)
     np.save(tmp_path / "x.npy", network.x)
-    script = "import sys; sys.modules['tensorflow'] = None; from tilewright.cli.main import main; main()"
+    script = "import sys; sys.modules['tensorflow'] = None; from tilewright.api.cli.main import main; main()"
     words = ["run", network.folder / "model.keras", "--input", "x.npy", "--output", "y.npz", "--threads"]
 
     def run(threads):
@@ -103,9 +103,9 @@ def test_the_cache_sees_new_variables(tf, tmp_path, monkeypatch):
 
 def test_check_and_bench_use_the_onnx_form(network, capsys):
     pytest.importorskip("onnxruntime")
-    from tilewright.cli.check import check
-    from tilewright.cli.engines import loaders
-    from tilewright.cli.job import Job
+    from tilewright.api.cli.check import check
+    from tilewright.api.cli.engines import loaders
+    from tilewright.api.cli.job import Job
 
     job = Job.parse(network.folder / "frozen.pb", ["photo=2,20,18,3"], "cpu", 1, None)
     assert check(job, [], []) and "agrees with ONNX Runtime" in capsys.readouterr().out

@@ -9,8 +9,8 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 from torch_checks import randn  # noqa: E402
 
-from tilewright.torch_backend import watching, written_pages  # noqa: E402
-from tilewright.torch_backend.watching import Watch  # noqa: E402
+from tilewright.api.torch_backend import watching, written_pages  # noqa: E402
+from tilewright.api.torch_backend.watching import Watch  # noqa: E402
 
 SIZE = 50_000  # many pages, the first and last of them shared with other allocations
 

@@ -25,11 +25,11 @@ from small_models import noise
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.cli import bench, race
-from tilewright.cli.main import app
+from tilewright.api.cli import bench, race
+from tilewright.api.cli.main import app
+from tilewright.driver.records import Records
+from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
-from tilewright.schedule.records import Records
-from tilewright.target import parse_target
 from tilewright.tuning import confirm
 from tilewright.tuning.devices import open_device
 from tilewright.tuning.measure import Limits, Outcome, time_trial
@@ -37,11 +37,11 @@ from tilewright.tuning.measure import Limits, Outcome, time_trial
 distributed = pytest.importorskip("distributed", reason="needs the extra cluster")
 import psutil  # noqa: E402
 
-from tilewright.cli.worker import certificates  # noqa: E402
+from tilewright.api.cli.worker import certificates  # noqa: E402
 from tilewright.tuning.cluster import connection, remote  # noqa: E402
 from tilewright.tuning.cluster.access import Access  # noqa: E402
-from tilewright.tuning.cluster.offers import Offer, chosen  # noqa: E402
-from tilewright.tuning.cluster.station import Station  # noqa: E402
+from tilewright.tuning.cluster.device_worker import Station  # noqa: E402
+from tilewright.tuning.cluster.worker_info import Offer, chosen  # noqa: E402
 
 PRODUCT = parse("(float[20,32] a) => (float[20,48] y) { y = MatMul(a, w) }")
 PRODUCT.graph.initializer.append(onnx.numpy_helper.from_array(W := noise(32, 48), "w"))
@@ -361,7 +361,7 @@ def test_keys_are_private_and_never_replaced(tmp_path):
 def test_without_dask_only_a_cluster_is_refused():
     script = (
         "import sys; sys.modules.update(dask=None, distributed=None)\n"
-        "import tilewright as tw, tilewright.cli.bench, tilewright.cli.tune\n"
+        "import tilewright as tw, tilewright.api.cli.bench, tilewright.api.cli.tune\n"
         "tw.tune('m.onnx', cluster='localhost')"
     )
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

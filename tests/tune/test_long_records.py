@@ -7,10 +7,9 @@ import pytest
 from reference import parse
 
 import tilewright as tw
-from tilewright.driver import cache
+from tilewright.driver import cache, records
 from tilewright.driver.applied_records import read_summary
-from tilewright.schedule import records
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 
 TARGET = parse_target("haswell", 1)
 MODEL = parse("(float[24,40] a, float[40,48] b) => (float[24,48] y) { y = MatMul(a, b) }")

@@ -19,7 +19,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT32, INT8
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.target import parse_target
+from tilewright.runtime.targets import parse_target
 from tilewright.tuning import local
 from tilewright.tuning.measure import Limits
 from tilewright.tuning.samples import Expected

@@ -11,8 +11,8 @@ import pytest
 from reference import parse
 
 import tilewright as tw
-from tilewright.schedule.records import Records, kernel_key
-from tilewright.target import parse_target
+from tilewright.driver.records import Records, kernel_key
+from tilewright.runtime.targets import parse_target
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "records-v1.jsonl"
 TEXT = "(float[24,40] a, float[40,48] b) => (float[24,48] y) { y = MatMul(a, b) }"

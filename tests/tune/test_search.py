@@ -13,18 +13,18 @@ from small_network import convolution_and_attention
 
 import tilewright as tw
 from tilewright import te
+from tilewright.api.model import prepare
 from tilewright.driver.build import Build
-from tilewright.model import prepare
+from tilewright.driver.records import Record, Records, algorithm_steps
 from tilewright.runtime.runner import Runner
-from tilewright.schedule.default import default_schedule
+from tilewright.runtime.targets import parse_target
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Record, Records, algorithm_steps
-from tilewright.target import parse_target
 from tilewright.tuning.confirm import WholeModel
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.search import Search
-from tilewright.tuning.subjects import ModelSubject
+from tilewright.tuning.targets import ModelSubject
 
 PRODUCT = "(float[50,64] a, float[64,80] b) => (float[50,80] y) { y = MatMul(a, b) }"
 

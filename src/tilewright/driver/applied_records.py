@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.driver import cache
+from tilewright.driver.records import RecordsPath, Summary, records_path, summarise, target_key
 from tilewright.runtime.files import digest_of
-from tilewright.schedule.records import RecordsPath, Summary, records_path, summarise, target_key
 from tilewright.target import Target
 
 MIN_CACHED_BYTES = 1 << 16  # a shorter file is parsed in a few milliseconds

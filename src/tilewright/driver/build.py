@@ -7,9 +7,14 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from tilewright.backends.c.dialects import DIALECTS
-from tilewright.backends.c.kernels import device_code
-from tilewright.backends.llvm.machine import Modules
+from tilewright.codegen.gpu.source.dialects import DIALECTS
+from tilewright.codegen.gpu.source.kernels import device_code
+from tilewright.codegen.host.lowering import HostProgram, lower_graph
+from tilewright.codegen.host.offload import offloaded
+from tilewright.codegen.host.printer import program_text
+from tilewright.codegen.kernels import Function, GpuFunction
+from tilewright.codegen.library import Library, Scheduler
+from tilewright.codegen.llvm.machine import Modules
 from tilewright.errors import InputError
 from tilewright.ir.definitions import HostCall
 from tilewright.ir.graph import Graph, Node, Origin, Tensor
@@ -17,16 +22,11 @@ from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
 from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.verify import verify_block, verify_graph
-from tilewright.lower.host import HostProgram, lower_graph
-from tilewright.lower.kernels import Function, GpuFunction
-from tilewright.lower.library import Library, Scheduler
-from tilewright.lower.offload import offloaded
-from tilewright.lower.printer import program_text
 from tilewright.passes.pipeline import passes, run_passes
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
-from tilewright.schedule.default import default_schedule
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 

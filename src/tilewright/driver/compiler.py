@@ -8,21 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilewright.codegen.library import Scheduler
 from tilewright.driver import cache, notices
 from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build, Progress
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
-from tilewright.driver.source import Imported, Source
+from tilewright.driver.records import Choices, RecordsPath, algorithms_in, records_path
 from tilewright.errors import ResourceError
 from tilewright.frontends.interface import Request
+from tilewright.frontends.source import Imported, Source
 from tilewright.ir.program import Program
-from tilewright.lower.library import Scheduler
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.records import Choices, RecordsPath, algorithms_in, records_path
-from tilewright.target import Target, parse_target
+from tilewright.target import Target
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from tilewright.driver.runnable import obstacle_to, threads_here
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.host import host_processor
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
-from tilewright.target import INSTRUCTION_SETS, host_processor
+from tilewright.target import INSTRUCTION_SETS
 
 
 class Loaded:

@@ -22,13 +22,14 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import run_passes
-from tilewright.precision.fragile import fragile_layers, in_groups
-from tilewright.precision.int8 import Quantizer, Statistics, with_statistics
-from tilewright.precision.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
+from tilewright.passes.quantize.int8 import Quantizer, Statistics, with_statistics
+from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
+from tilewright.passes.quantize.sensitivity import fragile_layers, in_groups
 from tilewright.runtime.dlpack import readable_array
 from tilewright.runtime.randomness import RepeatingSource
 from tilewright.runtime.runner import Runner
-from tilewright.target import Target, parse_target
+from tilewright.runtime.targets import parse_target
+from tilewright.target import Target
 
 Feeds = Mapping[str, Any]
 NAMES = ("f32", "bf16", "f16", "int8")

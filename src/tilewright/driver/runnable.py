@@ -7,8 +7,9 @@ import dataclasses
 from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu import find
+from tilewright.runtime.host import why_not_runnable
 from tilewright.runtime.threads import Threads
-from tilewright.target import INSTRUCTION_SETS, why_not_runnable
+from tilewright.target import INSTRUCTION_SETS
 
 
 def obstacle_to(executable: Executable) -> str | None:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ import numpy as np
 from tilewright.driver import pickling
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.runnable import obstacle_to, threads_here
-from tilewright.driver.source import OnnxSource
 from tilewright.errors import Error, InputError, ModelError, ResourceError, UnsupportedError
 from tilewright.frontends.interface import Request, Shapes, names_apart
+from tilewright.frontends.onnx.source import OnnxSource
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
@@ -262,3 +262,14 @@ class Variants:
     def _ports(self) -> dict[str, Port]:
         request = dataclasses.replace(self._request, overridden=self.defaults)
         return {port.name: port for port in self._compiler.source.interface(request).inputs}
+
+
+@contextlib.contextmanager
+def without_feeds() -> Iterator[None]:
+    try:
+        yield
+    except NeedsFeeds as needs:
+        names = [*needs.values, *needs.ranks, *(name for name, _ in needs.sizes)]
+        raise UnsupportedError(
+            f"the model's code depends on what {names} are fed: give their shapes, or store their values"
+        ) from None

@@ -15,10 +15,10 @@ from tilewright.ir.expr import FAILURE
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reductions import is_epilogue
 from tilewright.passes.merging import Merged, with_merged_computes
-from tilewright.schedule.bands import best_band
+from tilewright.schedule.cost.fusion_tiles import best_band
 from tilewright.schedule.gpu.fusion import launches
-from tilewright.schedule.units import is_epilogue
 from tilewright.target import Target
 
 MAX_STAGES = 15

@@ -8,13 +8,13 @@ from functools import partial
 from tilewright.ir.graph import Definition, Graph, Node, transform
 from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
+from tilewright.passes.horizontal_fusion import stack_siblings
 from tilewright.passes.inline import inline
 from tilewright.passes.layout import choose_layouts
-from tilewright.passes.narrow.products import narrow_products
-from tilewright.passes.narrow.requantize import gather_factors
+from tilewright.passes.quantize.contractions import narrow_products
+from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
-from tilewright.passes.siblings import stack_siblings
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd.rewrite import use_winograd
 from tilewright.schedule.knobs import Knobs

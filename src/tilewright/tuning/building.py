@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tilewright.codegen.weights import Packing, Weights
 from tilewright.driver.build import Build
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.ir.program import Port, Program
-from tilewright.lower.weights import Packing, Weights
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.driver.records import Choices, Steps, algorithm_steps
 from tilewright.errors import InputError
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.expr import Expr
@@ -20,9 +21,8 @@ from tilewright.runtime.measure import tally
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
-from tilewright.schedule.records import Choices, Steps, algorithm_steps
 from tilewright.tuning.device import Device
-from tilewright.tuning.subjects import ModelSubject
+from tilewright.tuning.targets import ModelSubject
 from tilewright.tuning.tasks import MAX_CASES, Typical, settings_of
 from tilewright.tuning.tuner import Progress
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.schedule.records import Record
+from tilewright.driver.records import Record
 
 MIN_TRIALS = 12
 MAX_TRIALS = 4000  # the latest are learnt from

@@ -9,9 +9,11 @@ from functools import partial
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.gpu.find import present
+from tilewright.runtime.host import why_not_runnable
+from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
-from tilewright.target import Target, parse_target, why_not_runnable
+from tilewright.target import Target
 from tilewright.tuning.building import Built, build
 from tilewright.tuning.device import Bench, Device, T
 from tilewright.tuning.measure import Limits, Outcome, time_trial

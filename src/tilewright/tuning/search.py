@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.driver.records import Record, Steps, standings
 from tilewright.schedule.knobs import Knob, Knobs
-from tilewright.schedule.records import Record, Steps, standings
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 from tilewright.tuning.cost_model import CostModel, relative

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.codegen.library import flops_of, generalized
+from tilewright.driver.records import kernel_key
 from tilewright.errors import InputError
 from tilewright.ir.definitions import Routine, Scatter
 from tilewright.ir.expr import Expr, symbols_in
@@ -15,12 +17,10 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
-from tilewright.lower.library import flops_of, generalized
-from tilewright.schedule.bands import best_band
-from tilewright.schedule.default import default_schedule
-from tilewright.schedule.extents import stage_cycles
+from tilewright.schedule.cost.fusion_tiles import best_band
+from tilewright.schedule.cost.stages import stage_cycles
+from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.gpu.tiles import LAUNCH_CYCLES
-from tilewright.schedule.records import kernel_key
 from tilewright.target import Target
 from tilewright.tuning.search import Space
 from tilewright.tuning.workload import Workload

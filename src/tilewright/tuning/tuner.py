@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from tilewright.schedule.records import Record, Records, Standing, Steps, standings
+from tilewright.driver.records import Record, Records, Standing, Steps, standings
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.device import Bench
 from tilewright.tuning.measure import Outcome

@@ -18,7 +18,7 @@ from tilewright.frontends.mxnet.variables import input_ports
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Origin, Tensor
 from tilewright.ir.program import Program, dense_port
-from tilewright.ops.views import reshape
+from tilewright.operators.views import reshape
 
 
 def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequence[str] | None = None) -> Program:

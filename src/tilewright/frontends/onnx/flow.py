@@ -12,7 +12,7 @@ from tilewright.ir import control
 from tilewright.ir.control import Arm
 from tilewright.ir.expr import FALSE, Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops.sequences import Packed, fixed_item_size, pack
+from tilewright.operators.sequences import Packed, fixed_item_size, pack
 
 Values = Sequence[OnnxValue]
 Body = Callable[[Tensor, Values], tuple[Expr, Values, Sequence[Tensor]]]

@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.ir.expr import FALSE, TRUE, Expr, symbol
 from tilewright.ir.graph import Tensor
 from tilewright.ir.program import Port, dense_port
-from tilewright.ops.sequences import Listed, Outline, Packed, by_rank, common_outline, outline, pack
+from tilewright.operators.sequences import Listed, Outline, Packed, by_rank, common_outline, outline, pack
 
 Payload: TypeAlias = Tensor | Listed | Packed
 

@@ -21,8 +21,8 @@ from tilewright.ir.builder import bind_size, compute
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, DType
 from tilewright.ir.expr import Expr, Size, Value, as_size
 from tilewright.ir.graph import Tensor
-from tilewright.ops.sizes import normalize_axes
-from tilewright.ops.views import reshape
+from tilewright.operators.sizes import normalize_axes
+from tilewright.operators.views import reshape
 
 Operand: TypeAlias = Tensor | Value  # a symbolic number is an index, a float64 or a bool, and may read tensors
 Handler: TypeAlias = Callable[..., Any]

@@ -13,8 +13,8 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT8_E4M3FN, INT32, INT64, UINT8, UINT32, UINT64, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops.conversion import saturated
-from tilewright.ops.elementwise import cast, elementwise
+from tilewright.operators.conversion import saturated
+from tilewright.operators.elementwise import cast, elementwise
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 

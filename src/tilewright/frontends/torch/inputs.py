@@ -19,7 +19,7 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TYPICAL_SIZE, Expr, Size, symbol
 from tilewright.ir.graph import Tensor
 from tilewright.ir.instantiate import as_shape
-from tilewright.ops.views import transpose
+from tilewright.operators.views import transpose
 
 
 class Feed(NamedTuple):

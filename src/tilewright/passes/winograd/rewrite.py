@@ -21,9 +21,9 @@ from tilewright.ir.indexing import typical
 from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import is_exact, whole_rows
 from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
-from tilewright.schedule.bands import MEMORY_BYTES_PER_CYCLE
+from tilewright.schedule.cost.fusion_tiles import MEMORY_BYTES_PER_CYCLE
+from tilewright.schedule.cost.register_tiles import in_steps, product_cycles
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.tiles import in_steps, product_cycles
 from tilewright.target import Dot, Target
 
 MIN_CHANNELS = 16

@@ -18,10 +18,11 @@ from cuda.bindings import driver as cu
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 from tilewright.runtime.gpu import nvrtc
-from tilewright.runtime.gpu.description import Gpu, runs_cubin
+from tilewright.runtime.gpu.cubins import runs_cubin
 from tilewright.runtime.gpu.device import Command, Copy, Device, Memory, Queue
 from tilewright.runtime.gpu.tensors import ORDINAL
 from tilewright.runtime.memory import ALIGNMENT, bytes_at
+from tilewright.target import Gpu
 
 _PINNED_BYTES = 8 << 20  # of each queue; the driver stages what does not fit
 _MAX_ARGUMENTS = 4096

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode
-from tilewright.runtime.gpu.description import Gpu
+from tilewright.target import Gpu
 
 Memory: TypeAlias = Any  # each driver has its own kind, with a `size` in bytes
 

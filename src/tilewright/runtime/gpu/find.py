@@ -7,8 +7,8 @@ import importlib
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode
-from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.gpu.device import Device
+from tilewright.target import Gpu
 
 _PACKAGES = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
 

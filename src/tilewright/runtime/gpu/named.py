@@ -7,8 +7,8 @@ import re
 
 from tilewright.errors import InputError, ResourceError
 from tilewright.runtime.gpu import nvrtc
-from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.gpu.find import present
+from tilewright.target import Gpu
 
 # By compute capability: the multiprocessors of a common card, and the KiB of shared memory that a block can have.
 _ARCHITECTURES = {

@@ -16,8 +16,8 @@ import pyopencl as cl
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode
-from tilewright.runtime.gpu.description import Gpu
 from tilewright.runtime.gpu.device import Command, Copy, Device, Memory, Queue
+from tilewright.target import Gpu
 
 _MAX_THREADS = 1024  # a CPU offers more, which no rule is written for
 _INT64, _INT32 = struct.Struct("q"), struct.Struct("i")

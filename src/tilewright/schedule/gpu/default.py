@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.runtime.gpu.description import Gpu
+from tilewright.ir.reductions import epilogues
 from tilewright.schedule.gpu import spreading
 from tilewright.schedule.gpu.fusion import Band, bands_of, cut, feeders_in, unit_count
-from tilewright.schedule.gpu.products import Roles, product_of, roles_in, schedule_product
+from tilewright.schedule.gpu.matmul import Roles, product_of, roles_in, schedule_product
 from tilewright.schedule.gpu.spreading import power_above, spread_elements, spread_reduction, vector_width
 from tilewright.schedule.gpu.tiles import Product, Tile, choose_tile
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Schedule, Stage
-from tilewright.schedule.units import epilogues
+from tilewright.target import Gpu
 
 BUSY_THREADS = 256  # for each multiprocessor
 SHORT_DEPTH = 32  # of a reduction that one thread takes

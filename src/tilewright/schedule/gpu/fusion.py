@@ -18,12 +18,12 @@ from tilewright.ir.expr import FAILURE, Expr, Size
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.runtime.gpu.description import Gpu
+from tilewright.ir.reductions import epilogues
 from tilewright.schedule.bounds import Bounds
-from tilewright.schedule.gpu.products import roles_in
+from tilewright.schedule.gpu.matmul import roles_in
 from tilewright.schedule.gpu.shared import shared_bytes
 from tilewright.schedule.schedule import Axis, Schedule, Stage
-from tilewright.schedule.units import epilogues
+from tilewright.target import Gpu
 
 MAX_FEEDER_COST = 2
 MAX_REPEATED = 1.25  # the work of all the blocks, against the kernel's

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.runtime.gpu.description import Gpu
 from tilewright.schedule.gpu.rates import PLAIN_RATES, TENSOR_CORE_RATES, Rates
 from tilewright.schedule.gpu.shared import BANK_GROUP
 from tilewright.schedule.gpu.spreading import power_above
+from tilewright.target import Gpu
 
 MAX_THREADS = 512
 MAX_PARTS = 32

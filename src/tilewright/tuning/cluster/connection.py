@@ -20,8 +20,8 @@ import distributed
 from tilewright.errors import InputError, ResourceError
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.cluster.access import Access, Address
-from tilewright.tuning.cluster.offers import Offer, offers_in
-from tilewright.tuning.cluster.station import perform
+from tilewright.tuning.cluster.device_worker import perform
+from tilewright.tuning.cluster.worker_info import Offer, offers_in
 from tilewright.tuning.device import T
 from tilewright.tuning.workers import Worker, WorkerError
 

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from functools import partial
 
 from tilewright.errors import Error, InputError, ResourceError
+from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
-from tilewright.target import parse_target
 from tilewright.tuning.building import Built, build
 from tilewright.tuning.cluster.access import Access
 from tilewright.tuning.cluster.connection import WAKE_SECONDS, Connection, DesertedError
-from tilewright.tuning.cluster.offers import Offer, chosen, misfits
+from tilewright.tuning.cluster.worker_info import Offer, chosen, misfits
 from tilewright.tuning.device import Bench, Device, T
 from tilewright.tuning.measure import Limits, Outcome, time_trial
 from tilewright.tuning.workers import Worker, WorkerError

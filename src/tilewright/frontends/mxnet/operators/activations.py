@@ -12,10 +12,10 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations, normalization
-from tilewright.ops.elementwise import cast, elementwise, onto, widened
-from tilewright.ops.sizes import normalize_axis, replaced, require_shape
-from tilewright.ops.views import reshape
+from tilewright.operators import activations, normalization
+from tilewright.operators.elementwise import cast, elementwise, onto, widened
+from tilewright.operators.sizes import normalize_axis, replaced, require_shape
+from tilewright.operators.views import reshape
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": activations.relu,

@@ -12,8 +12,8 @@ from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
-from tilewright.ops import creation
-from tilewright.ops.sizes import normalize_axis
+from tilewright.operators import creation
+from tilewright.operators.sizes import normalize_axis
 
 _FILLS = {"_zeros": 0, "_zeros_without_dtype": 0, "_ones": 1, "zeros_like": 0, "ones_like": 1}
 

@@ -12,10 +12,10 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations, arithmetic
-from tilewright.ops.elementwise import as_real, cast, elementwise, fold, unless_zero
-from tilewright.ops.sizes import require_shape
-from tilewright.ops.views import unsqueeze
+from tilewright.operators import activations, arithmetic
+from tilewright.operators.elementwise import as_real, cast, elementwise, fold, unless_zero
+from tilewright.operators.sizes import require_shape
+from tilewright.operators.views import unsqueeze
 
 _Binary = Callable[[Expr, Expr], Expr]
 

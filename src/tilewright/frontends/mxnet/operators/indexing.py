@@ -8,11 +8,11 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import FLOAT32, INDEX, INT64
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import gathering
-from tilewright.ops.elementwise import cast
-from tilewright.ops.rearranging import reverse_prefixes
-from tilewright.ops.sizes import normalize_axis, replaced, require_rank, require_shape
-from tilewright.ops.views import flip, move_axis, reshape, squeeze
+from tilewright.operators import gathering
+from tilewright.operators.elementwise import cast
+from tilewright.operators.rearranging import reverse_prefixes
+from tilewright.operators.sizes import normalize_axis, replaced, require_rank, require_shape
+from tilewright.operators.views import flip, move_axis, reshape, squeeze
 
 _MODES = ("clip", "wrap", "raise")
 

@@ -6,12 +6,12 @@ from tilewright.frontends.mxnet.call import Call, handles
 from tilewright.frontends.mxnet.symbol import BATCH_NORMS
 from tilewright.ir import scalar
 from tilewright.ir.graph import Tensor
-from tilewright.ops import normalization
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast, relu, widened
-from tilewright.ops.reduction import sum_of_squares
-from tilewright.ops.sizes import normalize_axis, require_shape
-from tilewright.ops.views import move_axis, unsqueeze
+from tilewright.operators import normalization
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast, relu, widened
+from tilewright.operators.reduction import sum_of_squares
+from tilewright.operators.sizes import normalize_axis, require_shape
+from tilewright.operators.views import move_axis, unsqueeze
 
 
 @handles(*BATCH_NORMS)

@@ -6,10 +6,10 @@ from tilewright.frontends.mxnet.call import Call, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import widened
-from tilewright.ops.linalg import gemm, matmul
-from tilewright.ops.sizes import require_rank, require_shape, same_size
-from tilewright.ops.views import flatten_at, move_axis, reshape, split, transpose
+from tilewright.operators.elementwise import widened
+from tilewright.operators.linalg import gemm, matmul
+from tilewright.operators.sizes import require_rank, require_shape, same_size
+from tilewright.operators.views import flatten_at, move_axis, reshape, split, transpose
 
 
 @handles("FullyConnected")

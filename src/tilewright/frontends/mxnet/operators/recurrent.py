@@ -8,10 +8,10 @@ from tilewright.frontends.mxnet.call import Call, handles
 from tilewright.ir.builder import require
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops.recurrent import Linear
-from tilewright.ops.recurrent_stacks import GATES, run_stack
-from tilewright.ops.sizes import require_broadcasts_to, require_rank
-from tilewright.ops.views import expand, reshape, split
+from tilewright.operators.recurrent import Linear
+from tilewright.operators.recurrent_stacks import GATES, run_stack
+from tilewright.operators.sizes import require_broadcasts_to, require_rank
+from tilewright.operators.views import expand, reshape, split
 
 MAX_LAYERS = 1 << 10
 

@@ -6,12 +6,12 @@ from tilewright.frontends.mxnet.call import Call, handles
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
-from tilewright.ops import normalization, reduction
-from tilewright.ops.cumulative import cumulative
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.sizes import normalize_axes, normalize_axis
-from tilewright.ops.sorting import top_k
-from tilewright.ops.views import reshape, squeeze
+from tilewright.operators import normalization, reduction
+from tilewright.operators.cumulative import cumulative
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.sizes import normalize_axes, normalize_axis
+from tilewright.operators.sorting import top_k
+from tilewright.operators.views import reshape, squeeze
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "nansum": "add", "nanprod": "mul"}
 

@@ -7,15 +7,15 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import FLOAT32, INT64
 from tilewright.ir.graph import Tensor
-from tilewright.ops import regions, resize
-from tilewright.ops.elementwise import cast, fold
-from tilewright.ops.interpolation import LINEAR
-from tilewright.ops.joining import concat
-from tilewright.ops.resize import Stretch
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.transposed_convolution import conv_transpose
-from tilewright.ops.views import split, squeeze
-from tilewright.ops.windows import Window
+from tilewright.operators import regions, resize
+from tilewright.operators.elementwise import cast, fold
+from tilewright.operators.interpolation import LINEAR
+from tilewright.operators.joining import concat
+from tilewright.operators.resize import Stretch
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.transposed_convolution import conv_transpose
+from tilewright.operators.views import split, squeeze
+from tilewright.operators.windows import Window
 
 
 @handles("UpSampling")

@@ -11,9 +11,9 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, compute, require
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import joining, padding, rearranging, views
-from tilewright.ops.sizes import normalize_axes, normalize_axis, replaced, require_broadcasts_to, require_rank
-from tilewright.ops.views import Span
+from tilewright.operators import joining, padding, rearranging, views
+from tilewright.operators.sizes import normalize_axes, normalize_axis, replaced, require_broadcasts_to, require_rank
+from tilewright.operators.views import Span
 
 MAX_PARTS = 1 << 16
 _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4  # Reshape's codes

@@ -12,14 +12,14 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.expr import TRUE, Size, as_size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import pooling, reduction
-from tilewright.ops.arithmetic import cube_root
-from tilewright.ops.convolution import conv
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.transposed_convolution import conv_transpose
-from tilewright.ops.views import move_axis
-from tilewright.ops.windows import Window, padded
+from tilewright.operators import pooling, reduction
+from tilewright.operators.arithmetic import cube_root
+from tilewright.operators.convolution import conv
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.sizes import require_rank, same_size
+from tilewright.operators.transposed_convolution import conv_transpose
+from tilewright.operators.views import move_axis
+from tilewright.operators.windows import Window, padded
 
 _LAYOUTS = ("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC")
 _COMBINERS = {"max": "max", "avg": "add", "sum": "add", "lp": "add"}

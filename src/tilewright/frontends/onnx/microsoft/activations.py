@@ -5,10 +5,10 @@ from __future__ import annotations
 from tilewright.frontends.onnx.call import Call
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations
-from tilewright.ops.elementwise import cast, elementwise, widened
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.views import split
+from tilewright.operators import activations
+from tilewright.operators.elementwise import cast, elementwise, widened
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.views import split
 
 _GELUS = {"Gelu": activations.gelu, "BiasGelu": activations.gelu, "FastGelu": activations.tanh_gelu}
 

@@ -14,12 +14,12 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg
-from tilewright.ops.attention import attend, attention_scores, merge_heads, split_heads
-from tilewright.ops.elementwise import cast
-from tilewright.ops.joining import concat, stack
-from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank
-from tilewright.ops.views import split, squeeze, unsqueeze
+from tilewright.operators import linalg
+from tilewright.operators.attention import attend, attention_scores, merge_heads, split_heads
+from tilewright.operators.elementwise import cast
+from tilewright.operators.joining import concat, stack
+from tilewright.operators.sizes import broadcast_read, require_broadcasts_to, require_rank
+from tilewright.operators.views import split, squeeze, unsqueeze
 
 _COMMON = "mask_filter_value num_heads scale unidirectional"
 

@@ -10,13 +10,13 @@ from tilewright.ir.builder import compute, constant
 from tilewright.ir.dtypes import FLOAT32, INT64, UINT8
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg
-from tilewright.ops.bit_fields import fields_per_byte, unpack_fields
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.gathering import gather
-from tilewright.ops.quantization import Granularity, dequantize
-from tilewright.ops.sizes import from_end, normalize_axis, replaced, require_shape
-from tilewright.ops.views import Span, reshape, take_spans, transpose
+from tilewright.operators import linalg
+from tilewright.operators.bit_fields import fields_per_byte, unpack_fields
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.gathering import gather
+from tilewright.operators.quantization import Granularity, dequantize
+from tilewright.operators.sizes import from_end, normalize_axis, replaced, require_shape
+from tilewright.operators.views import Span, reshape, take_spans, transpose
 
 
 def _block_size(size: int) -> int:

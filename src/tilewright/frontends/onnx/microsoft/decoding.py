@@ -15,11 +15,11 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
-from tilewright.ops.attention import attend, attention_scores, extend_cache, merge_heads, rotate, split_heads
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.sizes import broadcast_read, require_broadcasts_to, require_rank, require_shape
-from tilewright.ops.views import reshape, split
+from tilewright.operators.attention import attend, attention_scores, extend_cache, merge_heads, rotate, split_heads
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.sizes import broadcast_read, require_broadcasts_to, require_rank, require_shape
+from tilewright.operators.views import reshape, split
 
 
 @handles(

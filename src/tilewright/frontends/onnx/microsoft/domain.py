@@ -11,8 +11,8 @@ from tilewright.frontends.onnx.call import HANDLERS, Call, Handler
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import scalar
 from tilewright.ir.graph import Tensor
-from tilewright.ops.elementwise import cast, onto
-from tilewright.ops.views import move_axis
+from tilewright.operators.elementwise import cast, onto
+from tilewright.operators.views import move_axis
 
 PREFIX = "com.microsoft::"
 WINDOW = "auto_pad dilations kernel_shape pads strides"

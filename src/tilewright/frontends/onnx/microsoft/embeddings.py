@@ -12,13 +12,13 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.graph import Tensor
-from tilewright.ops import normalization
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast
-from tilewright.ops.gathering import gather
-from tilewright.ops.reduction import reduce
-from tilewright.ops.sizes import require_rank, require_shape
-from tilewright.ops.views import Span, take_spans
+from tilewright.operators import normalization
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast
+from tilewright.operators.gathering import gather
+from tilewright.operators.reduction import reduce
+from tilewright.operators.sizes import require_rank, require_shape
+from tilewright.operators.views import Span, take_spans
 
 _WORDS, _POSITIONS, _SEGMENTS, _SCALE, _BIAS, _MASK = range(2, 8)
 

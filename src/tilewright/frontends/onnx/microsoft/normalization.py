@@ -9,10 +9,10 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations, normalization
-from tilewright.ops.elementwise import cast, widened
-from tilewright.ops.sizes import normalize_axis
-from tilewright.ops.views import flatten_at, missing_size, reshape
+from tilewright.operators import activations, normalization
+from tilewright.operators.elementwise import cast, widened
+from tilewright.operators.sizes import normalize_axis
+from tilewright.operators.views import flatten_at, missing_size, reshape
 
 
 def epsilon_of(call: Call) -> float:

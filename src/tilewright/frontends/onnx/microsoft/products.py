@@ -6,8 +6,8 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx.call import Call
 from tilewright.frontends.onnx.microsoft.domain import WINDOW, handles, plus, standard
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg
-from tilewright.ops.views import move_axis
+from tilewright.operators import linalg
+from tilewright.operators.views import move_axis
 
 # The operators of ONNX that can serve, each with the attributes that a list of parameters stands for.
 _ACTIVATIONS = {

@@ -13,11 +13,11 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.graph import Tensor
-from tilewright.ops import quantization
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.quantization import COLUMNS, Granularity
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.views import move_axis, unsqueeze
+from tilewright.operators import quantization
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.quantization import COLUMNS, Granularity
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.views import move_axis, unsqueeze
 
 
 def decoded(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:

@@ -9,9 +9,9 @@ from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations
-from tilewright.ops.elementwise import as_real, elementwise, onto, relu, widened
-from tilewright.ops.views import unsqueeze
+from tilewright.operators import activations
+from tilewright.operators.elementwise import as_real, elementwise, onto, relu, widened
+from tilewright.operators.views import unsqueeze
 
 _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Sigmoid": activations.sigmoid,

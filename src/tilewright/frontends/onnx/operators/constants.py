@@ -10,9 +10,9 @@ from tilewright.frontends.onnx.operators.operands import single, single_index, s
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir.builder import bind_size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import creation
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.views import reshape
+from tilewright.operators import creation
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.views import reshape
 
 _CONSTANT_FORMS = {
     "value": None,

@@ -18,10 +18,10 @@ from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import ONE, TRUE, Expr, Size, symbols_in
 from tilewright.ir.graph import Input, Tensor, reachable
 from tilewright.ir.program import NeedsFeeds
-from tilewright.ops.creation import full
-from tilewright.ops.iteration import Track, scan
-from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.views import slice_at
+from tilewright.operators.creation import full
+from tilewright.operators.iteration import Track, scan
+from tilewright.operators.sizes import require_rank, same_size
+from tilewright.operators.views import slice_at
 
 UNLIMITED = int(INT64.highest)
 

@@ -10,7 +10,7 @@ from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir.builder import rounding_as_written
 from tilewright.ir.dtypes import HALVES
 from tilewright.ir.graph import Tensor
-from tilewright.ops.conversion import convert, reinterpret
+from tilewright.operators.conversion import convert, reinterpret
 
 
 @handles("Identity")

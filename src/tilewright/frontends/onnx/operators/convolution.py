@@ -11,9 +11,9 @@ from tilewright.frontends.onnx.operators.operands import per_axis, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import convolution, sampling, transposed_convolution
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.windows import Window
+from tilewright.operators import convolution, sampling, transposed_convolution
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.windows import Window
 
 
 def windows_of(call: Call, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles, known_value
 from tilewright.ir.graph import Tensor
-from tilewright.ops import cumulative
+from tilewright.operators import cumulative
 
 
 @handles("CumSum", "CumProd")

@@ -12,10 +12,10 @@ from tilewright.frontends.onnx.operators.operands import optional_single
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import arithmetic
-from tilewright.ops.elementwise import as_real, average, divide, elementwise, fold
-from tilewright.ops.sizes import normalize_axis, require_rank
-from tilewright.ops.views import unsqueeze
+from tilewright.operators import arithmetic
+from tilewright.operators.elementwise import as_real, average, divide, elementwise, fold
+from tilewright.operators.sizes import normalize_axis, require_rank
+from tilewright.operators.views import unsqueeze
 
 _PLAIN: dict[str, Callable[..., Expr]] = {
     "Add": scalar.add,

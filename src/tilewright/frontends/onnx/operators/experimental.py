@@ -8,10 +8,10 @@ from tilewright.frontends.onnx.operators.views import slice_
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant, require
 from tilewright.ir.graph import Tensor
-from tilewright.ops.activations import softplus
-from tilewright.ops.elementwise import widened
-from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.views import Span, reshape, take_spans
+from tilewright.operators.activations import softplus
+from tilewright.operators.elementwise import widened
+from tilewright.operators.sizes import require_rank, same_size
+from tilewright.operators.views import Span, reshape, take_spans
 
 handles("DynamicSlice")(slice_)
 

@@ -10,8 +10,8 @@ from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import fourier
-from tilewright.ops.views import unsqueeze
+from tilewright.operators import fourier
+from tilewright.operators.views import unsqueeze
 
 
 def _optional_size(call: Call, position: int, what: str) -> Size | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
-from tilewright.ops import gathering, scattering
+from tilewright.operators import gathering, scattering
 
 
 @handles("Gather")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg
-from tilewright.ops.determinant import determinant
-from tilewright.ops.einsum import einsum
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.views import swap_axes
+from tilewright.operators import linalg
+from tilewright.operators.determinant import determinant
+from tilewright.operators.einsum import einsum
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.views import swap_axes
 
 
 @handles("MatMul")

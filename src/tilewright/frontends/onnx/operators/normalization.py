@@ -7,9 +7,9 @@ from tilewright.frontends.onnx.operators.operands import numeric_type
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
-from tilewright.ops import losses, normalization, reduction
-from tilewright.ops.elementwise import cast, widened
-from tilewright.ops.sizes import normalize_axis
+from tilewright.operators import losses, normalization, reduction
+from tilewright.operators.elementwise import cast, widened
+from tilewright.operators.sizes import normalize_axis
 
 MASKED_SOFTMAX = "tilewright::MaskedSoftmax"  # stands for Softmax in the body of Attention
 

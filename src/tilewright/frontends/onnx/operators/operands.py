@@ -10,8 +10,8 @@ from tilewright.ir.builder import bind_size, require
 from tilewright.ir.dtypes import INDEX, STRING, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops.tracing import traced
-from tilewright.ops.views import reshape
+from tilewright.operators.tracing import traced
+from tilewright.operators.views import reshape
 
 
 def required_indices(call: Call, position: int, attribute: str | None = None) -> list[Expr]:

@@ -10,9 +10,9 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size, as_size, index
 from tilewright.ir.graph import Tensor
-from tilewright.ops import pooling, reduction
-from tilewright.ops.sizes import require_rank
-from tilewright.ops.windows import Window
+from tilewright.operators import pooling, reduction
+from tilewright.operators.sizes import require_rank
+from tilewright.operators.windows import Window
 
 
 def _windows(call: Call) -> list[Window]:

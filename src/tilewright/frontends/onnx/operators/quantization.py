@@ -13,9 +13,9 @@ from tilewright.frontends.onnx.operators.convolution import kernel_windows
 from tilewright.frontends.onnx.operators.operands import numeric_type
 from tilewright.ir.dtypes import FLOAT32, UINT8, DType
 from tilewright.ir.graph import Tensor
-from tilewright.ops import gguf, quantization
-from tilewright.ops.elementwise import cast
-from tilewright.ops.quantization import CHANNELS, COLUMNS, ROWS, Granularity
+from tilewright.operators import gguf, quantization
+from tilewright.operators.elementwise import cast
+from tilewright.operators.quantization import CHANNELS, COLUMNS, ROWS, Granularity
 
 
 def _granularity(call: Call) -> Granularity:

@@ -12,8 +12,8 @@ from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.expr import FALSE, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.random import new_key
-from tilewright.ops import random
-from tilewright.ops.elementwise import cast
+from tilewright.operators import random
+from tilewright.operators.elementwise import cast
 
 
 def _key(call: Call) -> Tensor:

@@ -8,8 +8,8 @@ from tilewright.frontends.onnx.operators.operands import optional_single, requir
 from tilewright.ir import scalar
 from tilewright.ir.expr import ZERO
 from tilewright.ir.graph import Tensor
-from tilewright.ops import padding, rearranging
-from tilewright.ops.sizes import normalize_axes
+from tilewright.operators import padding, rearranging
+from tilewright.operators.sizes import normalize_axes
 
 
 @handles("Pad")

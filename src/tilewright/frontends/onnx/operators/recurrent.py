@@ -9,13 +9,13 @@ from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import activations
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast
-from tilewright.ops.joining import stack
-from tilewright.ops.recurrent import Activation, Cell, GruCell, Linear, LstmCell, PlainCell, recur
-from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.views import reshape, slice_at, split, transpose
+from tilewright.operators import activations
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast
+from tilewright.operators.joining import stack
+from tilewright.operators.recurrent import Activation, Cell, GruCell, Linear, LstmCell, PlainCell, recur
+from tilewright.operators.sizes import require_rank, same_size
+from tilewright.operators.views import reshape, slice_at, split, transpose
 
 # Each function, with the defaults of the parameters that it takes: alpha, then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {

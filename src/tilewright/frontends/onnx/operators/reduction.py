@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.frontends.onnx.call import Call, handles
 from tilewright.ir.graph import Tensor
-from tilewright.ops import reduction
+from tilewright.operators import reduction
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
     "ReduceSum": functools.partial(reduction.reduce, "add"),

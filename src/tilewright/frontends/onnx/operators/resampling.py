@@ -14,10 +14,10 @@ from tilewright.ir.builder import compute, constant, require
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import regions, resize, sampling
-from tilewright.ops.interpolation import LINEAR, Filter, cubic
-from tilewright.ops.resize import Rounding, Stretch, Transform
-from tilewright.ops.sizes import normalize_axes, require_rank
+from tilewright.operators import regions, resize, sampling
+from tilewright.operators.interpolation import LINEAR, Filter, cubic
+from tilewright.operators.resize import Rounding, Stretch, Transform
+from tilewright.operators.sizes import normalize_axes, require_rank
 
 _T = TypeVar("_T")
 

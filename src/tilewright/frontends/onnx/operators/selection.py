@@ -11,8 +11,8 @@ from tilewright.ir.builder import bind_size
 from tilewright.ir.dtypes import FLOAT32, INDEX
 from tilewright.ir.expr import ZERO, index
 from tilewright.ir.graph import Tensor
-from tilewright.ops import selection, sorting, suppression
-from tilewright.ops.views import reshape
+from tilewright.operators import selection, sorting, suppression
+from tilewright.operators.views import reshape
 
 
 @handles("NonZero")

@@ -19,9 +19,9 @@ from tilewright.ir.control import Arm
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FALSE, TRUE, ZERO, Expr, index
 from tilewright.ir.graph import Tensor
-from tilewright.ops import sequences
-from tilewright.ops.sequences import Listed, TensorSequence
-from tilewright.ops.sizes import same_size
+from tilewright.operators import sequences
+from tilewright.operators.sequences import Listed, TensorSequence
+from tilewright.operators.sizes import same_size
 
 MAX_UNROLLED = 16  # a SequenceMap over more items is a loop, if their ranks allow
 

@@ -12,12 +12,12 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import constant
 from tilewright.ir.dtypes import FLOAT32, STRING
 from tilewright.ir.graph import Tensor
-from tilewright.ops import text
-from tilewright.ops.elementwise import elementwise
-from tilewright.ops.image_decoding import decode_image
-from tilewright.ops.ngrams import Gram, count_ngrams
-from tilewright.ops.sizes import require_rank, same_size
-from tilewright.ops.views import reshape
+from tilewright.operators import text
+from tilewright.operators.elementwise import elementwise
+from tilewright.operators.image_decoding import decode_image
+from tilewright.operators.ngrams import Gram, count_ngrams
+from tilewright.operators.sizes import require_rank, same_size
+from tilewright.operators.views import reshape
 
 handles("StringConcat")(lambda call: text.concatenate(call[0], call[1]))
 handles("RegexFullMatch")(lambda call: text.full_match(call[0], call.attribute("pattern", "")))

@@ -15,8 +15,8 @@ from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, Size, as_size, ind
 from tilewright.ir.graph import Tensor
 from tilewright.ir.polynomial import exact_quotient
 from tilewright.ir.program import SIZES_GUESSED
-from tilewright.ops import joining, views
-from tilewright.ops.sizes import normalize_axes, normalize_axis
+from tilewright.operators import joining, views
+from tilewright.operators.sizes import normalize_axes, normalize_axis
 
 
 @handles("Shape")

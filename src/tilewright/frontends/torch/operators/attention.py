@@ -9,9 +9,9 @@ from tilewright.frontends.torch.call import Call, handles, number
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg, normalization, reduction
-from tilewright.ops.attention import for_each_head, scaled_products
-from tilewright.ops.elementwise import cast, elementwise
+from tilewright.operators import linalg, normalization, reduction
+from tilewright.operators.attention import for_each_head, scaled_products
+from tilewright.operators.elementwise import cast, elementwise
 
 
 def attend(

@@ -12,7 +12,7 @@ from tilewright.ir import control
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ops import iteration
+from tilewright.operators import iteration
 
 
 def _truth(value: Operand) -> Expr:

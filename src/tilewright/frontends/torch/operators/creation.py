@@ -9,7 +9,7 @@ from tilewright.frontends.torch.call import Call, handles, number, shape_of
 from tilewright.ir.dtypes import FLOAT64, INDEX, INT64
 from tilewright.ir.expr import Size, Value
 from tilewright.ir.graph import Tensor
-from tilewright.ops import creation
+from tilewright.operators import creation
 
 
 @handles("full")

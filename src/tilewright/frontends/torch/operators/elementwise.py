@@ -14,9 +14,9 @@ from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
 from tilewright.ir.semantics import MATH
-from tilewright.ops import activations, arithmetic
-from tilewright.ops.elementwise import cast, elementwise, unless_zero
-from tilewright.ops.sizes import broadcast_read, broadcast_shapes
+from tilewright.operators import activations, arithmetic
+from tilewright.operators.elementwise import cast, elementwise, unless_zero
+from tilewright.operators.sizes import broadcast_read, broadcast_shapes
 
 Formula = Callable[..., Expr]
 

@@ -14,13 +14,13 @@ from tilewright.ir.dtypes import BOOL, INDEX, INT64, UINT8
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
-from tilewright.ops import gathering, subscripts, views
-from tilewright.ops.arithmetic import floor_divide
-from tilewright.ops.creation import full
-from tilewright.ops.cumulative import cumulative
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.scattering import scatter_elements
-from tilewright.ops.sizes import broadcast_shapes
+from tilewright.operators import gathering, subscripts, views
+from tilewright.operators.arithmetic import floor_divide
+from tilewright.operators.creation import full
+from tilewright.operators.cumulative import cumulative
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.scattering import scatter_elements
+from tilewright.operators.sizes import broadcast_shapes
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amin": "min", "amax": "max"}
 

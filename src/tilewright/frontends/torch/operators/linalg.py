@@ -9,8 +9,8 @@ from tilewright.frontends.torch.call import Call, handles
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
-from tilewright.ops import linalg, reduction, views
-from tilewright.ops.elementwise import elementwise
+from tilewright.operators import linalg, reduction, views
+from tilewright.operators.elementwise import elementwise
 
 
 @handles("mm", "bmm", "matmul", "mv", "dot")

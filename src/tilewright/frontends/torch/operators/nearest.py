@@ -20,7 +20,7 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
 from tilewright.ir.expr import FALSE, TRUE, Expr, Size, index
 from tilewright.ir.graph import Tensor
-from tilewright.ops.interpolation import clamped_index, require_elements
+from tilewright.operators.interpolation import clamped_index, require_elements
 
 _SMALL_IMAGE = 128  # the most that the height and width of a small result add up to
 _FEW_CHANNELS = 3  # with no more than these, channels-last data is treated like any other

@@ -10,9 +10,9 @@ from tilewright.frontends.torch.call import Call, axes_in, handles, number
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import normalization, views
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast, elementwise
+from tilewright.operators import normalization, views
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast, elementwise
 
 _SOFTMAXES = {
     "_softmax": normalization.softmax,

@@ -15,8 +15,8 @@ from tilewright.ir.control import require_of_data
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
-from tilewright.ops import arithmetic
-from tilewright.ops.elementwise import unless_zero
+from tilewright.operators import arithmetic
+from tilewright.operators.elementwise import unless_zero
 
 
 def _whole(rounding: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:

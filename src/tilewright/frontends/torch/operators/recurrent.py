@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import Call, handles
 from tilewright.ir.graph import Tensor
-from tilewright.ops import views
-from tilewright.ops.elementwise import cast
-from tilewright.ops.recurrent import Linear
-from tilewright.ops.recurrent_stacks import GATES, run_stack
+from tilewright.operators import views
+from tilewright.operators.elementwise import cast
+from tilewright.operators.recurrent import Linear
+from tilewright.operators.recurrent_stacks import GATES, run_stack
 
 
 @handles(*(f"{kind}.input" for kind in GATES))

@@ -10,9 +10,9 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import Value
 from tilewright.ir.graph import Tensor
-from tilewright.ops import cumulative, reduction, views
-from tilewright.ops.creation import full
-from tilewright.ops.elementwise import cast, elementwise
+from tilewright.operators import cumulative, reduction, views
+from tilewright.operators.creation import full
+from tilewright.operators.elementwise import cast, elementwise
 
 Dims = int | Sequence[int] | None
 

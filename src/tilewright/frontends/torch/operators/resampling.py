@@ -13,9 +13,9 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import resize, sampling
-from tilewright.ops.interpolation import LINEAR, Filter, cubic
-from tilewright.ops.resize import Stretch
+from tilewright.operators import resize, sampling
+from tilewright.operators.interpolation import LINEAR, Filter, cubic
+from tilewright.operators.resize import Stretch
 
 _NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _FILTERS = {

@@ -11,12 +11,12 @@ from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import selection, sorting, subscripts, views
-from tilewright.ops.creation import full
-from tilewright.ops.cumulative import cumulative
-from tilewright.ops.elementwise import cast, elementwise
-from tilewright.ops.scattering import scatter_elements
-from tilewright.ops.sizes import broadcast_shapes, replaced
+from tilewright.operators import selection, sorting, subscripts, views
+from tilewright.operators.creation import full
+from tilewright.operators.cumulative import cumulative
+from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.scattering import scatter_elements
+from tilewright.operators.sizes import broadcast_shapes, replaced
 
 
 @handles("nonzero")

@@ -13,13 +13,13 @@ from tilewright.ir.builder import MAX_ELEMENTS, compute, require
 from tilewright.ir.expr import Expr, Size, Value, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
-from tilewright.ops import padding, rearranging, views
-from tilewright.ops.conversion import reinterpret
-from tilewright.ops.elementwise import cast
-from tilewright.ops.gathering import checked
-from tilewright.ops.joining import concat
-from tilewright.ops.sizes import from_end, normalize_axes, normalize_axis, replaced
-from tilewright.ops.views import Span
+from tilewright.operators import padding, rearranging, views
+from tilewright.operators.conversion import reinterpret
+from tilewright.operators.elementwise import cast
+from tilewright.operators.gathering import checked
+from tilewright.operators.joining import concat
+from tilewright.operators.sizes import from_end, normalize_axes, normalize_axis, replaced
+from tilewright.operators.views import Span
 
 
 @handles("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")

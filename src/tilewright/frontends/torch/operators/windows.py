@@ -11,10 +11,10 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.ops import convolution, pooling, views
-from tilewright.ops.elementwise import elementwise
-from tilewright.ops.transposed_convolution import conv_transpose
-from tilewright.ops.windows import Window
+from tilewright.operators import convolution, pooling, views
+from tilewright.operators.elementwise import elementwise
+from tilewright.operators.transposed_convolution import conv_transpose
+from tilewright.operators.windows import Window
 
 Ints = int | Sequence[int]
 

@@ -1,0 +1,146 @@
+"""The graph that users hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright.api.symbolic.build_context import building
+from tilewright.api.symbolic.custom import is_defining_operator
+from tilewright.api.symbolic.values import Tensor, tensors_in, trails_of
+from tilewright.driver import pickling
+from tilewright.errors import Error, InputError, ModelError
+from tilewright.ir import graph as ir
+from tilewright.ir.dtypes import STRING
+from tilewright.ir.instantiate import instantiate
+from tilewright.ir.printer import graph_text
+from tilewright.ir.program import Port, Program
+from tilewright.ir.random import opened_for_call
+from tilewright.ir.weights import with_inputs_stored
+from tilewright.passes.inline import inline
+from tilewright.passes.pipeline import Pass, run_passes
+from tilewright.passes.simplify import simplify
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or output. A size that each call decides is a name or formula. `shape` is None if the rank is open."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+
+
+def described(port: Port) -> ValueInfo:
+    return ValueInfo(port.name, np.dtype(object) if port.dtype is STRING else port.dtype.numpy, port.shape)
+
+
+class Weights(dict[str, np.ndarray]):
+    """A graph's stored arrays. Changing this dict could not change the graph, so that is refused."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(
+            "a graph's weights cannot be changed. To replace the weight NAME, call the graph on placeholders, as in "
+            "`te.graph([x, w], [graph(x, NAME=w)])`, and feed the new values; `dict(graph.weights)` is a plain copy"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class Graph:
+    """A computation with named inputs and outputs, from `te.graph` or `from_onnx`. It never changes."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pickling.dumps(self._program),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        return Graph(self._program)
+
+    @property
+    def inputs(self) -> list[ValueInfo]:
+        return list(map(described, self._program.inputs))
+
+    @property
+    def outputs(self) -> list[ValueInfo]:
+        return list(map(described, self._program.outputs))
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The stored arrays, by name. They are read-only."""
+        arrays = {name: t.array for name, t in self._program.used_weights().items() if t.array is not None}
+        return Weights({name: np.broadcast_to(array, array.shape) for name, array in arrays.items()})
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
+        return f"<tilewright graph: {inputs} -> {outputs}>"
+
+    def __str__(self) -> str:
+        return graph_text(self._program.graph, {**self._program.weights, **self._program.names})
+
+    def simplify(self) -> Graph:
+        """An equal graph with constants folded, repeated work shared, and cheap computes merged into their readers."""
+        return Graph(rewritten(self._program, simplify, inline, simplify))
+
+    def __call__(self, /, *positional: Tensor, **named: Tensor) -> Any:
+        """The outputs for some `te` tensors: one tensor, or a tuple of several. Weights may be replaced by name."""
+        program = self._program
+        program.require_plain("called on tensors")
+        inputs = {port.name: tensor for port, tensor in zip(program.inputs, program.graph.inputs, strict=True)}
+        given = by_name("graph", list(inputs), positional, named, ModelError)
+        tensors_in(list(given.values()), "a graph's arguments")
+        known = program.used_weights() | inputs
+        if unknown := [name for name in given if name not in known]:
+            raise ModelError(f"the graph has no input or weight named {unknown[0]!r}: its inputs are {list(inputs)}")
+        if missing := [name for name in inputs if name not in given]:
+            raise ModelError(f"the graph's input {missing[0]!r} is not given")
+        fed = [name for name in given if name not in inputs]
+        graph = program.with_weights_fed(fed).graph if fed else program.graph
+        arguments = {
+            tensor: (name, given[name]._ir) for tensor, name in zip(graph.inputs, [*inputs, *fed], strict=True)
+        }
+        graph, hidden = opened_for_call(graph, is_imported=is_defining_operator.get())
+        for parameter, tensor in zip(graph.inputs[len(arguments) :], hidden, strict=True):
+            arguments[parameter] = ("the random state", tensor)
+        with building(ir.Origin("", "call"), trails_of(given.values())) as trail:
+            copies = instantiate(graph, arguments)
+        replaced = {known[name] for name in given}
+        trail.names = {copies[t]: name for t, name in program.names.items() if t in copies and t not in replaced}
+        trail.weights = {copies.get(t, t): name for t, name in program.weights.items() if t not in replaced}
+        results = zip(graph.outputs, program.outputs, strict=True)
+        outputs = [Tensor(copies[tensor], trail, port.name) for tensor, port in results]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _unpickled(data: bytes) -> Graph:
+    return Graph(pickle.loads(data))
+
+
+def by_name(
+    what: str, names: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any], error: type[Error]
+) -> dict[str, Any]:
+    """The arguments of a call of a model or graph whose inputs have these names."""
+    if len(positional) > len(names):
+        raise error(f"the {what} takes {len(names)} inputs, {names}, but {len(positional)} are given")
+    given = dict(zip(names, positional, strict=False))
+    if twice := [name for name in named if name in given]:
+        raise error(f"the input {twice[0]!r} is given both by position and by name")
+    return {**given, **named}
+
+
+def rewritten(program: Program, *steps: Pass) -> Program:
+    """The passes see each weight as an input, so that none is folded away or merged with its equal."""
+    weights = program.used_weights()
+    opened = run_passes(program.with_weights_fed(list(weights)).graph, steps)
+    stored = dict(zip(opened.inputs[len(program.graph.inputs) :], weights.values(), strict=True))
+    return dataclasses.replace(program, graph=with_inputs_stored(opened, stored), names={})

@@ -1,0 +1,41 @@
+"""`from_mxnet`."""
+
+from __future__ import annotations
+
+import glob
+import numbers
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilewright.api.graph import Graph
+from tilewright.errors import InputError, ModelError
+from tilewright.frontends.interface import Shapes, checked_request
+from tilewright.frontends.mxnet.checkpoint import read_checkpoint
+
+_SYMBOL_ENDING = "-symbol.json"
+
+
+def from_mxnet(
+    prefix: str | os.PathLike[str],
+    epoch: int = 0,
+    shapes: Shapes | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+) -> Graph:
+    """The graph of the checkpoint in `PREFIX-symbol.json` and `PREFIX-0000.params`, whose number is the epoch.
+
+    MXNet need not be installed. The options are those of `compile`.
+    """
+    if not isinstance(prefix, str | os.PathLike):
+        raise InputError(f"prefix must be the path of a saved checkpoint, not {type(prefix).__name__}")
+    if not isinstance(epoch, numbers.Integral) or epoch < 0:
+        raise InputError(f"epoch must be a whole number, 0 or more, but is {epoch!r}")
+    request = checked_request(shapes, outputs)
+    stem = os.path.expanduser(os.fsdecode(prefix)).removesuffix(_SYMBOL_ENDING)
+    symbol, params = Path(stem + _SYMBOL_ENDING), Path(f"{stem}-{epoch:04}.params")
+    if os.path.isfile(symbol) and not os.path.exists(params):
+        saved = sorted(map(os.path.basename, glob.glob(f"{glob.escape(stem)}-[0-9]*.params")))
+        advice = f": choose the epoch of one of {', '.join(saved)}" if saved else ""
+        raise ModelError(f"{params} does not exist{advice}")
+    return Graph(read_checkpoint(symbol, params, request.shapes, request.outputs))

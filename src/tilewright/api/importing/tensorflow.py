@@ -1,0 +1,44 @@
+"""`from_tensorflow`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tilewright.api.graph import Graph
+from tilewright.api.model import FilePath
+from tilewright.driver.variants import without_feeds
+from tilewright.errors import InputError, ModelError
+from tilewright.frontends.formats import TensorFlowFile, identify
+from tilewright.frontends.interface import Shapes, checked_names, checked_request
+from tilewright.frontends.onnx.source import OnnxSource
+from tilewright.frontends.tensorflow.source import TensorFlowSource
+from tilewright.runtime.files import path_of
+
+
+def from_tensorflow(
+    path: FilePath,
+    shapes: Shapes | None = None,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+) -> Graph:
+    """The graph of a SavedModel, a frozen GraphDef, a Keras model or a TFLite model.
+
+    shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
+    inputs: names of any tensors, to feed instead of the model's own inputs.
+    outputs: names of any tensors, or of a Keras model's layers, to return instead of the model's own outputs.
+    signature: of a SavedModel or a TFLite model; by default its only one, or else "serving_default".
+    """
+    if signature is not None and not isinstance(signature, str):
+        raise InputError(f"signature must be a name, but is {signature!r}")
+    request = dataclasses.replace(checked_request(shapes, outputs), open_weights=True)
+    label = str(path := path_of(path))
+    if not isinstance(file := identify(path.absolute(), label), TensorFlowFile):
+        if file is None:
+            OnnxSource(path).parse()  # which explains a file that is missing, empty or unknown
+        raise ModelError(f"{label} is not in one of TensorFlow's formats, but `compile` takes it")
+    source = TensorFlowSource(file, label, checked_names("inputs", inputs), signature)
+    with without_feeds():
+        return Graph(source.load(request).program)

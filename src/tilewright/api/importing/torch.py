@@ -1,0 +1,47 @@
+"""`from_torch`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.api.graph import Graph
+from tilewright.errors import InputError, ModelError
+from tilewright.frontends.torch import require_torch
+
+
+def from_torch(
+    module: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> Graph:
+    """The graph of a `torch.nn.Module` as it runs on some example arguments, or of a `torch.export.ExportedProgram`.
+
+    dynamic_shapes: the sizes to leave open, as `torch.export.export` takes them.
+    """
+    require_torch()
+    import torch
+
+    from tilewright.frontends.torch.exported import import_exported
+
+    if isinstance(module, torch.export.ExportedProgram):
+        if args is not None or kwargs is not None or dynamic_shapes is not None:
+            raise InputError("an ExportedProgram has its inputs already: give it alone")
+        return Graph(import_exported(module))
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(module).__name__}; "
+            "a .pt2 file goes to tilewright.compile"
+        )
+    if not isinstance(args, tuple | list | None):
+        raise InputError(f"the example arguments must be a tuple, such as (x,), not {type(args).__name__}")
+    if args is None and kwargs is None:
+        raise InputError("a module needs example arguments to be traced with: from_torch(module, (x,))")
+    try:
+        with torch.no_grad():
+            exported = torch.export.export(module, tuple(args or ()), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    except Exception as error:  # from PyTorch, or from the module's own code
+        raise ModelError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    return Graph(import_exported(exported))

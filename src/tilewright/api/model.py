@@ -1,0 +1,233 @@
+"""`compile` and `load`, and the model that they return."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+
+from tilewright.api.graph import Graph, by_name, described
+from tilewright.api.symbolic.custom import custom_operators
+from tilewright.api.te.schedule import Schedule, scheduled
+from tilewright.driver.build import Progress
+from tilewright.driver.compiler import Compiler
+from tilewright.driver.export.folder import export
+from tilewright.driver.loaded import Loaded
+from tilewright.driver.precision import Accuracy, Feeds, Precision, several_feeds
+from tilewright.driver.records import RecordsPath
+from tilewright.driver.variants import Variants, without_feeds
+from tilewright.errors import InputError, ScheduleError
+from tilewright.frontends.graph_source import GraphSource
+from tilewright.frontends.interface import Request, Shapes, checked_request
+from tilewright.frontends.opening import source_of
+from tilewright.runtime import measure, saved
+from tilewright.runtime.files import path_of, refuse_overwriting
+from tilewright.runtime.randomness import checked_seed
+from tilewright.runtime.targets import parse_target
+from tilewright.runtime.threads import Threads
+
+OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
+ModelSource = OnnxModel | Graph
+Operators = Mapping[str, Callable[..., Any]]
+FilePath = str | os.PathLike[str]
+
+
+class Tuned(NamedTuple):
+    """How many of a model's distinct kernels its tuning records knew."""
+
+    matched: int
+    kernels: int
+
+
+class Model:
+    """A compiled model. Several threads may call it at once, and it can be pickled."""
+
+    def __init__(self, variants: Variants | Loaded) -> None:
+        self._variants = variants
+        self._only = None if variants.defaults else variants.usual
+        self.inputs = list(map(described, variants.inputs))
+        self.outputs = list(map(described, variants.outputs))
+        self.tuned = Tuned(sum(variants.tuned), len(variants.tuned))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._variants,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        """Code and weights never change, so a copy shares them. The two take turns at one sequence of random draws."""
+        return Model(self._variants)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
+        return f"<tilewright model: {inputs} -> {outputs}>"
+
+    def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
+        """The outputs, in the graph's order, for arrays given by input name. `out` is arrays to write them into."""
+        try:
+            if self._only is not None:
+                return self._only.run(feeds, out)
+            runner, rest = self._variants.select(feeds)
+            return runner.run(rest, out)
+        except InputError as error:
+            return self._variants.run_specialised(feeds, out, error)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Runs on inputs given in order or by name, and returns the one output, or a tuple of several."""
+        names = [value.name for value in self.inputs]
+        outputs = self.run(by_name("model", names, positional, named, InputError))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def profile(self, feeds: Mapping[str, Any]) -> measure.Profile:
+        """The time of each kernel, with the nodes that it came from. It prints as a table."""
+        return measure.profile(*self._variants.select(feeds))
+
+    def benchmark(self, feeds: Mapping[str, Any]) -> measure.Benchmark:
+        """The latency of `run`, from about a second of calls. It warns if the machine is too noisy."""
+        latency = measure.benchmark(lambda: self.run(feeds))
+        if noise := measure.noise_in(latency):
+            warnings.warn(noise, stacklevel=2)
+        return latency
+
+    def accuracy(self, feeds: Feeds | Iterable[Feeds] | None = None) -> Accuracy:
+        """What a lower precision costs on some feeds, by default those of calibration, and which layers cause it."""
+        compiler, request = self._variants.origin()
+        if compiler.precision.name == "f32":
+            raise InputError("the model has its own precision: compile it with precision='bf16' or 'int8' to compare")
+        with without_feeds():
+            given = compiler.precision.calibration if feeds is None else feeds
+            listed = several_feeds(given, "what accuracy is measured on")
+            overridden = sorted(self._variants.defaults & {name for one in listed for name in one})
+            return compiler.accuracy(dataclasses.replace(request, overridden=overridden), listed)
+
+    def source(self, stage: str = "asm") -> str:
+        """The model as text at some stage: "graph", "schedule", "loops", "llvm", "asm", "cuda" or "opencl"."""
+        return source_text(*self._variants.origin(), stage)
+
+    def save(self, path: FilePath, targets: Sequence[str] | None = None) -> None:
+        """Writes one file for `load`. With `targets`, it holds code for each, and `load` takes the best that runs."""
+        path = path_of(path)
+        if targets is not None and not (isinstance(targets, list | tuple) and targets):
+            raise InputError(f"targets must be a list of one or more, such as ['haswell', 'x86-64'], not {targets!r}")
+        refuse_overwriting("saving", path, self._variants.files)
+        saved.refuse_other_file(path)
+        with without_feeds():
+            saved.save(path, self._variants.executables(targets))
+
+    def export(self, folder: FilePath, name: str = "model") -> None:
+        """Writes a folder for C and C++ programs, where `make` builds a library whose functions start with `name`."""
+        with without_feeds():
+            export(*self._variants.origin(), path_of(folder), name)
+
+
+def compile(
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+    debug: bool = False,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
+    records: RecordsPath = None,
+    schedule: Schedule | None = None,
+    seed: int | None = None,
+) -> Model:
+    """Compiles a graph, a model's file, or ONNX as bytes or a `ModelProto`, or takes that from the cache.
+
+    The file may be ONNX, PyTorch's .pt2, an MXNet checkpoint, or in any format that `from_tensorflow` takes.
+
+    shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
+    target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=..."; "cuda" or "opencl" for
+        this machine's GPU, or "cuda:sm_90" and the like for another.
+    threads: by default one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`, or the cores this process may use.
+    cores: to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
+    threading: "pool" for threads of tilewright's own, or "openmp" for those of the process's OpenMP runtime.
+    outputs: names of any values in the graph, to return instead of the model's own outputs.
+    ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
+    debug: checks every read and write as the model runs.
+    precision: "f32" keeps the model's own. "bf16" and "int8" lower that of its products; see `Model.accuracy`.
+    calibration: typical feeds, by which "int8" quantises the data of convolutions.
+    records: a file of tuning records, to apply instead of the user's own.
+    schedule: a `te.Schedule` of the graph, to use in place of the default.
+    seed: makes the random operators that have no seed of their own repeat from process to process. Each run still
+        draws new values.
+    """
+    team, lower = Threads.of(threads, cores, threading), Precision.of(precision, calibration)
+    seed = checked_seed(seed)
+    compiler, request = prepare(
+        model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule, precision=lower
+    )
+    return compiled(dataclasses.replace(compiler, seed=seed), request, records)
+
+
+def load(
+    path: FilePath,
+    *,
+    threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
+    mmap: bool = False,
+    seed: int | None = None,
+) -> Model:
+    """Opens a saved model, and compiles nothing. The file is executable code, so load only what you trust.
+
+    The options for threads are those of `compile`, but by default there are no more than the model was compiled for.
+
+    mmap: maps the weights, so that processes share them. The file must then not be written to while the model lives.
+        By default the model owns its memory, and no longer needs the file.
+    seed: for random operators, in place of any that the model was compiled with.
+    """
+    return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap), seed=checked_seed(seed)))
+
+
+def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:
+    """Returns the model with the records applied."""
+    if compiler.scheduler is None:
+        compiler = compiler.with_records(records)
+    elif records is not None:
+        raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
+    return Model(Variants(compiler, request))
+
+
+def prepare(
+    model: ModelSource,
+    shapes: Shapes | None,
+    target: str,
+    threads: Threads | int | None,
+    outputs: Sequence[str] | None,
+    debug: bool,
+    progress: Progress = lambda _: None,
+    *,
+    ops: Operators | None = None,
+    schedule: Schedule | None = None,
+    precision: Precision | None = None,
+) -> tuple[Compiler, Request]:
+    team = threads if isinstance(threads, Threads) else Threads.of(threads)
+    request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
+    if ops and isinstance(model, Graph):
+        raise InputError("a graph's operators are defined already: give ops to from_onnx")
+    if schedule is None:
+        source = GraphSource(model._program) if isinstance(model, Graph) else source_of(model, custom_operators(ops))
+        return Compiler(source, *options, precision=precision or Precision()), request
+    if not isinstance(schedule, Schedule):
+        raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")
+    if schedule.graph is not model:
+        raise ScheduleError("the schedule was made for another graph")
+    if request != Request() or (precision and precision.name != "f32"):
+        raise InputError(
+            "a schedule is for a graph as it stands, so it cannot go with shapes or outputs, or a precision"
+        )
+    program, scheduler = scheduled(schedule)
+    return Compiler(GraphSource(program), *options, scheduler), request
+
+
+def source_text(compiler: Compiler, request: Request, stage: str) -> str:
+    with without_feeds():
+        return compiler.build(request).text(stage)

@@ -1,0 +1,241 @@
+"""Users' expressions and tensors.
+
+An index or size behaves as a Python int does: it takes the type of the value beside it. Other types never mix.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilewright.api.symbolic.build_context import Trail, building
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.ir import builder, expr, graph, scalar
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT32, INDEX, INT64, STRING, DType
+
+MAX_DEPTH = 128  # the compiler recurses on expressions
+
+
+def _operator(function: Callable[..., expr.Expr], reflected: bool = False) -> Callable[[Expr, Value], Expr]:
+    return lambda a, b: combine(function, b, a) if reflected else combine(function, a, b)
+
+
+def _divide(a: expr.Expr, b: expr.Expr) -> expr.Expr:
+    if INDEX in (a.dtype, b.dtype):
+        return scalar.cast(a, FLOAT32) / scalar.cast(b, FLOAT32)
+    if not a.dtype.is_float:
+        raise TypeError(f"/ takes floats, not {a.dtype}: use // or te.cast")
+    return a / b
+
+
+def _power(a: expr.Expr, b: expr.Expr) -> expr.Expr:
+    if a.dtype.is_float:
+        return scalar.power(a, b)
+    if not (b.is_const and 0 <= b.value < 64):
+        raise TypeError(f"the power of an integer must be a number from 0 to 63, but is {b}")
+    return math.prod([a] * b.value, start=scalar.const(1, a.dtype))
+
+
+def _floored(a: expr.Expr, b: expr.Expr, part: int) -> expr.Expr:
+    """One part of Python's divmod."""
+    if not a.dtype.is_integer:
+        raise TypeError(f"// and % take integers, not {a.dtype}")
+    if a.dtype is INDEX and (b.lo > 0 or (is_size(b) and not b.is_const)):
+        builder.require(b > 0, "a size that divides must be positive, but is {}", b)
+        return a % b if part else a // b
+    if a.dtype is INDEX:
+        a, b = scalar.cast(a, INT64), scalar.cast(b, INT64)
+    rest = scalar.rem(a, b)
+    is_over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    result = scalar.where(is_over, rest + b, rest) if part else a / b - scalar.cast(is_over, a.dtype)
+    return scalar.where(scalar.eq(b, 0), scalar.fail("integer division by zero", a.dtype), result)
+
+
+_quotient, _remainder = functools.partial(_floored, part=0), functools.partial(_floored, part=1)
+_and, _or, _xor = (functools.partial(scalar.bitwise, op) for op in ("and", "or", "xor"))
+
+
+class Expr:
+    """One value: an element, an index or a size. Arithmetic on it builds a formula."""
+
+    __slots__ = ("_ir", "_trails")
+    __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
+
+    def __init__(self, ir: expr.Expr, trails: Iterable[Trail] = ()) -> None:
+        if ir.depth > MAX_DEPTH:
+            raise UnsupportedError(
+                f"an expression is more than {MAX_DEPTH} operations deep: use a reduction, or several computes"
+            )
+        if any(2**63 <= abs(bound) < math.inf for bound in (ir.lo, ir.hi)):
+            raise ModelError(f"the index {ir} overflows 64 bits")
+        self._ir, self._trails = ir, frozenset(trails)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._ir.dtype.numpy
+
+    def __repr__(self) -> str:
+        return repr(self._ir)
+
+    def __bool__(self) -> bool:
+        if not self._ir.is_const:
+            raise ModelError(
+                f"the truth of {self} is known only at run time: use te.where for `if`, "
+                "& | ~ for `and`, `or` and `not`, and te.maximum and te.minimum for `max` and `min`"
+            )
+        return bool(self._ir.value)
+
+    def __eq__(self, other: object) -> bool:
+        """Only for sizes that are surely equal or surely not, so that shapes compare."""
+        if not isinstance(other, Expr | int | float | np.number):
+            return NotImplemented
+        a, b = _unified([self, other])
+        if not (is_size(a) and is_size(b) and scalar.eq(a, b).is_const):
+            raise ModelError("== and != do not compare values: use te.equal(a, b), or ~te.equal(a, b)")
+        return a is b
+
+    def __hash__(self) -> int:
+        return hash(self._ir)
+
+    __add__, __radd__ = _operator(scalar.add), _operator(scalar.add, True)
+    __sub__, __rsub__ = _operator(scalar.sub), _operator(scalar.sub, True)
+    __mul__, __rmul__ = _operator(scalar.mul), _operator(scalar.mul, True)
+    __truediv__, __rtruediv__ = _operator(_divide), _operator(_divide, True)
+    __floordiv__, __rfloordiv__ = _operator(_quotient), _operator(_quotient, True)
+    __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, True)
+    __pow__, __rpow__ = _operator(_power), _operator(_power, True)
+    __lt__, __gt__ = _operator(scalar.lt), _operator(scalar.lt, True)
+    __le__, __ge__ = _operator(scalar.le), _operator(scalar.le, True)
+    __and__ = __rand__ = _operator(_and)
+    __or__ = __ror__ = _operator(_or)
+    __xor__ = __rxor__ = _operator(_xor)
+
+    def __neg__(self) -> Expr:
+        return combine(scalar.neg, self)
+
+    def __abs__(self) -> Expr:
+        return combine(scalar.absolute, self)
+
+    def __invert__(self) -> Expr:
+        return combine(scalar.invert, self)
+
+
+Value: TypeAlias = Expr | int | float | bool | np.number[Any] | np.bool_
+Size: TypeAlias = int | str | Expr
+
+
+class Tensor:
+    """An array that a graph takes or computes. Indexing it gives an expression for one element."""
+
+    __slots__ = ("_ir", "_trail", "name")
+
+    def __init__(self, ir: graph.Tensor, trail: Trail, name: str) -> None:
+        self._ir, self._trail, self.name = ir, trail, name
+
+    @property
+    def shape(self) -> tuple[int | Expr, ...]:
+        return tuple(size if isinstance(size, int) else Expr(size, [self._trail]) for size in self._ir.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self._ir.rank
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(object) if self._ir.dtype is STRING else self._ir.dtype.numpy
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.name!r}: {self._ir.type}>"
+
+    def __getitem__(self, key: Value | Sequence[Value]) -> Expr:
+        given = list(key) if isinstance(key, tuple | list) else [key]
+        if len(given) != self.ndim:
+            raise ModelError(f"{self} takes {self.ndim} indices, but is given {len(given)}")
+        indices = [lifted(i) for i in given]
+        if wrong := [i.dtype for i in indices if not i.dtype.is_integer]:
+            raise ModelError(f"the indices of {self} must be integers, not {wrong[0]}")
+        return Expr(scalar.load(self._ir, [scalar.cast(i, INDEX) for i in indices]), trails_of([self, *given]))
+
+    def __iter__(self) -> NoReturn:
+        raise ModelError(f"{self} cannot be iterated over: index it inside te.compute")
+
+
+def combine(function: Callable[..., expr.Expr], *values: Value) -> Expr:
+    """A function of the IR, on values brought to one type."""
+    try:
+        with building(graph.Origin("", "expression"), trails_of(values)) as trail:
+            result = function(*_unified(values))
+    except TypeError as error:
+        raise ModelError(str(error)) from None
+    return Expr(result, [trail] if trail.effects else trail.parents)
+
+
+def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
+    """A value as the IR's. A plain number takes `dtype`, if there is one."""
+    if isinstance(value, Expr):
+        return value._ir
+    if isinstance(value, Tensor):
+        raise ModelError(f"{value} is a whole tensor: index it for an element, or use tilewright.ops")
+    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+        raise ModelError(f"a number or an expression is expected, not {type(value).__name__}")
+    number = value.item() if isinstance(value, np.generic) else value
+    dtype = dtype or (BOOL if isinstance(number, bool) else INDEX if isinstance(number, int) else FLOAT32)
+    if not dtype.is_float and not (dtype.lowest <= number <= dtype.highest and number == int(number)):
+        raise ModelError(f"{number} is not a value of {dtype}")
+    return scalar.const(number, dtype)
+
+
+def trails_of(values: Iterable[object]) -> set[Trail]:
+    found: set[Trail] = set()
+    for value in values:
+        found.update([value._trail] if isinstance(value, Tensor) else value._trails if isinstance(value, Expr) else ())
+    return found
+
+
+def is_size(e: expr.Expr) -> bool:
+    return e.dtype is INDEX and not any(part.op in ("var", "load", "fail", "reduce") for part in expr.walk(e))
+
+
+def size_of(size: object) -> expr.Size:
+    if isinstance(size, str) and size and not size.startswith("?"):  # which starts the compiler's own names
+        return expr.symbol(size)
+    if isinstance(size, int | np.integer) or (isinstance(size, Expr) and is_size(size._ir)):
+        return expr.as_size(lifted(size, INDEX))
+    raise ModelError(f"a size must be a whole number, a name or a formula of sizes, but is {size!r}")
+
+
+def listed(values: Any) -> list[Any]:
+    """The items of a tuple or list, where one item may also stand alone."""
+    return list(values) if isinstance(values, tuple | list | range) else [values]
+
+
+def tensors_in(values: object, what: str) -> list[Tensor]:
+    tensors = listed(values)
+    if wrong := [type(x).__name__ for x in tensors if not isinstance(x, Tensor)]:
+        raise ModelError(f"{what} must be te tensors, not {wrong[0]}")
+    return tensors
+
+
+def element_type(dtype: DTypeLike) -> DType:
+    try:
+        found = BY_NAME.get(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or dtype is None:
+        raise ModelError(f"{dtype!r} is not an element type, such as 'float32', 'int64' or 'bool'")
+    return found
+
+
+def _unified(values: Sequence[Value]) -> list[expr.Expr]:
+    types = list(dict.fromkeys(v._ir.dtype for v in values if isinstance(v, Expr)))
+    firm = [dtype for dtype in types if dtype is not INDEX]
+    if len(firm) > 1 or (firm and INDEX in types and not firm[0].is_float and firm[0].bits < 32):
+        raise ModelError(f"the operands must have one type, but are {types[0]} and {types[1]}: use te.cast")
+    is_real = any(isinstance(value, float | np.floating) for value in values)
+    dtype = firm[0] if firm else FLOAT32 if is_real else INDEX if types else lifted(values[0]).dtype
+    return [scalar.cast(lifted(value, dtype), dtype) for value in values]

@@ -1,0 +1,1 @@
+"""Tensor expressions and hand-written schedules. `tilewright.te` lists the public names."""

@@ -1,0 +1,72 @@
+"""Reduce axes, and the reductions over them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tilewright.api.symbolic.build_context import Trail, blaming, building
+from tilewright.api.symbolic.values import Expr, Size, Value, combine, lifted, listed, size_of, trails_of
+from tilewright.errors import ModelError
+from tilewright.ir import builder, expr
+from tilewright.ir.graph import Origin
+from tilewright.ir.rewrite import substitute
+
+_numbers = itertools.count()
+
+
+class ReduceAxis(Expr):
+    """An index that a reduction runs over."""
+
+    __slots__ = ("_variable",)
+
+    def __init__(self, variable: expr.Expr, start: expr.Size, trail: Trail) -> None:
+        super().__init__(variable + start, [trail])
+        self._variable = variable
+
+
+Axes = Expr | Sequence[Expr]
+
+
+def fresh_axis(name: str, extent: expr.Size) -> expr.Expr:
+    """A variable unlike any other, so that one which strays from its place is noticed."""
+    return expr.variable(f"{name}#{next(_numbers)}", extent)
+
+
+def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> Expr:
+    """An index from 0 up to `extent`, or over a pair (start, stop), for `sum`, `max`, `min` and `prod`."""
+    ends = list(extent) if isinstance(extent, tuple | list) and len(extent) == 2 else [0, extent]
+    with blaming(f"the reduce axis {name!r}"), building(Origin(name, "reduce_axis"), trails_of(ends)) as trail:
+        start, stop = map(size_of, ends)
+        (count,) = builder.checked_shape([stop - start])
+    return ReduceAxis(fresh_axis(name, count), start, trail)
+
+
+def sum(value: Value, axis: Axes) -> Expr:
+    """The sum of `value` over one reduce axis, or a list of them."""
+    return _reduce("add", value, axis)
+
+
+def prod(value: Value, axis: Axes) -> Expr:
+    return _reduce("mul", value, axis)
+
+
+def max(value: Value, axis: Axes) -> Expr:
+    return _reduce("max", value, axis)
+
+
+def min(value: Value, axis: Axes) -> Expr:
+    return _reduce("min", value, axis)
+
+
+def _reduce(combiner: str, value: Value, axis: Axes) -> Expr:
+    axes = listed(axis)
+    if not all(isinstance(k, ReduceAxis) for k in axes):
+        raise ModelError(f"a reduction runs over axes from te.reduce_axis, but is given {axis!r}")
+    # Each reduction gets variables of its own, so any of the user's that remain are outside their reduction.
+    own = {k._variable: expr.ZERO if k._variable.extent == 1 else builder.reduce_axis(k._variable.extent) for k in axes}
+    if len(own) < len(axes):
+        raise ModelError(f"an axis is repeated in {axis!r}")
+    over = [k for k in own.values() if not k.is_const]
+    reduced = combine(lambda v: builder.reduce(combiner, substitute(v, own), over), value)
+    return Expr(lifted(reduced), trails_of([reduced, *axes]))

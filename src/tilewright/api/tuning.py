@@ -1,0 +1,188 @@
+"""`tasks` and `tune`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.api.model import Model, ModelSource, Operators, prepare
+from tilewright.api.te.templates import Template
+from tilewright.api.tuning_targets import TemplateSubject, prepare_for
+from tilewright.driver.precision import Feeds, Precision
+from tilewright.driver.records import Records, records_path
+from tilewright.errors import InputError, ResourceError
+from tilewright.frontends.interface import Shapes
+from tilewright.runtime.files import refuse_overwriting
+from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
+from tilewright.tuning.device import Device, name_of
+from tilewright.tuning.devices import open_device
+from tilewright.tuning.local import LocalDevice
+from tilewright.tuning.measure import Limits, default_builders
+from tilewright.tuning.search import STRATEGIES
+from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.tasks import Task, Typical
+from tilewright.tuning.tuner import Budget, Trial, Tuner
+
+DEFAULT_SECONDS = 60
+# Shares of the time: the most for choosing algorithms, the least for schedules, and that of one run-off between models.
+ALGORITHM_SHARE, MIN_SEARCH_SHARE, COMPARISON_SHARE = 0.25, 0.5, 0.025
+
+
+@dataclass(frozen=True)
+class Result:
+    """`before` and `after` are the latency in seconds with the default schedules and with the chosen ones."""
+
+    trials: int
+    invalid: int
+    before: float
+    after: float
+    target: str
+    threads: int
+    _compile: Callable[[], Model] = field(repr=False)
+
+    def compile(self) -> Model:
+        """The model with the records applied, for the target and threads that they were measured for."""
+        return self._compile()
+
+
+def tasks(
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
+) -> list[Task]:
+    """The distinct kernels of a model, heaviest first. The options are those of `compile`, but nothing is compiled."""
+    lower = Precision.of(precision, calibration)
+    return ModelSubject(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
+
+
+def tune(
+    model: ModelSource | Template | Task | Sequence[Task],
+    shapes: Shapes | None = None,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    threading: str = "pool",
+    outputs: Sequence[str] | None = None,
+    ops: Operators | None = None,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
+    records: str | os.PathLike[str] | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    early_stopping: int | None = None,
+    seed: int = 0,
+    strategy: str = "evolution",
+    builders: int | None = None,
+    build_timeout: float = 20.0,
+    timeout: float = 5.0,
+    repeat: int = 3,
+    min_repeat_ms: float = 5.0,
+    typical: Typical | None = None,
+    callbacks: Sequence[Callable[[Trial], object]] = (),
+    cluster: object = None,
+    device: str | None = None,
+    tls: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
+) -> Result:
+    """Searches for faster schedules of a model, a graph, some tasks or a template, and adds them to the records.
+
+    It stops after `trials` or `seconds`, by default a minute. `docs/tuning.md` describes the other options.
+    With `cluster`, a Dask scheduler's address or a client, it measures on the workers whose key is `device`, for their
+    target: see `docs/cluster.md`.
+    """
+    start = time.monotonic()
+    _check_positive(int, trials=trials, early_stopping=early_stopping, builders=builders, repeat=repeat)
+    _check_positive(float, seconds=seconds, build_timeout=build_timeout, timeout=timeout, min_repeat_ms=min_repeat_ms)
+    if strategy not in STRATEGIES:
+        raise InputError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
+    given: Any = [model] if isinstance(model, Task) else model
+    is_model, lower = not isinstance(given, list | tuple | Template), Precision.of(precision, calibration)
+    if not is_model and (shapes or outputs or ops or lower.name != "f32"):
+        raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
+    only = given if isinstance(given, list | tuple) else None
+    owner = None if only is None else _subject_of(only, target, threads)
+    threads = owner.compiler.target.threads if owner else threads
+    seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
+    limits = Limits(builders or default_builders(), build_timeout, timeout, repeat, min_repeat_ms)
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(cluster, Device):  # the command line has opened it already
+            place = cluster
+        else:
+            place = stack.enter_context(open_device(target, threads, cores, threading, cluster, device, tls, insecure))
+        if owner and cluster is None and owner.compiler.target != place.target:  # tasks bring their own
+            place = LocalDevice(name_of(owner.compiler.target), place.threads, owner.compiler.target)
+        if owner:
+            subject = owner.on(place)
+        elif is_model:
+            prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=lower)
+            subject = ModelSubject(*prepared)
+        else:
+            subject = TemplateSubject(given, place)
+        refuse_overwriting("the records", records_path(records), subject.compiler.source.files)
+        log = Records(records, place.target)
+        log.check_writable()
+        settled = log.choices()
+        if is_model:
+            subject = subject.changed(choices=settled)
+
+        whole = WholeModel(subject, place, typical or {}, COMPARISON_SHARE * (seconds or 0))
+        if is_model and seconds:
+            for name, steps in whole.choose_algorithms(settled, start + ALGORITHM_SHARE * seconds).items():
+                log.add("choice", name, steps)
+        chosen = whole.subject.tasks(typical or {})
+        deadline = math.inf
+        if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
+            deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
+        tuner = Tuner(chosen if only is None else _among(chosen, only, place), log, strategy, seed, callbacks)
+        try:
+            with place.bench(limits) as bench:
+                tuner.run(bench, Budget(trials or math.inf, deadline, early_stopping or math.inf))
+            outcome = whole.confirm(tuner.progress)
+        except ResourceError as error:
+            raise ResourceError(
+                f"{error}. All finished trials are in {log.path}, for another run to go on from"
+            ) from None
+
+    outcome = outcome or Confirmed(clear_leaders(tuner.progress), tuner.estimate(tuned=False), tuner.estimate())
+    for progress in tuner.progress:
+        if progress.trials:
+            log.add("choice", progress.task._key, outcome.choices.get(progress.task._key))
+    figures = tuner.trials, tuner.invalid, outcome.before, outcome.after
+    return Result(*figures, place.name, place.target.threads, lambda: Model(subject.compile(log)))
+
+
+def _subject_of(given: Sequence[Any], target: str, threads: int | None) -> ModelSubject:
+    if not given or not all(isinstance(task, Task) and task._subject is given[0]._subject for task in given):
+        raise InputError("a list to tune must hold one or more tasks, all from one call of tw.tasks")
+    subject: ModelSubject = given[0]._subject
+    if target != "cpu" or threads not in (None, subject.compiler.target.threads):
+        raise InputError("tasks are made for a target and a number of threads: give those to tw.tasks")
+    return subject
+
+
+def _among(found: Sequence[Task], wanted: Sequence[Task], device: Device) -> list[Task]:
+    keys = {task._key for task in found}
+    if missing := [task.name for task in wanted if task._key not in keys]:
+        raise InputError(f"the device has no such kernel as {missing[0]}: give target={device.name!r} to tw.tasks")
+    return [task for task in found if any(task._key == one._key for one in wanted)]
+
+
+def _check_positive(kind: type, **options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, (int, kind)) and value > 0):
+            raise InputError(f"{name} must be a positive {'whole ' * (kind is int)}number, but is {value!r}")

@@ -1,0 +1,75 @@
+"""Makes what the tuner works on out of what users give it: a model or a template."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.api.model import ModelSource, prepare
+from tilewright.api.te.templates import Template
+from tilewright.codegen.kernels import check_schedule
+from tilewright.driver.compiler import Compiler
+from tilewright.driver.records import Choices, Records, kernel_key
+from tilewright.driver.variants import Variants
+from tilewright.errors import ScheduleError
+from tilewright.frontends.interface import Request, Shapes
+from tilewright.runtime.executable import Executable
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import replay
+from tilewright.tuning.device import Device
+from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.tasks import Task, Typical
+
+
+def prepare_for(
+    device: Device,
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    **options: Any,
+) -> tuple[Compiler, Request]:
+    """For the device's own target, which says more than its name does, such as the sizes of its caches."""
+    compiler, request = prepare(model, shapes, "cpu", device.threads, outputs, False, **options)
+    return dataclasses.replace(compiler, target=device.target), request
+
+
+class TemplateSubject(ModelSubject):
+    """One kernel, whose baseline is the template's first options."""
+
+    def __init__(self, template: Template, device: Device) -> None:
+        self._template, self._first = template, template()
+        super().__init__(*prepare_for(device, self._first.graph, schedule=self._first))
+        # Times are recorded against the baseline, so templates that start from different ones must not share them.
+        self._key = hashlib.sha256(f"{kernel_key(self._first.kernel)} {self._first.steps}".encode()).hexdigest()[:32]
+
+    def tasks(self, typical: Typical) -> list[Task]:
+        (task,) = super().tasks(typical)
+        return [
+            dataclasses.replace(
+                task, name=getattr(self._template, "__name__", task.name), _key=self._key, _space=self._schedule
+            )
+        ]
+
+    def executable(self, choices: Choices) -> Executable:
+        return self._compiler_for(choices).executable(self.request)
+
+    def compile(self, records: Records) -> Variants:
+        return Variants(self._compiler_for(records.choices()), self.request)
+
+    def _compiler_for(self, choices: Choices) -> Compiler:
+        steps = choices.get(self._key) or self._first.steps
+        return dataclasses.replace(self.compiler, scheduler=lambda kernel, _: replay(kernel, steps))
+
+    def _schedule(self, knobs: Knobs) -> Schedule:
+        """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
+        try:
+            schedule = self._template(knobs)
+            check_schedule(replay(schedule.kernel, schedule.steps), self.compiler.target)
+        except ScheduleError:
+            return self._first
+        if kernel_key(schedule.kernel) != kernel_key(self._first.kernel):
+            raise ScheduleError("a template must schedule the same graph whatever its knobs are")
+        return schedule

@@ -1,1 +1,0 @@
-"""Back ends: from loops to machine code. None of them knows an operator by name."""

@@ -1,0 +1,85 @@
+"""Nests for a GPU: stages lie in shared memory or in registers, and the threads of a block may share a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.codegen.gpu.limits import check_bindings, check_private
+from tilewright.codegen.gpu.sums import Sums
+from tilewright.codegen.gpu.tensor_cores import warp_product
+from tilewright.codegen.loops.nests import Nests
+from tilewright.errors import ScheduleError
+from tilewright.ir import scalar
+from tilewright.ir.expr import ZERO, Expr
+from tilewright.ir.indexing import typical
+from tilewright.ir.loops import Allocate, Block, Buffer, Store
+from tilewright.schedule.bounds import Nest
+from tilewright.schedule.gpu.shared import pitched
+from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
+from tilewright.target import Target
+
+
+class GpuNests(Nests):
+    def __init__(self, schedule: Schedule, target: Target, debug: bool = False) -> None:
+        assert target.gpu is not None
+        self.gpu = target.gpu
+        super().__init__(schedule, target, debug)
+        check_bindings(schedule, self._bounds, self.gpu)
+        self.depths = {
+            self.storage[stage.buffer].buffer: stage.depth
+            for stage in schedule.stages
+            if stage.depth > 1 and stage.compute_level and self._is_loop(stage.compute_level)
+        }
+
+    def _is_loop(self, level: Level) -> bool:
+        """One of a single step leaves no trace."""
+        return self._variable(level) is not ZERO
+
+    def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
+        around = self._bounds.loops_around(stage)
+        if any(level.axis.kind == "thread" and level.stage is not stage and self._is_loop(level) for level in around):
+            return self._registers(buffer)
+        return buffer._replace(shape=pitched(_fixed_shape(buffer), buffer.dtype), scope="shared")
+
+    def _registers(self, buffer: Buffer) -> Buffer:
+        check_private(buffer := buffer._replace(shape=_fixed_shape(buffer), scope="stack"))
+        return buffer
+
+    def _spare_memory(self, buffer: Buffer) -> Buffer:
+        return self._registers(buffer)
+
+    def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
+        return lambda _: ()
+
+    def _lanes(self, sums: Buffer) -> int:
+        return max(typical(sums.shape[-1]), 1)
+
+    def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> None:
+        return None
+
+    def _reduction(self, nest: Nest, target: Expr, value: Expr, combiner: str) -> Block:
+        """Where threads begin within a reduction, each keeps its sums in registers from one step to the next."""
+        loops = nest.stage.loops
+        first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
+        if not any(loop.kind == "thread" for loop in loops[first:]):
+            return super()._reduction(nest, target, value, combiner)
+        start = next(n for n, loop in enumerate(loops) if loop.is_reduction or loop.kind == "thread")
+        outer, inner = loops[:start], loops[start:]
+        sums = Sums(nest, start, self._registers, combiner, target.dtype)
+        update: Block = (Store(sums.cell, scalar.BINARY[combiner](sums.cell, value)),)
+        levels = {level.axis for level in self._schedule.levels()}
+        is_free = self.gpu.has_tensor_cores and not self._debug and levels.isdisjoint(inner[-3:])
+        if is_free and (product := warp_product(nest, sums.cell, value)):
+            update, inner = (product,), inner[:-3]
+        summed = self._summed(nest, inner, sums.cleared(), self._loops(nest, inner, outer, update))
+        body = summed + sums.combined(target, self.gpu.warp)
+        return self._loops(nest, outer, (), (Allocate(sums.cell.value, body),))
+
+
+def _fixed_shape(buffer: Buffer) -> tuple[int, ...]:
+    if not all(isinstance(size, int) for size in buffer.shape):
+        raise ScheduleError(
+            f"{buffer} has the open shape {list(buffer.shape)}, and the memory of a block or a thread must be of fixed "
+            "size: split the open axes, and compute it inside their outer loops"
+        )
+    return tuple(max(typical(size), 1) for size in buffer.shape)

@@ -1,0 +1,1 @@
+"""The host program, which checks sizes, plans memory and launches the kernels."""

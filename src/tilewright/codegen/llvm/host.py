@@ -1,0 +1,199 @@
+"""The host program as LLVM text, with the signature of `tw_entry` in the runtime's header.
+
+It may have a hundred thousand steps, so it is written for LLVM's fastest path: no value outlives its step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tilewright.codegen.host import steps
+from tilewright.codegen.host.lowering import HostProgram
+from tilewright.codegen.host.steps import Place, Step
+from tilewright.codegen.kernels import Function
+from tilewright.codegen.llvm.code import Code, Value, integer
+from tilewright.codegen.llvm.expressions import Expressions
+from tilewright.codegen.loops.math_functions import plain_arithmetic
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import Expr
+
+# The layout of the runtime's structures, in bytes.
+_BLOCKS, _SERVICES, MAX_DETAILS = 64, 72, 6
+_BLOCK, _TENSOR, _SHAPE = 16, 272, 16
+# The members of tw_services, in order, with the parameters that follow the run and the site.
+_SERVICE_PARAMETERS = {
+    "launch": ("ptr", "ptr", "i64", "i64", "i64", "i64"),
+    "reserve": ("i64", "i64", "i64"),
+    "reserve_output": ("ptr", "i64"),
+    "poll": (),
+    "call_host": ("i64", "ptr"),
+}
+_RUN = Value("%run", "ptr")
+
+
+def host_text(
+    name: str,
+    program: HostProgram,
+    names: Mapping[Function, str],
+    declarations: dict[str, None],
+    message_number: Callable[[str], int],
+) -> str:
+    code = Code(declarations)
+    writer = _Writer(code, names, message_number)
+    with code.nested() as body:
+        writer.block(program.steps)
+    code.allocations.append(f"%arguments = alloca [{writer.most_arguments} x i64]")
+    for block, size in ((steps.ARENA, program.memory.arena_bytes), (steps.VARIABLES, 8 * len(writer.variables))):
+        writer.runtime("reserve", 0, integer(block), integer(min(size, 2**63 - 1)), integer(0))
+    code.line(*body, "br label %exit", "exit:")
+    entry = code.text(f"define void @{name}(ptr %run, ptr %weights, ptr %inputs, ptr %outputs) noinline optnone #0")
+    return "\n\n".join([entry, *map(_service_text, writer.services)])
+
+
+def _service_text(name: str) -> str:
+    """The runtime is reached through the run, so that generated code needs no symbol of it."""
+    types = ("i64", *_SERVICE_PARAMETERS[name])
+    parameters = ", ".join(["ptr %run", *(f"{kind} %a{n}" for n, kind in enumerate(types))])
+    code = Code({})
+    services = code.here(f"load ptr, {code.here(f'getelementptr i8, {_RUN}, i64 {_SERVICES}', 'ptr')}", "ptr")
+    slot = code.here(f"getelementptr ptr, {services}, i64 {list(_SERVICE_PARAMETERS).index(name)}", "ptr")
+    failure = code.here(f"tail call i64 {code.here(f'load ptr, {slot}', 'ptr').name}({parameters})", "i64")
+    return code.text(f"define internal i64 @runtime_{name}({parameters}) #0", failure)
+
+
+class _Writer(Expressions):
+    def __init__(self, code: Code, names: Mapping[Function, str], message_number: Callable[[str], int]) -> None:
+        super().__init__(code)
+        self.variables: dict[Expr, int] = {}
+        self.most_arguments = 0
+        self.services: dict[str, None] = {}
+        self._names = names
+        self._message_number = message_number
+
+    def leaf(self, e: Expr) -> Value:
+        return self.code.here(f"load i64, {self._variable(e)}", "i64")
+
+    def block(self, block: Sequence[Step]) -> None:
+        for step in block:
+            with self.code.nested() as lines:
+                self._step(step)
+            self.code.line(*lines)
+
+    def runtime(self, name: str, site: int, *arguments: Value) -> None:
+        """Calls the runtime, and leaves if it fails."""
+        self.services[name] = None
+        listed = ", ".join(map(str, (_RUN, integer(site), *arguments)))
+        failure = self.code.here(f"call i64 @runtime_{name}({listed})", "i64")
+        failed, label = self.code.here(f"icmp ne {failure}, 0", "i1"), self.code.fresh("ok")
+        self.code.line(f"br {failed}, label %exit, label %{label}", f"{label}:")
+
+    def _step(self, step: Step) -> None:
+        code, size = self.code, self._size
+        match step:
+            case steps.Launch():
+                name = self._names[step.function]
+                code.declarations[f"declare void @{name}(ptr, i64, i64, ptr, ptr)"] = None
+                counts = step.sizes[1:]
+                self.runtime(
+                    "launch",
+                    step.site,
+                    Value(f"@{name}", "ptr"),
+                    self._arguments(step.places, step.sizes.arguments),
+                    *map(size, counts),
+                )
+            case steps.CallHost():
+                self.runtime("call_host", step.site, integer(step.number), self._arguments(step.places, step.sizes))
+            case steps.Require():
+                condition = size(step.condition)
+                with code.nested() as report:
+                    fields = [
+                        integer(self._message_number(step.message)),
+                        integer(step.site),
+                        *map(size, step.details[:MAX_DETAILS]),
+                    ]
+                    for n, value in enumerate(fields):
+                        code.line(f"store {value}, {self._offset(_RUN, 8 * n)}")
+                    code.line("br label %exit", f"{code.fresh('unreached')}:")
+                code.either(condition, [], report)
+            case steps.Assign():
+                for symbol, value in zip(step.symbols, list(map(size, step.values)), strict=True):
+                    code.line(f"store {value}, {self._variable(symbol)}")
+            case steps.Read():
+                element = "i8" if step.dtype is BOOL else "i64"
+                value = self.convert("zext", code.here(f"load {element}, {self._address(step.place)}", element), "i64")
+                code.line(f"store {value}, {self._variable(step.symbol)}")
+            case steps.Write():
+                code.line(f"store {size(step.value)}, {self._address(step.place)}")
+            case steps.Reserve(place=Place(area="output")):
+                self.runtime("reserve_output", step.site, self._holder(step.place), size(step.size))
+            case steps.Reserve():
+                self.runtime("reserve", step.site, integer(step.place.number), size(step.size), size(step.kept))
+            case steps.Copy():
+                target = code.here(f"getelementptr i8, {self._address(step.target)}, {size(step.offset)}", "ptr")
+                code.line(
+                    code.call(
+                        "llvm.memmove.p0.p0.i64",
+                        "void",
+                        target,
+                        self._address(step.source),
+                        size(step.size),
+                        integer(0, "i1"),
+                    )
+                )
+            case steps.Swap():
+                holders = [self._holder(step.first), self._holder(step.second)]
+                blocks = [code.here(f"load <2 x i64>, {holder}, align 8", "i64", 2) for holder in holders]
+                code.line(
+                    *(f"store {block}, {holder}, align 8" for block, holder in zip(blocks, holders[::-1], strict=True))
+                )
+            case steps.Either():
+                condition = size(step.condition)
+                code.known.clear()
+                code.either(condition, self._apart(step.then), self._apart(step.otherwise))
+            case steps.Repeat():
+                with code.nested() as test:
+                    self.runtime("poll", step.site)
+                    condition = size(step.condition)
+                code.repeat(test, condition, self._apart(step.body))
+
+    def _apart(self, block: Sequence[Step]) -> list[str]:
+        with self.code.nested() as lines:
+            self.block(block)
+        return lines
+
+    def _size(self, e: Expr) -> Value:
+        return self.value(plain_arithmetic(e))
+
+    def _arguments(self, places: Sequence[Place], sizes: Sequence[Expr]) -> Value:
+        values = [*map(self._address, places), *map(self._size, sizes)]
+        self.most_arguments = max(self.most_arguments, len(values))
+        for n, value in enumerate(values):
+            self.code.line(f"store {value}, {self._address(Place('arguments', 0, 8 * n))}")
+        return Value("%arguments", "ptr")
+
+    def _variable(self, symbol: Expr) -> Value:
+        return self._address(
+            Place("block", steps.VARIABLES, 8 * self.variables.setdefault(symbol, len(self.variables)))
+        )
+
+    def _address(self, place: Place) -> Value:
+        if place.area in ("weights", "arguments"):
+            return self._offset(Value(f"%{place.area}", "ptr"), place.offset)
+        if place.area.endswith("shape"):
+            return self._offset(self._holder(place), _SHAPE + place.offset)
+        key = place[:2]
+        data = self.code.known.get(key) or self.code.remember(
+            key, self.code.here(f"load ptr, {self._holder(place)}", "ptr")
+        )
+        return self._offset(data, place.offset)
+
+    def _holder(self, place: Place) -> Value:
+        """The tw_block or tw_tensor that a place is in. Either starts with a pointer to its data."""
+        if place.area == "block":
+            return self._offset(
+                self.code.here(f"load ptr, {self._offset(_RUN, _BLOCKS)}", "ptr"), _BLOCK * place.number
+            )
+        return self._offset(Value(f"%{place.area.split()[0]}s", "ptr"), _TENSOR * place.number)
+
+    def _offset(self, address: Value, offset: int) -> Value:
+        return self.code.here(f"getelementptr i8, {address}, {integer(offset)}", "ptr") if offset else address

@@ -1,0 +1,104 @@
+"""A function of a kernel as LLVM text, with the signature of `tw_kernel` in the runtime's header."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from tilewright.codegen.kernels import Function
+from tilewright.codegen.llvm.code import Code, Value, integer
+from tilewright.codegen.llvm.expressions import lane_count
+from tilewright.codegen.llvm.memory import STACK_SLACK, Memory
+from tilewright.codegen.llvm.transposes import preload_squares
+from tilewright.ir import loops
+from tilewright.ir.expr import ONE, Expr, index
+from tilewright.ir.indexing import typical
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Statement, Store, When, While
+from tilewright.target import Target
+
+_SECOND_LEVEL_READ = (integer(0, "i32"), integer(2, "i32"), integer(1, "i32"))
+
+
+def kernel_text(
+    name: str, function: Function, target: Target, declarations: dict[str, None], message_number: Callable[[str], int]
+) -> str:
+    code = Code(declarations)
+    writer = _Writer(code, target, message_number)
+    for n, parameter in enumerate([*function.buffers, *function.symbols]):
+        element = "ptr" if isinstance(parameter, Buffer) else "i64"
+        slot = code.here(f"getelementptr i64, ptr %arguments, i64 {n}", "ptr")
+        argument = code.here(f"load {element}, {slot}", element)
+        if isinstance(parameter, Buffer):
+            writer.bases[parameter] = argument
+        else:
+            code.remember(parameter, argument)
+    for buffer, start in function.scratch[0].items():
+        writer.bases[buffer] = code.here(f"getelementptr i8, ptr %scratch, {writer.value(start)}", "ptr")
+    with code.counting(Value("%begin", "i64"), Value("%end", "i64"), True, _written(function.body)) as task:
+        for variable in reversed(function.grid):
+            extent = writer.value(index(variable.extent))
+            is_first = variable is function.grid[0]
+            code.remember(variable, task if is_first else writer.floor_division("mod", task, extent, True))
+            task = task if is_first else writer.floor_division("floordiv", task, extent, True)
+        writer.block(function.body)
+    return code.text(f"define hidden void @{name}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch, ptr %run) #0")
+
+
+def _written(block: Block) -> dict[Buffer, None]:
+    return dict.fromkeys(s.buffer for s in loops.statements(block) if isinstance(s, Store))
+
+
+def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
+    if isinstance(statement, For) and statement.kind == "vector":
+        return statement.variable, statement.extent
+    return None
+
+
+class _Writer(Memory):
+    def block(self, block: Block) -> None:
+        for lanes, group in itertools.groupby(block, _lanes):
+            if lanes is None:
+                self._statements(group)
+                continue
+            vectors = [statement for statement in group if isinstance(statement, For)]
+            self.lane, self.active = lanes
+            if self.active.is_const and len(vectors) >= lane_count(self.lane):
+                preload_squares(self, vectors)
+            for vector in vectors:
+                self._statements(vector.body)
+            self.lane, self.active = None, ONE
+
+    def _statements(self, statements: Iterable[Statement]) -> None:
+        code = self.code
+        for statement in statements:
+            match statement:
+                case Store():
+                    self.store(statement)
+                case For():
+                    end, written = self.value(statement.extent), _written(statement.body)
+                    self.forget(written)
+                    with code.counting(integer(0), end, statement.extent.lo > 0, written) as i:
+                        code.remember(statement.variable, i)
+                        self.block(statement.body)
+                case While():
+                    self.forget(_written(statement.body))
+                    with code.nested() as test:
+                        condition = self.value(statement.condition)
+                    code.repeat(test, condition, self._apart(statement.body))
+                case When():
+                    code.either(
+                        self.value(statement.condition), self._apart(statement.body), self._apart(statement.otherwise)
+                    )
+                case Allocate(buffer):
+                    if buffer.scope == "stack":
+                        self.bases[buffer] = code.allocate((typical(buffer.size) + STACK_SLACK) * buffer.dtype.bytes)
+                    self.block(statement.body)
+                    self.forget([buffer])
+                case Prefetch():
+                    address = self.address(statement.buffer, statement.offset)
+                    code.line(code.call("llvm.prefetch.p0", "void", address, *_SECOND_LEVEL_READ))
+
+    def _apart(self, block: Block) -> list[str]:
+        with self.code.nested() as lines:
+            self.block(block)
+        return lines

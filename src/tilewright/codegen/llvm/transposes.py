@@ -1,0 +1,68 @@
+"""Turns a square of gathers into contiguous loads and a transpose in registers, which is several times faster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tilewright.codegen.llvm.code import Value, element_type
+from tilewright.codegen.llvm.expressions import lane_count
+from tilewright.codegen.llvm.memory import Memory
+from tilewright.ir import loops, polynomial
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import ONE, ZERO, Expr, walk
+from tilewright.ir.indexing import offset_of
+from tilewright.ir.loops import Buffer, For, Store
+from tilewright.ir.rewrite import substitute
+
+
+def preload_squares(memory: Memory, vectors: Sequence[For]) -> None:
+    """Given neighbouring vector loops of one known extent, remembers the value of each gather that fills a square."""
+    lane, rows = vectors[0].variable, vectors[0].extent.value
+    width = lane_count(lane)
+    for (buffer, start), columns in _gathers(vectors).items():
+        for first in _runs(columns, width):
+            element = element_type(buffer.dtype)
+            square = [
+                memory.contiguous(buffer, substitute(start, {lane: row}) + first, Value("", element, width))
+                if row < rows
+                else Value("zeroinitializer", element, width)
+                for row in range(width)
+            ]
+            for n, column in enumerate(_transposed(memory, square)):
+                memory.remember(columns[first + n], column)
+
+
+def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr]]:
+    """The unconditional strided loads, by their buffer and offset but for its constant term, and then by that."""
+    lane = vectors[0].variable
+    stores = [s for s in loops.statements(tuple(vectors)) if isinstance(s, Store)]
+    written, found = {store.buffer for store in stores}, dict[tuple[Buffer, Expr], dict[int, Expr]]()
+    parts = list(walk(*(store.value for store in stores)))
+    guarded = {e.args[1] for e in parts if e.op == "guard"}
+    for load in parts:
+        if load.op == "load" and load not in guarded and load.value not in written and load.dtype is not BOOL:
+            offset = offset_of(load)
+            if not offset.sources and polynomial.coefficient_of(offset, lane) not in (ZERO, ONE):
+                column = polynomial.terms(offset).get(ONE, 0)
+                found.setdefault((load.value, offset - column), {})[column] = load
+    return found
+
+
+def _runs(columns: dict[int, Expr], width: int) -> Iterator[int]:
+    free = min(columns)
+    for first in sorted(columns):
+        if first >= free and all(first + n in columns for n in range(width)):
+            yield first
+            free = first + width
+
+
+def _transposed(memory: Memory, rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
+    side, half = len(rows), len(rows) // 2
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            memory.shuffle(a, b, [first + n // 2 + n % 2 * side for n in range(side)])
+            for a, b in zip(rows[:half], rows[half:], strict=True)
+            for first in (0, half)
+        ]
+    return rows

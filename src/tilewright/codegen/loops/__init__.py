@@ -1,0 +1,1 @@
+"""Lowers a schedule to loops, and holds the passes over loops."""

@@ -1,1 +1,0 @@
-"""Products of operands that were widened from fewer bits."""

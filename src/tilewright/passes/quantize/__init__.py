@@ -1,0 +1,1 @@
+"""Low precision: rounding a model's matmuls on request, and multiplying quantised operands as they are stored."""

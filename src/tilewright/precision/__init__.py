@@ -1,1 +1,0 @@
-"""Rounds the operands of products to fewer bits, and widens them again. The pass `narrow_products` does the rest."""

@@ -1,0 +1,1 @@
+"""The rules that write the default schedule for a CPU."""

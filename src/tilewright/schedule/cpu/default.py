@@ -1,0 +1,160 @@
+"""The analytic default schedule, written with the same steps that a user has.
+
+A kernel of several units is cut into bands, which the threads share; a lone unit shares out its own outer loops.
+Within that, a contraction gets register tiles over packed panels, and anything else gets vectors. Each choice is a
+knob whose first option is the analytic one, so the default is a point in the space that the tuner searches.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilewright.ir.contraction import as_contraction
+from tilewright.ir.cost import arithmetic
+from tilewright.ir.definitions import Compute
+from tilewright.ir.indexing import typical
+from tilewright.ir.kernel import Kernel
+from tilewright.ir.reductions import epilogues, is_row_reduction
+from tilewright.schedule.cost.fusion_tiles import best_band
+from tilewright.schedule.cost.l1_tiles import Strip, strips
+from tilewright.schedule.cost.stages import UNCUT, regions_of, stage_cycles, stages_of
+from tilewright.schedule.cpu.matmul import schedule_contraction
+from tilewright.schedule.cpu.stage_groups import HEAVY, Unit
+from tilewright.schedule.cpu.transposed_matmul import block_elements, is_deep, schedule_deep
+from tilewright.schedule.cpu.vectors import schedule_vectors
+from tilewright.schedule.gpu.default import gpu_schedule
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.schedule import Level, Schedule
+from tilewright.target import Target
+
+MIN_PARALLEL_CYCLES = 4000
+MAX_STRIP_OPTIONS = 12
+MAX_INLINED_READS = 9
+PARTS_PER_THREAD = 4
+TILE_VECTORS = 8  # about what one task of a reduction keeps in registers
+
+
+def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:
+    """With `knobs`, any other point of the space that the rules span."""
+    if target.gpu:
+        return gpu_schedule(kernel, target.gpu, knobs or Knobs())
+    schedule, knobs = Schedule(kernel), knobs or Knobs()
+    kernel = _inline(schedule, knobs)
+    cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
+    is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
+    is_shared = cycles >= MIN_PARALLEL_CYCLES or is_open
+    if target.threads > 1 and cycles < 8 * MIN_PARALLEL_CYCLES:
+        is_shared = knobs.choice("parallel", (is_shared, not is_shared))
+    threads = target.threads if is_shared else 1
+    is_split = _split_reductions(schedule, threads, target, knobs)
+    kernel = _current_kernel(schedule) if is_split else kernel
+    finished = epilogues(kernel)
+    units = [
+        Unit.whole(schedule[buffer.name], schedule[finished.get(buffer, buffer).name], knobs)
+        for buffer, _ in kernel.stages
+        if buffer not in finished.values()
+    ]
+    is_whole = len(units) == 1 or len(kernel.results) > 1 or is_split
+    if is_whole or not _cut_into_bands(kernel, units, target, threads, knobs):
+        for unit in units:
+            unit.threads = threads
+    for unit in units:
+        contraction = as_contraction(unit.anchor.compute)
+        if contraction is None or contraction.columns[-1] is not unit.anchor.compute.axes[-1]:
+            schedule_vectors(unit, target)
+        elif is_deep(unit.anchor.compute, contraction) and unit.band is None:
+            schedule_deep(unit, contraction, target)
+        else:
+            schedule_contraction(unit, contraction, target)
+    return schedule
+
+
+def _inline(schedule: Schedule, knobs: Knobs) -> Kernel:
+    """Offers to recompute one light stage where it is read. The passes have inlined all that plainly pays."""
+    kernel = schedule.kernel
+    offers: list[str | None] = [None]
+    for stage in schedule.stages:
+        readers = [reader.compute for reader in schedule.consumers(stage)]
+        reads = sum(load.value == stage.buffer for reader in readers for load in reader.loads)
+        is_light = not stage.compute.combiner and arithmetic(stage.compute.body) <= HEAVY and reads <= MAX_INLINED_READS
+        if is_light and stage.buffer not in kernel.results and not any(map(as_contraction, readers)):
+            offers.append(stage.name)
+    if (name := knobs.choice("inline", offers)) is None:
+        return kernel
+    schedule[name].compute_inline()
+    return _current_kernel(schedule)
+
+
+def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: Knobs) -> bool:
+    """Cuts each long reduction that has too few results to share out into parts, one for each task."""
+    split = False
+    for stage in list(schedule.stages) if threads > 1 else ():
+        compute = stage.compute
+        axis = next((axis for axis in stage.reduce_axes if axis.extent != 1), None)
+        if axis is None or not all(isinstance(size, int) for size in (*compute.shape, axis.extent)):
+            continue
+        length, results = typical(axis.extent), math.prod(map(typical, compute.shape))
+        tasks = results / _results_per_task(compute, target)
+        most = min(length, stage_cycles(compute, target) // MIN_PARALLEL_CYCLES)
+        # Parts of equal length need no guard on their reads.
+        counts = [n for n in range(2, int(min(most, PARTS_PER_THREAD * threads)) + 1) if length % n == 0]
+        if counts and tasks < PARTS_PER_THREAD * threads:
+            options = [*counts[-1:][: tasks < threads], 1, *counts[::-1]]
+            if (count := knobs.choice(f"{stage.name}.parts", options)) > 1:
+                stage.rfactor(stage.split(axis, length // count)[0])
+                split = True
+    return split
+
+
+def _results_per_task(compute: Compute, target: Target) -> int:
+    if (contraction := as_contraction(compute)) and is_deep(compute, contraction):
+        return block_elements(compute, target)
+    return 1 if is_row_reduction(compute) else TILE_VECTORS * target.lanes(compute.dtype.bytes)
+
+
+def _current_kernel(schedule: Schedule) -> Kernel:
+    return replace(schedule.kernel, stages=tuple((stage.buffer, stage.compute) for stage in schedule.stages))
+
+
+def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: int, knobs: Knobs) -> bool:
+    """Returns False, having done nothing, if the best band is the whole result."""
+    band, root = best_band(kernel, target), units[-1]
+    stage = root.host
+    sizes = tuple(knobs.choice(f"band{n}", (size, *band.options[n])) for n, size in enumerate(band.sizes))
+    # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
+    cut = [
+        n
+        for n, axis in enumerate(stage.axes)
+        if sizes[n] < root.sizes[n]
+        or not (isinstance(axis.extent, int) or band.granules[n] == UNCUT or axis is stage.axes[-1])
+    ]
+    if not cut:
+        return False
+    regions, outer = regions_of(stages_of(kernel, target), sizes), []
+    for unit in units:
+        unit.narrow(regions[unit.host.buffer])
+    for n in cut:
+        bands, root.loops[n] = stage.split(stage.axes[n], -(-sizes[n] // band.granules[n]) * band.granules[n])
+        outer.append(bands)
+    strip, inner = _choose_strip(strips(kernel, sizes, band.granules, target), root, knobs), []
+    if strip is not None:
+        steps, root.loops[strip.axis] = stage.split(root.loops[strip.axis], strip.regions[stage.buffer][strip.axis])
+        inner.append(steps)
+    stage.reorder(*outer, *inner, *root.loops)
+    for bands in outer if threads > 1 else ():
+        stage.parallel(bands)
+    for unit in units:
+        if strip is not None and unit.host.buffer in strip.regions:
+            unit.narrow(strip.regions[unit.host.buffer])
+            unit.band, unit.by_strip = Level(stage, outer[-1]), frozenset(strip.regions)
+        if unit is not root:
+            unit.host.compute_at(stage, inner[-1] if unit.band else outer[-1])
+    return True
+
+
+def _choose_strip(found: list[Strip], root: Unit, knobs: Knobs) -> Strip | None:
+    named = {(strip.axis, strip.regions[root.host.buffer][strip.axis]): strip for strip in found[:MAX_STRIP_OPTIONS]}
+    gainful = [name for name, strip in named.items() if strip.gain > 0]
+    chosen = knobs.choice("strip", [*gainful, None, *named])
+    return None if chosen is None else named[chosen]
