@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 gpu-check: .venv/installed-dev .venv/installed-cuda
 	$(BIN)/pip install --quiet --disable-pip-version-check onnxscript
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no CUDA device")'
-	$(BIN)/pytest -q tests/gpu -k cuda $(PYTEST_ARGS)
+	$(BIN)/pytest -q tests/*/gpu -k cuda $(PYTEST_ARGS)
 	$(BIN)/python benchmarks/gpu.py --precision f32 f16 $(RACE_ARGS)
 
 $(BIN)/pip:

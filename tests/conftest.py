@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["gpu.fixtures"]
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
 
 

@@ -1,4 +1,4 @@
-"""Fits the coefficients in `tilewright.codegen.loops.math_functions`, by least squares reweighted toward the largest errors."""
+"""Fits the coefficients in `math_functions.py`, by least squares reweighted toward the largest errors."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Has MXNet write the checkpoints in tests/mxnet_frontend/fixtures, with seeded inputs and its own outputs.
+"""Has MXNet write the checkpoints in tests/frontends/mxnet/fixtures, with seeded inputs and its own outputs.
 
     python3.11 -m venv mxnet-env && mxnet-env/bin/pip install mxnet==1.9.1 gluonnlp==0.10.0 'numpy<1.24'
     mxnet-env/bin/python tools/mxnet_fixtures.py
@@ -22,7 +22,7 @@ import numpy as np
 from mxnet.gluon.model_zoo import vision
 
 S = mx.sym
-FIXTURES = Path(__file__).parents[1] / "tests" / "mxnet_frontend" / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "tests" / "frontends" / "mxnet" / "fixtures"
 ZOO = (
     *("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0"),
     *("resnet18_v1", "resnet50_v2", "squeezenet1.1", "vgg11_bn"),

@@ -1,6 +1,6 @@
 """Compiles seeded random graphs, and compares their answers with ONNX Runtime's.
 
-python tests/random_graphs.py FIRST COUNT [--debug] [--target NAME] [--show]
+python tests/helpers/random_graphs.py FIRST COUNT [--debug] [--target NAME] [--show]
 
 Unless options say otherwise, a share of the seeds use debug mode, and a share use older processors.
 """

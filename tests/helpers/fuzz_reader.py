@@ -1,6 +1,6 @@
 """Damages valid models, then compiles and runs them. Each must work, or raise a `tw.Error` soon and cheaply.
 
-python tests/fuzz_reader.py SECONDS SEED [--keep FOLDER]
+python tests/helpers/fuzz_reader.py SECONDS SEED [--keep FOLDER]
 """
 
 import argparse

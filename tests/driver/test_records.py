@@ -4,17 +4,17 @@ import codecs
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import TESTS
 from reference import parse
 
 import tilewright as tw
 from tilewright.driver.records import Records, kernel_key
 from tilewright.runtime.targets import parse_target
 
-SAMPLE = Path(__file__).parent.parent / "samples" / "records-v1.jsonl"
+SAMPLE = TESTS / "samples" / "records-v1.jsonl"
 TEXT = "(float[24,40] a, float[40,48] b) => (float[24,48] y) { y = MatMul(a, b) }"
 HASWELL = parse_target("haswell", 1)
 STEPS = (("t0", "split", "t0_i1", 8), ("t0", "reorder", "t0_r0", "t0_i1i"), ("t0", "vectorize", "t0_i1i"))

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiled_graphs import RUNNABLE
+from paths import TESTS
 from reference import parse
 from small_network import PIXELS, WEIGHTS, assert_dense, dense
 
@@ -192,7 +193,7 @@ FROZEN = """(float[n,64] x, int64 times, int64[1] row, string[2] words, uint8[b]
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"), reason="no code for it")
 def test_a_file_of_version_1_still_runs():
     pytest.importorskip("PIL")
-    model, x = tw.load(Path(__file__).parent / "samples" / "model-v1.twm", threads=2), PIXELS[:, :64]
+    model, x = tw.load(TESTS / "samples" / "model-v1.twm", threads=2), PIXELS[:, :64]
     feeds = {"x": x, "times": np.array(3), "row": np.array([5]), "words": np.array(["a b", "c"], object)}
     feeds["file"] = np.frombuffer(b"P6 1 1 255\nabc", np.uint8)
     for got, want in zip(model.run(feeds), tw.compile(parse(FROZEN, 21)).run(feeds), strict=True):

@@ -1,11 +1,11 @@
 """The steps `bind`, `pad` and `pipeline`: what they make and refuse, and their use by the rules and the tuner."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gpu.samples import SAMPLES
+from paths import ROOT
 from small_models import noise
 from test_random_schedules import assert_replays
 
@@ -179,7 +179,7 @@ def test_the_tuner_searches_among_bindings(target):
 
 
 def test_the_manual(opencl):
-    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    page = (ROOT / "docs/gpu.md").read_text()
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "te.Schedule" in code)
     exec(example, names := {"tw": tw})
     x, y = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in ((100, 200), (200, 300)))

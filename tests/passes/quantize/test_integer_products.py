@@ -14,6 +14,7 @@ from stand_ins import stand_in
 import tilewright as tw
 from tilewright import target, te
 from tilewright.passes.winograd import integers, rewrite
+from tilewright.runtime import host
 
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="this is not an x86-64 machine")
 
@@ -101,7 +102,7 @@ def test_each_processor_gets_its_instruction(processor, limit, instruction, exte
 def test_only_code_that_uses_an_extension_needs_it(monkeypatch, tmp_path):
     if target.AVX2 not in RUNNABLE:
         pytest.skip("this processor lacks AVX2")
-    monkeypatch.setattr(target, "host_extensions", tuple)
+    monkeypatch.setattr(host, "host_extensions", tuple)
     x = np.ones((1, 16, 6, 6), np.float32)
     assert tw.compile(parse("(float[1,16,6,6] x) => (float[] y) { y = Neg(x) }"), target="alderlake")(x).max() == -1
     model = tw.compile(quantized_network(), target="alderlake")

@@ -6,12 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gpu.emulator import KernelFaultError, emulating
 from gpu.samples import SAMPLES
+from paths import TESTS
 
 from tilewright.runtime.gpu.named import gpu_named
 from tilewright.runtime.gpu.runner import GpuRunner
@@ -45,7 +45,7 @@ def test_oclgrind_finds_only_the_race_that_is_planted():
     pytest.importorskip("pyopencl")
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(TESTS / "helpers"), os.environ.get("PYTHONPATH")]))
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENCL_CTX"} | {"PYTHONPATH": paths}
     command = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", sys.executable, "-c", SCRIPT]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

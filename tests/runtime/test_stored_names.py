@@ -3,16 +3,16 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import xxhash
+from paths import TESTS
 from reference import parse
 
 import tilewright as tw
 from tilewright.runtime.saved_fields import STORED_CLASSES
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = TESTS / "samples"
 
 
 @pytest.mark.parametrize("stored", STORED_CLASSES.values(), ids=STORED_CLASSES)

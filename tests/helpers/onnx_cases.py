@@ -1,6 +1,6 @@
 """ONNX's own operator cases, at their own tolerances.
 
-python tests/onnx_cases.py [--interpret | --target=NAME] [WORD ...]     # those whose names hold any of the words
+python tests/helpers/onnx_cases.py [--interpret | --target=NAME] [WORD ...]  # those whose names hold any of the words
 """
 
 import functools

@@ -1,10 +1,10 @@
 """Gradients at sizes that take the fast schedules, and the example that trains with them."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 from small_models import noise
 
 import tilewright as tw
@@ -109,4 +109,4 @@ def test_outputs_lend_their_memory_until_they_are_written(monkeypatch):
 
 def test_the_example_learns_digits():
     pytest.importorskip("sklearn")
-    assert runpy.run_path(str(Path(__file__).parent.parent / "examples" / "digits.py"))["main"]() > 0.97
+    assert runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]() > 0.97

@@ -1,9 +1,9 @@
 import runpy
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
-TOOL = Path(__file__).parent.parent / "tools" / "operator_page.py"
+TOOL = ROOT / "tools" / "operator_page.py"
 
 
 def test_the_page_of_operators_is_current():

@@ -4,10 +4,10 @@ import functools
 import math
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 
 import tilewright as tw
 from tilewright import te
@@ -20,7 +20,7 @@ def run(inputs, outputs, *arrays):
 
 
 def test_the_manual():
-    page = (Path(__file__).parents[2] / "docs/tensor-expressions.md").read_text()
+    page = (ROOT / "docs/tensor-expressions.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert len(examples) >= 5
     exec("\n".join(examples), {})

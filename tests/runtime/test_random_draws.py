@@ -6,11 +6,11 @@ import pickle
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from paths import TESTS
 from reference import Interpreted, parse
 from small_network import with_weights
 
@@ -191,7 +191,7 @@ def test_a_saved_model_keeps_its_seed_unless_given_another(tmp_path):
 # Never write it again.
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"), reason="no code for it")
 def test_a_file_of_version_2_still_draws():
-    path = Path(__file__).parent / "samples" / "model-v2.twm"
+    path = TESTS / "samples" / "model-v2.twm"
     seven = runs(tw.load(path))
     assert (runs(tw.load(path, seed=7)) == seven).all() and 0.4 < seven.mean() < 0.6
     assert_all_differ([seven, runs(tw.load(path, seed=8))])

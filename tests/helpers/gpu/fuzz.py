@@ -1,6 +1,6 @@
 """Runs seeded random cases on emulated GPUs, and compares their answers with the interpreter's.
 
-PYTHONPATH=tests python -m gpu.fuzz KIND FIRST COUNT [--target NAME] [--show STAGE]
+PYTHONPATH=tests/helpers python -m gpu.fuzz KIND FIRST COUNT [--target NAME] [--show STAGE]
 """
 
 import argparse
