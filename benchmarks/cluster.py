@@ -30,8 +30,8 @@ from tilewright.runtime.threads import Threads
 from tilewright.schedule.knobs import Knobs
 from tilewright.tuning.building import build
 from tilewright.tuning.cluster.access import Access
-from tilewright.tuning.cluster.device_worker import Station
-from tilewright.tuning.cluster.worker_info import Offer
+from tilewright.tuning.cluster.device_worker import DeviceWorker
+from tilewright.tuning.cluster.worker_info import WorkerInfo
 from tilewright.tuning.devices import open_device
 from tilewright.tuning.measure import Limits, Outcome
 from tilewright.tuning.tuner import Budget, Tuner
@@ -39,18 +39,18 @@ from tilewright.tuning.tuner import Budget, Tuner
 WARM_UP_SECONDS = 3.0  # for the first trials to be proposed and built
 
 
-class Simulated(Station):
+class Simulated(DeviceWorker):
     """`window` holds the start and the end of the time that counts, and the devices' busy seconds within it."""
 
-    def __init__(self, offer, window, built, build_seconds):
-        super().__init__(offer)
+    def __init__(self, info, window, built, build_seconds):
+        super().__init__(info)
         self._window, self._built, self._build_seconds = window, built, build_seconds
 
     def start(self):
         pass
 
     def perform(self, job, threads):
-        if self.offer.key is None:
+        if self.info.key is None:
             time.sleep(self._build_seconds)
             return self._built
         limits = job.args[-1]
@@ -61,10 +61,12 @@ class Simulated(Station):
         return Outcome(random.lognormvariate(0.2, 0.15), 1.0)
 
 
-def simulate(address, offers, *details):
+def simulate(address, infos, *details):
     async def serve():
-        stations = [Simulated(offer, *details) for offer in offers]
-        await asyncio.gather(*(station.serve(address, Access(), None, lambda _: None) for station in stations))
+        stations = [Simulated(info, *details) for info in infos]
+        await asyncio.gather(
+            *(device_worker.serve(address, Access(), None, lambda _: None) for device_worker in stations)
+        )
 
     logging.getLogger("distributed").setLevel(logging.ERROR)
     asyncio.run(serve())
@@ -89,9 +91,9 @@ def measure(tasks, client, window, processes, trial_seconds, options):
         tuner = Tuner(tasks, Records(Path(folder, "records.jsonl"), device.target), "evolution", 0, [stop_at_the_end])
         start, before = time.monotonic(), cpu_seconds()
         window[:] = start + WARM_UP_SECONDS, start + WARM_UP_SECONDS + options.seconds, 0
-        with device.bench(limits) as bench:
+        with device.trial_runner(limits) as trial_runner:
             with contextlib.suppress(OverError):
-                tuner.run(bench, Budget(math.inf, math.inf, math.inf))
+                tuner.run(trial_runner, Budget(math.inf, math.inf, math.inf))
             elapsed = time.monotonic() - start
             search, client_side, scheduler, simulators = (
                 (b - a) / elapsed for a, b in zip(before, cpu_seconds(), strict=True)
@@ -120,16 +122,16 @@ def main():
         tasks = tw.tasks(ZOO / "resnet18.onnx", threads=2)
         first, context = tasks[0], multiprocessing.get_context("spawn")
         built = build(first._workload, first._space(Knobs()).steps, first._target)  # stands for every kernel
-        offers = [Offer.of_device("simulated", first._target, Threads(2))] * options.devices
-        offers.append(Offer.of_builder(options.devices))
+        infos = [WorkerInfo.of_device("simulated", first._target, Threads(2))] * options.devices
+        infos.append(WorkerInfo.of_builder(options.devices))
         window = context.Array("d", 3)
-        simulators = context.Process(target=simulate, args=(address, offers, window, built, options.build_seconds))
+        simulators = context.Process(target=simulate, args=(address, infos, window, built, options.build_seconds))
         simulators.start()
         stack.callback(simulators.kill)
         client = stack.enter_context(distributed.Client(address, timeout=60))
-        client.wait_for_workers(len(offers), timeout=120)
+        client.wait_for_workers(len(infos), timeout=120)
         with open_device("cpu", None, cluster=client) as device:  # the scheduler imports tilewright for its first job
-            device.connection.run(None, offers[-1], device.threads, 60)
+            device.connection.run(None, infos[-1], device.threads, 60)
         print(f"{options.devices} SIMULATED devices and as many simulated builders. The last columns are cores in use.")
         print("     trial  devices busy  trials a second   search   client  scheduler  simulators")
         for trial_seconds in options.trial_seconds:

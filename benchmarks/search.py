@@ -18,7 +18,7 @@ from zoo import ZOO
 import tilewright as tw
 from tilewright.driver.records import Records
 from tilewright.schedule.knobs import Knobs
-from tilewright.tuning.local import LocalBench
+from tilewright.tuning.local import LocalTrialRunner
 from tilewright.tuning.measure import Limits
 from tilewright.tuning.tuner import Budget, Tuner
 
@@ -54,7 +54,10 @@ def leaders(task, strategy, trials, seed, folder, benches):
 
 def compare(task, options, folder):
     goals, needed = [], []
-    with LocalBench(task._target, Limits()) as quick, LocalBench(task._target, Limits(repeat=30)) as careful:
+    with (
+        LocalTrialRunner(task._target, Limits()) as quick,
+        LocalTrialRunner(task._target, Limits(repeat=30)) as careful,
+    ):
         for seed in range(options.seeds):
             by_chance = leaders(task, "random", options.trials, seed, folder, (quick, careful))
             goals.append(min(ratio for _, ratio in by_chance))

@@ -26,11 +26,11 @@ import zoo
 import tilewright as tw
 from tilewright.runtime.executable import DeviceCode
 from tilewright.runtime.gpu import find
-from tilewright.runtime.gpu.device import Device, Launch, Queue
+from tilewright.runtime.gpu.device import DeviceLaunch, GpuDevice, Queue
 from tilewright.runtime.gpu.runner import GpuRunner
 from tilewright.schedule.gpu import default, tiles
 from tilewright.schedule.gpu.rates import PLAIN_RATES, TENSOR_CORE_RATES, Rates
-from tilewright.schedule.gpu.tiles import Product, Tile
+from tilewright.schedule.gpu.tiles import MatmulProblem, MatmulTile
 from tilewright.schedule.knobs import Knobs
 from tilewright.tuning.building import build, laid_out
 
@@ -51,10 +51,10 @@ class Trial(NamedTuple):
 
     code: DeviceCode
     blocks: list[Block]
-    launches: list[Launch]
+    launches: list[DeviceLaunch]
 
 
-class Notebook(Device, Queue):
+class Notebook(GpuDevice, Queue):
     """A device that only writes down what it is asked."""
 
     def __init__(self, gpu):
@@ -69,7 +69,7 @@ class Notebook(Device, Queue):
         return self.blocks[-1]
 
     def submit(self, command):
-        if isinstance(command, Launch):
+        if isinstance(command, DeviceLaunch):
             self.launches.append(command)
 
     def _new_queue(self):
@@ -103,7 +103,7 @@ def plausible_tiles(product, gpu, count):
         cycles *= rng.lognormal(0, 0.05, len(cycles))  # for what the estimate leaves out
         cycles[chosen] = np.inf
         chosen.append(int(cycles.argmin()))
-    return [Tile(*offered[n].tolist()) for n in chosen]
+    return [MatmulTile(*offered[n].tolist()) for n in chosen]
 
 
 def trial_of(task, product, tile):
@@ -151,7 +151,7 @@ def seconds_of(trial, device, queue, zeros):
     stride = end - starts[weights]
     assert end + REPEATS * stride <= zeros.size
     commands = [
-        Launch(
+        DeviceLaunch(
             kernels[launch.kernel],
             launch.blocks,
             [(zeros, starts[block] + offset + n * stride * (block is weights)) for block, offset in launch.pointers],
@@ -201,7 +201,7 @@ class Timings:
             members = [n for n, (product, _, _) in enumerate(timed) if product.threads == threads]
             sizes = np.array([timed[n][0][:-1] for n in members]).T[..., None]
             fields = np.array([[tile for tile, _ in rows[n]] for n in members]).transpose(2, 0, 1)
-            self._groups.append((members, Tile(*fields), Product(*sizes, threads)))
+            self._groups.append((members, MatmulTile(*fields), MatmulProblem(*sizes, threads)))
 
     def estimated(self, rates):
         cycles = np.empty_like(self.measured)

@@ -1,7 +1,7 @@
 """tilewright: a deep-learning compiler. The names here are its public interface; the modules beneath are private."""
 
 from tilewright.api.gradients import grad
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph as Graph
 from tilewright.api.importing.mxnet import from_mxnet
 from tilewright.api.importing.onnx import from_onnx
 from tilewright.api.importing.tensorflow import from_tensorflow

@@ -1,6 +1,7 @@
 """Tensor expressions: define tensors by a formula for each element, and arrange their loops with a schedule."""
 
-from tilewright.api.symbolic.values import Expr, Tensor
+from tilewright.api.symbolic.values import SymbolicExpr as Expr
+from tilewright.api.symbolic.values import SymbolicTensor as Tensor
 from tilewright.api.te.functions import (
     abs,
     cast,
@@ -23,7 +24,7 @@ from tilewright.api.te.functions import (
     where,
 )
 from tilewright.api.te.reductions import max, min, prod, reduce_axis, sum
-from tilewright.api.te.schedule import Schedule
+from tilewright.api.te.schedule import GraphSchedule as Schedule
 from tilewright.api.te.templates import template
 from tilewright.api.te.tensors import compute, graph, placeholder
 

@@ -126,7 +126,7 @@ def nodes_in(graph):
 def test_an_iteration_neither_copies_nor_computes_all_that_it_carries(name):
     build = Build(import_model(IN_PLACE[name], TensorReader(None), Request()), parse_target("native", 1))
     (loop,) = [node.definition for node in build.graph.nodes if isinstance(node.definition, Loop)]
-    (repeat,) = [step for step in build.host.steps if isinstance(step, steps.Repeat)]
+    (repeat,) = [step for step in build.host.steps if isinstance(step, steps.HostWhile)]
     lengths = set(symbols_in(kind.shape[0] for kind in loop.results[: loop.carried]))
     lengths.update(size for node in nodes_in(loop.body) if node.definition.regions for size in node.definition.binds)
     written = [step.size for step in steps_in(repeat.body) if isinstance(step, steps.Copy)]

@@ -44,7 +44,7 @@ def test_a_band_that_is_read_through_a_broadcast_has_a_bounded_size():
     text = """(float[n,16,m,5] x, float[k] d) => (float[] y)
         <int64[8] pads = {0,2,1,0,0,0,0,0}, int64[3] axes = {0,1,3}>
         { t = Tanh(x) p = Pad(t, pads) r = ReduceLogSumExp<keepdims=0>(p, axes) y = Mul(r, d) }"""
-    check(text, {"x": noise(2, 16, 40, 5), "d": noise(41)}, open_sizes=False)
+    check(text, {"x": noise(2, 16, 40, 5), "d": noise(41)}, dynamic_sizes=False)
 
 
 def test_a_window_with_an_empty_axis_and_an_open_one_is_not_unrolled():

@@ -19,7 +19,7 @@ import onnx
 from google.protobuf.descriptor import FieldDescriptor
 from isolation import isolated
 from onnx_cases import cases, plain
-from operator_checks import stored, with_open_sizes
+from operator_checks import stored, with_dynamic_sizes
 from random_graphs import random_case
 
 import tilewright as tw
@@ -66,7 +66,7 @@ def mutants(seed, originals):
             model, rest = stored(model, dict(rng.sample(list(feeds.items()), rng.randint(0, len(feeds)))))
             feeds = {info.name: feeds[info.name] for info in model.graph.input if info.name in feeds} | rest
         if rng.random() < 0.2:
-            model = with_open_sizes(model)
+            model = with_dynamic_sizes(model)
         changes = [rng.choice(CHANGES)(model, rng, operators) for _ in range(rng.choice([0, 1, 1, 1, 2, 3]))]
         data = model.SerializeToString().replace(NOT_UTF8.encode(), b"\xff" * len(NOT_UTF8))
         name = f"{seed}-{number} ({case.name}: {', '.join(changes) or 'bytes'})"

@@ -19,7 +19,7 @@ def codes(dtype, *shape, seed=0, reduced=False):
     return np.random.default_rng([seed, *shape]).integers(low, high, shape, dtype, endpoint=True)
 
 
-def node_model(operator, inputs, fed=(0,), outputs="y", open_sizes=False, domain="com.microsoft", **attributes):
+def node_model(operator, inputs, fed=(0,), outputs="y", dynamic_sizes=False, domain="com.microsoft", **attributes):
     """The model and its feeds. Inputs that are not `fed` are stored, and an output called _ is left out."""
     names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
@@ -28,7 +28,7 @@ def node_model(operator, inputs, fed=(0,), outputs="y", open_sizes=False, domain
         helper.make_tensor_value_info(
             name,
             helper.np_dtype_to_tensor_dtype(x.dtype),
-            [f"{name}_{axis}" for axis in range(x.ndim)] if open_sizes else x.shape,
+            [f"{name}_{axis}" for axis in range(x.ndim)] if dynamic_sizes else x.shape,
         )
         for name, x in feeds.items()
     ]
@@ -51,7 +51,7 @@ def check_node(operator, inputs, want=None, atol=2e-5, compiled=False, **options
     """
     model, feeds = node_model(operator, inputs, **options)
     want = onnxruntime_answer(model, feeds) if want is None else want
-    opened = node_model(operator, inputs, open_sizes=True, **options)[0]
+    opened = node_model(operator, inputs, dynamic_sizes=True, **options)[0]
     for engine in (Interpreted(model), tw.compile(opened) if compiled else Interpreted(opened)):
         for got, wanted in zip(engine.run(feeds), want, strict=True):
             if wanted.dtype.itemsize == 1:

@@ -26,7 +26,7 @@ def stored(model, feeds):
     return folded, {info.name: feeds[info.name] for info in folded.graph.input if info.name in feeds}
 
 
-def with_open_sizes(model):
+def with_dynamic_sizes(model):
     """The model with every size of its float inputs left to run time."""
     opened = onnx.ModelProto.FromString(model.SerializeToString())
     for info in opened.graph.input:
@@ -50,14 +50,14 @@ def _prepared(engine, data):
     return engine(onnx.ModelProto.FromString(data))
 
 
-def check(text, feeds, want=None, opset=18, rtol=1e-4, atol=1e-5, open_sizes=True):
+def check(text, feeds, want=None, opset=18, rtol=1e-4, atol=1e-5, dynamic_sizes=True):
     """Checks a model, in ONNX's text form, as written, with its inputs stored, and with its sizes symbolic.
 
     Without `want`, ONNX Runtime gives the answer.
     """
     model = parse(text, opset) if isinstance(text, str) else text
     want = onnxruntime_answer(model, feeds) if want is None else want
-    variants = [(model, feeds), stored(model, feeds), *([(with_open_sizes(model), feeds)] if open_sizes else [])]
+    variants = [(model, feeds), stored(model, feeds), *([(with_dynamic_sizes(model), feeds)] if dynamic_sizes else [])]
     for engine in ENGINES:
         for variant, given in variants:
             assert_same(_prepared(engine, variant.SerializeToString()).run(given), list(want), rtol, atol)

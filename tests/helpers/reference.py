@@ -31,7 +31,7 @@ class Interpreted:
                 program = import_model(self.model, TensorReader(None), request)
                 break
             except NeedsFeeds as needs:
-                shapes |= {name: containers.open_shape(name, feeds[name]) for name in needs.ranks}
+                shapes |= {name: containers.dynamic_shape(name, feeds[name]) for name in needs.ranks}
                 pinned |= {name: np.asarray(feeds[name]) for name in needs.values}
                 sizes |= {(name, axis): np.shape(feeds[name])[axis] for name, axis in needs.sizes}
         strings = StringTable(program.strings)

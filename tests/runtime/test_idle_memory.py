@@ -31,7 +31,7 @@ class Load:
         except IndexError:
             self.made += 1
             self.alive.add(session := Load())  # any object will do
-            return idle.Entry(session)
+            return idle.IdleSession(session)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from small_models import noise
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.api.cli import bench, race
+from tilewright.api.cli import race, trial_runner
 from tilewright.api.cli.main import app
 from tilewright.driver.records import Records
 from tilewright.runtime.targets import parse_target
@@ -40,8 +40,8 @@ import psutil  # noqa: E402
 from tilewright.api.cli.worker import certificates  # noqa: E402
 from tilewright.tuning.cluster import connection, remote  # noqa: E402
 from tilewright.tuning.cluster.access import Access  # noqa: E402
-from tilewright.tuning.cluster.device_worker import Station  # noqa: E402
-from tilewright.tuning.cluster.worker_info import Offer, chosen  # noqa: E402
+from tilewright.tuning.cluster.device_worker import DeviceWorker  # noqa: E402
+from tilewright.tuning.cluster.worker_info import WorkerInfo, chosen  # noqa: E402
 
 PRODUCT = parse("(float[20,32] a) => (float[20,48] y) { y = MatMul(a, w) }")
 PRODUCT.graph.initializer.append(onnx.numpy_helper.from_array(W := noise(32, 48), "w"))
@@ -95,7 +95,7 @@ def short_comparisons(monkeypatch):
     monkeypatch.setattr(confirm, "MIN_SECONDS", 0.01)
 
 
-class Pretender(Station):
+class Pretender(DeviceWorker):
     """A device that runs nothing, so that it can have any target."""
 
     def start(self):
@@ -106,10 +106,10 @@ class Pretender(Station):
 
 
 @contextlib.contextmanager
-def serving(station, address, tls=None):
+def serving(device_worker, address, tls=None):
     """A worker in this process. Yields a function that makes it leave."""
     joined, loop = threading.Event(), asyncio.new_event_loop()
-    task = loop.create_task(station.serve(address, Access(tls), None, lambda _: joined.set()))
+    task = loop.create_task(device_worker.serve(address, Access(tls), None, lambda _: joined.set()))
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
 
     def leave():
@@ -147,8 +147,8 @@ def test_a_worker_is_killed_while_it_holds_trials_and_none_is_lost_or_doubled(cl
                 psutil.Process(one.pid).suspend()
             killer.start()
 
-    sent, held, real_submit = collections.Counter(), [], remote.RemoteBench.submit
-    monkeypatch.setattr(remote.RemoteBench, "submit", submit)
+    sent, held, real_submit = collections.Counter(), [], remote.RemoteTrialRunner.submit
+    monkeypatch.setattr(remote.RemoteTrialRunner, "submit", submit)
     killer, others = threading.Thread(target=kill_once_it_holds_a_trial), set(cluster.client.nthreads())
     with running(*cluster.command) as process:
         (victim,) = until(lambda: set(cluster.client.nthreads()) - others)
@@ -195,7 +195,7 @@ def test_a_crash_or_a_hang_costs_one_trial_and_not_the_worker(cluster, monkeypat
     (task,) = tw.tasks(PRODUCT, threads=1)
     with (
         open_device("cpu", None, cluster=cluster.client, key="board") as device,
-        device.bench(Limits(builders=1, timeout=2, repeat=1)) as trials,
+        device.trial_runner(Limits(builders=1, timeout=2, repeat=1)) as trials,
     ):
         candidates = [[("run", "crash")], [("run", "hang")], [("y", "split", "nowhere", 2)], []]
         crash, hang, illegal, sound = (trial.result() for trial in trials.submit(task._workload, [], candidates))
@@ -207,16 +207,16 @@ def test_a_crash_or_a_hang_costs_one_trial_and_not_the_worker(cluster, monkeypat
 
 
 def test_a_builder_builds_until_it_leaves(cluster):
-    class Counting(Station):
+    class Counting(DeviceWorker):
         def perform(self, job, threads):
             built.append(job)
             return super().perform(job, threads) if len(built) == 1 else has_left.wait(120)
 
     built, sent, has_left, (task,) = [], [], threading.Event(), tw.tasks(PRODUCT, threads=1)
     with (
-        serving(Counting(Offer.of_builder(1)), cluster.address, cluster.tls) as leave,
+        serving(Counting(WorkerInfo.of_builder(1)), cluster.address, cluster.tls) as leave,
         open_device("cpu", None, cluster=cluster.client, key="board") as device,
-        device.bench(Limits(builders=1, timeout=60, repeat=1)) as trials,
+        device.trial_runner(Limits(builders=1, timeout=60, repeat=1)) as trials,
     ):
         while len(built) < 2:
             sent.extend(trials.submit(task._workload, [], [[]] * 3))
@@ -232,10 +232,10 @@ def test_the_result_is_for_the_workers_target_and_a_misfit_is_left_out(cluster, 
             late.append(stack.enter_context(serving(Pretender(misfit), cluster.address, cluster.tls)))
             time.sleep(2 * connection.CENSUS_SECONDS)
 
-    offer = Offer.of_device("far", FOREIGN, Threads(3))
-    misfit, late = Offer.of_device("far", dataclasses.replace(FOREIGN, l2_bytes=1), Threads(3)), []
+    info = WorkerInfo.of_device("far", FOREIGN, Threads(3))
+    misfit, late = WorkerInfo.of_device("far", dataclasses.replace(FOREIGN, l2_bytes=1), Threads(3)), []
     options = {"cluster": cluster.client, "device": "far", "records": tmp_path / "r.jsonl", "trials": 12, **QUICK}
-    with serving(Pretender(offer), cluster.address, cluster.tls), contextlib.ExitStack() as stack:
+    with serving(Pretender(info), cluster.address, cluster.tls), contextlib.ExitStack() as stack:
         for wrong, message in [
             ({"threads": 4}, "have 3"),
             ({"target": "cortex-a53"}, "decide"),
@@ -264,7 +264,7 @@ def test_the_command_line_tunes_and_times_there(cluster, tmp_path, monkeypatch):
         return result.stdout
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(bench, "ROUNDS", 1)
+    monkeypatch.setattr(trial_runner, "ROUNDS", 1)
     monkeypatch.setattr(race, "TURN_SECONDS", 0.01)
     onnx.save(PRODUCT, "m.onnx")
     tw.compile(PRODUCT).save("m.twm")
@@ -281,22 +281,24 @@ def test_the_command_line_tunes_and_times_there(cluster, tmp_path, monkeypatch):
 
 def test_if_the_scheduler_or_the_last_worker_goes_the_finished_trials_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "ABSENT_SECONDS", 0.1)
-    address, path, offer = (
+    address, path, info = (
         f"tcp://127.0.0.1:{free_port()}",
         tmp_path / "r.jsonl",
-        Offer.of_device("k", HERE, Threads(1)),
+        WorkerInfo.of_device("k", HERE, Threads(1)),
     )
     options, seen = {"cluster": address, "records": path, "trials": 1000, **QUICK}, []
     with running("dask", "scheduler", "--host", address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0") as hub:
-        with serving(Pretender(offer), address) as leave, pytest.raises(tw.ResourceError, match="'k' has left"):
+        with serving(Pretender(info), address) as leave, pytest.raises(tw.ResourceError, match="'k' has left"):
             tw.tune(PRODUCT, callbacks=[seen.append, lambda _: leave()], **options)
-        with serving(Pretender(offer), address), pytest.raises(tw.ResourceError, match=f"lost .* {address}.*r.jsonl"):
+        with serving(Pretender(info), address), pytest.raises(tw.ResourceError, match=f"lost .* {address}.*r.jsonl"):
             tw.tune(PRODUCT, callbacks=[seen.append, lambda _: hub.kill()], **options)
     assert len(trials_in(path)) == len(seen) > 1
 
 
 def test_a_version_mismatch_names_both():
-    old = dataclasses.replace(Offer.of_device("k", HERE, Threads(1)), version="0.0.1", pickled_target=b"unreadable")
+    old = dataclasses.replace(
+        WorkerInfo.of_device("k", HERE, Threads(1)), version="0.0.1", pickled_target=b"unreadable"
+    )
     with pytest.raises(tw.ResourceError, match=rf"at far has tilewright 0\.0\.1, and this is {tw.__version__}"):
         chosen({"far": old}, "k", "hub")
 

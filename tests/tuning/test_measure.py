@@ -31,11 +31,11 @@ IS_WINDOWS = sys.platform == "win32"
 
 
 @pytest.fixture(scope="module")
-def bench():
+def trial_runner():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "build", faulty_trials.build)
-        with local.LocalBench(TARGET, Limits(builders=2, repeat=1, min_repeat_ms=0)) as bench:
-            yield bench
+        with local.LocalTrialRunner(TARGET, Limits(builders=2, repeat=1, min_repeat_ms=0)) as trial_runner:
+            yield trial_runner
 
 
 def scaled(factor, dtype=FLOAT32):
@@ -44,8 +44,8 @@ def scaled(factor, dtype=FLOAT32):
     return Workload(Kernel((x,), ((y, Compute((x,), y.shape, body)),), (y,)), ((),))
 
 
-def errors(bench, workload, baseline, *candidates):
-    outcomes = list(bench.measure(workload, baseline, candidates))
+def errors(trial_runner, workload, baseline, *candidates):
+    outcomes = list(trial_runner.measure(workload, baseline, candidates))
     for outcome in outcomes:
         assert (outcome.seconds is None) == (outcome.baseline is None) == (outcome.error is not None)
     return [outcome.error for outcome in outcomes]
@@ -62,16 +62,16 @@ def errors(bench, workload, baseline, *candidates):
     ],
     ids=["weights", "open size", "indices", "divisors", "logarithm"],
 )
-def test_plain_loops_agree_with_the_default_schedule(bench, model):
+def test_plain_loops_agree_with_the_default_schedule(trial_runner, model):
     library = (pipeline := built(model, "cpu")).library
     assert pipeline.text("schedule")
     for entry in library.entries.values():
         count = len(Workload(entry.schedule.kernel, ()).symbols)
         workload = Workload(entry.schedule.kernel, ((3,) * count, (37,) * count) if count else ((),))
-        assert errors(bench, workload, entry.schedule.steps, []) == [None]
+        assert errors(trial_runner, workload, entry.schedule.steps, []) == [None]
 
 
-def test_a_crash_or_a_wrong_result_costs_one_trial(bench):
+def test_a_crash_or_a_wrong_result_costs_one_trial(trial_runner):
     faults = {
         ("build", "crash"): "building failed: it " + ("" if IS_WINDOWS else "crashed (Abort"),
         ("run", "crash"): "running failed: it crashed (" + ("exception 0xc0000005" if IS_WINDOWS else "Segmentation"),
@@ -79,29 +79,29 @@ def test_a_crash_or_a_wrong_result_costs_one_trial(bench):
         ("build", "other", scaled(2.01)): "its result is wrong",
         ("run", "idle"): "40 of 40 values differ",
     }
-    found = errors(bench, scaled(2), [], *(steps for fault in faults for steps in ([fault], [])))
+    found = errors(trial_runner, scaled(2), [], *(steps for fault in faults for steps in ([fault], [])))
     assert found[1::2] == [None] * len(faults)
     for error, expected in zip(found[::2], faults.values(), strict=True):
         assert expected in error
     assert found[0].endswith("last words")
 
 
-def test_unwritten_integers_are_noticed(bench):
-    assert "40 of 40 values differ" in errors(bench, scaled(9, INT8), [], [], [("run", "idle")])[1]
+def test_unwritten_integers_are_noticed(trial_runner):
+    assert "40 of 40 values differ" in errors(trial_runner, scaled(9, INT8), [], [], [("run", "idle")])[1]
 
 
 def test_a_hang_costs_one_trial(monkeypatch):
     monkeypatch.setattr(local, "build", faulty_trials.build)
-    with local.LocalBench(TARGET, Limits(builders=2, build_timeout=3, timeout=2)) as bench:
-        assert errors(bench, scaled(2), [], [("build", "hang")], [("run", "hang")], []) == [
+    with local.LocalTrialRunner(TARGET, Limits(builders=2, build_timeout=3, timeout=2)) as trial_runner:
+        assert errors(trial_runner, scaled(2), [], [("build", "hang")], [("run", "hang")], []) == [
             "building failed: it took more than 3 s",
             "running failed: it took more than 2 s",
             None,
         ]
 
 
-def test_a_wrong_baseline_is_caught_by_the_interpreter(bench):
-    (error,) = errors(bench, scaled(5), [("build", "other", scaled(6))], [])
+def test_a_wrong_baseline_is_caught_by_the_interpreter(trial_runner):
+    (error,) = errors(trial_runner, scaled(5), [("build", "other", scaled(6))], [])
     assert error.startswith("the baseline failed: its result differs from the reference")
 
 

@@ -24,7 +24,7 @@ from tilewright.tuning.confirm import WholeModel
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.search import Search
-from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.targets import TuningTarget
 
 PRODUCT = "(float[50,64] a, float[64,80] b) => (float[50,80] y) { y = MatMul(a, b) }"
 
@@ -181,12 +181,14 @@ def test_each_way_to_split_a_reduction_gives_the_same_values(text, knob):
 def test_a_recorded_algorithm_is_applied_and_not_tried_again(tmp_path):
     model = parse("(float[1,32,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(noise(32, 32, 3, 3), "w"))
-    subject = ModelSubject(*prepare(model, None, "cpu", 1, None, False))
-    ((name, knob),) = subject.algorithms.items()
-    whole = WholeModel(subject, LocalDevice("cpu", subject.compiler.threads), {}, 0)
+    tuning_target = TuningTarget(*prepare(model, None, "cpu", 1, None, False))
+    ((name, knob),) = tuning_target.algorithms.items()
+    whole = WholeModel(tuning_target, LocalDevice("cpu", tuning_target.compiler.threads), {}, 0)
     assert list(whole.choose_algorithms({}, math.inf)) == [name]
     assert whole.choose_algorithms({name: None}, math.inf) == {}
-    Records(path := tmp_path / "r.jsonl", subject.compiler.target).add("choice", name, algorithm_steps(knob.options[1]))
+    Records(path := tmp_path / "r.jsonl", tuning_target.compiler.target).add(
+        "choice", name, algorithm_steps(knob.options[1])
+    )
     usual, recorded = tw.compile(model, threads=1), tw.tune(model, threads=1, records=path, trials=1).compile()
     assert usual.source("graph") != recorded.source("graph")
     assert_same([recorded(x := noise(1, 32, 8, 8))], [usual(x)], 1e-3, 1e-3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tilewright.api.graph import Graph, rewritten
+from tilewright.api.graph import ModelGraph, rewritten
 from tilewright.errors import InputError
 from tilewright.ir import builder, scalar
 from tilewright.ir import graph as ir
@@ -21,15 +21,20 @@ MAX_LISTED = 20
 
 
 def grad(
-    graph: Graph, of: str | None = None, *, wrt: str | Sequence[str], value: bool = False, cotangent: str | None = None
-) -> Graph:
+    graph: ModelGraph,
+    of: str | None = None,
+    *,
+    wrt: str | Sequence[str],
+    value: bool = False,
+    cotangent: str | None = None,
+) -> ModelGraph:
     """A graph with the same inputs, and an output `d_NAME` for each input or weight in `wrt`: the gradient of the sum
     of the output `of`, by default the first.
 
     value: puts `of` itself first among the outputs.
     cotangent: the name of a new input, of the shape of `of`, by which to weigh that sum.
     """
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, ModelGraph):
         raise InputError(f"grad takes a graph, from from_onnx or te.graph, not {type(graph).__name__}")
     program, names = graph._program, [wrt] if isinstance(wrt, str) else wrt
     program.require_plain("differentiated")
@@ -66,7 +71,7 @@ def grad(
         weights={tensor: name for name, tensor in weights.items()},
         defaults=tuple(dict.fromkeys([*program.defaults, *chosen])),
     )
-    return Graph(rewritten(made, simplify))
+    return ModelGraph(rewritten(made, simplify))
 
 
 def _find(name: str, known: dict[str, Tensor], kind: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.api.symbolic.build_context import building
 from tilewright.api.symbolic.custom import is_defining_operator
-from tilewright.api.symbolic.values import Tensor, tensors_in, trails_of
+from tilewright.api.symbolic.values import SymbolicTensor, contexts_of, tensors_in
 from tilewright.driver import pickling
 from tilewright.errors import Error, InputError, ModelError
 from tilewright.ir import graph as ir
@@ -40,7 +40,7 @@ def described(port: Port) -> ValueInfo:
     return ValueInfo(port.name, np.dtype(object) if port.dtype is STRING else port.dtype.numpy, port.shape)
 
 
-class Weights(dict[str, np.ndarray]):
+class GraphWeights(dict[str, np.ndarray]):
     """A graph's stored arrays. Changing this dict could not change the graph, so that is refused."""
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -55,7 +55,7 @@ class Weights(dict[str, np.ndarray]):
         return dict, (dict(self),)
 
 
-class Graph:
+class ModelGraph:
     """A computation with named inputs and outputs, from `te.graph` or `from_onnx`. It never changes."""
 
     def __init__(self, program: Program) -> None:
@@ -64,8 +64,8 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (pickling.dumps(self._program),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
-        return Graph(self._program)
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelGraph:
+        return ModelGraph(self._program)
 
     @property
     def inputs(self) -> list[ValueInfo]:
@@ -79,7 +79,7 @@ class Graph:
     def weights(self) -> dict[str, np.ndarray]:
         """The stored arrays, by name. They are read-only."""
         arrays = {name: t.array for name, t in self._program.used_weights().items() if t.array is not None}
-        return Weights({name: np.broadcast_to(array, array.shape) for name, array in arrays.items()})
+        return GraphWeights({name: np.broadcast_to(array, array.shape) for name, array in arrays.items()})
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
@@ -88,11 +88,11 @@ class Graph:
     def __str__(self) -> str:
         return graph_text(self._program.graph, {**self._program.weights, **self._program.names})
 
-    def simplify(self) -> Graph:
+    def simplify(self) -> ModelGraph:
         """An equal graph with constants folded, repeated work shared, and cheap computes merged into their readers."""
-        return Graph(rewritten(self._program, simplify, inline, simplify))
+        return ModelGraph(rewritten(self._program, simplify, inline, simplify))
 
-    def __call__(self, /, *positional: Tensor, **named: Tensor) -> Any:
+    def __call__(self, /, *positional: SymbolicTensor, **named: SymbolicTensor) -> Any:
         """The outputs for some `te` tensors: one tensor, or a tuple of several. Weights may be replaced by name."""
         program = self._program
         program.require_plain("called on tensors")
@@ -112,18 +112,18 @@ class Graph:
         graph, hidden = opened_for_call(graph, is_imported=is_defining_operator.get())
         for parameter, tensor in zip(graph.inputs[len(arguments) :], hidden, strict=True):
             arguments[parameter] = ("the random state", tensor)
-        with building(ir.Origin("", "call"), trails_of(given.values())) as trail:
+        with building(ir.Origin("", "call"), contexts_of(given.values())) as context:
             copies = instantiate(graph, arguments)
         replaced = {known[name] for name in given}
-        trail.names = {copies[t]: name for t, name in program.names.items() if t in copies and t not in replaced}
-        trail.weights = {copies.get(t, t): name for t, name in program.weights.items() if t not in replaced}
+        context.names = {copies[t]: name for t, name in program.names.items() if t in copies and t not in replaced}
+        context.weights = {copies.get(t, t): name for t, name in program.weights.items() if t not in replaced}
         results = zip(graph.outputs, program.outputs, strict=True)
-        outputs = [Tensor(copies[tensor], trail, port.name) for tensor, port in results]
+        outputs = [SymbolicTensor(copies[tensor], context, port.name) for tensor, port in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _unpickled(data: bytes) -> Graph:
-    return Graph(pickle.loads(data))
+def _unpickled(data: bytes) -> ModelGraph:
+    return ModelGraph(pickle.loads(data))
 
 
 def by_name(

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from tilewright.api.graph import Graph, by_name, described
+from tilewright.api.graph import ModelGraph, by_name, described
 from tilewright.api.symbolic.custom import custom_operators
-from tilewright.api.te.schedule import Schedule, scheduled
+from tilewright.api.te.schedule import GraphSchedule, scheduled
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.export.folder import export
@@ -31,7 +31,7 @@ from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 
 OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
-ModelSource = OnnxModel | Graph
+ModelSource = OnnxModel | ModelGraph
 Operators = Mapping[str, Callable[..., Any]]
 FilePath = str | os.PathLike[str]
 
@@ -136,7 +136,7 @@ def compile(
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
     records: RecordsPath = None,
-    schedule: Schedule | None = None,
+    schedule: GraphSchedule | None = None,
     seed: int | None = None,
 ) -> Model:
     """Compiles a graph, a model's file, or ONNX as bytes or a `ModelProto`, or takes that from the cache.
@@ -206,17 +206,19 @@ def prepare(
     progress: Progress = lambda _: None,
     *,
     ops: Operators | None = None,
-    schedule: Schedule | None = None,
+    schedule: GraphSchedule | None = None,
     precision: Precision | None = None,
 ) -> tuple[Compiler, Request]:
     team = threads if isinstance(threads, Threads) else Threads.of(threads)
     request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
-    if ops and isinstance(model, Graph):
+    if ops and isinstance(model, ModelGraph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:
-        source = GraphSource(model._program) if isinstance(model, Graph) else source_of(model, custom_operators(ops))
+        source = (
+            GraphSource(model._program) if isinstance(model, ModelGraph) else source_of(model, custom_operators(ops))
+        )
         return Compiler(source, *options, precision=precision or Precision()), request
-    if not isinstance(schedule, Schedule):
+    if not isinstance(schedule, GraphSchedule):
         raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")
     if schedule.graph is not model:
         raise ScheduleError("the schedule was made for another graph")

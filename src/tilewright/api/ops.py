@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.api.symbolic.build_context import blaming, building
-from tilewright.api.symbolic.values import Size, Tensor, Value, lifted, listed, size_of, tensors_in, trails_of
+from tilewright.api.symbolic.values import Size, SymbolicTensor, Value, contexts_of, lifted, listed, size_of, tensors_in
 from tilewright.errors import ModelError
 from tilewright.ir import builder, graph, scalar
 from tilewright.ir.expr import Expr
@@ -30,46 +30,51 @@ Pair = int | tuple[int, int]  # for rows and columns
 Axes = int | Sequence[int] | None
 
 
-def add(a: Tensor | float, b: Tensor | float) -> Tensor:
+def add(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
     """Here and in `subtract`, `multiply` and `divide`, shapes broadcast, and one operand may be a number."""
     return _arithmetic("add", scalar.add, a, b)
 
 
-def subtract(a: Tensor | float, b: Tensor | float) -> Tensor:
+def subtract(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
     return _arithmetic("subtract", scalar.sub, a, b)
 
 
-def multiply(a: Tensor | float, b: Tensor | float) -> Tensor:
+def multiply(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
     return _arithmetic("multiply", scalar.mul, a, b)
 
 
-def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
+def divide(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
     return _arithmetic("divide", scalar.div, a, b, floats=True)
 
 
-def relu(x: Tensor) -> Tensor:
+def relu(x: SymbolicTensor) -> SymbolicTensor:
     return _apply("relu", elementwise.relu, x)
 
 
-def gelu(x: Tensor) -> Tensor:
+def gelu(x: SymbolicTensor) -> SymbolicTensor:
     return _apply("gelu", lambda t: elementwise.widened(activations.gelu, t), x, floats=True)
 
 
-def sigmoid(x: Tensor) -> Tensor:
+def sigmoid(x: SymbolicTensor) -> SymbolicTensor:
     return _apply("sigmoid", lambda t: elementwise.widened(activations.sigmoid, t), x, floats=True)
 
 
-def softmax(x: Tensor, axis: int = -1) -> Tensor:
+def softmax(x: SymbolicTensor, axis: int = -1) -> SymbolicTensor:
     return _apply("softmax", lambda t: normalization.softmax(t, _axes(t, axis)), x, floats=True)
 
 
-def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+def log_softmax(x: SymbolicTensor, axis: int = -1) -> SymbolicTensor:
     return _apply("log_softmax", lambda t: normalization.log_softmax(t, _axes(t, axis)), x, floats=True)
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, axis: int = -1, eps: float = 1e-5
-) -> Tensor:
+    x: SymbolicTensor,
+    weight: SymbolicTensor | None = None,
+    bias: SymbolicTensor | None = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+) -> SymbolicTensor:
     """Normalises over `axis` and all the axes after it."""
 
     def build(t: graph.Tensor, scale: graph.Tensor | None, shift: graph.Tensor | None) -> graph.Tensor:
@@ -79,19 +84,19 @@ def layer_norm(
     return _apply("layer_norm", build, x, optional=(weight, bias), floats=True)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: SymbolicTensor, b: SymbolicTensor) -> SymbolicTensor:
     return _apply("matmul", linalg.matmul, a, b)
 
 
 def conv2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    x: SymbolicTensor,
+    weight: SymbolicTensor,
+    bias: SymbolicTensor | None = None,
     stride: Pair = 1,
     padding: Pair = 0,
     dilation: Pair = 1,
     groups: int = 1,
-) -> Tensor:
+) -> SymbolicTensor:
     """`x` is [batch, channels, rows, columns], and `weight` is [filters, channels / groups, rows, columns]."""
 
     def build(data: graph.Tensor, filters: graph.Tensor, shift: graph.Tensor | None) -> graph.Tensor:
@@ -102,12 +107,12 @@ def conv2d(
     return _apply("conv2d", build, x, weight, optional=(bias,))
 
 
-def max_pool2d(x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+def max_pool2d(x: SymbolicTensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> SymbolicTensor:
     """The stride is by default the window's size."""
     return _apply("max_pool2d", lambda t: pooling.max_pool(t, _pool_windows(kernel_size, stride, padding)), x)
 
 
-def avg_pool2d(x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+def avg_pool2d(x: SymbolicTensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> SymbolicTensor:
     """The padding counts as zeros, as in PyTorch."""
 
     def build(t: graph.Tensor) -> graph.Tensor:
@@ -116,7 +121,7 @@ def avg_pool2d(x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding
     return _apply("avg_pool2d", build, x, floats=True)
 
 
-def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+def reshape(x: SymbolicTensor, shape: Sequence[Size]) -> SymbolicTensor:
     """One size may be -1, for whatever the others leave."""
 
     def build(t: graph.Tensor) -> graph.Tensor:
@@ -129,16 +134,16 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return _apply("reshape", build, x, uses=listed(shape))
 
 
-def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+def transpose(x: SymbolicTensor, axes: Sequence[int] | None = None) -> SymbolicTensor:
     """By default the axes are reversed."""
     return _apply("transpose", lambda t: views.transpose(t, _axes(t, axes)[:: -1 if axes is None else 1]), x)
 
 
-def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+def concat(tensors: Sequence[SymbolicTensor], axis: int = 0) -> SymbolicTensor:
     return _apply("concat", lambda *parts: joining.concat(parts, operator.index(axis)), *listed(tensors))
 
 
-def pad(x: Tensor, pad_width: int | Sequence[tuple[int, int]], value: float = 0) -> Tensor:
+def pad(x: SymbolicTensor, pad_width: int | Sequence[tuple[int, int]], value: float = 0) -> SymbolicTensor:
     """`pad_width` is one amount for every side, or a pair (before, after) for each axis."""
 
     def build(t: graph.Tensor) -> graph.Tensor:
@@ -150,16 +155,16 @@ def pad(x: Tensor, pad_width: int | Sequence[tuple[int, int]], value: float = 0)
     return _apply("pad", build, x)
 
 
-def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def sum(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
     """Here and in `mean` and `max`, the default is every axis. The type stays that of `x`."""
     return _apply("sum", lambda t: reduction.reduce("add", t, _axes(t, axis), keepdims), x)
 
 
-def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
     return _apply("mean", lambda t: reduction.mean(t, _axes(t, axis), keepdims), x, floats=True)
 
 
-def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def max(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
     return _apply("max", lambda t: reduction.reduce("max", t, _axes(t, axis), keepdims), x)
 
 
@@ -167,32 +172,34 @@ def _apply(
     name: str,
     build: Callable[..., graph.Tensor],
     *operands: object,
-    optional: Sequence[Tensor | None] = (),
+    optional: Sequence[SymbolicTensor | None] = (),
     uses: Sequence[object] = (),
     floats: bool = False,
-) -> Tensor:
+) -> SymbolicTensor:
     """Calls `build` on the IR's tensors, which must be of one type. `uses` holds any other sizes that it takes."""
     with blaming(f"ops.{name}"):
         tensors = tensors_in([*operands, *(x for x in optional if x is not None)], "the operands")
         types = list(dict.fromkeys(x._ir.dtype for x in tensors))
         if len(types) > 1 or (floats and not types[0].is_float):
             raise ModelError(f"the operands must be {'floats ' if floats else ''}of one type, but have {types}")
-        with building(graph.Origin(name, f"ops.{name}"), trails_of([*tensors, *uses])) as trail:
+        with building(graph.Origin(name, f"ops.{name}"), contexts_of([*tensors, *uses])) as context:
             result = build(*(x._ir for x in tensors[: len(operands)]), *(x and x._ir for x in optional))
     if all(result is not x._ir for x in tensors):
-        trail.names[result] = name
-    return Tensor(result, trail, name)
+        context.names[result] = name
+    return SymbolicTensor(result, context, name)
 
 
-def _arithmetic(name: str, function: Callable[[Expr, Expr], Expr], a: Any, b: Any, floats: bool = False) -> Tensor:
+def _arithmetic(
+    name: str, function: Callable[[Expr, Expr], Expr], a: Any, b: Any, floats: bool = False
+) -> SymbolicTensor:
     def with_number(t: graph.Tensor) -> graph.Tensor:
-        if isinstance(a, Tensor):
+        if isinstance(a, SymbolicTensor):
             return elementwise.elementwise(lambda v: function(v, _number(b, t)), t)
         return elementwise.elementwise(lambda v: function(_number(a, t), v), t)
 
-    if isinstance(a, Tensor) == isinstance(b, Tensor):
+    if isinstance(a, SymbolicTensor) == isinstance(b, SymbolicTensor):
         return _apply(name, lambda x, y: elementwise.elementwise(function, x, y), a, b, floats=floats)
-    return _apply(name, with_number, a if isinstance(a, Tensor) else b, floats=floats)
+    return _apply(name, with_number, a if isinstance(a, SymbolicTensor) else b, floats=floats)
 
 
 def _number(value: Value, beside: graph.Tensor) -> Expr:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.api.model import Model, ModelSource, Operators, prepare
 from tilewright.api.te.templates import Template
-from tilewright.api.tuning_targets import TemplateSubject, prepare_for
+from tilewright.api.tuning_targets import TemplateTuningTarget, prepare_for
 from tilewright.driver.precision import Feeds, Precision
 from tilewright.driver.records import Records, records_path
 from tilewright.errors import InputError, ResourceError
@@ -24,7 +24,7 @@ from tilewright.tuning.devices import open_device
 from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.measure import Limits, default_builders
 from tilewright.tuning.search import STRATEGIES
-from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.targets import TuningTarget
 from tilewright.tuning.tasks import Task, Typical
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
@@ -63,7 +63,7 @@ def tasks(
 ) -> list[Task]:
     """The distinct kernels of a model, heaviest first. The options are those of `compile`, but nothing is compiled."""
     lower = Precision.of(precision, calibration)
-    return ModelSubject(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
+    return TuningTarget(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
 
 
 def tune(
@@ -114,7 +114,7 @@ def tune(
     if not is_model and (shapes or outputs or ops or lower.name != "f32"):
         raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
     only = given if isinstance(given, list | tuple) else None
-    owner = None if only is None else _subject_of(only, target, threads)
+    owner = None if only is None else _tuning_target_of(only, target, threads)
     threads = owner.compiler.target.threads if owner else threads
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
     limits = Limits(builders or default_builders(), build_timeout, timeout, repeat, min_repeat_ms)
@@ -127,31 +127,31 @@ def tune(
         if owner and cluster is None and owner.compiler.target != place.target:  # tasks bring their own
             place = LocalDevice(name_of(owner.compiler.target), place.threads, owner.compiler.target)
         if owner:
-            subject = owner.on(place)
+            tuning_target = owner.on(place)
         elif is_model:
             prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=lower)
-            subject = ModelSubject(*prepared)
+            tuning_target = TuningTarget(*prepared)
         else:
-            subject = TemplateSubject(given, place)
-        refuse_overwriting("the records", records_path(records), subject.compiler.source.files)
+            tuning_target = TemplateTuningTarget(given, place)
+        refuse_overwriting("the records", records_path(records), tuning_target.compiler.source.files)
         log = Records(records, place.target)
         log.check_writable()
         settled = log.choices()
         if is_model:
-            subject = subject.changed(choices=settled)
+            tuning_target = tuning_target.changed(choices=settled)
 
-        whole = WholeModel(subject, place, typical or {}, COMPARISON_SHARE * (seconds or 0))
+        whole = WholeModel(tuning_target, place, typical or {}, COMPARISON_SHARE * (seconds or 0))
         if is_model and seconds:
             for name, steps in whole.choose_algorithms(settled, start + ALGORITHM_SHARE * seconds).items():
                 log.add("choice", name, steps)
-        chosen = whole.subject.tasks(typical or {})
+        chosen = whole.tuning_target.tasks(typical or {})
         deadline = math.inf
         if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
             deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
         tuner = Tuner(chosen if only is None else _among(chosen, only, place), log, strategy, seed, callbacks)
         try:
-            with place.bench(limits) as bench:
-                tuner.run(bench, Budget(trials or math.inf, deadline, early_stopping or math.inf))
+            with place.trial_runner(limits) as trial_runner:
+                tuner.run(trial_runner, Budget(trials or math.inf, deadline, early_stopping or math.inf))
             outcome = whole.confirm(tuner.progress)
         except ResourceError as error:
             raise ResourceError(
@@ -163,16 +163,18 @@ def tune(
         if progress.trials:
             log.add("choice", progress.task._key, outcome.choices.get(progress.task._key))
     figures = tuner.trials, tuner.invalid, outcome.before, outcome.after
-    return Result(*figures, place.name, place.target.threads, lambda: Model(subject.compile(log)))
+    return Result(*figures, place.name, place.target.threads, lambda: Model(tuning_target.compile(log)))
 
 
-def _subject_of(given: Sequence[Any], target: str, threads: int | None) -> ModelSubject:
-    if not given or not all(isinstance(task, Task) and task._subject is given[0]._subject for task in given):
+def _tuning_target_of(given: Sequence[Any], target: str, threads: int | None) -> TuningTarget:
+    if not given or not all(
+        isinstance(task, Task) and task._tuning_target is given[0]._tuning_target for task in given
+    ):
         raise InputError("a list to tune must hold one or more tasks, all from one call of tw.tasks")
-    subject: ModelSubject = given[0]._subject
-    if target != "cpu" or threads not in (None, subject.compiler.target.threads):
+    tuning_target: TuningTarget = given[0]._tuning_target
+    if target != "cpu" or threads not in (None, tuning_target.compiler.target.threads):
         raise InputError("tasks are made for a target and a number of threads: give those to tw.tasks")
-    return subject
+    return tuning_target
 
 
 def _among(found: Sequence[Task], wanted: Sequence[Task], device: Device) -> list[Task]:

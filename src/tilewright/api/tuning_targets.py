@@ -20,7 +20,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.tuning.device import Device
-from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.targets import TuningTarget
 from tilewright.tuning.tasks import Task, Typical
 
 
@@ -36,7 +36,7 @@ def prepare_for(
     return dataclasses.replace(compiler, target=device.target), request
 
 
-class TemplateSubject(ModelSubject):
+class TemplateTuningTarget(TuningTarget):
     """One kernel, whose baseline is the template's first options."""
 
     def __init__(self, template: Template, device: Device) -> None:

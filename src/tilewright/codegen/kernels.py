@@ -20,7 +20,7 @@ from tilewright.codegen.weights import Packing
 from tilewright.ir import loops, scalar
 from tilewright.ir.definitions import Routine, Scatter, axes_of
 from tilewright.ir.expr import Expr, Size, index, loads, symbols_in
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Store
 from tilewright.runtime.memory import ALIGNMENT
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
@@ -126,7 +126,7 @@ def lower_routine(routine: Routine, target: Target, debug: bool = False, updates
 def scatter_routine(scatter: Scatter) -> Routine:
     """Applies the updates to a result that starts as a copy of the first operand."""
     result = scatter.operands[0]._replace(name="y0", scope="global")
-    body: Block = (When(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.combiner),)),)
+    body: Block = (If(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.combiner),)),)
     return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))
 
 
@@ -165,9 +165,9 @@ def _as_tasks(body: Block) -> tuple[tuple[Expr, ...], Block]:
         ):
             grid.append(outer.variable)
             entered.append(outer.variable < outer.extent)
-        elif isinstance(outer, When) and not outer.otherwise and not outer.condition.sources:
+        elif isinstance(outer, If) and not outer.otherwise and not outer.condition.sources:
             entered.append(outer.condition)
         else:
             break
         body = outer.body
-    return tuple(grid), (When(scalar.all_of(entered), body),)
+    return tuple(grid), (If(scalar.all_of(entered), body),)

@@ -20,7 +20,7 @@ Scheduler = Callable[[Kernel, Target], Schedule]
 
 
 @dataclass(frozen=True)
-class Entry:
+class LibraryEntry:
     name: str
     schedule: Schedule | None
     lowered: Lowered
@@ -50,7 +50,7 @@ def flops_of(kernel: Kernel) -> Expr:
 
 class Library:
     def __init__(self, target: Target, debug: bool, scheduler: Scheduler = default_schedule) -> None:
-        self.entries: dict[tuple[Kernel | Routine, bool], Entry] = {}
+        self.entries: dict[tuple[Kernel | Routine, bool], LibraryEntry] = {}
         self._instances: dict[Kernel | Routine | Scatter, Instance] = {}
         self.target, self._debug, self._scheduler = target, debug, scheduler
 
@@ -77,9 +77,9 @@ class Library:
         )
         return Instance(entry.name, entry.lowered, actual, launches)
 
-    def _lower(self, definition: Kernel | Routine, updates: bool) -> Entry:
+    def _lower(self, definition: Kernel | Routine, updates: bool) -> LibraryEntry:
         name = f"kernel{len(self.entries)}"
         if isinstance(definition, Routine):
-            return Entry(name, None, lower_routine(definition, self.target, self._debug, updates))
+            return LibraryEntry(name, None, lower_routine(definition, self.target, self._debug, updates))
         schedule = self._scheduler(definition, self.target)
-        return Entry(name, schedule, lower_schedule(schedule, self.target, self._debug))
+        return LibraryEntry(name, schedule, lower_schedule(schedule, self.target, self._debug))

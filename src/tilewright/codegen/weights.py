@@ -63,7 +63,7 @@ class Packing:
         return array
 
 
-class Weights:
+class WeightBlob:
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], tuple[int, Packing | None, Sequence[np.ndarray]]] = {}
         self._end = 0

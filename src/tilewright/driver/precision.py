@@ -24,7 +24,7 @@ from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import run_passes
 from tilewright.passes.quantize.int8 import Quantizer, Statistics, with_statistics
 from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
-from tilewright.passes.quantize.sensitivity import fragile_layers, in_groups
+from tilewright.passes.quantize.sensitivity import in_groups, sensitive_layers
 from tilewright.runtime.dlpack import readable_array
 from tilewright.runtime.randomness import RepeatingSource
 from tilewright.runtime.runner import Runner
@@ -114,7 +114,7 @@ class Precision:
             return quantize
         groups = in_groups(list(layers_in(program.graph)))
         feeds = random.Random(0).sample(self.calibration, min(len(self.calibration), PROBED_FEEDS))
-        spared = fragile_layers(groups, lambda: _probe(program, quantize, groups, target, pinned, feeds)[1])
+        spared = sensitive_layers(groups, lambda: _probe(program, quantize, groups, target, pinned, feeds)[1])
         return lambda layer, x, w: None if layer.node in spared else quantize(layer, x, w)
 
     def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:

@@ -157,7 +157,7 @@ def records_path(given: RecordsPath) -> Path:
 
 
 def summarise(path: Path, target: Target, must_exist: bool) -> Summary:
-    reader = _Reader(path, target, must_exist)
+    reader = _RecordReader(path, target, must_exist)
     choices = choices_in(reader)
     return Summary(choices, () if choices else tuple(sorted(reader.other_targets)), reader.damage)
 
@@ -168,7 +168,7 @@ class Records:
     def __init__(self, path: RecordsPath, target: Target) -> None:
         self.path = records_path(path)
         self._target = target
-        reader = _Reader(self.path, target, must_exist=False)
+        reader = _RecordReader(self.path, target, must_exist=False)
         shared: dict[Any, Any] = {}
         self.all = [_compact(record, shared) for record in reader]
         if reader.damage:
@@ -210,7 +210,7 @@ def _compact(record: Record, shared: dict[Any, Any]) -> Record:
     return replace(record, steps=steps, knobs=knobs, features=features)
 
 
-class _Reader:
+class _RecordReader:
     """Yields the records of a file that were measured for a target, a line at a time, and notes what else it met."""
 
     def __init__(self, path: Path, target: Target, must_exist: bool) -> None:

@@ -26,7 +26,7 @@ from tilewright.ir.dtypes import STRING
 from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import forking
-from tilewright.runtime.containers import open_shape
+from tilewright.runtime.containers import dynamic_shape
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 from tilewright.runtime.randomness import RandomSource
@@ -243,7 +243,7 @@ class Variants:
 
     def _request_for(self, feeds: Mapping[str, Any]) -> Request:
         needs = self._needs
-        shapes = {name: open_shape(name, feeds.get(name)) for name in needs.ranks}
+        shapes = {name: dynamic_shape(name, feeds.get(name)) for name in needs.ranks}
         return dataclasses.replace(
             self._request,
             shapes={**self._request.shapes, **shapes},

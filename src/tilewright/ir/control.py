@@ -124,19 +124,19 @@ def loop(limit: Size, condition: Expr, initial: Sequence[Tensor], body: LoopBody
     with lessons(tuple((t.rank, t.dtype) for t in initial)) as notes:
         changing: set[tuple[int, int]] = notes.setdefault("changing", set())
         while True:
-            open_sizes = {place: fresh_symbol() for place in sorted(changing)}
+            dynamic_sizes = {place: fresh_symbol() for place in sorted(changing)}
             with scope() as inner:
                 iteration = placeholder("iteration", (), INT64)
                 carried = [
-                    placeholder("carried", [open_sizes.get((n, a), size) for a, size in enumerate(t.shape)], t.dtype)
+                    placeholder("carried", [dynamic_sizes.get((n, a), size) for a, size in enumerate(t.shape)], t.dtype)
                     for n, t in enumerate(initial)
                 ]
                 proceed, updated, stacked = body(iteration, list(carried))
                 outputs = [compute((), lambda: proceed), *updated, *stacked]  # noqa: B023
             changing |= _changed_sizes(carried, updated)
-            if len(changing) == len(open_sizes):
+            if len(changing) == len(dynamic_sizes):
                 break
-    fresh = list(open_sizes.values())
+    fresh = list(dynamic_sizes.values())
     region, captured = _region(inner, [iteration, *carried], outputs)
     if changing:
         region = with_appends(region, carried, region.outputs[1 : 1 + len(carried)])

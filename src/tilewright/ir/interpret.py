@@ -16,7 +16,7 @@ from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, reachable
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Alias, Kernel
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Store, When, While
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Store, While
 from tilewright.ir.strings import StringTable
 
 MAX_FOLDED_WORK = 1 << 28
@@ -139,7 +139,7 @@ class Interpreter:
                 case While():
                     while Evaluator(values, arrays)(statement.condition):
                         self._execute(statement.body, values, arrays)
-                case When():
+                case If():
                     self._execute(statement.body if now(statement.condition) else statement.otherwise, values, arrays)
                 case Allocate(buffer):
                     arrays[buffer] = np.zeros(now.shape(buffer.shape), buffer.dtype.numpy)

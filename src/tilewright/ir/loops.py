@@ -55,7 +55,7 @@ class While:
 
 
 @dataclass(frozen=True)
-class When:
+class If:
     condition: Expr
     body: Block
     otherwise: Block = ()
@@ -98,7 +98,7 @@ class Instruction:
 
 
 Leaf: TypeAlias = Store | Prefetch | Instruction
-Statement: TypeAlias = For | While | When | Allocate | Leaf
+Statement: TypeAlias = For | While | If | Allocate | Leaf
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -115,7 +115,7 @@ def statements(block: Block) -> Iterator[Statement]:
         yield statement
         if not isinstance(statement, Leaf):
             yield from statements(statement.body)
-        if isinstance(statement, When):
+        if isinstance(statement, If):
             yield from statements(statement.otherwise)
 
 
@@ -125,7 +125,7 @@ def expressions(block: Block) -> Iterator[Size]:
         match statement:
             case For():
                 yield statement.extent
-            case While() | When():
+            case While() | If():
                 yield statement.condition
             case Allocate():
                 yield from statement.buffer.shape
@@ -140,8 +140,8 @@ def expressions(block: Block) -> Iterator[Size]:
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with `change` applied to the blocks directly inside it."""
-    if isinstance(statement, When):
-        return When(statement.condition, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, If):
+        return If(statement.condition, change(statement.body), change(statement.otherwise))
     return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
@@ -155,12 +155,12 @@ def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) 
                     result.append(replace(statement, extent=extent, body=map_expressions(statement.body, change)))
             case While():
                 result.append(While(change(statement.condition), map_expressions(statement.body, change)))
-            case When():
+            case If():
                 if (condition := change(statement.condition)).is_const:
                     result += map_expressions(statement.body if condition.value else statement.otherwise, change)
                 else:
                     result.append(
-                        When(
+                        If(
                             condition,
                             map_expressions(statement.body, change),
                             map_expressions(statement.otherwise, change),

@@ -27,10 +27,10 @@ def block_lines(block: loops.Block) -> Iterator[str]:
                 kind = "range" if statement.kind == "serial" else statement.kind
                 yield f"for {statement.variable} in {kind}({statement.extent}):"
                 yield from indented(block_lines(statement.body))
-            case loops.While() | loops.When():
+            case loops.While() | loops.If():
                 yield f"{'while' if isinstance(statement, loops.While) else 'if'} {statement.condition}:"
                 yield from indented(block_lines(statement.body))
-                if isinstance(statement, loops.When) and statement.otherwise:
+                if isinstance(statement, loops.If) and statement.otherwise:
                     yield "else:"
                     yield from indented(block_lines(statement.otherwise))
             case loops.Allocate(buffer):

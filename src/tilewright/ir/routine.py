@@ -24,7 +24,7 @@ from tilewright.ir.definitions import Gradient, Routine
 from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.expr import Expr, Size, Value, index, variable
 from tilewright.ir.graph import Tensor
-from tilewright.ir.loops import UNBOUNDED, Allocate, Block, Buffer, For, Statement, Store, When, While
+from tilewright.ir.loops import UNBOUNDED, Allocate, Block, Buffer, For, If, Statement, Store, While
 
 
 class Array:
@@ -113,17 +113,17 @@ class RoutineBuilder:
         self._blocks.append([])
         yield
         body = self._end_block()
-        self._blocks[-1].append(When(self._operands.close(condition), body))
+        self._blocks[-1].append(If(self._operands.close(condition), body))
 
     @contextlib.contextmanager
     def otherwise(self) -> Iterator[None]:
         """The other branch of the `when` just ended."""
         first = self._blocks[-1].pop()
-        assert isinstance(first, When)
+        assert isinstance(first, If)
         self._blocks.append([])
         yield
         body = self._end_block()
-        self._blocks[-1].append(When(first.condition, first.body, body))
+        self._blocks[-1].append(If(first.condition, first.body, body))
 
     def finish(self, gradient: Gradient | None = None) -> tuple[Tensor, ...]:
         routine = Routine(self._operands.buffers, tuple(self._results), self._end_block(), gradient)

@@ -36,7 +36,7 @@ def verify_block(block: Block, buffers: Collection[Buffer], variables: Collectio
                 _verify_closed([statement.extent], buffers, variables)
                 assert statement.kind != "vector" or all(isinstance(s, loops.Store) for s in statement.body)
                 verify_block(statement.body, buffers, {*variables, statement.variable})
-            case loops.While() | loops.When():
+            case loops.While() | loops.If():
                 _verify_closed([statement.condition], buffers, variables)
                 assert statement.condition.dtype is BOOL
                 verify_block(statement.body + getattr(statement, "otherwise", ()), buffers, variables)

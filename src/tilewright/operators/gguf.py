@@ -56,7 +56,7 @@ class _Block:
         return table[number, j % table.shape[1]]
 
 
-class _Format(NamedTuple):
+class _BlockFormat(NamedTuple):
     elements: int
     bytes: int
     decode: Callable[[_Block, Expr], Expr]
@@ -216,33 +216,33 @@ def _nvfp4(b: _Block, j: Expr) -> Expr:
 
 
 _FORMATS = {
-    "q1_0": _Format(128, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 1) * 2 - 1)),
-    "q2_0": _Format(64, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 2) - 1)),
-    "q4_0": _Format(32, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 4, 16) - 8)),
-    "q4_1": _Format(32, 20, lambda b, j: b.half(0) * _real(b.code(4, j, 4, 16)) + b.half(2)),
-    "q5_0": _Format(32, 22, lambda b, j: b.half(0) * _real(_five_bits(b, 2, j) - 16)),
-    "q5_1": _Format(32, 24, lambda b, j: b.half(0) * _real(_five_bits(b, 4, j)) + b.half(2)),
-    "q8_0": _Format(32, 34, lambda b, j: b.half(0) * _real(b.signed(2 + j))),
-    "q8_1": _Format(32, 36, lambda b, j: b.half(0) * _real(b.signed(4 + j))),
-    "q2_k": _Format(256, 84, _q2_k),
-    "q3_k": _Format(256, 110, _q3_k),
-    "q4_k": _Format(256, 144, lambda b, j: _with_six_bit_ranges(b, j, b.code(16, j, 4, 32))),
-    "q5_k": _Format(
+    "q1_0": _BlockFormat(128, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 1) * 2 - 1)),
+    "q2_0": _BlockFormat(64, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 2) - 1)),
+    "q4_0": _BlockFormat(32, 18, lambda b, j: b.half(0) * _real(b.code(2, j, 4, 16) - 8)),
+    "q4_1": _BlockFormat(32, 20, lambda b, j: b.half(0) * _real(b.code(4, j, 4, 16)) + b.half(2)),
+    "q5_0": _BlockFormat(32, 22, lambda b, j: b.half(0) * _real(_five_bits(b, 2, j) - 16)),
+    "q5_1": _BlockFormat(32, 24, lambda b, j: b.half(0) * _real(_five_bits(b, 4, j)) + b.half(2)),
+    "q8_0": _BlockFormat(32, 34, lambda b, j: b.half(0) * _real(b.signed(2 + j))),
+    "q8_1": _BlockFormat(32, 36, lambda b, j: b.half(0) * _real(b.signed(4 + j))),
+    "q2_k": _BlockFormat(256, 84, _q2_k),
+    "q3_k": _BlockFormat(256, 110, _q3_k),
+    "q4_k": _BlockFormat(256, 144, lambda b, j: _with_six_bit_ranges(b, j, b.code(16, j, 4, 32))),
+    "q5_k": _BlockFormat(
         256, 176, lambda b, j: _with_six_bit_ranges(b, j, b.code(48, j, 4, 32) | b.code(16, j, 1, 32) << 4)
     ),
-    "q6_k": _Format(256, 210, _q6_k),
-    "q8_k": _Format(256, 292, lambda b, j: scalar.bitcast(b.word(0), FLOAT32) * _real(b.signed(4 + j))),
-    "iq1_s": _Format(256, 50, _iq1_s),
-    "iq1_m": _Format(256, 56, _iq1_m),
-    "iq2_xxs": _Format(256, 66, _iq2_xxs),
-    "iq2_xs": _Format(256, 74, _iq2_xs),
-    "iq2_s": _Format(256, 82, _iq2_s),
-    "iq3_xxs": _Format(256, 98, _iq3_xxs),
-    "iq3_s": _Format(256, 110, _iq3_s),
-    "iq4_nl": _Format(32, 18, lambda b, j: b.half(0) * _level(_NONLINEAR_LEVELS, b.code(2, j, 4, 16))),
-    "iq4_xs": _Format(256, 136, _iq4_xs),
-    "tq1_0": _Format(256, 54, _tq1_0),
-    "tq2_0": _Format(256, 66, lambda b, j: b.half(64) * _real(b.code(0, j, 2, 32) - 1)),
-    "mxfp4": _Format(32, 17, _mxfp4),
-    "nvfp4": _Format(64, 36, _nvfp4),
+    "q6_k": _BlockFormat(256, 210, _q6_k),
+    "q8_k": _BlockFormat(256, 292, lambda b, j: scalar.bitcast(b.word(0), FLOAT32) * _real(b.signed(4 + j))),
+    "iq1_s": _BlockFormat(256, 50, _iq1_s),
+    "iq1_m": _BlockFormat(256, 56, _iq1_m),
+    "iq2_xxs": _BlockFormat(256, 66, _iq2_xxs),
+    "iq2_xs": _BlockFormat(256, 74, _iq2_xs),
+    "iq2_s": _BlockFormat(256, 82, _iq2_s),
+    "iq3_xxs": _BlockFormat(256, 98, _iq3_xxs),
+    "iq3_s": _BlockFormat(256, 110, _iq3_s),
+    "iq4_nl": _BlockFormat(32, 18, lambda b, j: b.half(0) * _level(_NONLINEAR_LEVELS, b.code(2, j, 4, 16))),
+    "iq4_xs": _BlockFormat(256, 136, _iq4_xs),
+    "tq1_0": _BlockFormat(256, 54, _tq1_0),
+    "tq2_0": _BlockFormat(256, 66, lambda b, j: b.half(64) * _real(b.code(0, j, 2, 32) - 1)),
+    "mxfp4": _BlockFormat(32, 17, _mxfp4),
+    "nvfp4": _BlockFormat(64, 36, _nvfp4),
 }

@@ -17,7 +17,7 @@ from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_epilogue
 from tilewright.passes.merging import Merged, with_merged_computes
-from tilewright.schedule.cost.fusion_tiles import best_band
+from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.gpu.fusion import launches
 from tilewright.target import Target
 
@@ -32,7 +32,11 @@ def group_kernels(graph: Graph, target: Target) -> Graph:
     kernel_of = functools.cache(_kernel)
 
     def cost(wiring: _Wiring) -> float:
-        return launches(kernel_of(wiring), target.gpu) if target.gpu else best_band(kernel_of(wiring), target).cycles
+        return (
+            launches(kernel_of(wiring), target.gpu)
+            if target.gpu
+            else best_fusion_tile(kernel_of(wiring), target).cycles
+        )
 
     groups = _Grouping(graph, functools.cache(cost)).groups()
 
@@ -49,17 +53,17 @@ class _Grouping:
         self._readers, self._outputs = graph.readers(), set(graph.outputs)
         self._cycles = cycles
         self._finishes = functools.cache(is_epilogue)
-        self._units: dict[Node, list[Node]] = {}  # by their last node
+        self._stage_groups: dict[Node, list[Node]] = {}  # by their last node
         self._claims: dict[Node, float] = {}  # a unit's cycles alone, less what it can save as the end of a kernel
 
     def groups(self) -> dict[Node, list[Node]]:
         """The kernels, by their last node. Going forwards finds the best to end at each unit, net of what its members
         could have saved elsewhere; going backwards then takes those that remain. On a chain that is optimal."""
         for node in self._nodes:
-            self._units[node] = self._unit(node)
-            if len(self._units[node]) > 1:
-                del self._units[self._units[node][0]]
-        best = {node: self._best_group(node) for node in self._units}
+            self._stage_groups[node] = self._stage_group(node)
+            if len(self._stage_groups[node]) > 1:
+                del self._stage_groups[self._stage_groups[node][0]]
+        best = {node: self._best_group(node) for node in self._stage_groups}
         groups, taken = dict[Node, list[Node]](), set[Node]()
         for node in reversed(best):
             if node not in taken:
@@ -67,7 +71,7 @@ class _Grouping:
                 taken.update(best[node])
         return groups
 
-    def _unit(self, node: Node) -> list[Node]:
+    def _stage_group(self, node: Node) -> list[Node]:
         for source, tensor in reversed(list(zip(_compute(node).operands, node.inputs, strict=True))):
             producer = tensor.node.definition
             is_private = len(self._readers[tensor]) == 1 and tensor not in self._outputs
@@ -76,13 +80,13 @@ class _Grouping:
         return [node]
 
     def _best_group(self, last: Node) -> list[Node]:
-        best = group = self._units[last]
+        best = group = self._stage_groups[last]
         least = apart = self._cycles(_wire(group)[0])
         credit = 0.0
         while (producer := self._next_producer(group)) is not None:
-            group = sorted(self._units[producer] + group, key=lambda node: node.serial)
+            group = sorted(self._stage_groups[producer] + group, key=lambda node: node.serial)
             credit += self._claims[producer]
-            apart += self._cycles(_wire(self._units[producer])[0])
+            apart += self._cycles(_wire(self._stage_groups[producer])[0])
             cycles = self._cycles(_wire(group)[0])
             if cycles - credit < least:
                 best, least = group, cycles - credit
@@ -97,16 +101,16 @@ class _Grouping:
             t.node
             for node in group
             for t in node.inputs
-            if t.node in self._units
+            if t.node in self._stage_groups
             and t.node not in group
             and t not in self._outputs
             and len(self._readers[t]) <= len(group)
             and all(reader in group for reader in self._readers[t])
             # A stage inside another computes only what is read, but one that can fail must look at every element.
-            and not any(FAILURE in _compute(member).body.sources for member in self._units[t.node])
+            and not any(FAILURE in _compute(member).body.sources for member in self._stage_groups[t.node])
         ]
         latest = max(producers, key=lambda node: node.serial, default=None)
-        return latest if latest is not None and len(self._units[latest] + group) <= MAX_STAGES else None
+        return latest if latest is not None and len(self._stage_groups[latest] + group) <= MAX_STAGES else None
 
 
 def _compute(node: Node) -> Compute:

@@ -21,7 +21,7 @@ from tilewright.ir.rewrite import Rewriter, renaming
 Family = tuple[Node, ...]
 
 
-def stack_siblings(graph: Graph) -> Graph:
+def fuse_horizontally(graph: Graph) -> Graph:
     families = _families(graph)
     stacks: dict[Family, Tensor] = {}
 

@@ -31,7 +31,7 @@ MAX_ORIGINS = 64
 
 
 @dataclass(eq=False)
-class _Reader:
+class _Consumer:
     """A compute that stays, with what has been inlined into it so far."""
 
     compute: Compute
@@ -44,8 +44,8 @@ def inline(graph: Graph) -> Graph:
     epilogues = _epilogues(graph)
     turned = set(_turned_products(graph))
     stored = {*graph.outputs, *turned}
-    readers: dict[Tensor, dict[_Reader, None]] = {}
-    kept: dict[Node, _Reader] = {}
+    readers: dict[Tensor, dict[_Consumer, None]] = {}
+    kept: dict[Node, _Consumer] = {}
     for node in reversed(graph.nodes):
         producer = node.definition
         if not isinstance(producer, Compute):
@@ -73,7 +73,7 @@ def inline(graph: Graph) -> Graph:
             for source in node.inputs:
                 readers.setdefault(source, {})[reader] = None
         if tensor in stored:
-            kept[node] = reader = _Reader(producer, list(dict.fromkeys(node.inputs)), node.origins)
+            kept[node] = reader = _Consumer(producer, list(dict.fromkeys(node.inputs)), node.origins)
             if len(reader.inputs) < len(node.inputs):
                 reader.compute = _with_operands_merged(producer, [reader.inputs.index(t) for t in node.inputs])
             for source in node.inputs:

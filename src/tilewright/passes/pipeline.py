@@ -8,10 +8,10 @@ from functools import partial
 from tilewright.ir.graph import Definition, Graph, Node, transform
 from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
-from tilewright.passes.horizontal_fusion import stack_siblings
+from tilewright.passes.horizontal_fusion import fuse_horizontally
 from tilewright.passes.inline import inline
 from tilewright.passes.layout import choose_layouts
-from tilewright.passes.quantize.contractions import narrow_products
+from tilewright.passes.quantize.contractions import use_low_precision_operands
 from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
@@ -26,9 +26,9 @@ Pass = Callable[[Graph], Graph]
 def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
-        partial(narrow_products, target=target),
+        partial(use_low_precision_operands, target=target),
         simplify,
-        *([stack_siblings] if target.gpu else []),
+        *([fuse_horizontally] if target.gpu else []),
         inline,
         fold_scales,
         gather_factors,

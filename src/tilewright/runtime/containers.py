@@ -14,7 +14,7 @@ from tilewright.ir.program import Port
 from tilewright.ir.strings import StringTable
 
 
-def open_shape(name: str, feed: Any) -> tuple[str, ...]:
+def dynamic_shape(name: str, feed: Any) -> tuple[str, ...]:
     """A shape with the rank of a feed, and every size left open."""
     if isinstance(feed, list | tuple):
         feed = feed[0] if feed else None

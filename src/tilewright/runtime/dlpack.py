@@ -96,10 +96,10 @@ def _from_capsule(tensor: Any, to_host: bool) -> np.ndarray:
         "shape": shape,
         "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
     }
-    return np.asarray(_Memory(capsule, interface)).view(dtype)
+    return np.asarray(_ArrayInterface(capsule, interface)).view(dtype)
 
 
-class _Memory:
+class _ArrayInterface:
     """Describes a tensor to NumPy, and holds the capsule that keeps the tensor alive."""
 
     def __init__(self, capsule: object, interface: dict[str, Any]) -> None:

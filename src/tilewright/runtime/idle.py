@@ -26,7 +26,7 @@ class _Moment(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class IdleSession:
     session: Any
     is_oversized: bool = False
     spare_since: _Moment | None = None
@@ -39,12 +39,12 @@ class IdleSessions:
     """
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[IdleSession] = []
         self._calls = 0  # that ended while some session was spare
         self._spare_calls = FIRST_SPARE_CALLS
         self._timer: threading.Thread | None = None
 
-    def put(self, entry: Entry, is_oversized: bool) -> None:
+    def put(self, entry: IdleSession, is_oversized: bool) -> None:
         """Takes back a session whose call has ended."""
         entry.is_oversized = is_oversized
         if not is_oversized:

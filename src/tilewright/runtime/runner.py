@@ -17,7 +17,7 @@ from tilewright.runtime import _native, containers
 from tilewright.runtime.dlpack import writable_array
 from tilewright.runtime.executable import ENTRY, Executable, TensorKind
 from tilewright.runtime.feeds import check_names, dense_array
-from tilewright.runtime.idle import Entry, IdleSessions
+from tilewright.runtime.idle import IdleSession, IdleSessions
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.randomness import RandomSource
@@ -35,14 +35,14 @@ if hasattr(os, "register_at_fork"):
 class _Output(NamedTuple):
     shape: tuple[Any, ...]  # None for a size that each run decides
     dtype: np.dtype[Any]
-    is_open: bool
+    is_dynamic: bool
     make: Callable[[Any, np.dtype[Any]], np.ndarray]
 
     @staticmethod
     def of(kind: TensorKind) -> _Output:
         sizes = [size for size in kind.shape if size is not None]
-        is_open, is_large = len(sizes) < len(kind.shape), math.prod(sizes) >= _LARGE
-        return _Output(kind.shape, BY_NAME[kind.dtype].numpy, is_open, aligned_array if is_large else np.empty)
+        is_dynamic, is_large = len(sizes) < len(kind.shape), math.prod(sizes) >= _LARGE
+        return _Output(kind.shape, BY_NAME[kind.dtype].numpy, is_dynamic, aligned_array if is_large else np.empty)
 
 
 class Runner:
@@ -59,7 +59,7 @@ class Runner:
         self._is_plain = not executable.calls and not any(p.sequence or p.optional or p.dtype is STRING for p in ports)
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
         self._outputs = list(map(_Output.of, executable.output_tensors))
-        self._has_open_outputs = any(output.is_open for output in self._outputs)
+        self._has_dynamic_outputs = any(output.is_dynamic for output in self._outputs)
         self._input_count = executable.input_count
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
@@ -138,8 +138,8 @@ class Runner:
         if self._random:
             arrays.append(self._random.next_state())
         try:
-            for shape, dtype, is_open, make in self._outputs if out is None else ():
-                arrays.append(len(shape) if is_open else make(shape, dtype))
+            for shape, dtype, is_dynamic, make in self._outputs if out is None else ():
+                arrays.append(len(shape) if is_dynamic else make(shape, dtype))
         except (MemoryError, ValueError, ResourceError):
             raise ResourceError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes for an output") from None
         arrays += out or ()
@@ -147,13 +147,13 @@ class Runner:
         try:
             entry = idle.pop()
         except IndexError:
-            entry = Entry(self._new_session())
+            entry = IdleSession(self._new_session())
         session = entry.session
         try:
             if failure := _native.call(session, arrays, calls, tallies):
                 self._raise(*failure)
             results = arrays[self._input_count :]
-            return self._with_open_shapes(results, session) if self._has_open_outputs else results
+            return self._with_dynamic_shapes(results, session) if self._has_dynamic_outputs else results
         finally:
             is_oversized = _native.is_oversized(session)
             if idle or is_oversized or entry.spare_since:
@@ -161,11 +161,11 @@ class Runner:
             else:
                 idle.append(entry)  # the usual case, which must add nothing to a short call
 
-    def _with_open_shapes(self, results: list[Any], session: object) -> list[Any]:
+    def _with_dynamic_shapes(self, results: list[Any], session: object) -> list[Any]:
         for n, output in enumerate(self._outputs):
             if type(results[n]) is tuple:
                 results[n] = np.ndarray(results[n][1], output.dtype, results[n][0])
-            elif output.is_open:
+            elif output.is_dynamic:
                 self._check_shape(n, results[n], _native.output_shape(session, n, len(output.shape)))
         return results
 

@@ -18,7 +18,7 @@ class Naming(NamedTuple):
     reduce_axes: Sequence[object]
 
 
-class Call(NamedTuple):
+class StepCall(NamedTuple):
     """Arguments are numbers, names, or the stages and axes themselves, which print as their names."""
 
     stage: object
@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return (str(self.stage), self.method, *(a if isinstance(a, int) else str(a) for a in self.arguments))
 
 
-def script(stages: Iterable[Naming], calls: Iterable[Call]) -> str:
+def script(stages: Iterable[Naming], calls: Iterable[StepCall]) -> str:
     """Python that applies the calls to a plain schedule `s`."""
     names, lines = _Variables(), []
     for naming in stages:

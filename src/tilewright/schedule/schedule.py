@@ -17,7 +17,7 @@ from tilewright.ir.loops import Buffer, LoopKind
 from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule import derived
 from tilewright.schedule.axes import Axis
-from tilewright.schedule.calls import Call, Naming, Step, script
+from tilewright.schedule.calls import Naming, Step, StepCall, script
 
 __all__ = ["Axis", "Level", "Schedule", "Stage", "is_conditional"]
 
@@ -298,15 +298,15 @@ class Stage:
         self._refuse_result("move inside another")
         return self._level_among(self.schedule.downstream(self), consumer, axis)
 
-    def _level_among(self, hosts: Sequence[Stage], host: Stage, axis: Axis) -> Level:
+    def _level_among(self, consumers: Sequence[Stage], consumer: Stage, axis: Axis) -> Level:
         """Refuses the levels that no later step could make legal. `Bounds` checks the rest."""
-        legal = [Level(stage, loop) for stage in hosts for loop in stage.loops if loop.kind != "vector"]
-        if Level(host, axis) not in legal:
+        legal = [Level(stage, loop) for stage in consumers for loop in stage.loops if loop.kind != "vector"]
+        if Level(consumer, axis) not in legal:
             raise ScheduleError(
-                f"{axis} of {host} is no level for {self}, which needs a loop of {list(hosts)} that is not "
+                f"{axis} of {consumer} is no level for {self}, which needs a loop of {list(consumers)} that is not "
                 f"vectorised; the legal levels are {legal}"
             )
-        return Level(host, axis)
+        return Level(consumer, axis)
 
     def _refuse_reduction(self, axis: Axis) -> None:
         self._position(axis)
@@ -338,7 +338,7 @@ class Stage:
 
     def _record(self, step: str, *arguments: object, results: Sequence[object] = ()) -> None:
         new_stage = next((made.naming() for made in results if isinstance(made, Stage)), None)
-        self.schedule.calls.append(Call(self, step, arguments, results, new_stage))
+        self.schedule.calls.append(StepCall(self, step, arguments, results, new_stage))
 
     @property
     def is_packing(self) -> bool:
@@ -356,7 +356,7 @@ class Schedule:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.stages = [Stage(self, buffer, compute) for buffer, compute in kernel.stages]
-        self.calls: list[Call] = []
+        self.calls: list[StepCall] = []
         self._names = {buffer.name for buffer in (*kernel.operands, *dict(kernel.stages))}
         self._namings = [stage.naming() for stage in self.stages]
 

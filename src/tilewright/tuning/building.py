@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.codegen.weights import Packing, Weights
+from tilewright.codegen.weights import Packing, WeightBlob
 from tilewright.driver.build import Build
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.ir.graph import Tensor
@@ -40,7 +40,7 @@ def build(workload: Workload, steps: Sequence[Step], target: Target) -> Built:
     program = Program(graph, _ports(graph.inputs), _ports(graph.outputs))
     pipeline = Build(program, target, scheduler=lambda kernel, _: replay(kernel, steps))
     pipeline.graph = graph  # it is a kernel already, so no pass may touch it
-    weights, pipeline.host.weights = pipeline.host.weights, Weights()
+    weights, pipeline.host.weights = pipeline.host.weights, WeightBlob()
     buffers = {id(blank): buffer for buffer, blank in blanks.items()}
     layout = tuple((tuple(buffers[id(blank)] for blank in sources), packing) for sources, packing in weights.placed)
     executable = pipeline.executable()
@@ -49,7 +49,7 @@ def build(workload: Workload, steps: Sequence[Step], target: Target) -> Built:
 
 def laid_out(layout: WeightLayout, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
     """The weights that a built executable lacks."""
-    weights = Weights()
+    weights = WeightBlob()
     for sources, packing in layout:
         weights.place([arrays[source] for source in sources], packing)
     return weights.blob()

@@ -22,7 +22,7 @@ from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.device import Device
-from tilewright.tuning.targets import ModelSubject
+from tilewright.tuning.targets import TuningTarget
 from tilewright.tuning.tasks import MAX_CASES, Typical, settings_of
 from tilewright.tuning.tuner import Progress
 
@@ -42,13 +42,15 @@ class Confirmed(NamedTuple):
 class WholeModel:
     """The model with the default schedules, which each challenger is timed in turns with."""
 
-    def __init__(self, subject: ModelSubject, device: Device, typical_sizes: Typical, seconds_each: float) -> None:
-        self.subject, self._device, self._seconds = subject, device, max(seconds_each, MIN_SECONDS)
-        settings = settings_of(subject.program.graph, typical_sizes)[:MAX_CASES]
-        self._cases = [made_up_feeds(subject.program, setting) for setting in settings]
+    def __init__(
+        self, tuning_target: TuningTarget, device: Device, typical_sizes: Typical, seconds_each: float
+    ) -> None:
+        self.tuning_target, self._device, self._seconds = tuning_target, device, max(seconds_each, MIN_SECONDS)
+        settings = settings_of(tuning_target.program.graph, typical_sizes)[:MAX_CASES]
+        self._cases = [made_up_feeds(tuning_target.program, setting) for setting in settings]
         self._speed_up = 1.0  # that its algorithms have brought
         start = time.monotonic()
-        self._default = subject.executable({})
+        self._default = tuning_target.executable({})
         try:
             device.call(partial(_try, self._default, self._cases))
         except InputError:  # it refuses the made-up feeds
@@ -58,15 +60,17 @@ class WholeModel:
     def choose_algorithms(self, settled: Choices, deadline: float) -> dict[str, Steps | None]:
         """Tries the other options of each of the passes' knobs that is not settled, for as long as time allows."""
         chosen: dict[str, Steps | None] = {}
-        for name, knob in self.subject.algorithms.items() if self._cases else ():
+        for name, knob in self.tuning_target.algorithms.items() if self._cases else ():
             for option in knob.options[1:] if name not in settled else ():
                 if time.monotonic() + self.challenge_seconds > deadline:
                     return chosen
                 chosen.setdefault(name, None)
-                subject = self.subject.changed(choices={**self.subject.compiler.choices, name: algorithm_steps(option)})
-                other = subject.executable({})
+                tuning_target = self.tuning_target.changed(
+                    choices={**self.tuning_target.compiler.choices, name: algorithm_steps(option)}
+                )
+                other = tuning_target.executable({})
                 if self._ratio(other, MIN_SECONDS) < GAIN and (ratio := self._ratio(other, self._seconds)) < GAIN:
-                    self.subject, self._default, self._speed_up = subject, other, self._speed_up / ratio
+                    self.tuning_target, self._default, self._speed_up = tuning_target, other, self._speed_up / ratio
                     chosen[name] = algorithm_steps(option)
         return chosen
 
@@ -75,7 +79,7 @@ class WholeModel:
         if not self._cases:
             return None
         leaders = {p.task._key: s.trial.steps for p in progress if (s := p.leader)}
-        tuned = self.subject.executable(leaders) if leaders else self._default
+        tuned = self.tuning_target.executable(leaders) if leaders else self._default
         before, after = self._interleaved(tuned, self._seconds)
         kernels, clear = np.array([site.kernel for site in self._default.sites]), clear_leaders(progress)
         kept = {}
@@ -85,7 +89,7 @@ class WholeModel:
                 kept[task._key] = leaders[task._key]
         ratio = 1.0
         if kept:  # afresh, as the times that chose the kernels flatter them
-            ratio = self._ratio(tuned if kept == leaders else self.subject.executable(kept), self._seconds)
+            ratio = self._ratio(tuned if kept == leaders else self.tuning_target.executable(kept), self._seconds)
         latency = float(np.median(before[:, -1])) / len(self._cases)
         return Confirmed(kept if ratio < 1 else {}, latency * self._speed_up, latency * min(ratio, 1))
 

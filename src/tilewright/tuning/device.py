@@ -34,7 +34,7 @@ class Closing:
         pass
 
 
-class Bench(Closing, ABC):
+class TrialRunner(Closing, ABC):
     """Builds and times the schedules of kernels."""
 
     @property
@@ -61,7 +61,7 @@ class Device(Closing, ABC):
     threads: Threads
 
     @abstractmethod
-    def bench(self, limits: Limits) -> Bench: ...
+    def trial_runner(self, limits: Limits) -> TrialRunner: ...
 
     @abstractmethod
     def call(self, function: Callable[[Threads], T]) -> T:

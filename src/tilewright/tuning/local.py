@@ -15,7 +15,7 @@ from tilewright.runtime.threads import Threads
 from tilewright.schedule.calls import Step
 from tilewright.target import Target
 from tilewright.tuning.building import Built, build
-from tilewright.tuning.device import Bench, Device, T
+from tilewright.tuning.device import Device, T, TrialRunner
 from tilewright.tuning.measure import Limits, Outcome, time_trial
 from tilewright.tuning.timing import time_against
 from tilewright.tuning.workers import Worker, WorkerError, call_all
@@ -34,14 +34,14 @@ class LocalDevice(Device):
         self.name, self.threads, self.target = name, threads, target or parse_target(name, threads.count)
         require_runnable(self.target)
 
-    def bench(self, limits: Limits) -> LocalBench:
-        return LocalBench(self.target, limits, self.threads)
+    def trial_runner(self, limits: Limits) -> LocalTrialRunner:
+        return LocalTrialRunner(self.target, limits, self.threads)
 
     def call(self, function: Callable[[Threads], T]) -> T:
         return function(self.threads)
 
 
-class LocalBench(Bench):
+class LocalTrialRunner(TrialRunner):
     """It works only while the tuner waits, so that the search never disturbs a timing either."""
 
     def __init__(self, target: Target, limits: Limits, threads: Threads | None = None) -> None:

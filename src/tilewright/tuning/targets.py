@@ -23,7 +23,7 @@ from tilewright.tuning.tasks import Task, Typical, tasks_of
 
 
 @dataclass(eq=False)
-class ModelSubject:
+class TuningTarget:
     compiler: Compiler
     request: Request
 
@@ -44,10 +44,10 @@ class ModelSubject:
         build = Build(program, self.compiler.target, algorithms=Knobs(algorithms_in(self.compiler.choices)))
         return dataclasses.replace(program, graph=build.graph, is_grouped=True), build.algorithms
 
-    def changed(self, **options: Any) -> ModelSubject:
-        return ModelSubject(dataclasses.replace(self.compiler, **options), self.request)
+    def changed(self, **options: Any) -> TuningTarget:
+        return TuningTarget(dataclasses.replace(self.compiler, **options), self.request)
 
-    def on(self, device: Device) -> ModelSubject:
+    def on(self, device: Device) -> TuningTarget:
         is_there = (self.compiler.target, self.compiler.threads) == (device.target, device.threads)
         return self if is_there else self.changed(target=device.target, threads=device.threads)
 

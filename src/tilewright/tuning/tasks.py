@@ -17,7 +17,7 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
-from tilewright.schedule.cost.fusion_tiles import best_band
+from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.cost.stages import stage_cycles
 from tilewright.schedule.cpu.default import default_schedule
 from tilewright.schedule.gpu.tiles import LAUNCH_CYCLES
@@ -44,29 +44,29 @@ class Task:
     _workload: Workload = field(repr=False)
     _space: Space = field(repr=False)
     _key: str = field(repr=False)  # in the records
-    _subject: Any = field(repr=False)  # what it is a task of
+    _tuning_target: Any = field(repr=False)  # what it is a task of
 
 
 @dataclass
-class _Uses:
+class _KernelUses:
     kernel: Kernel
     operators: tuple[str, ...]
     names: dict[str, None] = field(default_factory=dict)
     arguments: list[Mapping[Expr, Expr]] = field(default_factory=list)
 
 
-def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, subject: object) -> list[Task]:
+def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target: object) -> list[Task]:
     """`graph` is one of kernels. The heaviest task comes first."""
     generalize, key_of = functools.cache(generalized), functools.cache(kernel_key)
     numbers: dict[tuple[Kernel | Routine, bool], int] = {}
-    found: dict[str, _Uses] = {}
+    found: dict[str, _KernelUses] = {}
     for node in _nodes(graph):
         if isinstance(node.definition, Kernel | Routine | Scatter):
             general, updates, arguments = generalize(node.definition)
             number = numbers.setdefault((general, updates), len(numbers))
             if isinstance(general, Kernel):
                 operators = tuple(dict.fromkeys(origin.operator for origin in node.origins))
-                uses = found.setdefault(key_of(general), _Uses(general, operators))
+                uses = found.setdefault(key_of(general), _KernelUses(general, operators))
                 uses.names[f"kernel{number}"] = None
                 uses.arguments.append(arguments)
     settings = settings_of(graph, typical_sizes)
@@ -83,7 +83,7 @@ def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, subject: obje
             workload_of(uses.kernel, uses.arguments, settings),
             functools.partial(default_schedule, uses.kernel, target),
             key,
-            subject,
+            tuning_target,
         )
         for (key, uses), cost in zip(found.items(), costs, strict=True)
     ]
@@ -121,7 +121,7 @@ def _cycles(kernel: Kernel, target: Target) -> float:
         return LAUNCH_CYCLES + typical(flops_of(kernel)) / (FLOPS_PER_CYCLE * target.gpu.multiprocessors)
     if len(kernel.results) > 1:  # only a schedule by hand has such a kernel
         return sum(stage_cycles(compute, target) for _, compute in kernel.stages) + 1
-    return best_band(kernel, target).cycles
+    return best_fusion_tile(kernel, target).cycles
 
 
 def _nodes(graph: Graph) -> Iterator[Node]:

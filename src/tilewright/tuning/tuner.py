@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tilewright.driver.records import Record, Records, Standing, Steps, standings
 from tilewright.tuning.cost_model import CostModel
-from tilewright.tuning.device import Bench
+from tilewright.tuning.device import TrialRunner
 from tilewright.tuning.measure import Outcome
 from tilewright.tuning.search import Candidate, Search
 from tilewright.tuning.tasks import Task
@@ -112,19 +112,21 @@ class Tuner:
         self._records, self._callbacks = records, callbacks
         self._model = CostModel(seed) if strategy == "evolution" else None
 
-    def run(self, bench: Bench, budget: Budget) -> None:
+    def run(self, trial_runner: TrialRunner, budget: Budget) -> None:
         """Keeps the bench as full as it likes to be. Those in flight when the time is up still land."""
         flights: dict[Future[Outcome], tuple[Progress, Candidate]] = {}
         while True:
             left = budget.trials - self.trials - len(flights) if time.monotonic() < budget.deadline else 0
-            if left > 0 and len(flights) < bench.capacity and (chosen := self._most_promising(budget)):
+            if left > 0 and len(flights) < trial_runner.capacity and (chosen := self._most_promising(budget)):
                 if self._model is not None:
                     self._model.learn(self._records.all)
                 if batch := chosen.batch(int(min(BATCH, left)), self._model):
-                    sent = bench.submit(chosen.task._workload, chosen.search.default.steps, [c.steps for c in batch])
+                    sent = trial_runner.submit(
+                        chosen.task._workload, chosen.search.default.steps, [c.steps for c in batch]
+                    )
                     flights |= {flight: (chosen, candidate) for flight, candidate in zip(sent, batch, strict=True)}
             elif flights:
-                bench.wait(flights)
+                trial_runner.wait(flights)
             else:
                 return
             # If the bench is lost, what it had finished is recorded before that is raised.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tilewright import __version__
-from tilewright.api.cli.main import Stage
+from tilewright.api.cli.main import SourceStage
 from tilewright.driver.build import STAGES
 
 PROGRAM = [sys.executable, "-m", "tilewright"]
@@ -26,7 +26,7 @@ def test_version(cli):
 
 
 def test_show_offers_every_stage():
-    assert tuple(Stage) == STAGES
+    assert tuple(SourceStage) == STAGES
 
 
 @pytest.mark.parametrize(("target", "instruction"), [("haswell", "vmulps"), ("neoverse-n1", "fmul")])

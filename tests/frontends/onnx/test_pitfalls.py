@@ -255,7 +255,7 @@ def test_pitfall(name):
     feeds = {info.name: typed(values, info) for info, values in zip(model.graph.input, given, strict=False)}
     outputs = [typed(values, info) for info, values in zip(model.graph.output, want, strict=True)]
     tolerance = 0 if outputs[0].dtype == np.float64 else 1e-5
-    check(model, feeds, outputs, rtol=tolerance, atol=tolerance, open_sizes=False)
+    check(model, feeds, outputs, rtol=tolerance, atol=tolerance, dynamic_sizes=False)
 
 
 def test_attention_whose_batch_has_passed_through_int32():

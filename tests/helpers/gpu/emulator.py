@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 
 from tilewright.runtime.gpu import find, nvrtc
-from tilewright.runtime.gpu.device import Copy, Device, Queue
+from tilewright.runtime.gpu.device import DeviceCopy, GpuDevice, Queue
 
 HERE = Path(__file__).parent
 ALIGNMENT = 256  # of CUDA's allocations
@@ -49,7 +49,7 @@ def emulating(gpu):
         yield device
 
 
-class Emulator(Device):
+class Emulator(GpuDevice):
     def load(self, code):
         source = "\n".join(['#include "emulator.h"', *map(_with_entry, code.kernels)])
         library = _compiled(source, *WATCHED, "-nostdlib", _runtime()._name, "-lm") if code.kernels else None
@@ -80,7 +80,7 @@ class _Queue(Queue):
         self._device.idle.append(self)
 
     def submit(self, command):
-        if isinstance(command, Copy):
+        if isinstance(command, DeviceCopy):
             target, at, source, start, size = command
             target.bytes[at : at + size] = source.bytes[start : start + size]
             return

@@ -17,7 +17,7 @@ from tilewright.api.cli.comparison import relative_error
 from tilewright.api.cli.engines import loaders, require_peer
 from tilewright.api.cli.feeds import input_files, read_feeds
 from tilewright.api.cli.job import Job
-from tilewright.api.cli.race import Result, race
+from tilewright.api.cli.race import RaceResult, race
 from tilewright.errors import InputError
 from tilewright.runtime.measure import Profile, duration, noise_in
 
@@ -71,7 +71,7 @@ def bench(
         terminal.say(f"\n{kernels}")
 
 
-def _table(results: Mapping[str, Result]) -> list[list[str]]:
+def _table(results: Mapping[str, RaceResult]) -> list[list[str]]:
     ours = results["tilewright"]
     rows = [["engine", "median", "p10", "p90", "delta", "ready in", "relative time", "difference"]]
     for engine, result in results.items():
@@ -81,7 +81,7 @@ def _table(results: Mapping[str, Result]) -> list[list[str]]:
     return rows if len(results) > 1 else [row[:-2] for row in rows]
 
 
-def _figures(results: Mapping[str, Result], kernels: Profile | None) -> dict[str, Any]:
+def _figures(results: Mapping[str, RaceResult], kernels: Profile | None) -> dict[str, Any]:
     engines = {}
     for engine, result in results.items():
         error = relative_error(results["tilewright"].outputs, result.outputs)

@@ -20,21 +20,21 @@ from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 
 Feeds = dict[str, Any]
 
-OPEN_BATCH, OPEN_SIZE = 1, 128
+DYNAMIC_BATCH, DYNAMIC_SIZE = 1, 128
 
 
 @dataclass(frozen=True)
-class Interface:
+class FeedInterface:
     ports: dict[str, Port]  # all that may be fed
     required: list[str]
 
     @classmethod
-    def of(cls, ports: Sequence[Port], defaults: Sequence[str] = ()) -> Interface:
+    def of(cls, ports: Sequence[Port], defaults: Sequence[str] = ()) -> FeedInterface:
         required = [port.name for port in ports if not port.optional and port.name not in defaults]
         return cls({port.name: port for port in ports}, required)
 
 
-def split_input(text: str, interface: Interface) -> tuple[str, Path]:
+def split_input(text: str, interface: FeedInterface) -> tuple[str, Path]:
     """Both sides of NAME=FILE may hold "=", so the model's names and the files that exist decide where it splits."""
     splits = [(name, text[len(name) + 1 :]) for name in interface.ports if text.startswith(f"{name}=")]
     if len(interface.required) == 1 and ("=" not in text or Path(text).exists()):
@@ -45,11 +45,11 @@ def split_input(text: str, interface: Interface) -> tuple[str, Path]:
     return name, Path(file).expanduser()
 
 
-def input_files(interface: Interface, singles: Sequence[str], bundles: Sequence[Path]) -> list[Path]:
+def input_files(interface: FeedInterface, singles: Sequence[str], bundles: Sequence[Path]) -> list[Path]:
     return [*bundles, *(split_input(text, interface)[1] for text in singles)]
 
 
-def read_feeds(interface: Interface, singles: Sequence[str], bundles: Sequence[Path], fill: bool = False) -> Feeds:
+def read_feeds(interface: FeedInterface, singles: Sequence[str], bundles: Sequence[Path], fill: bool = False) -> Feeds:
     """An `--input` takes precedence over the `--inputs`. With `fill`, the inputs that neither gives are random."""
     named = [split_input(text, interface) for text in singles]
     given = _once([item for path in bundles for item in files.read_named(path).items()])
@@ -98,7 +98,7 @@ def _refuse_non_numbers(port: Port, value: Any) -> None:
             raise InputError(f"the input {port.name!r} must hold numbers, but holds {json.dumps(item)[:40]}")
 
 
-def _named_sizes(interface: Interface, feeds: Feeds) -> dict[str, int]:
+def _named_sizes(interface: FeedInterface, feeds: Feeds) -> dict[str, int]:
     return {
         size: found
         for name, x in feeds.items()
@@ -114,7 +114,7 @@ def _random_feeds(ports: Sequence[Port], known: dict[str, int]) -> Feeds:
             raise InputError(f"the model gives no shape for {port.name!r}: use --shape or --input")
         for axis, size in enumerate(port.shape):
             if isinstance(size, str) and size not in known:
-                guessed.setdefault(size, OPEN_SIZE if axis else OPEN_BATCH)
+                guessed.setdefault(size, DYNAMIC_SIZE if axis else DYNAMIC_BATCH)
         shape = [size if isinstance(size, int) else (known | guessed)[size] for size in port.shape]
         array = _random_array(port, shape, generator)
         feeds[port.name] = [array] if port.sequence else array

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilewright.api.cli import terminal
-from tilewright.api.cli.feeds import Feeds, Interface, read_feeds
+from tilewright.api.cli.feeds import FeedInterface, Feeds, read_feeds
 from tilewright.api.model import Model, compiled, source_text
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
@@ -93,17 +93,19 @@ class Job:
         return [read_feeds(self.interface, (), [path]) for path in self.calibration] or None
 
     @functools.cached_property
-    def interface(self) -> Interface:
+    def interface(self) -> FeedInterface:
         """Read without compiling, so that a wrong input is refused at once."""
         if saved.is_saved(self.path):
-            return Interface.of((self._loaded or saved.read(self.path, mapped=True)[0]).inputs)
+            return FeedInterface.of((self._loaded or saved.read(self.path, mapped=True)[0]).inputs)
         if isinstance(self._source, OnnxSource):
             defaults = default_names(model := self._source.parse()[0])
-            return Interface.of(input_ports(model, Request(self.shapes, overridden=defaults)), defaults)
+            return FeedInterface.of(input_ports(model, Request(self.shapes, overridden=defaults)), defaults)
         if self.calibration:  # which names the model in the cache, and cannot be read before this
-            return Interface.of(self._source.interface(checked_request(self.shapes)).inputs)
+            return FeedInterface.of(self._source.interface(checked_request(self.shapes)).inputs)
         compiler, request = self.prepare(lambda _: None)
-        return Interface.of((compiler.cached(request) or self._source.interface(request)).inputs)  # spares a framework
+        return FeedInterface.of(
+            (compiler.cached(request) or self._source.interface(request)).inputs
+        )  # spares a framework
 
     @functools.cached_property
     def onnx(self) -> OnnxSource:

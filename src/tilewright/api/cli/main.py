@@ -15,7 +15,7 @@ from tilewright.errors import Error
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
-class Stage(StrEnum):
+class SourceStage(StrEnum):
     graph = "graph"
     schedule = "schedule"
     loops = "loops"
@@ -276,7 +276,7 @@ def export(
 @app.command()
 def show(
     model: ModelFile,
-    stage: Annotated[Stage, typer.Option(help="How far to compile.")] = Stage.graph,
+    stage: Annotated[SourceStage, typer.Option(help="How far to compile.")] = SourceStage.graph,
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,

@@ -29,7 +29,7 @@ SETTLE_SECONDS = 0.15  # for an engine's threads to stop spinning before the nex
 
 
 @dataclass(frozen=True)
-class Result:
+class RaceResult:
     ready: float  # seconds to load or compile the model
     outputs: list[Any]
     latency: Benchmark  # each figure is the median over the turns
@@ -37,7 +37,7 @@ class Result:
 
 def race(
     engines: Mapping[str, Callable[[], Run]], feeds: Feeds, rounds: int, progress: Progress = lambda _: None
-) -> dict[str, Result]:
+) -> dict[str, RaceResult]:
     """Each engine is a function that loads the model, and that can be pickled."""
     with contextlib.ExitStack() as stack:
         workers, first = {}, {}
@@ -52,7 +52,7 @@ def race(
                 time.sleep(SETTLE_SECONDS)
                 turns[engine].append(dataclasses.astuple(ask(TURN_SECONDS)))
     return {
-        engine: Result(ready, outputs, Benchmark(*map(statistics.median, zip(*turns[engine], strict=True))))
+        engine: RaceResult(ready, outputs, Benchmark(*map(statistics.median, zip(*turns[engine], strict=True))))
         for engine, (ready, outputs) in first.items()
     }
 

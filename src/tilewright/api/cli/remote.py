@@ -34,7 +34,7 @@ def device_of(
 
 def measure(
     job: Job, device: Device, feeds: Feeds, rounds: int, with_profile: bool, progress: Progress
-) -> tuple[race.Result, Profile | None]:
+) -> tuple[race.RaceResult, Profile | None]:
     start = time.perf_counter()
     content = _saved(job, feeds, progress)
     seconds = time.perf_counter() - start
@@ -62,7 +62,7 @@ def _saved(job: Job, feeds: Feeds, progress: Progress) -> bytes:
 
 def _measure(
     name: str, content: bytes, count: int, feeds: Feeds, turns: list[float], with_profile: bool, threads: Threads
-) -> tuple[race.Result, Profile | None]:
+) -> tuple[race.RaceResult, Profile | None]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, name)).write_bytes(content)
         start = time.perf_counter()
@@ -70,7 +70,7 @@ def _measure(
         ready, outputs = time.perf_counter() - start, model.run(feeds)
         times = [dataclasses.astuple(benchmark(lambda: model.run(feeds), seconds)) for seconds in turns]
         latency = Benchmark(*map(statistics.median, zip(*times, strict=True)))
-        return race.Result(ready, outputs, latency), model.profile(feeds) if with_profile else None
+        return race.RaceResult(ready, outputs, latency), model.profile(feeds) if with_profile else None
 
 
 def _ceilings(target: str, threads: Threads) -> Ceilings:

@@ -15,8 +15,8 @@ from tilewright.runtime.gpu.find import present
 from tilewright.runtime.threads import MAX_THREADS, Threads
 from tilewright.tuning.cluster.access import DEFAULT_PORT, Access
 from tilewright.tuning.cluster.certificates import AUTHORITY, files_of, write_certificates
-from tilewright.tuning.cluster.device_worker import Station
-from tilewright.tuning.cluster.worker_info import Offer
+from tilewright.tuning.cluster.device_worker import DeviceWorker
+from tilewright.tuning.cluster.worker_info import WorkerInfo
 from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.measure import default_builders
 
@@ -36,16 +36,16 @@ def worker(
     if key:
         device = LocalDevice(target, Threads.of(threads, None if cores is None else _cores(cores)))
         gpu = device.target.gpu and present(device.target.gpu.api)  # the card itself, even if an architecture is named
-        offer = Offer.of_device(key, dataclasses.replace(device.target, gpu=gpu), device.threads)
-        role = f"the device {key!r}: {offer.name}, {terminal.counted(offer.threads, 'thread')}"
+        info = WorkerInfo.of_device(key, dataclasses.replace(device.target, gpu=gpu), device.threads)
+        role = f"the device {key!r}: {info.name}, {terminal.counted(info.threads, 'thread')}"
     elif target != "cpu" or cores is not None:
         raise InputError("a builder builds for any target, on any core, so it takes no --target or --cores")
     else:
-        offer = Offer.of_builder(Threads.of(threads, most=default_builders()).count)
-        role = f"a builder of {terminal.counted(offer.threads, 'kernel')} at a time"
+        info = WorkerInfo.of_builder(Threads.of(threads, most=default_builders()).count)
+        role = f"a builder of {terminal.counted(info.threads, 'kernel')} at a time"
     logging.getLogger("distributed").setLevel(logging.WARNING)
     asyncio.run(
-        Station(offer).serve(scheduler, access, listen, lambda at: terminal.note(f"joined from {at} as {role}"))
+        DeviceWorker(info).serve(scheduler, access, listen, lambda at: terminal.note(f"joined from {at} as {role}"))
     )
     raise ResourceError(f"the scheduler at {scheduler} has gone, or has dismissed this worker")
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.interface import Shapes, checked_request
 from tilewright.frontends.mxnet.checkpoint import read_checkpoint
@@ -22,7 +22,7 @@ def from_mxnet(
     shapes: Shapes | None = None,
     *,
     outputs: Sequence[str] | None = None,
-) -> Graph:
+) -> ModelGraph:
     """The graph of the checkpoint in `PREFIX-symbol.json` and `PREFIX-0000.params`, whose number is the epoch.
 
     MXNet need not be installed. The options are those of `compile`.
@@ -38,4 +38,4 @@ def from_mxnet(
         saved = sorted(map(os.path.basename, glob.glob(f"{glob.escape(stem)}-[0-9]*.params")))
         advice = f": choose the epoch of one of {', '.join(saved)}" if saved else ""
         raise ModelError(f"{params} does not exist{advice}")
-    return Graph(read_checkpoint(symbol, params, request.shapes, request.outputs))
+    return ModelGraph(read_checkpoint(symbol, params, request.shapes, request.outputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.api.model import OnnxModel, Operators
 from tilewright.api.symbolic.custom import custom_operators
 from tilewright.driver.variants import without_feeds
@@ -19,8 +19,8 @@ def from_onnx(
     *,
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
-) -> Graph:
+) -> ModelGraph:
     """The graph of an ONNX model. The options are those of `compile`."""
     request = dataclasses.replace(checked_request(shapes, outputs), open_weights=True)
     with without_feeds():
-        return Graph(OnnxSource(model, custom_operators(ops)).load(request).program)
+        return ModelGraph(OnnxSource(model, custom_operators(ops)).load(request).program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.api.model import FilePath
 from tilewright.driver.variants import without_feeds
 from tilewright.errors import InputError, ModelError
@@ -23,7 +23,7 @@ def from_tensorflow(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
-) -> Graph:
+) -> ModelGraph:
     """The graph of a SavedModel, a frozen GraphDef, a Keras model or a TFLite model.
 
     shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
@@ -41,4 +41,4 @@ def from_tensorflow(
         raise ModelError(f"{label} is not in one of TensorFlow's formats, but `compile` takes it")
     source = TensorFlowSource(file, label, checked_names("inputs", inputs), signature)
     with without_feeds():
-        return Graph(source.load(request).program)
+        return ModelGraph(source.load(request).program)

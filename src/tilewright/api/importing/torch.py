@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.torch import require_torch
 
@@ -16,7 +16,7 @@ def from_torch(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
-) -> Graph:
+) -> ModelGraph:
     """The graph of a `torch.nn.Module` as it runs on some example arguments, or of a `torch.export.ExportedProgram`.
 
     dynamic_shapes: the sizes to leave open, as `torch.export.export` takes them.
@@ -29,7 +29,7 @@ def from_torch(
     if isinstance(module, torch.export.ExportedProgram):
         if args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("an ExportedProgram has its inputs already: give it alone")
-        return Graph(import_exported(module))
+        return ModelGraph(import_exported(module))
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise InputError(
             f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(module).__name__}; "
@@ -44,4 +44,4 @@ def from_torch(
             exported = torch.export.export(module, tuple(args or ()), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     except Exception as error:  # from PyTorch, or from the module's own code
         raise ModelError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
-    return Graph(import_exported(exported))
+    return ModelGraph(import_exported(exported))

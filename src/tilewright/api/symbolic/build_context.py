@@ -15,23 +15,23 @@ _symbol_numbers = itertools.count()  # shared, as tensors built apart may meet i
 
 
 @dataclass(eq=False, repr=False)
-class Trail:
+class BuildContext:
     """The checks, bound sizes and names from one step of building, and the trails of what that step used."""
 
-    parents: tuple[Trail, ...] = ()
+    parents: tuple[BuildContext, ...] = ()
     effects: list[Node] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
     weights: dict[Tensor, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
-def building(origin: Origin, parents: Iterable[Trail]) -> Iterator[Trail]:
+def building(origin: Origin, parents: Iterable[BuildContext]) -> Iterator[BuildContext]:
     """A scope for one step. Its nodes come from `origin`, unless they are part of an imported node."""
     is_outermost = not builder.has_scope()
     with builder.scope() as scope, builder.originating(*(scope.origins or (origin,))):
         if is_outermost:
             scope.symbol_numbers = _symbol_numbers
-        yield Trail(tuple(parents), scope.effects)
+        yield BuildContext(tuple(parents), scope.effects)
 
 
 @contextlib.contextmanager
@@ -45,17 +45,17 @@ def blaming(what: str) -> Iterator[None]:
         raise ModelError(f"{what}: {error}") from error
 
 
-def gathered(trails: Iterable[Trail]) -> Trail:
+def gathered(contexts: Iterable[BuildContext]) -> BuildContext:
     """All that some trails lead to, as one. Of equal checks only the first is kept."""
-    found = set(trails)
-    stack, whole = list(found), Trail()
+    found = set(contexts)
+    stack, whole = list(found), BuildContext()
     while stack:
-        trail = stack.pop()
-        whole.effects += trail.effects
-        whole.names |= trail.names
-        whole.weights |= trail.weights
-        stack += set(trail.parents) - found
-        found.update(trail.parents)
+        context = stack.pop()
+        whole.effects += context.effects
+        whole.names |= context.names
+        whole.weights |= context.weights
+        stack += set(context.parents) - found
+        found.update(context.parents)
     first: dict[object, Node] = {}
     for node in sorted(whole.effects, key=lambda node: node.serial):
         first.setdefault(node.definition.condition if isinstance(node.definition, Check) else node, node)

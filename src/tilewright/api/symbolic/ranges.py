@@ -17,19 +17,19 @@ MAX_PROOF_STEPS = 4
 Facts = frozenset[Expr]  # indices that are not negative
 
 
-class _Place(NamedTuple):
+class _Assumptions(NamedTuple):
     """What holds wherever a subexpression is evaluated."""
 
     axes: frozenset[Expr]  # of the loops around it
     facts: Facts = frozenset()
     is_certain: bool = True  # it is evaluated in every step of those loops
 
-    def under(self, condition: Expr) -> _Place:
-        return _Place(self.axes, self.facts.union(_facts(condition)), False)
+    def under(self, condition: Expr) -> _Assumptions:
+        return _Assumptions(self.axes, self.facts.union(_facts(condition)), False)
 
-    def meet(self, other: _Place) -> _Place:
+    def meet(self, other: _Assumptions) -> _Assumptions:
         is_certain = self.axes == other.axes and (self.is_certain or other.is_certain)
-        return _Place(self.axes & other.axes, self.facts & other.facts, is_certain)
+        return _Assumptions(self.axes & other.axes, self.facts & other.facts, is_certain)
 
     def proves(self, i: Expr, size: Size) -> bool:
         facts = self.facts.union(index(axis.extent) - 1 for axis in self.axes)
@@ -80,16 +80,16 @@ def _mapped(root: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
     return done[root]
 
 
-def _unproven(body: Expr, axes: Iterable[Expr]) -> Iterator[tuple[Expr, int, _Place]]:
+def _unproven(body: Expr, axes: Iterable[Expr]) -> Iterator[tuple[Expr, int, _Assumptions]]:
     """Each load, with each of its axes on which it may be out of range."""
-    places = {body: _Place(frozenset(axes))}
+    places = {body: _Assumptions(frozenset(axes))}
     for e in reversed(list(walk(body))):
         place = places[e]
         inner = [place] * len(e.args)
         if e.op == "select":
             inner[1:] = place.under(e.args[0]), place.under(~e.args[0])
         elif e.op == "reduce":
-            inner = [_Place((place.axes & e.variables).union(e.value[1]))]
+            inner = [_Assumptions((place.axes & e.variables).union(e.value[1]))]
         elif e.op == "load":
             yield from ((e, n, place) for n, size in enumerate(e.value.shape) if not place.proves(e.args[n], size))
         for arg, found in zip(e.args, inner, strict=True):

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilewright.api.symbolic.build_context import Trail, building
+from tilewright.api.symbolic.build_context import BuildContext, building
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir import builder, expr, graph, scalar
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT32, INDEX, INT64, STRING, DType
@@ -21,7 +21,9 @@ from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT32, INDEX, INT64, STRING, D
 MAX_DEPTH = 128  # the compiler recurses on expressions
 
 
-def _operator(function: Callable[..., expr.Expr], reflected: bool = False) -> Callable[[Expr, Value], Expr]:
+def _operator(
+    function: Callable[..., expr.Expr], reflected: bool = False
+) -> Callable[[SymbolicExpr, Value], SymbolicExpr]:
     return lambda a, b: combine(function, b, a) if reflected else combine(function, a, b)
 
 
@@ -60,20 +62,20 @@ _quotient, _remainder = functools.partial(_floored, part=0), functools.partial(_
 _and, _or, _xor = (functools.partial(scalar.bitwise, op) for op in ("and", "or", "xor"))
 
 
-class Expr:
+class SymbolicExpr:
     """One value: an element, an index or a size. Arithmetic on it builds a formula."""
 
-    __slots__ = ("_ir", "_trails")
+    __slots__ = ("_contexts", "_ir")
     __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
 
-    def __init__(self, ir: expr.Expr, trails: Iterable[Trail] = ()) -> None:
+    def __init__(self, ir: expr.Expr, contexts: Iterable[BuildContext] = ()) -> None:
         if ir.depth > MAX_DEPTH:
             raise UnsupportedError(
                 f"an expression is more than {MAX_DEPTH} operations deep: use a reduction, or several computes"
             )
         if any(2**63 <= abs(bound) < math.inf for bound in (ir.lo, ir.hi)):
             raise ModelError(f"the index {ir} overflows 64 bits")
-        self._ir, self._trails = ir, frozenset(trails)
+        self._ir, self._contexts = ir, frozenset(contexts)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -92,7 +94,7 @@ class Expr:
 
     def __eq__(self, other: object) -> bool:
         """Only for sizes that are surely equal or surely not, so that shapes compare."""
-        if not isinstance(other, Expr | int | float | np.number):
+        if not isinstance(other, SymbolicExpr | int | float | np.number):
             return NotImplemented
         a, b = _unified([self, other])
         if not (is_size(a) and is_size(b) and scalar.eq(a, b).is_const):
@@ -115,31 +117,31 @@ class Expr:
     __or__ = __ror__ = _operator(_or)
     __xor__ = __rxor__ = _operator(_xor)
 
-    def __neg__(self) -> Expr:
+    def __neg__(self) -> SymbolicExpr:
         return combine(scalar.neg, self)
 
-    def __abs__(self) -> Expr:
+    def __abs__(self) -> SymbolicExpr:
         return combine(scalar.absolute, self)
 
-    def __invert__(self) -> Expr:
+    def __invert__(self) -> SymbolicExpr:
         return combine(scalar.invert, self)
 
 
-Value: TypeAlias = Expr | int | float | bool | np.number[Any] | np.bool_
-Size: TypeAlias = int | str | Expr
+Value: TypeAlias = SymbolicExpr | int | float | bool | np.number[Any] | np.bool_
+Size: TypeAlias = int | str | SymbolicExpr
 
 
-class Tensor:
+class SymbolicTensor:
     """An array that a graph takes or computes. Indexing it gives an expression for one element."""
 
-    __slots__ = ("_ir", "_trail", "name")
+    __slots__ = ("_context", "_ir", "name")
 
-    def __init__(self, ir: graph.Tensor, trail: Trail, name: str) -> None:
-        self._ir, self._trail, self.name = ir, trail, name
+    def __init__(self, ir: graph.Tensor, context: BuildContext, name: str) -> None:
+        self._ir, self._context, self.name = ir, context, name
 
     @property
-    def shape(self) -> tuple[int | Expr, ...]:
-        return tuple(size if isinstance(size, int) else Expr(size, [self._trail]) for size in self._ir.shape)
+    def shape(self) -> tuple[int | SymbolicExpr, ...]:
+        return tuple(size if isinstance(size, int) else SymbolicExpr(size, [self._context]) for size in self._ir.shape)
 
     @property
     def ndim(self) -> int:
@@ -152,34 +154,36 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<tensor {self.name!r}: {self._ir.type}>"
 
-    def __getitem__(self, key: Value | Sequence[Value]) -> Expr:
+    def __getitem__(self, key: Value | Sequence[Value]) -> SymbolicExpr:
         given = list(key) if isinstance(key, tuple | list) else [key]
         if len(given) != self.ndim:
             raise ModelError(f"{self} takes {self.ndim} indices, but is given {len(given)}")
         indices = [lifted(i) for i in given]
         if wrong := [i.dtype for i in indices if not i.dtype.is_integer]:
             raise ModelError(f"the indices of {self} must be integers, not {wrong[0]}")
-        return Expr(scalar.load(self._ir, [scalar.cast(i, INDEX) for i in indices]), trails_of([self, *given]))
+        return SymbolicExpr(
+            scalar.load(self._ir, [scalar.cast(i, INDEX) for i in indices]), contexts_of([self, *given])
+        )
 
     def __iter__(self) -> NoReturn:
         raise ModelError(f"{self} cannot be iterated over: index it inside te.compute")
 
 
-def combine(function: Callable[..., expr.Expr], *values: Value) -> Expr:
+def combine(function: Callable[..., expr.Expr], *values: Value) -> SymbolicExpr:
     """A function of the IR, on values brought to one type."""
     try:
-        with building(graph.Origin("", "expression"), trails_of(values)) as trail:
+        with building(graph.Origin("", "expression"), contexts_of(values)) as context:
             result = function(*_unified(values))
     except TypeError as error:
         raise ModelError(str(error)) from None
-    return Expr(result, [trail] if trail.effects else trail.parents)
+    return SymbolicExpr(result, [context] if context.effects else context.parents)
 
 
 def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
     """A value as the IR's. A plain number takes `dtype`, if there is one."""
-    if isinstance(value, Expr):
+    if isinstance(value, SymbolicExpr):
         return value._ir
-    if isinstance(value, Tensor):
+    if isinstance(value, SymbolicTensor):
         raise ModelError(f"{value} is a whole tensor: index it for an element, or use tilewright.ops")
     if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
         raise ModelError(f"a number or an expression is expected, not {type(value).__name__}")
@@ -190,10 +194,16 @@ def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
     return scalar.const(number, dtype)
 
 
-def trails_of(values: Iterable[object]) -> set[Trail]:
-    found: set[Trail] = set()
+def contexts_of(values: Iterable[object]) -> set[BuildContext]:
+    found: set[BuildContext] = set()
     for value in values:
-        found.update([value._trail] if isinstance(value, Tensor) else value._trails if isinstance(value, Expr) else ())
+        found.update(
+            [value._context]
+            if isinstance(value, SymbolicTensor)
+            else value._contexts
+            if isinstance(value, SymbolicExpr)
+            else ()
+        )
     return found
 
 
@@ -204,7 +214,7 @@ def is_size(e: expr.Expr) -> bool:
 def size_of(size: object) -> expr.Size:
     if isinstance(size, str) and size and not size.startswith("?"):  # which starts the compiler's own names
         return expr.symbol(size)
-    if isinstance(size, int | np.integer) or (isinstance(size, Expr) and is_size(size._ir)):
+    if isinstance(size, int | np.integer) or (isinstance(size, SymbolicExpr) and is_size(size._ir)):
         return expr.as_size(lifted(size, INDEX))
     raise ModelError(f"a size must be a whole number, a name or a formula of sizes, but is {size!r}")
 
@@ -214,9 +224,9 @@ def listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, tuple | list | range) else [values]
 
 
-def tensors_in(values: object, what: str) -> list[Tensor]:
+def tensors_in(values: object, what: str) -> list[SymbolicTensor]:
     tensors = listed(values)
-    if wrong := [type(x).__name__ for x in tensors if not isinstance(x, Tensor)]:
+    if wrong := [type(x).__name__ for x in tensors if not isinstance(x, SymbolicTensor)]:
         raise ModelError(f"{what} must be te tensors, not {wrong[0]}")
     return tensors
 
@@ -232,7 +242,7 @@ def element_type(dtype: DTypeLike) -> DType:
 
 
 def _unified(values: Sequence[Value]) -> list[expr.Expr]:
-    types = list(dict.fromkeys(v._ir.dtype for v in values if isinstance(v, Expr)))
+    types = list(dict.fromkeys(v._ir.dtype for v in values if isinstance(v, SymbolicExpr)))
     firm = [dtype for dtype in types if dtype is not INDEX]
     if len(firm) > 1 or (firm and INDEX in types and not firm[0].is_float and firm[0].bits < 32):
         raise ModelError(f"the operands must have one type, but are {types[0]} and {types[1]}: use te.cast")

@@ -8,53 +8,53 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from tilewright.api.symbolic.ranges import only_if
-from tilewright.api.symbolic.values import Expr, Value, combine, element_type, lifted, trails_of
+from tilewright.api.symbolic.values import SymbolicExpr, Value, combine, contexts_of, element_type, lifted
 from tilewright.errors import ModelError
 from tilewright.ir import expr, scalar
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX
 from tilewright.operators import activations
 
 
-def where(condition: Value, then: Value, otherwise: Value) -> Expr:
+def where(condition: Value, then: Value, otherwise: Value) -> SymbolicExpr:
     """One of two values. The other is not evaluated, so it may read out of range."""
     test = lifted(condition)
     if test.dtype is not BOOL:
         raise ModelError(f"the condition of te.where must be bool, not {test.dtype}")
     chosen = combine(lambda a, b: scalar.where(test, only_if(test, a), only_if(~test, b)), then, otherwise)
-    return Expr(lifted(chosen), trails_of([condition, chosen]))
+    return SymbolicExpr(lifted(chosen), contexts_of([condition, chosen]))
 
 
-def cast(x: Value, dtype: DTypeLike) -> Expr:
+def cast(x: Value, dtype: DTypeLike) -> SymbolicExpr:
     """`x` as another type. A float becomes an integer by dropping its fraction."""
     wanted = element_type(dtype)
-    return Expr(scalar.cast(lifted(x, wanted if wanted.is_float else None), wanted), trails_of([x]))
+    return SymbolicExpr(scalar.cast(lifted(x, wanted if wanted.is_float else None), wanted), contexts_of([x]))
 
 
-def equal(a: Value, b: Value) -> Expr:
+def equal(a: Value, b: Value) -> SymbolicExpr:
     return combine(scalar.eq, a, b)
 
 
-def isnan(x: Value) -> Expr:
+def isnan(x: Value) -> SymbolicExpr:
     return combine(scalar.is_nan, x)
 
 
-def maximum(a: Value, b: Value) -> Expr:
+def maximum(a: Value, b: Value) -> SymbolicExpr:
     return combine(scalar.maximum, a, b)
 
 
-def minimum(a: Value, b: Value) -> Expr:
+def minimum(a: Value, b: Value) -> SymbolicExpr:
     return combine(scalar.minimum, a, b)
 
 
-def abs(x: Value) -> Expr:
+def abs(x: Value) -> SymbolicExpr:
     return combine(scalar.absolute, x)
 
 
-def power(base: Value, exponent: Value) -> Expr:
-    return combine(lambda a, b: lifted(Expr(a) ** Expr(b)), base, exponent)
+def power(base: Value, exponent: Value) -> SymbolicExpr:
+    return combine(lambda a, b: lifted(SymbolicExpr(a) ** SymbolicExpr(b)), base, exponent)
 
 
-def _of_a_float(function: Callable[[expr.Expr], expr.Expr]) -> Callable[[Value], Expr]:
+def _of_a_float(function: Callable[[expr.Expr], expr.Expr]) -> Callable[[Value], SymbolicExpr]:
     return lambda x: combine(lambda v: function(scalar.cast(v, FLOAT32) if v.dtype is INDEX else v), x)
 
 

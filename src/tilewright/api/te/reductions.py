@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tilewright.api.symbolic.build_context import Trail, blaming, building
-from tilewright.api.symbolic.values import Expr, Size, Value, combine, lifted, listed, size_of, trails_of
+from tilewright.api.symbolic.build_context import BuildContext, blaming, building
+from tilewright.api.symbolic.values import Size, SymbolicExpr, Value, combine, contexts_of, lifted, listed, size_of
 from tilewright.errors import ModelError
 from tilewright.ir import builder, expr
 from tilewright.ir.graph import Origin
@@ -15,17 +15,17 @@ from tilewright.ir.rewrite import substitute
 _numbers = itertools.count()
 
 
-class ReduceAxis(Expr):
+class ReduceAxis(SymbolicExpr):
     """An index that a reduction runs over."""
 
     __slots__ = ("_variable",)
 
-    def __init__(self, variable: expr.Expr, start: expr.Size, trail: Trail) -> None:
-        super().__init__(variable + start, [trail])
+    def __init__(self, variable: expr.Expr, start: expr.Size, context: BuildContext) -> None:
+        super().__init__(variable + start, [context])
         self._variable = variable
 
 
-Axes = Expr | Sequence[Expr]
+Axes = SymbolicExpr | Sequence[SymbolicExpr]
 
 
 def fresh_axis(name: str, extent: expr.Size) -> expr.Expr:
@@ -33,33 +33,33 @@ def fresh_axis(name: str, extent: expr.Size) -> expr.Expr:
     return expr.variable(f"{name}#{next(_numbers)}", extent)
 
 
-def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> Expr:
+def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> SymbolicExpr:
     """An index from 0 up to `extent`, or over a pair (start, stop), for `sum`, `max`, `min` and `prod`."""
     ends = list(extent) if isinstance(extent, tuple | list) and len(extent) == 2 else [0, extent]
-    with blaming(f"the reduce axis {name!r}"), building(Origin(name, "reduce_axis"), trails_of(ends)) as trail:
+    with blaming(f"the reduce axis {name!r}"), building(Origin(name, "reduce_axis"), contexts_of(ends)) as context:
         start, stop = map(size_of, ends)
         (count,) = builder.checked_shape([stop - start])
-    return ReduceAxis(fresh_axis(name, count), start, trail)
+    return ReduceAxis(fresh_axis(name, count), start, context)
 
 
-def sum(value: Value, axis: Axes) -> Expr:
+def sum(value: Value, axis: Axes) -> SymbolicExpr:
     """The sum of `value` over one reduce axis, or a list of them."""
     return _reduce("add", value, axis)
 
 
-def prod(value: Value, axis: Axes) -> Expr:
+def prod(value: Value, axis: Axes) -> SymbolicExpr:
     return _reduce("mul", value, axis)
 
 
-def max(value: Value, axis: Axes) -> Expr:
+def max(value: Value, axis: Axes) -> SymbolicExpr:
     return _reduce("max", value, axis)
 
 
-def min(value: Value, axis: Axes) -> Expr:
+def min(value: Value, axis: Axes) -> SymbolicExpr:
     return _reduce("min", value, axis)
 
 
-def _reduce(combiner: str, value: Value, axis: Axes) -> Expr:
+def _reduce(combiner: str, value: Value, axis: Axes) -> SymbolicExpr:
     axes = listed(axis)
     if not all(isinstance(k, ReduceAxis) for k in axes):
         raise ModelError(f"a reduction runs over axes from te.reduce_axis, but is given {axis!r}")
@@ -69,4 +69,4 @@ def _reduce(combiner: str, value: Value, axis: Axes) -> Expr:
         raise ModelError(f"an axis is repeated in {axis!r}")
     over = [k for k in own.values() if not k.is_const]
     reduced = combine(lambda v: builder.reduce(combiner, substitute(v, own), over), value)
-    return Expr(lifted(reduced), trails_of([reduced, *axes]))
+    return SymbolicExpr(lifted(reduced), contexts_of([reduced, *axes]))

@@ -7,8 +7,8 @@ import keyword
 import re
 from collections.abc import Mapping, Sequence
 
-from tilewright.api.graph import Graph
-from tilewright.api.symbolic.values import Tensor
+from tilewright.api.graph import ModelGraph
+from tilewright.api.symbolic.values import SymbolicTensor
 from tilewright.codegen.library import Scheduler
 from tilewright.errors import ScheduleError
 from tilewright.ir import graph as ir
@@ -21,21 +21,21 @@ from tilewright.schedule import schedule
 from tilewright.schedule.trace import replay
 
 
-class Schedule(schedule.Schedule):
+class GraphSchedule(schedule.Schedule):
     """Starts as plain loops, one compute after another. `s[tensor]` and `s["name"]` give a compute's stage."""
 
-    def __init__(self, graph: Graph) -> None:
-        if not isinstance(graph, Graph):
+    def __init__(self, graph: ModelGraph) -> None:
+        if not isinstance(graph, ModelGraph):
             raise ScheduleError(f"a schedule is made for a graph from te.graph, not for {type(graph).__name__}")
         self.graph = graph
         self._program, kernel, self._buffers = _as_one_kernel(graph._program)
         super().__init__(kernel)
 
-    def __getitem__(self, key: Tensor | str) -> schedule.Stage:
+    def __getitem__(self, key: SymbolicTensor | str) -> schedule.Stage:
         return super().__getitem__(self.name_of(key))
 
-    def name_of(self, key: Tensor | str) -> str:
-        if isinstance(key, Tensor):
+    def name_of(self, key: SymbolicTensor | str) -> str:
+        if isinstance(key, SymbolicTensor):
             if key._ir not in self._buffers:
                 raise ScheduleError(f"{key} is no part of the graph's computes")
             return self._buffers[key._ir].name
@@ -45,7 +45,7 @@ class Schedule(schedule.Schedule):
         return self._buffers[named[0]].name if len(named) == 1 else key
 
 
-def scheduled(s: Schedule) -> tuple[Program, Scheduler]:
+def scheduled(s: GraphSchedule) -> tuple[Program, Scheduler]:
     """The graph of `s` as a program of one kernel, and a scheduler that takes the steps that `s` has so far."""
     steps = list(s.steps)
     return s._program, lambda kernel, _: replay(kernel, steps)

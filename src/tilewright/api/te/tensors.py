@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 
 from numpy.typing import DTypeLike
 
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.api.symbolic.build_context import blaming, building, gathered
 from tilewright.api.symbolic.ranges import kept_in_range
 from tilewright.api.symbolic.values import (
-    Expr,
     Size,
-    Tensor,
+    SymbolicExpr,
+    SymbolicTensor,
     Value,
+    contexts_of,
     element_type,
     lifted,
     listed,
     size_of,
     tensors_in,
-    trails_of,
 )
 from tilewright.api.te.reductions import fresh_axis
 from tilewright.codegen.loops.math_functions import plain_arithmetic
@@ -32,47 +32,47 @@ from tilewright.ir.rewrite import renaming
 MAX_EXPANDED_DEPTH = 200  # once functions such as exp are written out as arithmetic
 
 
-def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str = "placeholder") -> Tensor:
+def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str = "placeholder") -> SymbolicTensor:
     """An input. A size that is a name is settled by each call, and is the same wherever the name appears."""
     origin, sizes = _origin(name, "placeholder"), listed(shape)
-    with blaming(f"the placeholder {name!r}"), building(origin, trails_of(sizes)) as trail:
+    with blaming(f"the placeholder {name!r}"), building(origin, contexts_of(sizes)) as context:
         tensor = builder.placeholder(name, list(map(size_of, sizes)), element_type(dtype))
-    trail.names[tensor] = name
-    return Tensor(tensor, trail, name)
+    context.names[tensor] = name
+    return SymbolicTensor(tensor, context, name)
 
 
-def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "compute") -> Tensor:
+def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "compute") -> SymbolicTensor:
     """The tensor whose element at each index is `element(*indices)`. That is called once, on symbolic indices."""
     origin, given, label = _origin(name, "compute"), listed(shape), f"the compute {name!r}"
     with blaming(label):
         sizes = list(map(size_of, given))
         axes = [expr.ZERO if size == 1 else fresh_axis(f"i{n}", size) for n, size in enumerate(sizes)]
-        value = element(*(Expr(axis, trails_of(given)) for axis in axes))
+        value = element(*(SymbolicExpr(axis, contexts_of(given)) for axis in axes))
         body, own = lifted(value), [axis for axis in axes if not axis.is_const]
         _refuse_strays(body, own)
-        with building(origin, trails_of([value, *given])) as trail:
+        with building(origin, contexts_of([value, *given])) as context:
             builder.checked_shape(sizes)
-            names = {tensor: name for parent in trail.parents for tensor, name in parent.names.items()}
+            names = {tensor: name for parent in context.parents for tensor, name in parent.names.items()}
             safe = kept_in_range(body, own, label, lambda t: repr(names[t]) if t in names else repr(t))
             if plain_arithmetic(safe).depth > MAX_EXPANDED_DEPTH:
                 raise UnsupportedError(
                     "its expression is too deep once its functions are expanded: use several computes"
                 )
             tensor = builder.compute(sizes, lambda *indices: renaming(axes, indices)(safe))
-    trail.names[tensor] = name
-    return Tensor(tensor, trail, name)
+    context.names[tensor] = name
+    return SymbolicTensor(tensor, context, name)
 
 
-def graph(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
+def graph(inputs: Sequence[SymbolicTensor], outputs: Sequence[SymbolicTensor]) -> ModelGraph:
     """The graph that computes `outputs` from the placeholders `inputs`."""
     taken, given = tensors_in(inputs, "a graph's inputs"), tensors_in(outputs, "a graph's outputs")
     if not given:
         raise ModelError("a graph needs at least one output")
-    trail = gathered(trails_of(taken + given))
-    whole = ir.Graph(tuple(x._ir for x in taken), tuple(y._ir for y in given), tuple(trail.effects))
+    context = gathered(contexts_of(taken + given))
+    whole = ir.Graph(tuple(x._ir for x in taken), tuple(y._ir for y in given), tuple(context.effects))
     _check_inputs(whole, taken)
     ports = [tuple(dense_port(x.name, x._ir) for x in side) for side in (taken, given)]
-    return Graph(Program(whole, ports[0], ports[1], names=trail.names, weights=trail.weights))
+    return ModelGraph(Program(whole, ports[0], ports[1], names=context.names, weights=context.weights))
 
 
 def _origin(name: object, operator: str) -> ir.Origin:
@@ -90,7 +90,7 @@ def _refuse_strays(body: expr.Expr, axes: Sequence[expr.Expr]) -> None:
         )
 
 
-def _check_inputs(whole: ir.Graph, inputs: Sequence[Tensor]) -> None:
+def _check_inputs(whole: ir.Graph, inputs: Sequence[SymbolicTensor]) -> None:
     names: set[str] = set()
     for x in inputs:
         if not isinstance(x._ir.node.definition, ir.Input):

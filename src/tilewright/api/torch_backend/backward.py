@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.frontends.handlers import Handlers
-from tilewright.frontends.torch.call import HANDLERS, Call, Handler, number, shape_of
+from tilewright.frontends.torch.call import HANDLERS, Handler, TorchCall, number, shape_of
 from tilewright.frontends.torch.operators import attention, resampling, windows
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
@@ -34,7 +34,7 @@ def _wanted(gradients: Sequence[Tensor], mask: Sequence[bool]) -> list[Tensor | 
 
 @backward_of("convolution_backward")
 def convolution(
-    call: Call, seed: Tensor, x: Tensor, weights: Tensor, bias_shape: Any, *rest: Any
+    call: TorchCall, seed: Tensor, x: Tensor, weights: Tensor, bias_shape: Any, *rest: Any
 ) -> list[Tensor | None]:
     *geometry, mask = rest
     found = _pulled_back(lambda data, kernel: windows.convolve(call, data, kernel, None, *geometry), seed, x, weights)
@@ -42,18 +42,18 @@ def convolution(
 
 
 @backward_of("avg_pool2d_backward", "avg_pool3d_backward")
-def average_pool(call: Call, seed: Tensor, x: Tensor, *geometry: Any) -> Tensor:
+def average_pool(call: TorchCall, seed: Tensor, x: Tensor, *geometry: Any) -> Tensor:
     return _pulled_back(lambda primal: windows.average_pool(call, primal, *geometry), seed, x)[0]
 
 
 @backward_of("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
-def adaptive_pool(call: Call, seed: Tensor, x: Tensor) -> Tensor:
+def adaptive_pool(call: TorchCall, seed: Tensor, x: Tensor) -> Tensor:
     lengths = seed.shape[-windows.spatial_rank(call) :]
     return _pulled_back(lambda primal: windows.adaptive_pool(call, primal, lengths), seed, x)[0]
 
 
 @backward_of("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
-def max_pool(call: Call, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
+def max_pool(call: TorchCall, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """By the indices, since of equal peaks PyTorch credits only the first."""
     kept = x.rank - windows.spatial_rank(call)
     blank, indices, updates = (views.flatten_at(t, kept) for t in (full(x.shape, number(0, x.dtype)), rest[-1], seed))
@@ -61,7 +61,7 @@ def max_pool(call: Call, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
 
 
 @backward_of(*(f"{name}_backward" for name in resampling.RESIZES))
-def resize(call: Call, seed: Tensor, sizes: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Tensor:
+def resize(call: TorchCall, seed: Tensor, sizes: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Tensor:
     forward = HANDLERS[call.name.removesuffix("_backward")]
     x = full(shape_of(shape), number(0, seed.dtype))  # a resize is linear, so any point will do
     return _pulled_back(lambda primal: forward(call, primal, seed.shape[2:], *rest), seed, x)[0]
@@ -69,7 +69,7 @@ def resize(call: Call, seed: Tensor, sizes: Sequence[Size], shape: Sequence[Size
 
 @backward_of("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_attention(
-    call: Call,
+    call: TorchCall,
     seed: Tensor,
     query: Tensor,
     key: Tensor,

@@ -22,13 +22,13 @@ _MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ...([ps]) \S+ \S+ \d+ *(.*)$",
 _FLAGS_SHIFT, _IN_MEMORY_OR_SWAP, _OF_FILE = 61, 0b110, 0b001
 
 
-class Span(NamedTuple):
+class AddressRange(NamedTuple):
     start: int
     end: int
 
 
 class _Mapping(NamedTuple):
-    span: Span
+    span: AddressRange
     is_private: bool
     path: bytes  # empty or in brackets, for memory that belongs to no file
 
@@ -41,16 +41,16 @@ class AddressSpace:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._mappings = [
-                    _Mapping(Span(int(start, 16), int(end, 16)), sharing == b"p", path)
+                    _Mapping(AddressRange(int(start, 16), int(end, 16)), sharing == b"p", path)
                     for start, end, sharing, path in _MAPPING.findall(Path("/proc/self/maps").read_bytes())
                 ]
 
-    def is_anonymous(self, span: Span) -> bool:
+    def is_anonymous(self, span: AddressRange) -> bool:
         """Whether the memory is this process's alone, so that only its own writes can change it."""
         found = self._overlapping(span)
         return bool(found) and all(mapping.is_private and not mapping.path.startswith(b"/") for mapping in found)
 
-    def private_file(self, span: Span) -> bytes | None:
+    def private_file(self, span: AddressRange) -> bytes | None:
         """The path of the file that the memory is a private mapping of, if there is one."""
         found = self._overlapping(span)
         if len(found) != 1 or not found[0].is_private:
@@ -58,7 +58,7 @@ class AddressSpace:
         path = found[0].path
         return path if path.startswith(b"/") and not path.startswith(b"/dev/") else None
 
-    def _overlapping(self, span: Span) -> list[_Mapping]:
+    def _overlapping(self, span: AddressRange) -> list[_Mapping]:
         first = bisect.bisect_right(self._mappings, span.start, key=lambda mapping: mapping.span.end)
         last = bisect.bisect_left(self._mappings, span.end, key=lambda mapping: mapping.span.start)
         return self._mappings[first:last]
@@ -68,11 +68,11 @@ class MappedFiles:
     """Watches spans of memory that are private mappings of files."""
 
     def __init__(self) -> None:
-        self._spans: list[Span] = []
+        self._spans: list[AddressRange] = []
         self._files: dict[bytes, tuple[int, int, int]] = {}
         self._faults = -1
 
-    def add(self, span: Span, path: bytes) -> bool:
+    def add(self, span: AddressRange, path: bytes) -> bool:
         """Starts to watch a span, unless it has been written to already."""
         with contextlib.suppress(OSError):
             if not _has_copies([span]):
@@ -109,7 +109,7 @@ def _stamp(path: bytes) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _has_copies(spans: list[Span]) -> bool:
+def _has_copies(spans: list[AddressRange]) -> bool:
     with open("/proc/self/pagemap", "rb", buffering=0) as table:
         for start, end in spans:
             first, last = start // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE

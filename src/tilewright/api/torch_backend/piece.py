@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, optimization_hint
 
 from tilewright.api import model
-from tilewright.api.graph import Graph
+from tilewright.api.graph import ModelGraph
 from tilewright.api.torch_backend.partition import Part
 from tilewright.api.torch_backend.watching import Watch
 from tilewright.frontends.torch.arrays import as_array, as_tensor
@@ -86,7 +86,7 @@ class Piece(torch.nn.Module):  # type: ignore[misc]
         )
         # With PyTorch's own OpenMP threads, neither side's idle threads spin against the other's busy ones.
         kind = "openmp" if torch.backends.openmp.is_available() else "pool"
-        compiled = model.compile(Graph(program), threads=self._threads, threading=kind)
+        compiled = model.compile(ModelGraph(program), threads=self._threads, threading=kind)
         return _Version(compiled, [(n, self._feeds[n]) for n in fed], watch)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
-from tilewright.api.torch_backend.mappings import AddressSpace, MappedFiles, Span
+from tilewright.api.torch_backend.mappings import AddressRange, AddressSpace, MappedFiles
 from tilewright.api.torch_backend.written_pages import WrittenPages, whole_pages
 
 _WORTH_ASKING = 4 * mmap.PAGESIZE  # fewer bytes are quicker to read than to ask the kernel about
@@ -26,7 +26,7 @@ class Watch:
     def __init__(self, arguments: Sequence[torch.Tensor], weights: Sequence[int]) -> None:
         self.places = [n for n in weights if _suits(arguments[n])]
         tensors = [arguments[n] for n in self.places]
-        self._memory = _Memory(tensors)
+        self._memory = _WatchedMemory(tensors)
         self._digests = [_digest([_bytes_at(_span(tensor))]) for tensor in tensors]
 
     def finds_unchanged(self, arguments: Sequence[torch.Tensor]) -> bool:
@@ -36,7 +36,7 @@ class Watch:
             return True
         if not all(map(_suits, tensors)):
             return False
-        memory = _Memory(tensors)  # before the digests, so that no write falls between the two
+        memory = _WatchedMemory(tensors)  # before the digests, so that no write falls between the two
         for tensor, digest in zip(tensors, self._digests, strict=True):
             if _digest([_bytes_at(_span(tensor))]) != digest:
                 return False
@@ -44,7 +44,7 @@ class Watch:
         return True
 
 
-class _Memory:
+class _WatchedMemory:
     """The memory of some tensors, from now until it is first written to."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -52,7 +52,7 @@ class _Memory:
         self._addresses = [tensor.const_data_ptr() for tensor in tensors]
         self._files = MappedFiles()
         space = AddressSpace()
-        anonymous, to_read = list[Span](), list[Span]()
+        anonymous, to_read = list[AddressRange](), list[AddressRange]()
         for tensor in tensors:
             span = _span(tensor)
             if span.end - span.start < _WORTH_ASKING or tensor.is_pinned():  # a GPU writes to pinned pages unseen
@@ -65,7 +65,7 @@ class _Memory:
         recorded = set(self._pages.spans)
         for span in anonymous:
             if (pages := whole_pages(span)) in recorded:  # its ends share their pages with other allocations
-                to_read += [Span(span.start, pages.start), Span(pages.end, span.end)]
+                to_read += [AddressRange(span.start, pages.start), AddressRange(pages.end, span.end)]
             else:
                 to_read.append(span)
         self._to_read = list(map(_bytes_at, to_read))
@@ -91,14 +91,14 @@ def _storage_start(tensor: torch.Tensor) -> int:
     return int(tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size())
 
 
-def _span(tensor: torch.Tensor) -> Span:
+def _span(tensor: torch.Tensor) -> AddressRange:
     """The bytes from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.const_data_ptr()
-    return Span(start, start + ((last + 1) * tensor.element_size() if tensor.numel() else 0))
+    return AddressRange(start, start + ((last + 1) * tensor.element_size() if tensor.numel() else 0))
 
 
-def _bytes_at(span: Span) -> memoryview:
+def _bytes_at(span: AddressRange) -> memoryview:
     return memoryview((ctypes.c_char * (span.end - span.start)).from_address(span.start))
 
 

@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.api.torch_backend.mappings import Span
+from tilewright.api.torch_backend.mappings import AddressRange
 
 _USERFAULTFD_CALLS = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1  # the kind of userfaultfd that needs no privilege
@@ -55,16 +55,16 @@ class _Recorder(NamedTuple):
     lock: threading.Lock
 
 
-def whole_pages(span: Span) -> Span:
+def whole_pages(span: AddressRange) -> AddressRange:
     """The pages that lie wholly inside a span. If there are none, it ends before it starts, or where it does."""
-    return Span(span.start + -span.start % mmap.PAGESIZE, span.end - span.end % mmap.PAGESIZE)
+    return AddressRange(span.start + -span.start % mmap.PAGESIZE, span.end - span.end % mmap.PAGESIZE)
 
 
 class WrittenPages:
     """Watches spans of whole pages from now on. `spans` has those that the kernel agreed to."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans: list[Span] = []
+    def __init__(self, spans: Sequence[AddressRange]) -> None:
+        self.spans: list[AddressRange] = []
         self._process = os.getpid()
         self._recorder = _recorder(self._process) if spans else None
         self._was_written = False
@@ -93,7 +93,7 @@ class WrittenPages:
             self._was_written = True
         return not self._was_written
 
-    def _scan_of(self, span: Span) -> bytes:
+    def _scan_of(self, span: AddressRange) -> bytes:
         scan = _Scan(
             size=ctypes.sizeof(_Scan),
             flags=_SCAN_CHECK_WPASYNC,
@@ -126,7 +126,7 @@ def _recorder(process: int) -> _Recorder | None:
     return _Recorder(userfaultfd, pagemap, weakref.WeakSet(), threading.Lock())
 
 
-def _protect(userfaultfd: int, span: Span) -> bool:
+def _protect(userfaultfd: int, span: AddressRange) -> bool:
     size = span.end - span.start
     with contextlib.suppress(OSError):
         _request(userfaultfd, _UFFDIO_REGISTER, struct.pack("4Q", span.start, size, _REGISTER_MODE_WP, 0))

@@ -11,15 +11,15 @@ from typing import NamedTuple
 from tilewright.codegen.gpu.instructions import BARRIER, WIDEST_ACCESS, touched, written
 from tilewright.ir import loops
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, Statement, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement
 
 
-class _Uses(NamedTuple):
+class _Accesses(NamedTuple):
     touched: frozenset[Buffer] = frozenset()
     written: frozenset[Buffer] = frozenset()
 
-    def joined(self, other: _Uses) -> _Uses:
-        return _Uses(self.touched | other.touched, self.written | other.written)
+    def joined(self, other: _Accesses) -> _Accesses:
+        return _Accesses(self.touched | other.touched, self.written | other.written)
 
 
 def shared_layout(block: Block, start: int = 0) -> dict[Buffer, range]:
@@ -31,7 +31,7 @@ def shared_layout(block: Block, start: int = 0) -> dict[Buffer, range]:
             end += -(-typical(buffer.size) * buffer.dtype.bytes // WIDEST_ACCESS) * WIDEST_ACCESS
             layout[buffer] = range(start, end)
         if not isinstance(statement, loops.Leaf):
-            layout |= shared_layout(statement.body + (statement.otherwise if isinstance(statement, When) else ()), end)
+            layout |= shared_layout(statement.body + (statement.otherwise if isinstance(statement, If) else ()), end)
     return layout
 
 
@@ -41,29 +41,29 @@ class Barriers:
         self._layout, self._slotted = layout, slotted
 
     def placed(self, block: Block) -> Block:
-        return self._block(block, _Uses())[0]
+        return self._block(block, _Accesses())[0]
 
-    def _block(self, block: Block, since: _Uses) -> tuple[Block, _Uses]:
+    def _block(self, block: Block, since: _Accesses) -> tuple[Block, _Accesses]:
         """`since` are the uses since the last barrier, which it also returns."""
         placed: list[Statement] = []
         for statement in block:
             if isinstance(statement, Instruction):
-                since = _Uses() if statement == BARRIER else since
+                since = _Accesses() if statement == BARRIER else since
             elif isinstance(statement, For) and statement.kind == "thread":
-                uses = _Uses(*(frozenset(find((statement,))) & self._layout.keys() for find in (touched, written)))
+                uses = _Accesses(*(frozenset(find((statement,))) & self._layout.keys() for find in (touched, written)))
                 if self._meet(since.written, uses.touched) or self._meet(since.touched, uses.written):
                     placed.append(BARRIER)
-                    since = _Uses()
+                    since = _Accesses()
                 since = since.joined(uses)
             else:
                 statement, since = self._compound(statement, since)
             placed.append(statement)
         return tuple(placed), since
 
-    def _compound(self, statement: Statement, since: _Uses) -> tuple[Statement, _Uses]:
-        if isinstance(statement, When):
+    def _compound(self, statement: Statement, since: _Accesses) -> tuple[Statement, _Accesses]:
+        if isinstance(statement, If):
             (body, one), (otherwise, other) = (self._block(arm, since) for arm in (statement.body, statement.otherwise))
-            return When(statement.condition, body, otherwise), one.joined(other)
+            return If(statement.condition, body, otherwise), one.joined(other)
         assert isinstance(statement, For | Allocate)
         body, after = self._block(statement.body, since)
         if isinstance(statement, For):  # a step follows another, and there may be none

@@ -16,7 +16,7 @@ from tilewright.codegen.gpu.reading_ahead import through_registers, with_leaves
 from tilewright.codegen.gpu.vectors import with_wide_accesses
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import ONE, Expr, index
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store
 from tilewright.ir.rewrite import Rewriter
 from tilewright.target import Gpu
 
@@ -58,7 +58,7 @@ class Pipelines:
             return (
                 moved
                 if step is i or not moved
-                else loops.map_expressions((When(step < loop.extent, moved),), lambda e: e)
+                else loops.map_expressions((If(step < loop.extent, moved),), lambda e: e)
             )
 
         registers: list[Buffer] = []

@@ -14,7 +14,7 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import ZERO, Expr, index, variable
 from tilewright.ir.indexing import flatten, typical, unflatten
-from tilewright.ir.loops import Allocate, Block, Buffer, For, LoopKind, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, LoopKind, Store
 from tilewright.ir.rewrite import renaming
 from tilewright.schedule.bounds import Nest
 from tilewright.schedule.schedule import Axis
@@ -47,14 +47,14 @@ class Sums:
         exchange = tuple(Store(cell, self._combine(cell, scalar.shuffle(cell, n))) for n in distances)
         is_first, is_real = scalar.eq(part % lanes, 0), self._is_real()
         if count == 1:
-            return self._everywhere((*exchange, When(is_first & is_real, (Store(target, cell),))))
+            return self._everywhere((*exchange, If(is_first & is_real, (Store(target, cell),))))
         # In this order neighbouring threads write neighbouring elements, or neighbouring vectors.
         order = [*self._own[:-1], *(loop for loop in self._threads if not loop.is_reduction), *self._own[-1:]]
         variables, sizes = self._variables(order), self._sizes(order)
         results = math.prod(sizes)
         staged = Buffer(f"{self._nest.stage}_parts", (count * results,), cell.dtype, "shared")
         place = staged.at(part // lanes * results + flatten(variables, sizes))
-        body = self._everywhere((*exchange, When(is_first, (Store(place, cell),))))
+        body = self._everywhere((*exchange, If(is_first, (Store(place, cell),))))
         while count > FEW_PARTS and results < self._thread_count:
             moved, count = count // 2, count - count // 2
             body += self._each(moved * results, functools.partial(self._halving, staged, count * results))
@@ -62,7 +62,7 @@ class Sums:
         def finish(n: Expr) -> Block:
             total = functools.reduce(self._combine, [staged.at(n + p * results) for p in range(count)])
             at = renaming(variables, unflatten(n, sizes))
-            return (When(at(is_real), (Store(at(target), total),)),)
+            return (If(at(is_real), (Store(at(target), total),)),)
 
         return (Allocate(staged, body + self._each(results, finish)),)
 
@@ -101,7 +101,7 @@ class Sums:
         threads = min(count, self._thread_count)
         thread, turn = variable("thread", threads), variable("turn", -(-count // threads))
         n = turn * threads + thread
-        turns = For(turn, index(turn.extent), (When(n < count, action(n)),), "unrolled")
+        turns = For(turn, index(turn.extent), (If(n < count, action(n)),), "unrolled")
         return (For(thread, index(threads), (turns,), "thread"),)
 
     def _variables(self, loops: Sequence[Axis]) -> list[Expr]:

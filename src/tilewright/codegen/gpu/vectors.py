@@ -10,7 +10,7 @@ from tilewright.ir import loops, polynomial, scalar
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, index
 from tilewright.ir.indexing import is_in_range
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store
 from tilewright.ir.rewrite import Rewriter, expand, substitute
 
 
@@ -51,7 +51,7 @@ def _widened(statement: Statement) -> Block:
     limits = extent.args if extent.op == "min" else (extent,)
     is_all_or_nothing = all(polynomial.exact_quotient(limit, count) is not None for limit in limits)
     wide = tuple(new for store in stores for new in _whole(store, lane))
-    return (When(extent >= count, wide, () if is_all_or_nothing else (plain,)),)
+    return (If(extent >= count, wide, () if is_all_or_nothing else (plain,)),)
 
 
 def _whole(store: Store, lane: Expr) -> Block:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.memory import Memory, MemoryPlan
-from tilewright.codegen.host.output_reuse import Loans
+from tilewright.codegen.host.output_reuse import OutputReuse
 from tilewright.codegen.host.steps import Place, Step
 from tilewright.codegen.host.updates import original, readers_first
 from tilewright.codegen.library import Instance, Library
-from tilewright.codegen.weights import Weights
+from tilewright.codegen.weights import WeightBlob
 from tilewright.errors import literally
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS
@@ -32,7 +32,7 @@ _Finder = Callable[[Tensor], Memory]
 
 
 @dataclass(frozen=True)
-class Site:
+class HostSite:
     origins: tuple[Origin, ...]
     kernel: str = ""
 
@@ -40,10 +40,10 @@ class Site:
 @dataclass
 class HostProgram:
     steps: list[Step]
-    sites: list[Site]
+    sites: list[HostSite]
     calls: list[Node]
     memory: MemoryPlan
-    weights: Weights
+    weights: WeightBlob
     staging: MemoryPlan  # with a GPU, the host's memory for the nodes that it computes itself
 
 
@@ -68,9 +68,9 @@ def size_in_bytes(value: Tensor | Type | Buffer) -> Expr:
 class _Lowering:
     def __init__(self, library: Library) -> None:
         self.steps: list[Step] = []
-        self.sites = [Site(())]
+        self.sites = [HostSite(())]
         self.calls: list[Node] = []
-        self.plan, self.staging, self.weights = MemoryPlan(), MemoryPlan("staging"), Weights()
+        self.plan, self.staging, self.weights = MemoryPlan(), MemoryPlan("staging"), WeightBlob()
         self._library = library
         self._numbers = itertools.count()
 
@@ -109,8 +109,8 @@ class _Lowering:
         kept = Counter(graph.outputs)
         direct = {original(graph.outputs[n]): target for n, target in targets.items()}
 
-        loans = Loans(graph, direct)
-        for tensor in loans.spaces:
+        output_reuse = OutputReuse(graph, direct)
+        for tensor in output_reuse.spaces:
             self._reserve(self._site(tensor.node), direct[tensor], tensor)
 
         in_place: dict[Tensor, Memory] = {}  # the results that take the memory of their base
@@ -118,7 +118,11 @@ class _Lowering:
         def memory_for(tensor: Tensor) -> Memory:
             if tensor in in_place:
                 return self._shared(in_place[tensor])
-            return self._shared(direct[tensor]) if tensor in direct else loans.take(tensor) or self._memory_for(tensor)
+            return (
+                self._shared(direct[tensor])
+                if tensor in direct
+                else output_reuse.take(tensor) or self._memory_for(tensor)
+            )
 
         def memory_of(tensor: Tensor) -> Memory:
             # Weights are placed when first used, as a kernel may want only a packed copy.
@@ -280,7 +284,7 @@ class _Lowering:
                 self.graph(region, given, dict(enumerate(results)))
                 self._bind(branch.fresh, [kind.shape for kind in branch.results], [t.shape for t in region.outputs])
             arms.append(arm)
-        self.steps.append(steps.Either(condition, *arms))
+        self.steps.append(steps.HostIf(condition, *arms))
         return results
 
     def _loop(self, node: Node, loop: Loop, inputs: Sequence[Memory], spent: Collection[Tensor]) -> list[Memory]:
@@ -322,7 +326,7 @@ class _Lowering:
             self._bind(loop.fresh, [kind.shape for kind in kinds], [tensor.shape for tensor in updated])
             self.steps += [steps.Swap(current[n].place, following[n].place) for n in changed]
             self.steps.append(steps.Assign((count,), (count + 1,)))
-        self.steps.append(steps.Repeat(site, scalar.ne(proceed, 0) & scalar.binary("lt", count, limit), repeated))
+        self.steps.append(steps.HostWhile(site, scalar.ne(proceed, 0) & scalar.binary("lt", count, limit), repeated))
         self._bind(loop.fresh, [kind.shape[:1] for kind in stacked_kinds], [(count,)] * len(stacks))
         for memory in (iteration, *following, *rest):
             self.plan.release(memory)
@@ -345,7 +349,7 @@ class _Lowering:
             self.steps.append(steps.Assign(tuple(values), tuple(values.values())))
 
     def _site(self, node: Node, kernel: str = "") -> int:
-        self.sites.append(Site(node.origins, kernel))
+        self.sites.append(HostSite(node.origins, kernel))
         return len(self.sites) - 1
 
     def _variable(self) -> Expr:

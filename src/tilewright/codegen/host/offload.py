@@ -52,10 +52,10 @@ def _step(step: Step, kernels: dict[Function, int]) -> Iterator[Step]:
             yield _copy(step)
         case steps.Swap(first, second):
             yield _call(0, Operation.SWAP, slot(first.area, first.number), slot(second.area, second.number))
-        case steps.Either():
-            yield steps.Either(step.condition, _block(step.then, kernels), _block(step.otherwise, kernels))
-        case steps.Repeat():
-            yield steps.Repeat(step.site, step.condition, _block(step.body, kernels))
+        case steps.HostIf():
+            yield steps.HostIf(step.condition, _block(step.then, kernels), _block(step.otherwise, kernels))
+        case steps.HostWhile():
+            yield steps.HostWhile(step.site, step.condition, _block(step.body, kernels))
         case _:
             yield step
 

@@ -13,7 +13,7 @@ MIN_BYTES = 8 << 20  # of an output that lends
 MIN_LIFE = 32  # nodes; a tensor that is soon done with is better off in memory that is in cache
 
 
-class Loans:
+class OutputReuse:
     def __init__(self, graph: Graph, outputs: Mapping[Tensor, Memory]) -> None:
         """`outputs` has the memory of the tensors that are written straight into the model's outputs."""
         self.spaces = {

@@ -31,12 +31,12 @@ def _lines(block: Sequence[steps.Step], program: HostProgram, names: Mapping[Fun
                 yield f"assert {step.condition}, {step.message!r}"
             case steps.Assign():
                 yield f"{', '.join(map(str, step.symbols))} = {', '.join(map(str, step.values))}"
-            case steps.Either():
+            case steps.HostIf():
                 yield f"if {step.condition}:"
                 yield from indented(_lines(step.then, program, names))
                 yield "else:"
                 yield from indented(_lines(step.otherwise, program, names))
-            case steps.Repeat():
+            case steps.HostWhile():
                 yield f"while {step.condition}:"
                 yield from indented(_lines(step.body, program, names))
             case _:

@@ -119,14 +119,14 @@ class Swap:
 
 
 @dataclass(frozen=True)
-class Either:
+class HostIf:
     condition: Expr
     then: list[Step]
     otherwise: list[Step]
 
 
 @dataclass(frozen=True)
-class Repeat:
+class HostWhile:
     """A loop, which Ctrl-C can stop."""
 
     site: int
@@ -134,4 +134,4 @@ class Repeat:
     body: list[Step]
 
 
-Step: TypeAlias = Launch | CallHost | Require | Assign | Read | Write | Reserve | Copy | Swap | Either | Repeat
+Step: TypeAlias = Launch | CallHost | Require | Assign | Read | Write | Reserve | Copy | Swap | HostIf | HostWhile

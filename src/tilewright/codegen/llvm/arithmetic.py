@@ -12,7 +12,7 @@ _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv
 _COMPARISONS = {"lt": ("olt", "slt", "ult"), "le": ("ole", "sle", "ule"), "eq": ("oeq", "eq", "eq")}
 
 
-class Arithmetic:
+class ArithmeticWriter:
     def __init__(self, code: Code) -> None:
         self.code = code
 

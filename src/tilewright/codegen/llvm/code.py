@@ -70,7 +70,7 @@ def mangled(value: Value) -> str:
 
 
 @dataclass
-class Scope:
+class CodeScope:
     is_certain: bool = False  # to run whenever its parent does
     written: Collection[object] = ()
     lines: list[str] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Code:
 
     def __init__(self, declarations: dict[str, None]) -> None:
         self.declarations = declarations
-        self.scopes = [Scope()]
+        self.scopes = [CodeScope()]
         self.allocations: list[str] = []
         self.known: dict[Hashable, Value] = {}
         self._numbers = itertools.count()
@@ -129,12 +129,12 @@ class Code:
     @contextlib.contextmanager
     def nested(self, is_certain: bool = False, written: Collection[object] = ()) -> Iterator[list[str]]:
         """Collects lines for the caller to place."""
-        self.scopes.append(scope := Scope(is_certain, written))
+        self.scopes.append(scope := CodeScope(is_certain, written))
         yield scope.lines
         for key in self.scopes.pop().remembered:
             self.known.pop(key, None)
 
-    def either(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
+    def if_else(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
         label = self.fresh("if")
         self.line(
             f"br {condition}, label %{label}.then, label %{label}.else",
@@ -168,7 +168,7 @@ class Code:
             f"{label}.end:",
         )
 
-    def repeat(self, test: list[str], condition: Value, body: list[str]) -> None:
+    def while_loop(self, test: list[str], condition: Value, body: list[str]) -> None:
         label = self.fresh("while")
         self.line(
             f"br label %{label}",

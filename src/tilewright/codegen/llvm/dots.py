@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tilewright.codegen.llvm.arithmetic import Arithmetic
+from tilewright.codegen.llvm.arithmetic import ArithmeticWriter
 from tilewright.codegen.llvm.code import Value, integer, vector_type
 
 _OF_WORDS = {128: "x86.sse2.pmadd.wd", 256: "x86.avx2.pmadd.wd", 512: "x86.avx512.pmaddw.d.512"}
 _OF_BYTES = {128: "x86.ssse3.pmadd.ub.sw.128", 256: "x86.avx2.pmadd.ub.sw", 512: "x86.avx512.pmaddubs.w.512"}
 
 
-def dot(writer: Arithmetic, name: str, total: Value, left: Value, right: Value, lanes: int) -> Value:
+def dot(writer: ArithmeticWriter, name: str, total: Value, left: Value, right: Value, lanes: int) -> Value:
     """Works on whole vectors of `lanes` sums, whatever the width of the operands."""
     code, width, bits = writer.code, max(total.width, right.width), 32 * lanes
 

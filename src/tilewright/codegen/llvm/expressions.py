@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable
 
-from tilewright.codegen.llvm.arithmetic import Arithmetic
+from tilewright.codegen.llvm.arithmetic import ArithmeticWriter
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import INDEX
@@ -16,7 +16,7 @@ def lane_count(lane: Expr) -> int:
     return 1 << int(lane.hi).bit_length()
 
 
-class Expressions(Arithmetic):
+class ExpressionWriter(ArithmeticWriter):
     """Subclasses say what loads and symbols are."""
 
     def __init__(self, code: Code) -> None:

@@ -12,7 +12,7 @@ from tilewright.codegen.host.lowering import HostProgram
 from tilewright.codegen.host.steps import Place, Step
 from tilewright.codegen.kernels import Function
 from tilewright.codegen.llvm.code import Code, Value, integer
-from tilewright.codegen.llvm.expressions import Expressions
+from tilewright.codegen.llvm.expressions import ExpressionWriter
 from tilewright.codegen.loops.math_functions import plain_arithmetic
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
@@ -39,7 +39,7 @@ def host_text(
     message_number: Callable[[str], int],
 ) -> str:
     code = Code(declarations)
-    writer = _Writer(code, names, message_number)
+    writer = _HostWriter(code, names, message_number)
     with code.nested() as body:
         writer.block(program.steps)
     code.allocations.append(f"%arguments = alloca [{writer.most_arguments} x i64]")
@@ -61,7 +61,7 @@ def _service_text(name: str) -> str:
     return code.text(f"define internal i64 @runtime_{name}({parameters}) #0", failure)
 
 
-class _Writer(Expressions):
+class _HostWriter(ExpressionWriter):
     def __init__(self, code: Code, names: Mapping[Function, str], message_number: Callable[[str], int]) -> None:
         super().__init__(code)
         self.variables: dict[Expr, int] = {}
@@ -114,7 +114,7 @@ class _Writer(Expressions):
                     for n, value in enumerate(fields):
                         code.line(f"store {value}, {self._offset(_RUN, 8 * n)}")
                     code.line("br label %exit", f"{code.fresh('unreached')}:")
-                code.either(condition, [], report)
+                code.if_else(condition, [], report)
             case steps.Assign():
                 for symbol, value in zip(step.symbols, list(map(size, step.values)), strict=True):
                     code.line(f"store {value}, {self._variable(symbol)}")
@@ -146,15 +146,15 @@ class _Writer(Expressions):
                 code.line(
                     *(f"store {block}, {holder}, align 8" for block, holder in zip(blocks, holders[::-1], strict=True))
                 )
-            case steps.Either():
+            case steps.HostIf():
                 condition = size(step.condition)
                 code.known.clear()
-                code.either(condition, self._apart(step.then), self._apart(step.otherwise))
-            case steps.Repeat():
+                code.if_else(condition, self._apart(step.then), self._apart(step.otherwise))
+            case steps.HostWhile():
                 with code.nested() as test:
                     self.runtime("poll", step.site)
                     condition = size(step.condition)
-                code.repeat(test, condition, self._apart(step.body))
+                code.while_loop(test, condition, self._apart(step.body))
 
     def _apart(self, block: Sequence[Step]) -> list[str]:
         with self.code.nested() as lines:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from tilewright.codegen.kernels import Function
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import lane_count
-from tilewright.codegen.llvm.memory import STACK_SLACK, Memory
+from tilewright.codegen.llvm.memory import STACK_SLACK, MemoryWriter
 from tilewright.codegen.llvm.transposes import preload_squares
 from tilewright.ir import loops
 from tilewright.ir.expr import ONE, Expr, index
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Statement, Store, When, While
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Statement, Store, While
 from tilewright.target import Target
 
 _SECOND_LEVEL_READ = (integer(0, "i32"), integer(2, "i32"), integer(1, "i32"))
@@ -23,7 +23,7 @@ def kernel_text(
     name: str, function: Function, target: Target, declarations: dict[str, None], message_number: Callable[[str], int]
 ) -> str:
     code = Code(declarations)
-    writer = _Writer(code, target, message_number)
+    writer = _KernelWriter(code, target, message_number)
     for n, parameter in enumerate([*function.buffers, *function.symbols]):
         element = "ptr" if isinstance(parameter, Buffer) else "i64"
         slot = code.here(f"getelementptr i64, ptr %arguments, i64 {n}", "ptr")
@@ -54,7 +54,7 @@ def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
     return None
 
 
-class _Writer(Memory):
+class _KernelWriter(MemoryWriter):
     def block(self, block: Block) -> None:
         for lanes, group in itertools.groupby(block, _lanes):
             if lanes is None:
@@ -84,9 +84,9 @@ class _Writer(Memory):
                     self.forget(_written(statement.body))
                     with code.nested() as test:
                         condition = self.value(statement.condition)
-                    code.repeat(test, condition, self._apart(statement.body))
-                case When():
-                    code.either(
+                    code.while_loop(test, condition, self._apart(statement.body))
+                case If():
+                    code.if_else(
                         self.value(statement.condition), self._apart(statement.body), self._apart(statement.otherwise)
                     )
                 case Allocate(buffer):

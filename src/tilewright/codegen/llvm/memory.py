@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable
 
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers, mangled, vector_type
 from tilewright.codegen.llvm.dots import dot
-from tilewright.codegen.llvm.expressions import Expressions, lane_count
+from tilewright.codegen.llvm.expressions import ExpressionWriter, lane_count
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL
@@ -20,7 +20,7 @@ STACK_SLACK = 16  # elements, so that a whole vector fits at the last of them
 ZEROS = Value("@zeros", "ptr")
 
 
-class Memory(Expressions):
+class MemoryWriter(ExpressionWriter):
     def __init__(self, code: Code, target: Target, message_number: Callable[[str], int]) -> None:
         super().__init__(code)
         self.bases: dict[Buffer, Value] = {}
@@ -62,7 +62,7 @@ class Memory(Expressions):
         message = literally(effect.value)  # it has no details to fill in
         number = self._message_number(message)  # the first failure stays, as it may be the cause of the rest
         report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
-        self.code.either(self.any_lane(mask or integer(1, "i1")), [report], [])
+        self.code.if_else(self.any_lane(mask or integer(1, "i1")), [report], [])
         return constant(0, e.dtype)._replace(depth=self.code.depth)
 
     def store(self, store: Store) -> None:
@@ -89,7 +89,7 @@ class Memory(Expressions):
             if mask is None:
                 self.code.line(plain)
             elif width == 1:
-                self.code.either(mask, [plain], [])
+                self.code.if_else(mask, [plain], [])
             else:
                 self._masked("store", value, address, mask, dtype.bytes)
         self.forget([store.buffer])

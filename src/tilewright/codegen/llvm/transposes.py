@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.llvm.code import Value, element_type
 from tilewright.codegen.llvm.expressions import lane_count
-from tilewright.codegen.llvm.memory import Memory
+from tilewright.codegen.llvm.memory import MemoryWriter
 from tilewright.ir import loops, polynomial
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import ONE, ZERO, Expr, walk
@@ -15,7 +15,7 @@ from tilewright.ir.loops import Buffer, For, Store
 from tilewright.ir.rewrite import substitute
 
 
-def preload_squares(memory: Memory, vectors: Sequence[For]) -> None:
+def preload_squares(memory: MemoryWriter, vectors: Sequence[For]) -> None:
     """Given neighbouring vector loops of one known extent, remembers the value of each gather that fills a square."""
     lane, rows = vectors[0].variable, vectors[0].extent.value
     width = lane_count(lane)
@@ -56,7 +56,7 @@ def _runs(columns: dict[int, Expr], width: int) -> Iterator[int]:
             free = first + width
 
 
-def _transposed(memory: Memory, rows: list[Value]) -> list[Value]:
+def _transposed(memory: MemoryWriter, rows: list[Value]) -> list[Value]:
     """Interleaving the two halves of a square, once for each bit of its side, transposes it."""
     side, half = len(rows), len(rows) // 2
     for _ in range(side.bit_length() - 1):

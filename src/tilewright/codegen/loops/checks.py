@@ -9,7 +9,7 @@ from tilewright.ir import loops, scalar
 from tilewright.ir.definitions import axes_of
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import FALSE, TRUE, Expr, index
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
 from tilewright.ir.rewrite import rebuild
 
 _SINK = Buffer("sink", (), BOOL, "stack")
@@ -74,7 +74,7 @@ class _Checker:
             case For():
                 kind: loops.LoopKind = statement.kind if statement.kind in ("parallel", "thread") else "serial"
                 yield replace(statement, extent=self._value(statement.extent), kind=kind)
-            case loops.While() | When():
+            case loops.While() | If():
                 yield replace(statement, condition=self._value(statement.condition))
             case Allocate(buffer) if buffer in self._tracked:
                 yield Allocate(buffer, (Allocate(_shadow(buffer), _forget(buffer) + statement.body),))
@@ -89,7 +89,7 @@ class _Checker:
                         (_trap(~flag, "an element is updated before it is written"),) if statement.combiner else ()
                     )
                     write = (*unwritten, *write, Store(flag, TRUE))
-                yield When(_inside(target), write, (_trap(TRUE, "a write is out of range"),))
+                yield If(_inside(target), write, (_trap(TRUE, "a write is out of range"),))
 
     def _value(self, e: Expr) -> Expr:
         if e.sources and e not in self._done:

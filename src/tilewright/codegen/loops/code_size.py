@@ -12,7 +12,7 @@ from tilewright.codegen.loops.unroll import width_of
 from tilewright.ir import loops, polynomial
 from tilewright.ir.expr import ONE, ZERO, Expr, walk
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Block, For, Statement, Store, When
+from tilewright.ir.loops import Block, For, If, Statement, Store
 from tilewright.target import Target
 
 MAX_COST = 64_000  # operations; the largest functions of the benchmark models have under half as many
@@ -47,7 +47,7 @@ def _cost(block: Block, vector: For | None) -> int:
             total += sum(_weight(e, vector) if vector and e not in in_words else 1 for e in parts)
         elif not isinstance(statement, loops.Leaf):
             inner = statement if isinstance(statement, For) and statement.kind == "vector" else None
-            total += _cost(statement.body + (statement.otherwise if isinstance(statement, When) else ()), inner)
+            total += _cost(statement.body + (statement.otherwise if isinstance(statement, If) else ()), inner)
     return total
 
 

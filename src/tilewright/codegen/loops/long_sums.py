@@ -24,7 +24,7 @@ from tilewright.ir import loops, scalar
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.expr import ZERO, Expr, as_size, variable
 from tilewright.ir.indexing import flatten
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
 from tilewright.ir.rewrite import Rewriter
 
 MAX_PLAIN_STEPS = 1 << 13  # equal terms, which are the worst, drift by up to 1e-4 over this many
@@ -91,7 +91,7 @@ def _in_blocks(loop: For, outer_steps: Sequence[Expr], length: int, carry: Block
     before = flatten(outer_steps, [outer.extent for outer in outer_steps]) * loop.extent
     is_due = before % length + count >= length
     steps = replace(loop, variable=step, extent=count, body=body)
-    return For(block, scalar.ceildiv(loop.extent, length), (steps, When(is_due, carry)))
+    return For(block, scalar.ceildiv(loop.extent, length), (steps, If(is_due, carry)))
 
 
 def _for_each_cell(clear: Block, entered: Collection[Expr], body: Block) -> Block:

@@ -16,7 +16,7 @@ _MANTISSA, _BIAS, _SIGN, _INFINITY, _NAN = 23, 127, 0x80000000, 0x7F800000, 0x7F
 
 
 @dataclass(frozen=True)
-class _Format:
+class _FloatFormat:
     """A float format. A code is a bit pattern without its sign; codes above `largest` are not finite."""
 
     exponent: int
@@ -52,16 +52,16 @@ class _Format:
 
 
 _FORMATS = {
-    dtypes.FLOAT16: _Format(5, 10, 15, largest=0x7BFF, nan=0x7E00, infinite=True),
-    dtypes.BFLOAT16: _Format(8, 7, 127, largest=0x7F7F, nan=0x7FC0, infinite=True),
-    dtypes.FLOAT8_E5M2: _Format(5, 2, 15, largest=0x7B, nan=0x7E, infinite=True),
-    dtypes.FLOAT8_E4M3FN: _Format(4, 3, 7, largest=0x7E, nan=0x7F),
-    dtypes.FLOAT8_E5M2FNUZ: _Format(5, 2, 16, largest=0x7F, nan=0x80),
-    dtypes.FLOAT8_E4M3FNUZ: _Format(4, 3, 8, largest=0x7F, nan=0x80),
-    dtypes.FLOAT8_E8M0: _Format(8, 0, 127, largest=0xFE, nan=0xFF),  # powers of two only: no sign, and no zero
-    dtypes.FLOAT6_E3M2: _Format(3, 2, 3, largest=0x1F, nan=0x20, saturates=True),
-    dtypes.FLOAT6_E2M3: _Format(2, 3, 1, largest=0x1F, nan=0x20, saturates=True),
-    dtypes.FLOAT4_E2M1: _Format(2, 1, 1, largest=0x7, nan=0x8, saturates=True),
+    dtypes.FLOAT16: _FloatFormat(5, 10, 15, largest=0x7BFF, nan=0x7E00, infinite=True),
+    dtypes.BFLOAT16: _FloatFormat(8, 7, 127, largest=0x7F7F, nan=0x7FC0, infinite=True),
+    dtypes.FLOAT8_E5M2: _FloatFormat(5, 2, 15, largest=0x7B, nan=0x7E, infinite=True),
+    dtypes.FLOAT8_E4M3FN: _FloatFormat(4, 3, 7, largest=0x7E, nan=0x7F),
+    dtypes.FLOAT8_E5M2FNUZ: _FloatFormat(5, 2, 16, largest=0x7F, nan=0x80),
+    dtypes.FLOAT8_E4M3FNUZ: _FloatFormat(4, 3, 8, largest=0x7F, nan=0x80),
+    dtypes.FLOAT8_E8M0: _FloatFormat(8, 0, 127, largest=0xFE, nan=0xFF),  # powers of two only: no sign, and no zero
+    dtypes.FLOAT6_E3M2: _FloatFormat(3, 2, 3, largest=0x1F, nan=0x20, saturates=True),
+    dtypes.FLOAT6_E2M3: _FloatFormat(2, 3, 1, largest=0x1F, nan=0x20, saturates=True),
+    dtypes.FLOAT4_E2M1: _FloatFormat(2, 1, 1, largest=0x7, nan=0x8, saturates=True),
 }
 
 
@@ -85,7 +85,7 @@ def encode(value: Expr, dtype: DType) -> Expr:
     return scalar.bitcast(value, UINT8) & (1 << dtype.bits) - 1
 
 
-def _widen(bits: Expr, form: _Format) -> Expr:
+def _widen(bits: Expr, form: _FloatFormat) -> Expr:
     if form.infinite and not form.rebias:  # the upper half of a float32
         return bits << form.shift
     code = bits & form.sign - 1
@@ -102,7 +102,7 @@ def _widen(bits: Expr, form: _Format) -> Expr:
     return scalar.where(bits >= form.sign, wide | _SIGN, wide) if form.mantissa else wide
 
 
-def _narrow(bits: Expr, form: _Format) -> Expr:
+def _narrow(bits: Expr, form: _FloatFormat) -> Expr:
     magnitude = bits & _SIGN - 1
     odd = magnitude >> form.shift & 1 if form.mantissa else 1  # with no mantissa, the last digit is the leading one
     code = magnitude + ((1 << form.shift - 1) - 1 - form.rebias) + odd >> form.shift

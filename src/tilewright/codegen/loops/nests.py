@@ -16,7 +16,7 @@ from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Prefetch, Store, When
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Store
 from tilewright.ir.rewrite import Rewriter, substitute
 from tilewright.schedule.bounds import Bounds, Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
@@ -179,19 +179,19 @@ class Nests:
     ) -> Block:
         for n, loop in reversed(list(enumerate(loops))):
             if loop in self._gates:
-                body = (When(self._gates[loop], body),)
+                body = (If(self._gates[loop], body),)
             if attach:
                 body = self._attached(Level(nest.stage, loop), prefetches(loop) + body)
             entered = [*outer, *loops[:n]]
             i, extent = nest.variables[loop], nest.extent(loop, entered)
             if (is_real := nest.guard(loop, entered)) is not TRUE:
-                body = (When(is_real, body),)
+                body = (If(is_real, body),)
             if extent.hi <= 0 or nest.bounds[loop] == 0:
                 body = ()
             elif i is not ZERO:
                 body = (For(i, extent, body, loop.kind),)
             elif not (is_entered := extent > 0).is_const:
-                body = (When(is_entered, body),)
+                body = (If(is_entered, body),)
         return body
 
     def _attached(self, level: Level, body: Block) -> Block:

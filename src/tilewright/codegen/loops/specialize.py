@@ -10,7 +10,7 @@ from tilewright.ir import loops, scalar
 from tilewright.ir.evaluate import Evaluator, grids
 from tilewright.ir.expr import ONE, Expr, index, walk
 from tilewright.ir.kernel import is_flag
-from tilewright.ir.loops import Allocate, Block, For, Statement, When
+from tilewright.ir.loops import Allocate, Block, For, If, Statement
 from tilewright.ir.rewrite import Rewriter
 
 MAX_ENUMERATED = 1 << 16
@@ -33,10 +33,10 @@ def _specialize(statement: Statement, around: tuple[For, ...], settled: frozense
         unknown = {loop.variable for loop in inside}
         for loop in inside:
             extent = loop.extent
-            is_open = not (extent.is_const or extent in settled or extent.sources) and unknown.isdisjoint(
+            is_dynamic = not (extent.is_const or extent in settled or extent.sources) and unknown.isdisjoint(
                 extent.variables
             )
-            if is_open and loop.kind in ("unrolled", "vector"):
+            if is_dynamic and loop.kind in ("unrolled", "vector"):
                 return _by_extent(statement, loop, around, settled, room)
     if isinstance(statement, For) and statement.kind == "vector":
         return _by_broadcast(statement)
@@ -59,9 +59,9 @@ def _by_extent(statement: Statement, loop: For, around: tuple[For, ...], settled
     if are_few:
         rest = version(index(values.pop(0))) if values else ()
     else:  # one full version, and one that masks or counts
-        values, rest = [most], (When(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
+        values, rest = [most], (If(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
     for value in values:
-        rest = (When(scalar.eq(extent, value), version(index(value)), rest),)
+        rest = (If(scalar.eq(extent, value), version(index(value)), rest),)
     return loops.map_expressions(rest, lambda e: e)
 
 
@@ -75,7 +75,7 @@ def _steps(statement: Statement) -> int:
 def _unrolled_size(statement: Statement) -> int:
     if isinstance(statement, loops.Leaf):
         return 1
-    inside = statement.body + (statement.otherwise if isinstance(statement, When) else ())
+    inside = statement.body + (statement.otherwise if isinstance(statement, If) else ())
     return _steps(statement) * sum(map(_unrolled_size, inside))
 
 
@@ -105,4 +105,4 @@ def _by_broadcast(loop: For) -> Block:
     if not flags:
         return (loop,)
     plain = loops.map_expressions((loop,), Rewriter(dict.fromkeys(flags, ONE)))
-    return (When(scalar.all_of(flag.args[0] for flag in flags), plain, (loop,)),)
+    return (If(scalar.all_of(flag.args[0] for flag in flags), plain, (loop,)),)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import Expr, index, variable
-from tilewright.ir.loops import Block, For, Statement, Store, When
+from tilewright.ir.loops import Block, For, If, Statement, Store
 from tilewright.ir.rewrite import Rewriter
 from tilewright.target import Target
 
@@ -36,7 +36,7 @@ def _unroll(statement: Statement, target: Target) -> Iterator[Statement]:
         if lanes > 1:
             yield For(lane, scalar.minimum(statement.extent - first, lanes), body, "vector")
         else:
-            yield from loops.map_expressions((When(statement.extent > first, unroll(body, target)),), lambda e: e)
+            yield from loops.map_expressions((If(statement.extent > first, unroll(body, target)),), lambda e: e)
 
 
 def _at(loop: For, step: Expr) -> Block:

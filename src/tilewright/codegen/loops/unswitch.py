@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tilewright.ir import loops
 from tilewright.ir.expr import FALSE, TRUE, Expr, walk
-from tilewright.ir.loops import Allocate, Block, For, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, For, If, Statement, Store
 from tilewright.ir.rewrite import Rewriter
 
 
@@ -35,7 +35,7 @@ def _unswitch(statement: Statement) -> Block:
         hint = invariant[0]
         seldom = _rolled(_assuming(statement, {hint: TRUE}))
         usual = _assuming(statement, {hint: FALSE})
-        return (When(hint.args[0], unswitch(seldom), unswitch(usual)),)
+        return (If(hint.args[0], unswitch(seldom), unswitch(usual)),)
     if isinstance(statement, Store) or (isinstance(statement, For) and statement.kind == "vector"):
         return _assuming(statement, {hint: hint.args[0] for hint in hints})  # an ordinary select, lane by lane
     return (loops.map_blocks(statement, unswitch),)

@@ -17,20 +17,20 @@ _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6} | {
 }
 
 
-class Tensor(NamedTuple):
+class ExportedTensor(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | str, ...]
 
 
-def tensors_of(executable: Executable) -> tuple[list[Tensor], list[Tensor]]:
+def tensors_of(executable: Executable) -> tuple[list[ExportedTensor], list[ExportedTensor]]:
     """The inputs and outputs as C sees them."""
     inputs = [tensor for port in executable.inputs for tensor in _flattened(port)]
     outputs = [tensor for port in executable.outputs for tensor in _flattened(port)]
     for n, kind in enumerate(executable.output_tensors):  # what the code really gives, where a port is vaguer
         names = outputs[n].shape if len(outputs[n].shape) == len(kind.shape) else ("?",) * len(kind.shape)
         shape = tuple(str(name) if size is None else size for name, size in zip(names, kind.shape, strict=True))
-        outputs[n] = Tensor(outputs[n].name, BY_NAME[kind.dtype], shape)
+        outputs[n] = ExportedTensor(outputs[n].name, BY_NAME[kind.dtype], shape)
     return inputs, outputs
 
 
@@ -45,7 +45,7 @@ def refuse_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
                 raise UnsupportedError(f"cannot export the input {port.name!r}: it is a sequence, not a tensor")
 
 
-def listing(tensors: Sequence[Tensor]) -> str:
+def listing(tensors: Sequence[ExportedTensor]) -> str:
     """Lines for a comment."""
     lines = []
     for n, (name, dtype, shape) in enumerate(tensors):
@@ -54,7 +54,7 @@ def listing(tensors: Sequence[Tensor]) -> str:
     return "\n".join(lines) or " *   none"
 
 
-def port_table(tensors: Sequence[Tensor]) -> str:
+def port_table(tensors: Sequence[ExportedTensor]) -> str:
     rows = []
     for name, dtype, shape in tensors:
         sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in shape or (0,))
@@ -83,14 +83,14 @@ def literal(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def _flattened(port: Port) -> Iterator[Tensor]:
+def _flattened(port: Port) -> Iterator[ExportedTensor]:
     if port.optional:
-        yield Tensor(f"{port.name}.present", BOOL, ())
+        yield ExportedTensor(f"{port.name}.present", BOOL, ())
     if port.sequence:
-        yield Tensor(f"{port.name}.elements", port.dtype, ("elements",))
-        yield Tensor(f"{port.name}.shapes", INT64, ("items", "rank"))
+        yield ExportedTensor(f"{port.name}.elements", port.dtype, ("elements",))
+        yield ExportedTensor(f"{port.name}.shapes", INT64, ("items", "rank"))
     else:
-        yield Tensor(port.name, port.dtype, port.shape or ())
+        yield ExportedTensor(port.name, port.dtype, port.shape or ())
 
 
 def _with_percents(message: str) -> str:

@@ -35,14 +35,14 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """By the names that the symbol uses, which lack the `arg:` or `aux:` that a checkpoint adds."""
     try:
         with path.open("rb") as file:
-            return _Reader(file).named_arrays()
+            return _ArrayReader(file).named_arrays()
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{path} {error}") from None
 
 
-class _Reader:
+class _ArrayReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._length = file, os.fstat(file.fileno()).st_size
         self._part = "its header"

@@ -28,7 +28,7 @@ _INERT = frozenset(
 
 
 @dataclass
-class Call:
+class MxnetCall:
     """One node. Attributes are text, which is parsed as a handler asks. One that it never asks for is refused."""
 
     operator: str
@@ -113,6 +113,6 @@ def _items(text: str) -> list[str]:
     return text.strip("()[]").replace(",", " ").split()
 
 
-Handler: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
+Handler: TypeAlias = Callable[[MxnetCall], Tensor | Sequence[Tensor]]
 HANDLERS = Handlers[Handler]()
 handles = HANDLERS.handles

@@ -12,8 +12,8 @@ from tilewright.frontends.faults import translating, unsupported
 from tilewright.frontends.interface import Shapes, batch_names, distinct_names, input_tensor
 from tilewright.frontends.mxnet import operators  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.mxnet.arrays import read_arrays
-from tilewright.frontends.mxnet.call import HANDLERS, Call
-from tilewright.frontends.mxnet.symbol import Entry, Node, read_symbol
+from tilewright.frontends.mxnet.call import HANDLERS, MxnetCall
+from tilewright.frontends.mxnet.symbol import SymbolNode, SymbolOutput, read_symbol
 from tilewright.frontends.mxnet.variables import input_ports
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Origin, Tensor
@@ -34,7 +34,7 @@ def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequenc
     ports = input_ports(model, nodes, arrays, shapes, params)
     with builder.scope() as scope:
         inputs = {port.name: input_tensor(port, batch_names(ports)) for port in ports}
-        importer = _Importer(inputs, arrays, model.numpy_shapes)
+        importer = _MxnetImporter(inputs, arrays, model.numpy_shapes)
         try:
             for node in nodes:
                 importer.add(node)
@@ -47,20 +47,20 @@ def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequenc
     return Program(graph, tuple(ports), results_ports, names=importer.names, weights=importer.weights)
 
 
-class _Importer:
+class _MxnetImporter:
     def __init__(self, inputs: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray], numpy_shapes: bool) -> None:
         self.names = {tensor: name for name, tensor in inputs.items()}
         self.weights: dict[Tensor, str] = {}
         self._variables, self._arrays, self._numpy_shapes = dict(inputs), arrays, numpy_shapes
-        self._values: dict[Node, Sequence[Tensor]] = {}
+        self._values: dict[SymbolNode, Sequence[Tensor]] = {}
 
-    def value(self, entry: Entry) -> Tensor:
+    def value(self, entry: SymbolOutput) -> Tensor:
         values = self._values[entry.node]
         if entry.position >= len(values):
             raise ModelError(f"output {entry.position} of {entry.node.name!r} is read, but it has {len(values)}")
         return values[entry.position]
 
-    def add(self, node: Node) -> None:
+    def add(self, node: SymbolNode) -> None:
         if node.is_variable:
             self._values[node] = [self._variable(node.name)]
             return
@@ -73,8 +73,8 @@ class _Importer:
             tensor.contents, self.weights[tensor] = None, name  # folded into no formula, so that it can be replaced
         return self._variables[name]
 
-    def _translate(self, node: Node) -> list[Tensor]:
-        call = Call(node.operator, node.attributes, list(map(self.value, node.inputs)), self._numpy_shapes)
+    def _translate(self, node: SymbolNode) -> list[Tensor]:
+        call = MxnetCall(node.operator, node.attributes, list(map(self.value, node.inputs)), self._numpy_shapes)
         result = HANDLERS[node.operator](call)
         call.refuse_unread()
         results = []
@@ -83,7 +83,7 @@ class _Importer:
                 tensor = reshape(tensor, [1])
             if tensor in self.names or tensor in self.weights:
                 tensor = _renamed(tensor)
-            self.names[tensor] = Entry(node, position).name
+            self.names[tensor] = SymbolOutput(node, position).name
             results.append(tensor)
         return results
 

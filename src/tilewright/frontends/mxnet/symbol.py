@@ -24,21 +24,21 @@ _OLDEST_VERSION = 800  # of a file that states none: 0.8.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class SymbolNode:
     operator: str
     name: str
     attributes: Mapping[str, str]
-    inputs: tuple[Entry, ...] = ()
+    inputs: tuple[SymbolOutput, ...] = ()
 
     @property
     def is_variable(self) -> bool:
         return self.operator == "null"
 
 
-class Entry(NamedTuple):
+class SymbolOutput(NamedTuple):
     """One output of a node."""
 
-    node: Node
+    node: SymbolNode
     position: int = 0
 
     @property
@@ -55,23 +55,23 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Symbol:
-    nodes: tuple[Node, ...]  # each after those that it reads
-    heads: tuple[Entry, ...]
+    nodes: tuple[SymbolNode, ...]  # each after those that it reads
+    heads: tuple[SymbolOutput, ...]
     numpy_shapes: bool  # whether a shape can be empty or hold a zero; else a zero is a size left to be inferred
 
-    def find(self, name: str) -> Entry:
+    def find(self, name: str) -> SymbolOutput:
         """The value with this name, or the first output of the node with this name."""
         number = name.rpartition("_output")[2]
         positions = (
             [int(number)] if number.isdecimal() and number != name else range(max(map(len, _OUTPUT_NAMES.values())))
         )
-        found = [Entry(node, n) for node in self.nodes for n in positions if Entry(node, n).name == name]
-        found = found or [Entry(node) for node in self.nodes if node.name == name]
+        found = [SymbolOutput(node, n) for node in self.nodes for n in positions if SymbolOutput(node, n).name == name]
+        found = found or [SymbolOutput(node) for node in self.nodes if node.name == name]
         if not found or (len(found) > 1 and not found[0].node.is_variable):
             raise InputError(f"the model has {len(found) or 'no'} values named {name!r}")
         return found[0]
 
-    def needed_for(self, entries: Iterable[Entry]) -> list[Node]:
+    def needed_for(self, entries: Iterable[SymbolOutput]) -> list[SymbolNode]:
         needed = {entry.node for entry in entries}
         for node in reversed(self.nodes):
             if node in needed:
@@ -95,8 +95,8 @@ def read_symbol(path: Path) -> Symbol:
 
 
 def _symbol(document: Any) -> Symbol:
-    listed: list[Node] = []
-    nodes: list[Node] = []
+    listed: list[SymbolNode] = []
+    nodes: list[SymbolNode] = []
     described = _field(document, "nodes", list, "it")
     version = _setting(document, "mxnet_version", _OLDEST_VERSION)
     for number, description in enumerate(described):
@@ -107,16 +107,16 @@ def _symbol(document: Any) -> Symbol:
         if operator in _READ_ONLY_DATA:
             del inputs[1:]
         if operator in BATCH_NORMS and len(inputs) == 3:  # before 0.9, auxiliary states were not written
-            nodes += [Node("null", f"{name}_{state}", {}) for state in ("moving_mean", "moving_var")]
-            inputs += map(Entry, nodes[-2:])
+            nodes += [SymbolNode("null", f"{name}_{state}", {}) for state in ("moving_mean", "moving_var")]
+            inputs += map(SymbolOutput, nodes[-2:])
         if operator in ("argmax", "argmin") and version < 905 and attributes.get("axis") == "-1":
             del attributes["axis"]  # which then meant all axes
         if operator.startswith("elemwise_") and len(inputs) == 2:
             for side, (entry, other) in enumerate([inputs, inputs[::-1]]):
                 if sized := _sized_like(entry.node, other):
                     nodes.append(sized)
-                    inputs[side] = Entry(sized)
-        listed.append(Node(operator, name, attributes, tuple(inputs)))
+                    inputs[side] = SymbolOutput(sized)
+        listed.append(SymbolNode(operator, name, attributes, tuple(inputs)))
         nodes.append(listed[-1])
     heads = tuple(_entry(entry, listed, "the list of outputs") for entry in _field(document, "heads", list, "it"))
     if not heads:
@@ -124,7 +124,7 @@ def _symbol(document: Any) -> Symbol:
     return Symbol(tuple(nodes), heads, bool(_setting(document, "is_np_shape", 0)))
 
 
-def _sized_like(node: Node, other: Entry) -> Node | None:
+def _sized_like(node: SymbolNode, other: SymbolOutput) -> SymbolNode | None:
     """A range with no end takes its length from what it is combined with. Older BERTs number their positions so."""
     given = node.attributes
     if (
@@ -134,7 +134,7 @@ def _sized_like(node: Node, other: Entry) -> Node | None:
     ):
         return None
     kept = {name: given[name] for name in ("start", "step", "repeat") if name in given}
-    return Node("_contrib_arange_like", node.name, kept, (other,))
+    return SymbolNode("_contrib_arange_like", node.name, kept, (other,))
 
 
 def _attributes(description: dict[str, Any], where: str) -> dict[str, str]:
@@ -148,10 +148,10 @@ def _attributes(description: dict[str, Any], where: str) -> dict[str, str]:
     return {name: value for name, value in found.items() if not name.endswith(_HINTS)}
 
 
-def _entry(entry: Any, earlier: list[Node], where: str) -> Entry:
+def _entry(entry: Any, earlier: list[SymbolNode], where: str) -> SymbolOutput:
     match entry:
         case [int(node), int(position), *_] if 0 <= node < len(earlier) and position >= 0:
-            return Entry(earlier[node], position)
+            return SymbolOutput(earlier[node], position)
     raise ModelError(f"{where} reads {entry!r:.40}, which is no output of an earlier node")
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.interface import Shapes, with_shapes
-from tilewright.frontends.mxnet.call import Call
-from tilewright.frontends.mxnet.symbol import Node, Symbol
+from tilewright.frontends.mxnet.call import MxnetCall
+from tilewright.frontends.mxnet.symbol import Symbol, SymbolNode
 from tilewright.ir.dtypes import FLOAT32, DType, dtype_of
 from tilewright.ir.program import Port
 
@@ -21,7 +21,7 @@ _MAX_LISTED = 5
 
 
 def input_ports(
-    symbol: Symbol, nodes: Sequence[Node], arrays: Mapping[str, np.ndarray], shapes: Shapes, params: Path
+    symbol: Symbol, nodes: Sequence[SymbolNode], arrays: Mapping[str, np.ndarray], shapes: Shapes, params: Path
 ) -> list[Port]:
     """The variables among `nodes` that are not stored, or that the user gives a shape."""
     variables = {node.name: node for node in nodes if node.is_variable}
@@ -47,8 +47,8 @@ def input_ports(
     return ports
 
 
-def _declared(node: Node, dtype: DType, numpy_shapes: bool) -> Port:
-    notes, least = Call(node.operator, node.attributes), 0 if numpy_shapes else 1
+def _declared(node: SymbolNode, dtype: DType, numpy_shapes: bool) -> Port:
+    notes, least = MxnetCall(node.operator, node.attributes), 0 if numpy_shapes else 1
     try:
         sizes, dtype = notes.integers("__shape__", ()), notes.dtype("__dtype__", dtype)
     except ModelError as error:
@@ -57,7 +57,7 @@ def _declared(node: Node, dtype: DType, numpy_shapes: bool) -> Port:
     return Port(node.name, dtype, shape or None)
 
 
-def _implied_types(nodes: Sequence[Node], arrays: Mapping[str, np.ndarray]) -> dict[str, DType]:
+def _implied_types(nodes: Sequence[SymbolNode], arrays: Mapping[str, np.ndarray]) -> dict[str, DType]:
     """An input that goes straight into a layer has the type of that layer's weights, as MXNet would infer."""
     pairs = (node.inputs[:2] for node in nodes if node.operator in _TYPED_BY_WEIGHTS and len(node.inputs) > 1)
     return {data.name: dtype_of(arrays[weights.name]) for data, weights in pairs if weights.name in arrays}

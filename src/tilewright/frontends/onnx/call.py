@@ -32,7 +32,7 @@ class Context(Protocol):
     """What handlers may ask of the importer."""
 
     strings: StringTable
-    open_sizes: Mapping[str, tuple[str, int]]  # for each named size of the inputs, an input and axis that have it
+    dynamic_sizes: Mapping[str, tuple[str, int]]  # for each named size of the inputs, an input and axis that have it
 
     def stored(self, array: np.ndarray) -> Tensor: ...
 
@@ -48,7 +48,7 @@ class Context(Protocol):
 
 
 @dataclass
-class Call:
+class OnnxCall:
     """One node. Attributes are plain: numbers, str, lists, arrays for tensors, and protos for graphs and types."""
 
     operator: str
@@ -134,6 +134,6 @@ def require_short(tensor: Tensor, most: int) -> None:
         raise UnsupportedError(f"a list of sizes, axes or the like has {tensor.size} elements, and the limit is {most}")
 
 
-Handler: TypeAlias = Callable[[Call], OnnxValue | Sequence[OnnxValue | None]]
+Handler: TypeAlias = Callable[[OnnxCall], OnnxValue | Sequence[OnnxValue | None]]
 HANDLERS = Handlers[Handler]()  # by name, which outside the default domain is "domain::name"
 handles = HANDLERS.handles

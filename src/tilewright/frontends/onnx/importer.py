@@ -16,7 +16,7 @@ from tilewright.frontends.faults import translating, unsupported
 from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
 from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
 from tilewright.frontends.onnx.attributes import check_attribute_types
-from tilewright.frontends.onnx.call import HANDLERS, Call
+from tilewright.frontends.onnx.call import HANDLERS, OnnxCall
 from tilewright.frontends.onnx.functions import Functions, operator_name, opsets_of
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
@@ -109,7 +109,7 @@ def _translate_model(
     if not names:
         raise ModelError("the model has no outputs")
     with builder.scope() as scope:
-        importer = _Importer(model, reader, custom)
+        importer = _OnnxImporter(model, reader, custom)
         importer.may_assume, importer.survey = may_assume, survey
         importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
         if unranked := [port.name for port in ports if port.shape is None]:
@@ -121,7 +121,7 @@ def _translate_model(
         weights = _opened(stored) if request.open_weights else {}
         given.update(stored)
         importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
-        importer.open_sizes = {
+        importer.dynamic_sizes = {
             size: (port.name, axis)
             for port in ports
             for axis, size in enumerate(port.shape or ())
@@ -162,11 +162,11 @@ class _Frame:
     prefix: str | None = ""  # of the names of nodes; None inside an operator's own body, which keeps its origin
 
 
-class _Importer:
+class _OnnxImporter:
     def __init__(self, model: onnx.ModelProto, reader: TensorReader, custom: Mapping[str, CustomOperator]) -> None:
         self.strings = StringTable()
         self.pinnable: set[str] = set()
-        self.open_sizes: Mapping[str, tuple[str, int]] = {}
+        self.dynamic_sizes: Mapping[str, tuple[str, int]] = {}
         self.may_assume = False
         self.survey: Survey | None = None  # in a trial import
         self.guessed: list[tuple[str, int]] = []
@@ -198,14 +198,16 @@ class _Importer:
         if condition.is_const:
             return condition is TRUE
         is_worthwhile = self.may_assume if self.survey is None else self.survey.has_products
-        is_decided_by_feeds = not condition.sources and all(s.name in self.open_sizes for s in symbols_in([condition]))
+        is_decided_by_feeds = not condition.sources and all(
+            s.name in self.dynamic_sizes for s in symbols_in([condition])
+        )
         if is_worthwhile and is_decided_by_feeds:
             builder.require(condition, f"{otherwise}, {SIZES_GUESSED}")
         return is_worthwhile and is_decided_by_feeds
 
     def guess_rank(self, size: Expr) -> None:
         """Notes that a rank rests on a guess about a size, so that a later fault may be the guess's."""
-        self.guessed += [self.open_sizes[s.name] for s in symbols_in([size]) if s.name in self.open_sizes]
+        self.guessed += [self.dynamic_sizes[s.name] for s in symbols_in([size]) if s.name in self.dynamic_sizes]
 
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
         if len(inputs) != len(graph.input):
@@ -262,7 +264,7 @@ class _Importer:
         if (name := operator_name(node)) in self._custom or name in HANDLERS:
             check_attribute_types(name, frame.opsets[""], attributes)
             plain = {name: self._attribute(attribute) for name, attribute in attributes.items()}
-            call = Call(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
+            call = OnnxCall(node.op_type, frame.opsets[""], inputs, plain, [bool(name) for name in node.output], self)
             if name in self._custom:
                 result: Any = self._custom[name]([call.optional(n) for n in range(len(inputs))], plain)
             else:

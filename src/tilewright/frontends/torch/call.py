@@ -45,7 +45,7 @@ def is_random(target: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     node: Node
     run: Callable[[GraphModule, Sequence[Any]], list[Any]]  # translates a nested graph
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.torch import operators  # noqa: F401  (importing them registers them)
 from tilewright.frontends.torch.arrays import element_type, snapshot
-from tilewright.frontends.torch.call import HANDLERS, Call, Handler, operator_name
+from tilewright.frontends.torch.call import HANDLERS, Handler, TorchCall, operator_name
 from tilewright.frontends.torch.conversion import converted
 from tilewright.frontends.torch.sizes import Sizes
 from tilewright.ir import builder, scalar
@@ -62,7 +62,7 @@ class Translator:
             with builder.originating(Origin(_place(node), name.partition(".")[0])):
                 require_dense(node)
                 positional, named = map_arg(_arguments(node), self.values.__getitem__)
-                call = Call(node, lambda module, inputs: self._nested(node, module, inputs))
+                call = TorchCall(node, lambda module, inputs: self._nested(node, module, inputs))
                 return self._conformed(self._handlers[name](call, *positional, **named), example)
         except (Error, TypeError) as error:  # PyTorch accepted the node, so the lack is ours
             self.refused.setdefault(node, [f"{label(node)} ({error})"])

@@ -14,10 +14,10 @@ from tilewright.ir.instantiate import as_shape
 from tilewright.operators.elementwise import cast
 from tilewright.operators.sizes import replaced
 from tilewright.passes.autodiff.loops import loop_parts, taped
-from tilewright.passes.autodiff.rules import Rule
+from tilewright.passes.autodiff.rules import GradientRule
 from tilewright.passes.autodiff.sums import Gradients, Part, added
 
-Rules = Callable[..., Rule]  # `rule_of`, remembered so that equal layers share one
+Rules = Callable[..., GradientRule]  # `rule_of`, remembered so that equal layers share one
 
 
 class Tape:

@@ -22,12 +22,14 @@ OfTerm = Callable[[Expr, Sequence[Expr]], Expr]  # given a term's value, and the
 Combine = Callable[[str, OfTerm], Tensor]
 
 
-class Rule(NamedTuple):
+class GradientRule(NamedTuple):
     graph: Graph  # from the node's inputs, its output and the output's gradient, to parts of the inputs' gradients
     positions: tuple[int, ...]  # the input that each part is for
 
 
-def rule_of(definition: Compute | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]) -> Rule:
+def rule_of(
+    definition: Compute | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]
+) -> GradientRule:
     """Where an input has a padding, its part is for the tensor inside that, so that no border is ever computed."""
     with builder.scope():
         inputs = [placeholder(buffer.name, buffer.shape, buffer.dtype) for buffer in definition.operands]
@@ -45,7 +47,7 @@ def rule_of(definition: Compute | Scatter, active: tuple[bool, ...], paddings: t
                 positions.append(position := inputs.index(load.value))
                 adjoint = Adjoint(*map(term.reuse, adjoint))
                 parts.append(_part(load, adjoint, term.variables, paddings[position]))
-    return Rule(Graph((*inputs, result, seed), tuple(parts)), tuple(positions))
+    return GradientRule(Graph((*inputs, result, seed), tuple(parts)), tuple(positions))
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from tilewright.ir.dtypes import FLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.passes.quantize.factors import Factor
-from tilewright.passes.quantize.floats import paired_product, widening_product
-from tilewright.passes.quantize.integers import integer_product
-from tilewright.passes.quantize.operands import coded, is_narrow
+from tilewright.passes.quantize.floats import half_precision_matmul, weight_only_matmul
+from tilewright.passes.quantize.integers import integer_matmul
+from tilewright.passes.quantize.operands import is_low_precision, quantized_form
 from tilewright.passes.reindex import contraction_in
 from tilewright.passes.simplify import is_fixed_in
 from tilewright.target import Target
 
 
-def narrow_products(graph: Graph, target: Target) -> Graph:
-    if not any(is_narrow(tensor.dtype) for node in graph.nodes for tensor in (*node.inputs, *node.outputs)):
+def use_low_precision_operands(graph: Graph, target: Target) -> Graph:
+    if not any(is_low_precision(tensor.dtype) for node in graph.nodes for tensor in (*node.inputs, *node.outputs)):
         return graph
     fixed, is_product = is_fixed_in(graph), functools.cache(contraction_in)
 
@@ -60,17 +60,17 @@ def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]
 
 def _product(definition: Compute, left: Expr, right: Expr, has_weights: bool, target: Target) -> Expr | None:
     x, w = map(_factor, (left, right))
-    if w is None or (w.coded.code.dtype is FLOAT16 and not target.gpu):  # a CPU is slow to widen those
+    if w is None or (w.quantized.code.dtype is FLOAT16 and not target.gpu):  # a CPU is slow to widen those
         return None
-    if x is not None and x.coded.code.dtype.is_integer and w.coded.code.dtype.is_integer:
-        found = integer_product(definition, x, w, has_weights, target)
-    elif x is not None and x.coded.code.dtype is w.coded.code.dtype and (has_weights or target.gpu):
-        found = paired_product(definition, x, w, target)
+    if x is not None and x.quantized.code.dtype.is_integer and w.quantized.code.dtype.is_integer:
+        found = integer_matmul(definition, x, w, has_weights, target)
+    elif x is not None and x.quantized.code.dtype is w.quantized.code.dtype and (has_weights or target.gpu):
+        found = half_precision_matmul(definition, x, w, target)
     else:
         found = None
-    return widening_product(definition, left, w) if found is None and has_weights else found
+    return weight_only_matmul(definition, left, w) if found is None and has_weights else found
 
 
 def _factor(load: Expr) -> Factor | None:
-    found = coded(load.value[axes_of(load.value.shape)])
+    found = quantized_form(load.value[axes_of(load.value.shape)])
     return None if found is None else Factor(load, found)

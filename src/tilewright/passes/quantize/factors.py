@@ -13,13 +13,13 @@ from tilewright.ir.dtypes import INT8, INT32, SMALL_INT8, DType
 from tilewright.ir.expr import Expr, as_size, index
 from tilewright.ir.interpret import constant_value
 from tilewright.ir.rewrite import renaming
-from tilewright.passes.quantize.operands import Coded
+from tilewright.passes.quantize.operands import QuantizedOperand
 
 
 @dataclass(frozen=True)
 class Factor:
     load: Expr  # of a tensor
-    coded: Coded  # over that tensor's own axes
+    quantized: QuantizedOperand  # over that tensor's own axes
 
     def at(self, e: Expr) -> Expr:
         """An expression of the tensor's axes, where the product reads it."""
@@ -27,15 +27,15 @@ class Factor:
 
     @property
     def zero(self) -> Expr:
-        return scalar.const(0, INT32) if self.coded.zero is None else self.coded.zero
+        return scalar.const(0, INT32) if self.quantized.zero is None else self.quantized.zero
 
     @property
     def difference(self) -> Expr:
-        return scalar.cast(self.coded.code, INT32) - self.zero
+        return scalar.cast(self.quantized.code, INT32) - self.zero
 
-    def stored(self, value: Expr, padding: Expr, dtype: DType, depth: Depth) -> Expr:
+    def stored(self, value: Expr, padding: Expr, dtype: DType, depth: KAxis) -> Expr:
         """The load, from a new tensor of these values that is padded along the depth."""
-        old, inside = self.load.value.shape, self.coded.inside
+        old, inside = self.load.value.shape, self.quantized.inside
         shape = [depth.axis.extent if i is depth.old else size for i, size in zip(self.load.args, old, strict=True)]
 
         def element(*at: Expr) -> Expr:
@@ -47,7 +47,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Depth:
+class KAxis:
     """The axis of a sum along which a dot product takes its few steps at once."""
 
     old: Expr
@@ -57,14 +57,14 @@ class Depth:
 
 def centred(weights: Factor) -> Factor:
     """With the zero point taken out, and in the smallest type that then holds them, if that is still a byte."""
-    shape, found = weights.load.value.shape, weights.coded
+    shape, found = weights.load.value.shape, weights.quantized
     values = constant_value(compute(shape, lambda *_: scalar.where(found.inside, weights.difference, 0)))
     low, high = (values.min(initial=0), values.max(initial=0)) if values is not None else (-math.inf, math.inf)
     dtype = next((dtype for dtype in (SMALL_INT8, INT8) if dtype.lowest <= low and high <= dtype.highest), None)
-    return weights if dtype is None else Factor(weights.load, Coded(constant(values, dtype)[axes_of(shape)]))
+    return weights if dtype is None else Factor(weights.load, QuantizedOperand(constant(values, dtype)[axes_of(shape)]))
 
 
-def depth_of(definition: Compute, left: Expr, right: Expr, count: int) -> Depth | None:
+def k_axis_of(definition: Compute, left: Expr, right: Expr, count: int) -> KAxis | None:
     """The last axis that indexes each operand plainly, or else one that needs no padding."""
 
     def is_plain(axis: Expr, load: Expr) -> bool:
@@ -75,7 +75,7 @@ def depth_of(definition: Compute, left: Expr, right: Expr, count: int) -> Depth 
     for axis in (axis for axis in reversed(axes) if is_plain(axis, right)):
         others, length = [other for other in axes if other is not axis], scalar.ceildiv(axis.extent, count) * count
         if is_plain(axis, left):
-            return Depth(axis, longer := reduce_axis(as_size(length)), (*others, longer))
+            return KAxis(axis, longer := reduce_axis(as_size(length)), (*others, longer))
         if length is index(axis.extent) and not is_windowed(left, axis):
-            return Depth(axis, axis, (*others, axis))
+            return KAxis(axis, axis, (*others, axis))
     return None

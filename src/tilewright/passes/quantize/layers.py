@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.operators.elementwise import cast
-from tilewright.passes.quantize.operands import coded
+from tilewright.passes.quantize.operands import quantized_form
 from tilewright.passes.simplify import is_fixed_in
 from tilewright.target import Target
 
@@ -54,7 +54,7 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
         is_float32 = x.dtype is w.dtype is definition.dtype is FLOAT32
         if x in fixed or w not in fixed or not is_float32:
             continue
-        if (narrow := coded(w[axes_of(w.shape)])) and narrow.code.dtype is not FLOAT16:
+        if (narrow := quantized_form(w[axes_of(w.shape)])) and narrow.code.dtype is not FLOAT16:
             continue
         depths = [axis for axis in over if axis in data.args and axis in weights.args and not axis.is_const]
         if len(depths) != 1 or not isinstance(extent := depths[0].extent, int) or extent < MIN_DEPTH:

@@ -16,7 +16,7 @@ MAX_STEPS = 12  # of nodes to look through
 
 
 @dataclass(frozen=True)
-class Coded:
+class QuantizedOperand:
     """An element that is (code - zero) * scale where `inside` holds, and else zero."""
 
     code: Expr  # an integer of up to eight bits, or a float of sixteen
@@ -24,34 +24,38 @@ class Coded:
     scale: Expr | None = None
     inside: Expr = TRUE
 
-    def padded(self, inside: Expr) -> Coded:
+    def padded(self, inside: Expr) -> QuantizedOperand:
         """A scale or zero point that varies along a padded axis has no element to read in the padding."""
 
         def guarded(e: Expr | None) -> Expr | None:
             return e if e is None or e.variables.isdisjoint(inside.variables) else scalar.where(inside, e, 0)
 
-        return Coded(self.code, guarded(self.zero), guarded(self.scale), self.inside & inside)
+        return QuantizedOperand(self.code, guarded(self.zero), guarded(self.scale), self.inside & inside)
 
 
-def is_narrow(dtype: DType) -> bool:
+def is_low_precision(dtype: DType) -> bool:
     return dtype in (BFLOAT16, FLOAT16) or (dtype.is_integer and dtype.bits <= 8)
 
 
-def coded(e: Expr, steps: int = MAX_STEPS) -> Coded | None:
+def quantized_form(e: Expr, steps: int = MAX_STEPS) -> QuantizedOperand | None:
     """`e` reads tensors."""
-    if is_narrow(e.dtype):
-        return Coded(e) if FAILURE not in e.sources else None
+    if is_low_precision(e.dtype):
+        return QuantizedOperand(e) if FAILURE not in e.sources else None
     match e.op, e.args:
         case "load", _ if steps and (body := _element(e)) is not None:
-            return coded(body, steps - 1)
+            return quantized_form(body, steps - 1)
         case "cast", (x,) if e.dtype in (INT32, FLOAT32) if x.dtype.is_integer else e.dtype is FLOAT32:
-            return coded(x, steps)
+            return quantized_form(x, steps)
         case "select", (inside, x, padding) if not inside.sources and padding is scalar.const(0, e.dtype):
-            return (found := coded(x, steps)) and found.padded(inside)
-        case "sub", (x, zero) if e.dtype is INT32 and (found := coded(x, steps)) and found == Coded(found.code):
+            return (found := quantized_form(x, steps)) and found.padded(inside)
+        case "sub", (x, zero) if (
+            e.dtype is INT32 and (found := quantized_form(x, steps)) and found == QuantizedOperand(found.code)
+        ):
             point = _zero_point(zero, found.code.dtype.working, steps)
             return None if point is None else replace(found, zero=point)
-        case "mul", (x, scale) if e.dtype.is_float and (found := coded(x, steps)) and found.code.dtype.is_integer:
+        case "mul", (x, scale) if (
+            e.dtype.is_float and (found := quantized_form(x, steps)) and found.code.dtype.is_integer
+        ):
             is_plain = found.scale is None and found.inside is TRUE and FAILURE not in scale.sources
             return replace(found, scale=_through_views(scale, steps)) if is_plain else None
     return None

@@ -21,7 +21,7 @@ def in_groups(layers: Sequence[Layer]) -> list[Sequence[Layer]]:
     return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
-def fragile_layers(groups: Sequence[Sequence[Layer]], measure: Callable[[], Sequence[float]]) -> set[Node]:
+def sensitive_layers(groups: Sequence[Sequence[Layer]], measure: Callable[[], Sequence[float]]) -> set[Node]:
     """`measure` gives the error in the outputs when each group alone is rounded. Independent errors add as squares."""
     costs = [sum(map(_cost, group)) for group in groups]
     room = MAX_SPARED * sum(costs)

@@ -22,7 +22,7 @@ from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import is_exact, whole_rows
 from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
 from tilewright.schedule.cost.fusion_tiles import MEMORY_BYTES_PER_CYCLE
-from tilewright.schedule.cost.register_tiles import in_steps, product_cycles
+from tilewright.schedule.cost.register_tiles import in_steps, matmul_cycles
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Dot, Target
 
@@ -107,7 +107,7 @@ def _cycles(
     batch, filters, height, width = map(typical, shape)
     points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
     steps, like = in_steps(channels, dot, target)
-    products = points * float(product_cycles(patches, filters, steps, target.lanes(4), like))
+    products = points * float(matmul_cycles(patches, filters, steps, target.lanes(4), like))
     weight_bytes = (found.right if tile == 1 else found.left).dtype.bytes
     streaming = points * channels * filters * weight_bytes / MEMORY_BYTES_PER_CYCLE
     transforms = 0 if tile == 1 else points * patches * (channels + filters) / target.lanes(4) * 5

@@ -19,7 +19,7 @@ from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.gpu.cubins import runs_cubin
-from tilewright.runtime.gpu.device import Command, Copy, Device, Memory, Queue
+from tilewright.runtime.gpu.device import Command, DeviceCopy, GpuDevice, Memory, Queue
 from tilewright.runtime.gpu.tensors import ORDINAL
 from tilewright.runtime.memory import ALIGNMENT, bytes_at
 from tilewright.target import Gpu
@@ -71,18 +71,18 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return returned[-1]
 
 
-class _Memory:
+class _CudaMemory:
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
 
 
-class _Kernel:
+class _CudaKernel:
     def __init__(self, function: Any, kind: DeviceKernel, may_overlap: bool) -> None:
         self.function, self.threads, self.dynamic_bytes = function, kind.threads, kind.dynamic_bytes
         self.may_overlap = may_overlap  # with the end of the kernel before it, for which it waits itself
 
 
-class CudaDevice(Device):
+class CudaDevice(GpuDevice):
     def __init__(self, handle: Any) -> None:
         self._handle, self._opening, self._context = handle, threading.Lock(), None
         self._version = _checked(cu.cuDriverGetVersion()) // 1000
@@ -100,7 +100,7 @@ class CudaDevice(Device):
             return reason
         return None if self._has_binaries(code) else nvrtc.why_not_compilable(gpu.capability, self._version)
 
-    def load(self, code: DeviceCode) -> Sequence[_Kernel]:
+    def load(self, code: DeviceCode) -> Sequence[_CudaKernel]:
         if self._has_binaries(code):
             try:
                 return self._loaded(code, code.binaries)
@@ -113,7 +113,7 @@ class CudaDevice(Device):
         status, pointer = cu.cuMemAlloc(size)
         if status in (cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, cu.CUresult.CUDA_ERROR_INVALID_VALUE):
             raise self.out_of_memory(size)
-        memory = _Memory(int(_checked((status, pointer))), size)
+        memory = _CudaMemory(int(_checked((status, pointer))), size)
         self.tie(memory, cu.cuMemFree, pointer)
         return memory
 
@@ -144,12 +144,12 @@ class CudaDevice(Device):
             return True
         return len(code.binaries) == len(code.kernels) and runs_cubin(self.gpu.capability, code.capability)
 
-    def _loaded(self, code: DeviceCode, binaries: Sequence[bytes]) -> list[_Kernel]:
+    def _loaded(self, code: DeviceCode, binaries: Sequence[bytes]) -> list[_CudaKernel]:
         may_overlap = dataclasses.replace(self.gpu, capability=code.capability).overlaps_launches
         kernels = []
         for kind, binary in zip(code.kernels, binaries, strict=True):
             module = _checked(cu.cuModuleLoadData(binary))
-            kernels.append(_Kernel(_checked(cu.cuModuleGetFunction(module, kind.name.encode())), kind, may_overlap))
+            kernels.append(_CudaKernel(_checked(cu.cuModuleGetFunction(module, kind.name.encode())), kind, may_overlap))
             self.tie(kernels[-1], cu.cuModuleUnload, module)
             if kind.dynamic_bytes:
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -162,12 +162,12 @@ class CudaDevice(Device):
                 self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._handle))
         _checked(cu.cuCtxPushCurrent(self._context))
         try:
-            return _Queue(self, self._context)
+            return _CudaQueue(self, self._context)
         finally:
             cu.cuCtxPopCurrent()
 
 
-class _Stream:
+class _CudaStream:
     def __init__(self, flags: Any) -> None:
         self.handle = _checked(cu.cuStreamCreate(int(flags)))
         self.follows_kernel = False
@@ -183,7 +183,7 @@ class _Stream:
         config.hStream, config.attrs = self.handle, [overlap]
 
     def submit(self, command: Command) -> None:
-        if isinstance(command, Copy):
+        if isinstance(command, DeviceCopy):
             target, at, source, start, size = command
             _checked(cu.cuMemcpyDtoDAsync(target.address + at, source.address + start, size, self.handle))
             self.follows_kernel = False
@@ -206,10 +206,10 @@ class _Stream:
         _checked(cu.cuLaunchKernelEx(config, function, self._parameters, 0))
 
 
-class _Queue(Queue):
+class _CudaQueue(Queue):
     def __init__(self, device: CudaDevice, context: Any) -> None:
         self._device, self._context = device, context
-        self._stream = _Stream(cu.CUstream_flags.CU_STREAM_DEFAULT)  # ordered with the legacy default stream
+        self._stream = _CudaStream(cu.CUstream_flags.CU_STREAM_DEFAULT)  # ordered with the legacy default stream
         self._handle = self._stream.handle
         self._pinned_address = int(_checked(cu.cuMemHostAlloc(_PINNED_BYTES, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self._pinned = bytes_at(self._pinned_address, _PINNED_BYTES)
@@ -277,7 +277,7 @@ class _Queue(Queue):
         if executable is None:
             return super().recorded(commands)
 
-        def replay(queue: _Queue, _needed: object = commands) -> None:
+        def replay(queue: _CudaQueue, _needed: object = commands) -> None:
             _checked(cu.cuGraphLaunch(executable, queue._handle))
 
         self._device.tie(replay, cu.cuGraphExecDestroy, executable)
@@ -292,9 +292,9 @@ class _Queue(Queue):
         return [_checked(cu.cuEventCreate(0)) for _ in range(_TIMED_TOGETHER + 1)]
 
     @functools.cached_property
-    def _recorder(self) -> _Stream:
+    def _recorder(self) -> _CudaStream:
         """While a stream that is ordered with the default one captures, no thread may use the default one."""
-        return _Stream(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return _CudaStream(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def _captured(self, commands: Sequence[Command]) -> Any:
         stream = self._recorder

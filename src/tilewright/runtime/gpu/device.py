@@ -16,7 +16,7 @@ from tilewright.target import Gpu
 Memory: TypeAlias = Any  # each driver has its own kind, with a `size` in bytes
 
 
-class Launch(NamedTuple):
+class DeviceLaunch(NamedTuple):
     kernel: Any
     blocks: int
     pointers: Sequence[tuple[Memory, int]]  # each with an offset in bytes
@@ -24,7 +24,7 @@ class Launch(NamedTuple):
     report: tuple[Memory, int] | None  # where a kernel that may fail says so, and its site
 
 
-class Copy(NamedTuple):
+class DeviceCopy(NamedTuple):
     target: Memory
     target_offset: int
     source: Memory
@@ -32,10 +32,10 @@ class Copy(NamedTuple):
     size: int
 
 
-Command: TypeAlias = Launch | Copy
+Command: TypeAlias = DeviceLaunch | DeviceCopy
 
 
-class Device(abc.ABC):
+class GpuDevice(abc.ABC):
     """One for each process. It can describe itself at once, and does its other work inside `with device.queue()`."""
 
     def __init__(self, gpu: Gpu) -> None:

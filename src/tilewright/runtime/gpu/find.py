@@ -7,21 +7,21 @@ import importlib
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode
-from tilewright.runtime.gpu.device import Device
+from tilewright.runtime.gpu.device import GpuDevice
 from tilewright.target import Gpu
 
 _PACKAGES = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
 
 
 @functools.cache
-def device(api: str) -> Device:
+def device(api: str) -> GpuDevice:
     try:
         driver = importlib.import_module(f"{__package__}.{api}")
     except ImportError as error:
         raise ResourceError(
             f"the target {api!r} needs {_PACKAGES[api]}, which does not load ({error}): pip install 'tilewright[{api}]'"
         ) from None
-    found: Device = driver.open_device()
+    found: GpuDevice = driver.open_device()
     return found
 
 

@@ -16,7 +16,7 @@ import pyopencl as cl
 
 from tilewright.errors import ResourceError
 from tilewright.runtime.executable import DeviceCode
-from tilewright.runtime.gpu.device import Command, Copy, Device, Memory, Queue
+from tilewright.runtime.gpu.device import Command, DeviceCopy, GpuDevice, Memory, Queue
 from tilewright.target import Gpu
 
 _MAX_THREADS = 1024  # a CPU offers more, which no rule is written for
@@ -44,13 +44,13 @@ def open_device() -> OpenClDevice:
     return OpenClDevice(max(devices, key=lambda device: bool(device.type & cl.device_type.GPU)))
 
 
-class _Kernel(NamedTuple):
+class _OpenClKernel(NamedTuple):
     function: Any
     threads: int
     lock: threading.Lock  # as the function holds its arguments until it is launched
 
 
-class OpenClDevice(Device):
+class OpenClDevice(GpuDevice):
     def __init__(self, device: Any) -> None:
         threads = min(device.max_work_group_size, device.max_work_item_sizes[0], _MAX_THREADS)
         super().__init__(
@@ -62,7 +62,7 @@ class OpenClDevice(Device):
     def context(self) -> Any:
         return cl.Context([self._device])
 
-    def load(self, code: DeviceCode) -> Sequence[_Kernel]:
+    def load(self, code: DeviceCode) -> Sequence[_OpenClKernel]:
         if not code.kernels:
             return []
         options = ["-w"]
@@ -72,7 +72,9 @@ class OpenClDevice(Device):
         with self._opening, warnings.catch_warnings():  # whose filters are the whole process's
             warnings.simplefilter("ignore", cl.CompilerWarning)
             program = cl.Program(self.context, source).build(options, cache_dir=False)
-        return [_Kernel(cl.Kernel(program, kernel.name), kernel.threads, threading.Lock()) for kernel in code.kernels]
+        return [
+            _OpenClKernel(cl.Kernel(program, kernel.name), kernel.threads, threading.Lock()) for kernel in code.kernels
+        ]
 
     def allocate(self, size: int) -> Memory:
         if size > (limit := self._device.max_mem_alloc_size):
@@ -85,7 +87,7 @@ class OpenClDevice(Device):
     def _new_queue(self) -> Queue:
         try:
             with self._opening:
-                return _Queue(self)
+                return _OpenClQueue(self)
         except cl.Error as error:
             raise self.translated(error) from None
 
@@ -95,7 +97,7 @@ class OpenClDevice(Device):
         return ResourceError(f"OpenCL on {self.gpu.name} {problem}: {error}")
 
 
-class _Queue(Queue):
+class _OpenClQueue(Queue):
     def __init__(self, device: OpenClDevice) -> None:
         self._device = device
         self._queue = cl.CommandQueue(device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -129,7 +131,7 @@ class _Queue(Queue):
         return [event.profile.end - event.profile.start for event in events]
 
     def _enqueued(self, command: Command) -> Any:
-        if isinstance(command, Copy):
+        if isinstance(command, DeviceCopy):
             target, at, source, start, size = command
             return cl.enqueue_copy(self._queue, target, source, byte_count=size, src_offset=start, dst_offset=at)
         (function, threads, lock), blocks, pointers, sizes, report = command

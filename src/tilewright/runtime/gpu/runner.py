@@ -17,10 +17,10 @@ from tilewright.runtime.dlpack import require_resolved, resolved
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.feeds import check_names, check_type, dense_array
 from tilewright.runtime.gpu import find
-from tilewright.runtime.gpu.device import Device, Memory, Queue
+from tilewright.runtime.gpu.device import GpuDevice, Memory, Queue
 from tilewright.runtime.gpu.session import Failure, Resident, Session
 from tilewright.runtime.gpu.tensors import Borrowed, DeviceArray, borrowed, gathered
-from tilewright.runtime.idle import Entry
+from tilewright.runtime.idle import IdleSession
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.text_calls import TextCalls
@@ -99,7 +99,9 @@ class GpuRunner(Runner):
                 try:
                     entry = self._idle.entries.pop()
                 except IndexError:
-                    entry = Entry(Session(self.executable, device, self._loaded(device, queue), self._new_session()))
+                    entry = IdleSession(
+                        Session(self.executable, device, self._loaded(device, queue), self._new_session())
+                    )
                 session = entry.session
                 try:
                     shapes = session.start(queue, arrays, calls, tallies)
@@ -118,7 +120,7 @@ class GpuRunner(Runner):
         self._idle.put(entry, session.is_oversized)
         return results
 
-    def _made(self, shapes: Sequence[tuple[int, ...]], device: Device | None) -> list[Any]:
+    def _made(self, shapes: Sequence[tuple[int, ...]], device: GpuDevice | None) -> list[Any]:
         """Memory for the outputs, found while the device works."""
         results: list[Any] = []
         for shape, (_, dtype, _, make), spares in zip(shapes, self._outputs, self._spares, strict=True):
@@ -129,7 +131,7 @@ class GpuRunner(Runner):
                 raise ResourceError(f"cannot allocate {size:,} bytes for an output") from None
         return results
 
-    def _loaded(self, device: Device, queue: Queue) -> Resident:
+    def _loaded(self, device: GpuDevice, queue: Queue) -> Resident:
         with self._loading:
             if self._resident is None:
                 if reason := device.why_not_runnable(self._code):

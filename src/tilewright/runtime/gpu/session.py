@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.errors import ResourceError
 from tilewright.runtime import _native
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.gpu.device import Command, Copy, Device, Launch, Memory, Queue
+from tilewright.runtime.gpu.device import Command, DeviceCopy, DeviceLaunch, GpuDevice, Memory, Queue
 from tilewright.runtime.gpu.operations import Operation, slot
 from tilewright.runtime.gpu.pacing import Pace, work_of
 from tilewright.runtime.memory import bytes_at, frame_at
@@ -53,7 +53,7 @@ class _Replay:
 class Session:
     """It is not to be used again after an exception."""
 
-    def __init__(self, executable: Executable, device: Device, resident: Resident, native: object) -> None:
+    def __init__(self, executable: Executable, device: GpuDevice, resident: Resident, native: object) -> None:
         assert executable.device is not None
         self._executable, self._device, self._native = executable, device, native
         self._kernels = list(zip(executable.device.kernels, resident.kernels, strict=True))
@@ -84,7 +84,7 @@ class Session:
             if size and type(tensor) is np.ndarray:
                 queue.upload(self._memory[number], 0, tensor)
             elif size:
-                queue.submit(Copy(self._memory[number], 0, tensor, 0, size))
+                queue.submit(DeviceCopy(self._memory[number], 0, tensor, 0, size))
         if replay is None:
             return self._follow_host_program(shapes, text_calls, tallies)
         if replay.batches is None:
@@ -103,7 +103,7 @@ class Session:
             if isinstance(target, np.ndarray):
                 self._queue.download(target, source, 0)
             else:
-                self._queue.submit(Copy(target, 0, source, 0, size))
+                self._queue.submit(DeviceCopy(target, 0, source, 0, size))
 
     def finish(self) -> None:
         """Waits for the device, and raises any kernel's failure."""
@@ -155,7 +155,9 @@ class Session:
             case Operation.COPY:
                 target, at, source, start, size = frame[:5]
                 if size:
-                    self._submit(Copy(self._memory[target], at, self._memory[source], start, size), work_of(0, size))
+                    self._submit(
+                        DeviceCopy(self._memory[target], at, self._memory[source], start, size), work_of(0, size)
+                    )
             case Operation.UPLOAD | Operation.DOWNLOAD:
                 self._transfer(number == Operation.UPLOAD, *frame[:5])
             case Operation.SWAP:
@@ -179,7 +181,7 @@ class Session:
         end = 5 + 2 * kind.pointers
         pointers = [(self._memory[frame[at]], frame[at + 1]) for at in range(5, end, 2)]
         report = (self._report, site) if kind.may_fail else None
-        launch = Launch(kernel, blocks, pointers, frame[end : end + kind.sizes], report)
+        launch = DeviceLaunch(kernel, blocks, pointers, frame[end : end + kind.sizes], report)
         self._submit(launch, work_of(flops, traffic), site)
         if self._tallies is not None:
             self._tallies[site, 1:] += flops, traffic
@@ -202,7 +204,7 @@ class Session:
                 new = self._device.allocate(roomy)
         new = self._memory[number] = self._device.allocate(max(size, _MIN_BYTES)) if new is None else new
         if kept:
-            self._queue.submit(Copy(new, 0, old, 0, kept))
+            self._queue.submit(DeviceCopy(new, 0, old, 0, kept))
             self._queue.wait()
 
     def _transfer(self, is_upload: bool, pointer: int, site: int, number: int, offset: int, size: int) -> None:

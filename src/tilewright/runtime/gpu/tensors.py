@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.runtime import _native
 from tilewright.runtime.dlpack import CODES, CPU, CUDA, DTYPES, MANAGED
-from tilewright.runtime.gpu.device import Device, Memory
+from tilewright.runtime.gpu.device import GpuDevice, Memory
 
 ORDINAL = 0  # of the device, among those that CUDA_VISIBLE_DEVICES leaves
 _DEFAULT_STREAM = 1
@@ -60,7 +60,7 @@ def _capsule(tensor: Any) -> object:
         return tensor.__dlpack__(stream=_DEFAULT_STREAM)
 
 
-def gathered(tensor: Borrowed, device: Device) -> np.ndarray:
+def gathered(tensor: Borrowed, device: GpuDevice) -> np.ndarray:
     """A dense copy, on the host, of a tensor with other strides."""
     strides = [stride * tensor.dtype.itemsize for stride in tensor.strides or ()]
     reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True)]
@@ -77,7 +77,7 @@ class DeviceArray:
 
     __slots__ = ("_device", "_memory", "_spares", "address", "dtype", "nbytes", "shape")
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: Device, spares: deque[Memory]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: GpuDevice, spares: deque[Memory]) -> None:
         """It takes its memory from `spares` if that has some to fit, and leaves it there when it goes."""
         self._spares: deque[Memory] | None = None
         self.shape, self.dtype = shape, dtype

@@ -18,7 +18,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.cost.register_tiles import Counts
-from tilewright.schedule.cost.stages import Region, Stages, cold_buffers, granules_of, regions_of, stages_of
+from tilewright.schedule.cost.stages import Region, Stages, cold_buffers, regions_of, stages_of, tile_alignments
 from tilewright.target import Target
 
 LAUNCH_CYCLES = 4000
@@ -34,19 +34,19 @@ UNEVENNESS = 0.25  # of a band: how long the other threads wait for the last
 MAX_CANDIDATES = 4000
 
 
-class Band(NamedTuple):
+class FusionTile(NamedTuple):
     sizes: tuple[int, ...]  # along each axis of the result
     options: tuple[tuple[int, ...], ...]  # the sizes that were weighed for each
-    granules: tuple[int, ...]
+    alignments: tuple[int, ...]
     cycles: float  # for the whole kernel, on all threads
 
 
 @functools.lru_cache(maxsize=1024)
-def best_band(kernel: Kernel, target: Target) -> Band:
+def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
     """Estimates every way of cutting at once, as arrays with a dimension for each axis of the result."""
     stages, (result,) = stages_of(kernel, target), kernel.results
-    granules = granules_of(stages)
-    choices = [_sizes(typical(size), granule) for size, granule in zip(result.shape, granules, strict=True)]
+    alignments = tile_alignments(stages)
+    choices = [_sizes(typical(size), alignment) for size, alignment in zip(result.shape, alignments, strict=True)]
     for sizes, size in zip(choices[:-1], result.shape, strict=False):
         if not isinstance(size, int) and len(sizes) > 1:  # an open size may be large, so count on cutting it
             del sizes[0]
@@ -57,13 +57,13 @@ def best_band(kernel: Kernel, target: Target) -> Band:
     cycles = np.broadcast_to(cycles, tuple(map(len, choices)))
     best = np.unravel_index(cycles.argmin(), cycles.shape)
     chosen = tuple(sizes[at] for sizes, at in zip(choices, best, strict=True))
-    return Band(chosen, tuple(map(tuple, choices)), tuple(granules), float(cycles[best]))
+    return FusionTile(chosen, tuple(map(tuple, choices)), tuple(alignments), float(cycles[best]))
 
 
 def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], target: Target) -> Counts:
     (result,) = kernel.results
     cuts = [max(typical(extent), 1) / size for extent, size in zip(result.shape, regions[result], strict=True)]
-    tasks, bands = math.prod(map(np.ceil, cuts)), math.prod(cuts)  # the latter counts a short band as a fraction
+    tasks, fusion_tiles = math.prod(map(np.ceil, cuts)), math.prod(cuts)  # the latter counts a short band as a fraction
     uncached = {*epilogues(kernel).values(), *cold_buffers(stages)}
     footprints = {b: math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in uncached}
     cache = CACHE_SHARE * target.l2_bytes
@@ -83,7 +83,7 @@ def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], ta
     for buffer, size in footprints.items():
         total = typical(buffer.size) * buffer.dtype.bytes
         if buffer.scope == "constant":  # read from memory once, and again from the shared cache if they were evicted
-            first = np.minimum(size, total / bands)
+            first = np.minimum(size, total / fusion_tiles)
             again = np.where(are_weights_kept & (size == total), np.minimum(1, (target.threads - 1) / tasks), 1)
             weights = weights + first / MEMORY_BYTES_PER_CYCLE + (size - first) * again / FAR_BYTES_PER_CYCLE
         elif buffer in inner:
@@ -96,16 +96,16 @@ def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], ta
             rate = FAR_BYTES_PER_CYCLE if total <= SHARED_CACHE_BYTES else SPILLED_BYTES_PER_CYCLE
             traffic = traffic + size * (nearness / NEAR_BYTES_PER_CYCLE + far / rate)
     work = sum(stage.cycles(regions[buffer]) + TASK_CYCLES for buffer, stage in stages.items())
-    per_band = np.maximum(work, weights) + 0.4 * np.minimum(work, weights) + traffic  # prefetching is not free
-    rounds = np.maximum(bands / target.threads, np.ceil(tasks / target.threads) - (tasks - bands))
-    return per_band * (np.maximum(rounds, 1) + UNEVENNESS * (target.threads > 1)) + LAUNCH_CYCLES
+    per_tile = np.maximum(work, weights) + 0.4 * np.minimum(work, weights) + traffic  # prefetching is not free
+    rounds = np.maximum(fusion_tiles / target.threads, np.ceil(tasks / target.threads) - (tasks - fusion_tiles))
+    return per_tile * (np.maximum(rounds, 1) + UNEVENNESS * (target.threads > 1)) + LAUNCH_CYCLES
 
 
-def _sizes(extent: int, granule: int) -> list[int]:
+def _sizes(extent: int, alignment: int) -> list[int]:
     """Band sizes from the whole extent down: every even cut into a few pieces, and fewer of the finer ones."""
     sizes, count = [max(extent, 1)], 2
-    while granule < sizes[-1]:
-        size = -(-extent // (count * granule)) * granule
+    while alignment < sizes[-1]:
+        size = -(-extent // (count * alignment)) * alignment
         sizes += [size] if size < sizes[-1] else []
         count += 1 if count < 16 else count // 4
     return sizes

@@ -17,30 +17,30 @@ from tilewright.schedule.cost.stages import Region, Stages, cold_buffers, region
 from tilewright.target import Target
 
 PASSES = 4  # over a stage's result: to fetch it, write it back and read it about twice
-MAX_GRANULES = 32
+MAX_ALIGNED_SIZES = 32
 
 
-class Strip(NamedTuple):
+class L1Tile(NamedTuple):
     axis: int
     regions: Mapping[Buffer, tuple[int, ...]]  # of the stages that go strip by strip
     gain: float  # in cycles for each band
 
 
-def strips(kernel: Kernel, band: tuple[int, ...], granules: tuple[int, ...], target: Target) -> list[Strip]:
+def l1_tiles(kernel: Kernel, fusion_tile: tuple[int, ...], alignments: tuple[int, ...], target: Target) -> list[L1Tile]:
     """The ways to cut a band, the most gainful first."""
     stages, found = stages_of(kernel, target), []
-    for axis, (size, granule) in enumerate(zip(band[:-1], granules, strict=False)):
-        if granule < size:
-            sizes = np.array([size, *range(granule, min(size, granule * MAX_GRANULES), granule)])
-            regions = regions_of(stages, (*band[:axis], sizes, *band[axis + 1 :]))
+    for axis, (size, alignment) in enumerate(zip(fusion_tile[:-1], alignments, strict=False)):
+        if alignment < size:
+            sizes = np.array([size, *range(alignment, min(size, alignment * MAX_ALIGNED_SIZES), alignment)])
+            regions = regions_of(stages, (*fusion_tile[:axis], sizes, *fusion_tile[axis + 1 :]))
             members = _followers(kernel, regions, size / sizes, target)
             cycles = _cycles(kernel, stages, {b: regions[b] for b in members}, size / sizes, target)
             spread = {b: [np.broadcast_to(n, sizes.shape).tolist() for n in regions[b]] for b in members}
             found += [
-                Strip(axis, {b: tuple(n[at] for n in region) for b, region in spread.items()}, cycles[0] - cycles[at])
+                L1Tile(axis, {b: tuple(n[at] for n in region) for b, region in spread.items()}, cycles[0] - cycles[at])
                 for at in range(1, len(sizes) if members else 0)
             ]
-    return sorted(found, key=lambda strip: -strip.gain)
+    return sorted(found, key=lambda l1_tile: -l1_tile.gain)
 
 
 def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], counts: Counts, target: Target) -> Counts:
@@ -56,11 +56,11 @@ def _followers(kernel: Kernel, regions: Mapping[Buffer, Region], counts: Counts,
     computes, finished = dict(kernel.stages), epilogues(kernel)
     members: set[Buffer] = set()
     for buffer in reversed(computes):
-        unit = {buffer, finished.get(buffer, buffer)}
+        group = {buffer, finished.get(buffer, buffer)}
         work = math.prod(regions[buffer]) * counts
-        weights = [b for member in unit for b in computes[member].operands if b.scope == "constant"]
+        weights = [b for member in group for b in computes[member].operands if b.scope == "constant"]
         is_light = sum(np.max(math.prod(regions[b])) * b.dtype.bytes for b in weights) <= target.l2_bytes / 8
         is_private = all(reader in members for reader in computes if buffer in computes[reader].operands)
         if buffer not in finished.values() and is_private and is_light and np.all(work <= work[0] * 1.01):
-            members |= unit
+            members |= group
     return [buffer for buffer in computes if buffer in members]

@@ -23,7 +23,7 @@ TILE_OVERHEAD = 20  # cycles to enter and leave the innermost loop
 Counts = Any  # a number, or an array of them for many cases at once
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     rows: int
     columns: int
     cycles: float  # for the whole product
@@ -46,20 +46,20 @@ def in_steps(depth: int, dot: Dot | None, target: Target) -> tuple[int, Target]:
 
 def register_tiles(
     rows: int, columns: int, depth: int, lanes: int, target: Target, max_rows: int = MAX_ROWS, divides: bool = False
-) -> list[Tile]:
+) -> list[RegisterTile]:
     """The tiles from the fastest, tails included. With `divides`, their widths must divide `columns`."""
     heights, widths = _candidates(target.isa)
     vectors = max(-(-columns // lanes), 1)
     allowed = (heights <= min(max(rows, 1), max_rows)) & (widths <= vectors) & ((vectors % widths == 0) | (not divides))
     cycles = _cycles(rows, vectors, depth, target.isa)
     return [
-        Tile(int(heights[n]), int(widths[n]) * lanes, float(cycles[n]))
+        RegisterTile(int(heights[n]), int(widths[n]) * lanes, float(cycles[n]))
         for n in cycles.argsort(kind="stable")
         if allowed[n]
     ]
 
 
-def product_cycles(rows: Counts, columns: Counts, depth: int, lanes: int, target: Target) -> Counts:
+def matmul_cycles(rows: Counts, columns: Counts, depth: int, lanes: int, target: Target) -> Counts:
     """The cycles that the best tile takes."""
     return _cycles(rows, -(-columns // lanes), depth, target.isa).min(axis=-1)
 

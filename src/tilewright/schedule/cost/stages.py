@@ -20,7 +20,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_row_reduction
-from tilewright.schedule.cost.register_tiles import Counts, dot_of, in_steps, product_cycles
+from tilewright.schedule.cost.register_tiles import Counts, dot_of, in_steps, matmul_cycles
 from tilewright.target import Target
 
 ROW_CYCLES = 12  # to combine the lanes of a vector
@@ -62,7 +62,7 @@ class StageModel:
         all_rows = np.maximum(math.prod(sizes[axis] for axis in self.contraction.rows), 1)
         packing = 0 if self.contraction.has_weights or not packs else depth * 4 / self.lanes / all_rows
         steps, target = in_steps(depth, dot_of(self.compute, self.contraction, self._target), self._target)
-        return (product_cycles(rows, columns, steps, self.lanes, target) / (rows * columns) + packing) * count
+        return (matmul_cycles(rows, columns, steps, self.lanes, target) / (rows * columns) + packing) * count
 
 
 Stages = Mapping[Buffer, StageModel]  # the last is the result
@@ -136,7 +136,7 @@ def _span(i: Expr, extents: Mapping[Expr, Counts]) -> Counts:
     return HUGE
 
 
-def granules_of(stages: Stages) -> list[int]:
+def tile_alignments(stages: Stages) -> list[int]:
     """For each axis of the result, a size that keeps bands aligned with vectors, rows and tiles in every stage."""
     found: dict[Buffer, list[int]] = {}
     result = list(stages)[-1]
@@ -147,17 +147,17 @@ def granules_of(stages: Stages) -> list[int]:
         for selector in stage.selectors:
             _align(selector, UNCUT if selector.op == "var" else 1, needs)
         for source, dimensions in stage.reads.items():
-            for indices, granule in zip(dimensions, found.get(source, ()), strict=False):
+            for indices, alignment in zip(dimensions, found.get(source, ()), strict=False):
                 for i in indices:
-                    _align(i, granule, needs)
+                    _align(i, alignment, needs)
         found[buffer] = [needs[axis] for axis in stage.compute.axes]
     return found[result]
 
 
-def _align(i: Expr, granule: int, needs: dict[Expr, int]) -> None:
-    """Raises the granules of the axes in `i`, so that a band moves `i` by a multiple of `granule`."""
+def _align(i: Expr, alignment: int, needs: dict[Expr, int]) -> None:
+    """Raises the granules of the axes in `i`, so that a band moves `i` by a multiple of `alignment`."""
     for term, coefficient in polynomial.terms(i).items():
-        step = UNCUT if granule == UNCUT else granule // math.gcd(granule, coefficient)
+        step = UNCUT if alignment == UNCUT else alignment // math.gcd(alignment, coefficient)
         if term in needs:
             needs[term] = min(UNCUT, math.lcm(needs[term], step))
         elif term.op in ("floordiv", "mod") and term.args[1].is_const:

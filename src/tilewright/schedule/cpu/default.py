@@ -16,12 +16,12 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.reductions import epilogues, is_row_reduction
-from tilewright.schedule.cost.fusion_tiles import best_band
-from tilewright.schedule.cost.l1_tiles import Strip, strips
+from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
+from tilewright.schedule.cost.l1_tiles import L1Tile, l1_tiles
 from tilewright.schedule.cost.stages import UNCUT, regions_of, stage_cycles, stages_of
-from tilewright.schedule.cpu.matmul import schedule_contraction
-from tilewright.schedule.cpu.stage_groups import HEAVY, Unit
-from tilewright.schedule.cpu.transposed_matmul import block_elements, is_deep, schedule_deep
+from tilewright.schedule.cpu.matmul import schedule_matmul
+from tilewright.schedule.cpu.stage_groups import HEAVY, StageGroup
+from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a, schedule_transposed_a
 from tilewright.schedule.cpu.vectors import schedule_vectors
 from tilewright.schedule.gpu.default import gpu_schedule
 from tilewright.schedule.knobs import Knobs
@@ -29,7 +29,7 @@ from tilewright.schedule.schedule import Level, Schedule
 from tilewright.target import Target
 
 MIN_PARALLEL_CYCLES = 4000
-MAX_STRIP_OPTIONS = 12
+MAX_L1_TILE_OPTIONS = 12
 MAX_INLINED_READS = 9
 PARTS_PER_THREAD = 4
 TILE_VECTORS = 8  # about what one task of a reduction keeps in registers
@@ -42,31 +42,31 @@ def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None)
     schedule, knobs = Schedule(kernel), knobs or Knobs()
     kernel = _inline(schedule, knobs)
     cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
-    is_open = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
-    is_shared = cycles >= MIN_PARALLEL_CYCLES or is_open
+    is_dynamic = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
+    is_shared = cycles >= MIN_PARALLEL_CYCLES or is_dynamic
     if target.threads > 1 and cycles < 8 * MIN_PARALLEL_CYCLES:
         is_shared = knobs.choice("parallel", (is_shared, not is_shared))
     threads = target.threads if is_shared else 1
     is_split = _split_reductions(schedule, threads, target, knobs)
     kernel = _current_kernel(schedule) if is_split else kernel
     finished = epilogues(kernel)
-    units = [
-        Unit.whole(schedule[buffer.name], schedule[finished.get(buffer, buffer).name], knobs)
+    groups = [
+        StageGroup.whole(schedule[buffer.name], schedule[finished.get(buffer, buffer).name], knobs)
         for buffer, _ in kernel.stages
         if buffer not in finished.values()
     ]
-    is_whole = len(units) == 1 or len(kernel.results) > 1 or is_split
-    if is_whole or not _cut_into_bands(kernel, units, target, threads, knobs):
-        for unit in units:
-            unit.threads = threads
-    for unit in units:
-        contraction = as_contraction(unit.anchor.compute)
-        if contraction is None or contraction.columns[-1] is not unit.anchor.compute.axes[-1]:
-            schedule_vectors(unit, target)
-        elif is_deep(unit.anchor.compute, contraction) and unit.band is None:
-            schedule_deep(unit, contraction, target)
+    is_whole = len(groups) == 1 or len(kernel.results) > 1 or is_split
+    if is_whole or not _cut_into_fusion_tiles(kernel, groups, target, threads, knobs):
+        for group in groups:
+            group.threads = threads
+    for group in groups:
+        contraction = as_contraction(group.anchor.compute)
+        if contraction is None or contraction.columns[-1] is not group.anchor.compute.axes[-1]:
+            schedule_vectors(group, target)
+        elif is_transposed_a(group.anchor.compute, contraction) and group.fusion_tile is None:
+            schedule_transposed_a(group, contraction, target)
         else:
-            schedule_contraction(unit, contraction, target)
+            schedule_matmul(group, contraction, target)
     return schedule
 
 
@@ -108,7 +108,7 @@ def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: K
 
 
 def _results_per_task(compute: Compute, target: Target) -> int:
-    if (contraction := as_contraction(compute)) and is_deep(compute, contraction):
+    if (contraction := as_contraction(compute)) and is_transposed_a(compute, contraction):
         return block_elements(compute, target)
     return 1 if is_row_reduction(compute) else TILE_VECTORS * target.lanes(compute.dtype.bytes)
 
@@ -117,44 +117,53 @@ def _current_kernel(schedule: Schedule) -> Kernel:
     return replace(schedule.kernel, stages=tuple((stage.buffer, stage.compute) for stage in schedule.stages))
 
 
-def _cut_into_bands(kernel: Kernel, units: list[Unit], target: Target, threads: int, knobs: Knobs) -> bool:
+def _cut_into_fusion_tiles(
+    kernel: Kernel, groups: list[StageGroup], target: Target, threads: int, knobs: Knobs
+) -> bool:
     """Returns False, having done nothing, if the best band is the whole result."""
-    band, root = best_band(kernel, target), units[-1]
-    stage = root.host
-    sizes = tuple(knobs.choice(f"band{n}", (size, *band.options[n])) for n, size in enumerate(band.sizes))
+    fusion_tile, root = best_fusion_tile(kernel, target), groups[-1]
+    stage = root.consumer
+    sizes = tuple(knobs.choice(f"band{n}", (size, *fusion_tile.options[n])) for n, size in enumerate(fusion_tile.sizes))
     # An open size is always cut, as it may turn out to be large, unless it is the vectors' axis.
     cut = [
         n
         for n, axis in enumerate(stage.axes)
         if sizes[n] < root.sizes[n]
-        or not (isinstance(axis.extent, int) or band.granules[n] == UNCUT or axis is stage.axes[-1])
+        or not (isinstance(axis.extent, int) or fusion_tile.alignments[n] == UNCUT or axis is stage.axes[-1])
     ]
     if not cut:
         return False
     regions, outer = regions_of(stages_of(kernel, target), sizes), []
-    for unit in units:
-        unit.narrow(regions[unit.host.buffer])
+    for group in groups:
+        group.narrow(regions[group.consumer.buffer])
     for n in cut:
-        bands, root.loops[n] = stage.split(stage.axes[n], -(-sizes[n] // band.granules[n]) * band.granules[n])
-        outer.append(bands)
-    strip, inner = _choose_strip(strips(kernel, sizes, band.granules, target), root, knobs), []
-    if strip is not None:
-        steps, root.loops[strip.axis] = stage.split(root.loops[strip.axis], strip.regions[stage.buffer][strip.axis])
+        fusion_tiles, root.loops[n] = stage.split(
+            stage.axes[n], -(-sizes[n] // fusion_tile.alignments[n]) * fusion_tile.alignments[n]
+        )
+        outer.append(fusion_tiles)
+    l1_tile, inner = _choose_l1_tile(l1_tiles(kernel, sizes, fusion_tile.alignments, target), root, knobs), []
+    if l1_tile is not None:
+        steps, root.loops[l1_tile.axis] = stage.split(
+            root.loops[l1_tile.axis], l1_tile.regions[stage.buffer][l1_tile.axis]
+        )
         inner.append(steps)
     stage.reorder(*outer, *inner, *root.loops)
-    for bands in outer if threads > 1 else ():
-        stage.parallel(bands)
-    for unit in units:
-        if strip is not None and unit.host.buffer in strip.regions:
-            unit.narrow(strip.regions[unit.host.buffer])
-            unit.band, unit.by_strip = Level(stage, outer[-1]), frozenset(strip.regions)
-        if unit is not root:
-            unit.host.compute_at(stage, inner[-1] if unit.band else outer[-1])
+    for fusion_tiles in outer if threads > 1 else ():
+        stage.parallel(fusion_tiles)
+    for group in groups:
+        if l1_tile is not None and group.consumer.buffer in l1_tile.regions:
+            group.narrow(l1_tile.regions[group.consumer.buffer])
+            group.fusion_tile, group.in_l1_tiles = Level(stage, outer[-1]), frozenset(l1_tile.regions)
+        if group is not root:
+            group.consumer.compute_at(stage, inner[-1] if group.fusion_tile else outer[-1])
     return True
 
 
-def _choose_strip(found: list[Strip], root: Unit, knobs: Knobs) -> Strip | None:
-    named = {(strip.axis, strip.regions[root.host.buffer][strip.axis]): strip for strip in found[:MAX_STRIP_OPTIONS]}
-    gainful = [name for name, strip in named.items() if strip.gain > 0]
+def _choose_l1_tile(found: list[L1Tile], root: StageGroup, knobs: Knobs) -> L1Tile | None:
+    named = {
+        (l1_tile.axis, l1_tile.regions[root.consumer.buffer][l1_tile.axis]): l1_tile
+        for l1_tile in found[:MAX_L1_TILE_OPTIONS]
+    }
+    gainful = [name for name, l1_tile in named.items() if l1_tile.gain > 0]
     chosen = knobs.choice("strip", [*gainful, None, *named])
     return None if chosen is None else named[chosen]

@@ -11,7 +11,7 @@ from tilewright.ir.expr import ONE, TYPICAL_SIZE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.schedule.cost.register_tiles import MAX_ROWS, dot_of, in_steps, register_tiles
 from tilewright.schedule.cpu.packing import pack_panels
-from tilewright.schedule.cpu.stage_groups import Unit
+from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.schedule.cpu.vectors import pack_strided_weights
 from tilewright.schedule.schedule import Axis, Level
 from tilewright.target import Target
@@ -27,33 +27,33 @@ MAX_PASSES, MIN_PASS_DEPTH = 32, 64
 CACHE_WAYS, WAY_BYTES = 8, 4096
 
 
-def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -> None:
-    product = _Product(unit, contraction, target)
-    host = unit.host
-    panels, tile_columns = host.split(unit.loops[-1], product.tile.columns)
-    inside = {len(unit.loops) - 1: tile_columns}
-    blocks, tiles = [unit.loops[n] for n in product.rows[:-1]], []
+def schedule_matmul(group: StageGroup, contraction: Contraction, target: Target) -> None:
+    product = _MatmulPlan(group, contraction, target)
+    consumer = group.consumer
+    panels, tile_columns = consumer.split(group.loops[-1], product.tile.columns)
+    inside = {len(group.loops) - 1: tile_columns}
+    blocks, tiles = [group.loops[n] for n in product.rows[:-1]], []
     if product.rows:
-        row_tiles, tile_rows = host.split(unit.loops[product.rows[-1]], product.tile.rows)
+        row_tiles, tile_rows = consumer.split(group.loops[product.rows[-1]], product.tile.rows)
         inside, tiles = {product.rows[-1]: tile_rows, **inside}, [row_tiles]
         if (count := product.tiles_per_block()) is not None:
-            row_blocks, tiles[0] = host.split(row_tiles, count)
+            row_blocks, tiles[0] = consumer.split(row_tiles, count)
             blocks.append(row_blocks)
-    batch = [loop for n, loop in enumerate(unit.loops[:-1]) if n not in product.rows]
+    batch = [loop for n, loop in enumerate(group.loops[:-1]) if n not in product.rows]
     shared, private = {
         "panels": ([*batch, panels, *blocks], tiles),
         "blocks": ([*batch, *blocks, panels], tiles),
         "tiles": ([*batch, *blocks], [*tiles, panels]),
     }[product.order]
-    if (depth := product.depth_per_pass()) is None:
-        unit.finish_tile(shared + private, inside, not product.is_open)
-        step = Level(host, panels)
+    if (depth := product.k_block_length()) is None:
+        group.finish_tile(shared + private, inside, not product.is_dynamic)
+        step = Level(consumer, panels)
     else:
-        passes = unit.finish_in_passes(shared, tiles[0], inside, depth)
-        step = Level(unit.anchor, passes)
-    anchor = unit.anchor
-    for loop in shared if unit.threads > 1 else ():
-        host.parallel(loop)
+        passes = group.finish_in_k_blocks(shared, tiles[0], inside, depth)
+        step = Level(group.anchor, passes)
+    anchor = group.anchor
+    for loop in shared if group.threads > 1 else ():
+        consumer.parallel(loop)
     if product.dot:
         steps = anchor.split(anchor.reduce_axes[-1], product.dot.steps)[1]
         anchor.reorder(*(loop for loop in anchor.loops[:-1] if loop is not steps), steps, anchor.loops[-1])
@@ -63,49 +63,51 @@ def schedule_contraction(unit: Unit, contraction: Contraction, target: Target) -
     elif len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
         anchor.unroll(anchor.reduce_axes[-1])
     # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
-    usual = 1 if target.isa.registers > 16 or product.dot else 2 if product.is_open else 4
-    unit.unroll_reduction(8, usual)
-    if host is not anchor:
-        pack_strided_weights(host)
-    _pack(unit, contraction, product, step, shared[-1] if unit.threads > 1 and shared else panels, target)
+    usual = 1 if target.isa.registers > 16 or product.dot else 2 if product.is_dynamic else 4
+    group.unroll_reduction(8, usual)
+    if consumer is not anchor:
+        pack_strided_weights(consumer)
+    _pack(group, contraction, product, step, shared[-1] if group.threads > 1 and shared else panels, target)
 
 
-def _pack(unit: Unit, contraction: Contraction, product: _Product, step: Level, task: Axis, target: Target) -> None:
+def _pack(
+    group: StageGroup, contraction: Contraction, product: _MatmulPlan, step: Level, task: Axis, target: Target
+) -> None:
     """Copies the columns into panels: all at once if many tasks read them, and otherwise where the rows repay it. Each
     `step` fetches the panel of the next."""
-    anchor, right, shape = unit.anchor, contraction.right, (product.tile.columns, product.neighbours)
+    anchor, right, shape = group.anchor, contraction.right, (product.tile.columns, product.neighbours)
     if product.is_packed_once:
-        packed = pack_panels(anchor, contraction, shape, None, unit.sizes[-1] if unit.is_cut[-1] else None, target)
-        if unit.switch("prefetch", product.order != "tiles" and unit.band is None):
+        packed = pack_panels(anchor, contraction, shape, None, group.sizes[-1] if group.is_cut[-1] else None, target)
+        if group.switch("prefetch", product.order != "tiles" and group.fusion_tile is None):
             anchor.prefetch(packed, step.stage, step.axis)
         return
     is_reused = (
-        unit.band is not None
-        and right.value not in unit.by_strip
+        group.fusion_tile is not None
+        and right.value not in group.in_l1_tiles
         and bool(product.rows)
-        and unit.is_cut[product.rows[-1]]
+        and group.is_cut[product.rows[-1]]
     )
     is_strided = stride(right, anchor.compute.axes[-1]) is not ONE
-    if unit.switch(
+    if group.switch(
         "pack",
         bool(product.dot) or is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided),
     ):
-        level = unit.band if unit.band and is_reused else Level(unit.host, task)
+        level = group.fusion_tile if group.fusion_tile and is_reused else Level(group.consumer, task)
         pack_panels(anchor, contraction, shape, level, None, target)
 
 
-class _Product:
+class _MatmulPlan:
     """The sizes of a contraction within its unit, and the choices that follow from them."""
 
-    def __init__(self, unit: Unit, contraction: Contraction, target: Target) -> None:
-        self._unit, self._contraction, self._target = unit, contraction, target
-        compute = unit.anchor.compute
+    def __init__(self, group: StageGroup, contraction: Contraction, target: Target) -> None:
+        self._unit, self._contraction, self._target = group, contraction, target
+        compute = group.anchor.compute
         self.rows = [compute.axes.index(axis) for axis in contraction.rows]  # the last of them is tiled
-        self.is_open = bool(self.rows) and not isinstance(compute.shape[self.rows[-1]], int)
-        self.height = unit.sizes[self.rows[-1]] if self.rows else 1
-        if self.is_open and not unit.is_cut[self.rows[-1]]:
+        self.is_dynamic = bool(self.rows) and not isinstance(compute.shape[self.rows[-1]], int)
+        self.height = group.sizes[self.rows[-1]] if self.rows else 1
+        if self.is_dynamic and not group.is_cut[self.rows[-1]]:
             self.height = max(self.height, TYPICAL_SIZE)
-        self._all_rows = self.height * math.prod(unit.sizes[n] for n in self.rows[:-1])
+        self._all_rows = self.height * math.prod(group.sizes[n] for n in self.rows[:-1])
         self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), contraction.right.dtype.bytes
         self._row_bytes = self._depth * contraction.left.dtype.bytes
         self.dot, lanes = dot_of(compute, contraction, target), target.lanes(compute.dtype.bytes)
@@ -116,34 +118,34 @@ class _Product:
         )
         self.neighbours = self.dot.steps if self.dot else 2 if is_paired and scalar.mod(last.extent, 2) is ZERO else 1
         steps, like = in_steps(self._depth, self.dot, target)
-        tiles = register_tiles(self.height, unit.sizes[-1], steps, lanes, like, self._max_rows(), unit.is_cut[-1])
+        tiles = register_tiles(self.height, group.sizes[-1], steps, lanes, like, self._max_rows(), group.is_cut[-1])
         shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
-        self.tile = shapes[unit.choice("tile", *shapes)]
+        self.tile = shapes[group.choice("tile", *shapes)]
         self.is_packed_once = contraction.has_weights or self._is_worth_packing_once()
-        is_tiled_both_ways = self._all_rows > self.tile.rows and unit.sizes[-1] > self.tile.columns
+        is_tiled_both_ways = self._all_rows > self.tile.rows and group.sizes[-1] > self.tile.columns
         others = ("panels", "blocks", "tiles") if self.is_packed_once and is_tiled_both_ways else ()
-        self.order = unit.choice("order", self._order(), *others)
+        self.order = group.choice("order", self._order(), *others)
 
     def tiles_per_block(self) -> int | None:
         """Few enough that every thread has several tasks and that a block stays in cache; then evened out."""
-        unit, tile = self._unit, self.tile
-        row_tiles, panels = -(-self.height // tile.rows), -(-unit.sizes[-1] // tile.columns)
+        group, tile = self._unit, self.tile
+        row_tiles, panels = -(-self.height // tile.rows), -(-group.sizes[-1] // tile.columns)
         most = row_tiles
         if self.order == "blocks":
             most = max(self._target.l2_bytes // 4 // max(tile.rows * self._row_bytes, 1), MIN_BLOCK_TILES)
-        if unit.threads > 1:
+        if group.threads > 1:
             split_panels = 1 if self.order == "tiles" else panels
-            strips = math.prod(size for n, size in enumerate(unit.sizes[:-1]) if n != self.rows[-1]) * split_panels
+            strips = math.prod(size for n, size in enumerate(group.sizes[:-1]) if n != self.rows[-1]) * split_panels
             least = MIN_TASK_CYCLES * row_tiles * split_panels / max(tile.cycles, 1)
             if not self.is_packed_once:
                 least = max(least, 2 * MIN_PACKED_ROWS / tile.rows)
-            most = max(min(most, row_tiles * strips // (TASKS_PER_THREAD * unit.threads)), math.ceil(least), 1)
+            most = max(min(most, row_tiles * strips // (TASKS_PER_THREAD * group.threads)), math.ceil(least), 1)
         elif self.order != "blocks" or most >= row_tiles:
             return None
         sizes = (-(-row_tiles // blocks) for blocks in (-(-row_tiles // most), 1, 2, 3, 4, 6, 8, 12, 16, 32, 64))
-        return unit.choice("block", *sizes) if row_tiles else 1
+        return group.choice("block", *sizes) if row_tiles else 1
 
-    def depth_per_pass(self) -> int | None:
+    def k_block_length(self) -> int | None:
         """A panel too large to stay in cache beside the next and the rows is taken a slice at a time."""
         first = self._unit.anchor.compute.reduce_shape[:1]
         if (
@@ -168,12 +170,12 @@ class _Product:
 
     def _is_worth_packing_once(self) -> bool:
         """Whether the right operand is best treated as weights are, as many tasks would each make their own copy."""
-        unit, contraction = self._unit, self._contraction
+        group, contraction = self._unit, self._contraction
         rows = math.prod(typical(axis.extent) for axis in contraction.rows)
-        if contraction.right.value not in unit.host.schedule.kernel.operands or rows < MIN_PACKED_ROWS:
+        if contraction.right.value not in group.consumer.schedule.kernel.operands or rows < MIN_PACKED_ROWS:
             return False
-        is_tall = rows > unit.sizes[-1] and not contraction.batch
-        return unit.switch("pack once", is_tall or rows >= MIN_SHARED_COPIES * self.height)
+        is_tall = rows > group.sizes[-1] and not contraction.batch
+        return group.switch("pack once", is_tall or rows >= MIN_SHARED_COPIES * self.height)
 
     def _order(self) -> str:
         """What the outer loops step through. Whichever operand is larger is read once, each thread taking a part."""
@@ -189,4 +191,4 @@ class _Product:
         left = self._contraction.left
         step = stride(left, self._contraction.rows[-1]) if self.rows else None
         is_spread = step is not None and step.is_const and step.value * left.dtype.bytes % (WAY_BYTES // 2)
-        return MAX_ROWS if is_spread and not self.is_open else CACHE_WAYS
+        return MAX_ROWS if is_spread and not self.is_dynamic else CACHE_WAYS

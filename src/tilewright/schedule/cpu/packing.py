@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
-from tilewright.schedule.cpu.stage_groups import Unit
+from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.schedule.cpu.vectors import schedule_vectors
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
@@ -19,10 +19,10 @@ def pack_panels(
     contraction: Contraction,
     shape: tuple[int, int],
     level: Level | None,
-    band: int | None,
+    fusion_tile: int | None,
     target: Target,
 ) -> Stage:
-    """A copy in the order that it is read, each panel followed by the next, and starting afresh with each `band` of
+    """A copy in the order that it is read, each panel followed by the next, and starting afresh with each `fusion_tile` of
     columns. Without a level it is made before all else: for weights, at compile time.
 
     `shape` is a panel's width, and how many steps of the sum are neighbours in each of its columns.
@@ -32,9 +32,9 @@ def pack_panels(
     if level is not None:
         packed.compute_at(level.stage, level.axis)
     *others, column = packed.axes
-    bands: list[Axis] = []
-    if band is not None:
-        *bands, column = packed.split(column, band)
+    fusion_tiles: list[Axis] = []
+    if fusion_tile is not None:
+        *fusion_tiles, column = packed.split(column, fusion_tile)
     panels, columns = packed.split(column, width)
     steps: list[Axis] = []
     if neighbours > 1:
@@ -42,17 +42,19 @@ def pack_panels(
     if level is not None or not contraction.has_weights:
         # Several panels are best filled together, if that reads whole rows.
         is_by_rows = stride(contraction.right, anchor.compute.axes[-1]) is ONE and level is None
-        outer = [*others, *bands, panels] if is_by_rows else [*bands, panels, *others]
+        outer = [*others, *fusion_tiles, panels] if is_by_rows else [*fusion_tiles, panels, *others]
         packed.reorder(*outer, *steps, columns)
         if steps or is_by_rows:
             packed.vectorize(columns)
         else:
             sizes = [*map(typical, packed.buffer.shape[:-1]), width]
-            schedule_vectors(Unit(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target)
+            schedule_vectors(
+                StageGroup(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target
+            )
         is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS
-        for loop in (others if is_by_rows else (*bands, panels)) if is_shared else ():
+        for loop in (others if is_by_rows else (*fusion_tiles, panels)) if is_shared else ():
             packed.parallel(loop)
     batched = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
-    order = [*bands, *others[:batched], panels, *others[batched:], columns, *steps]
+    order = [*fusion_tiles, *others[:batched], panels, *others[batched:], columns, *steps]
     packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))
     return packed

@@ -18,25 +18,30 @@ T = TypeVar("T")
 
 
 @dataclass
-class Unit:
-    host: Stage  # owns the outer loops
-    anchor: Stage  # the reduction that `host` is the epilogue of, or else `host` itself
-    loops: list[Axis]  # for each axis, the loop of `host` that is left to arrange
+class StageGroup:
+    consumer: Stage  # owns the outer loops
+    anchor: Stage  # the reduction that `consumer` is the epilogue of, or else `consumer` itself
+    loops: list[Axis]  # for each axis, the loop of `consumer` that is left to arrange
     sizes: list[int]  # and its typical extent
     is_cut: list[bool]  # and whether that is but a part of the axis
     knobs: Knobs
     threads: int = 1  # to share those loops among
-    band: Level | None = None  # the level around its strips, if it runs strip by strip
-    by_strip: frozenset[Buffer] = frozenset()  # and the stages that do
+    fusion_tile: Level | None = None  # the level around its strips, if it runs strip by strip
+    in_l1_tiles: frozenset[Buffer] = frozenset()  # and the stages that do
 
     @staticmethod
-    def whole(host: Stage, anchor: Stage, knobs: Knobs) -> Unit:
-        return Unit(
-            host, anchor, list(host.axes), list(map(typical, host.buffer.shape)), [False] * len(host.axes), knobs
+    def whole(consumer: Stage, anchor: Stage, knobs: Knobs) -> StageGroup:
+        return StageGroup(
+            consumer,
+            anchor,
+            list(consumer.axes),
+            list(map(typical, consumer.buffer.shape)),
+            [False] * len(consumer.axes),
+            knobs,
         )
 
     def choice(self, name: str, *options: T) -> T:
-        return self.knobs.choice(f"{self.host.name}.{name}", options)
+        return self.knobs.choice(f"{self.consumer.name}.{name}", options)
 
     def switch(self, name: str, default: bool) -> bool:
         return self.choice(name, default, not default)
@@ -50,29 +55,29 @@ class Unit:
 
         `tile` holds the loop within a tile of some axes.
         """
-        host, anchor = self.host, self.anchor
+        consumer, anchor = self.consumer, self.anchor
         inner = list(tile.values())
-        host.reorder(*outer, *host.reduce_axes, *inner)
-        if host is anchor:
-            mark_tile(host, inner, True)
+        consumer.reorder(*outer, *consumer.reduce_axes, *inner)
+        if consumer is anchor:
+            mark_tile(consumer, inner, True)
             return
         # A heavy epilogue gains nothing from staying in registers.
-        cost = arithmetic(host.compute.body)
-        mark_tile(host, inner, may_unroll and cost <= HEAVY and self.switch("unroll epilogue", cost <= LIGHT))
-        anchor.compute_at(host, outer[-1])
+        cost = arithmetic(consumer.compute.body)
+        mark_tile(consumer, inner, may_unroll and cost <= HEAVY and self.switch("unroll epilogue", cost <= LIGHT))
+        anchor.compute_at(consumer, outer[-1])
         inner = [anchor.axes[n] for n in tile]
         anchor.reorder(*(axis for axis in anchor.axes if axis not in inner), *anchor.reduce_axes, *inner)
         mark_tile(anchor, inner, True)
 
-    def finish_in_passes(self, outer: list[Axis], tiles: Axis, tile: dict[int, Axis], depth: int) -> Axis:
+    def finish_in_k_blocks(self, outer: list[Axis], tiles: Axis, tile: dict[int, Axis], depth: int) -> Axis:
         """Like `finish_tile`, but the anchor goes through all the `tiles` for each `depth` steps of its first
         reduction axis, and keeps their sums in memory between these passes. Returns the loop over the passes."""
-        if self.host is self.anchor:
-            self.anchor = self.host.cache_write()
-        host, anchor, (row, column) = self.host, self.anchor, tile
-        host.reorder(*outer, tiles, *tile.values())
-        host.vectorize(tile[column])
-        anchor.compute_at(host, outer[-1])
+        if self.consumer is self.anchor:
+            self.anchor = self.consumer.cache_write()
+        consumer, anchor, (row, column) = self.consumer, self.anchor, tile
+        consumer.reorder(*outer, tiles, *tile.values())
+        consumer.vectorize(tile[column])
+        anchor.compute_at(consumer, outer[-1])
         row_tiles, rows = anchor.split(anchor.axes[row], typical(tile[row].extent))
         passes, steps = anchor.split(anchor.reduce_axes[0], depth)
         others = (axis for n, axis in enumerate(anchor.axes) if n not in tile)

@@ -13,9 +13,9 @@ from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
-from tilewright.schedule.cost.register_tiles import Tile, register_tiles
+from tilewright.schedule.cost.register_tiles import RegisterTile, register_tiles
 from tilewright.schedule.cpu.packing import pack_panels
-from tilewright.schedule.cpu.stage_groups import Unit, mark_tile
+from tilewright.schedule.cpu.stage_groups import StageGroup, mark_tile
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
 
@@ -28,7 +28,7 @@ MIN_COPIED_PANELS = 6  # fewer do not repay a copy of the rows
 MAX_OPTIONS = 8
 
 
-def is_deep(compute: Compute, contraction: Contraction) -> bool:
+def is_transposed_a(compute: Compute, contraction: Contraction) -> bool:
     if contraction.has_weights or not contraction.rows or stride(contraction.left, contraction.rows[-1]) is not ONE:
         return False
     is_long = math.prod(map(typical, compute.reduce_shape)) >= MIN_DEPTH
@@ -39,72 +39,72 @@ def block_elements(compute: Compute, target: Target) -> int:
     return int(BLOCK_SHARE * target.l2_bytes) // compute.dtype.bytes
 
 
-def schedule_deep(unit: Unit, contraction: Contraction, target: Target) -> None:
-    compute, host = unit.anchor.compute, unit.host
+def schedule_transposed_a(group: StageGroup, contraction: Contraction, target: Target) -> None:
+    compute, consumer = group.anchor.compute, group.consumer
     rows, column = [compute.axes.index(axis) for axis in contraction.rows], len(compute.axes) - 1
     depth, lanes = math.prod(map(typical, compute.reduce_shape)), target.lanes(compute.dtype.bytes)
-    tile = register_tiles(unit.sizes[rows[-1]], unit.sizes[column], min(depth, 256), lanes, target)[0]
-    whole_rows, height, width = unit.choice("block", *_blocks(unit, rows, tile, target))
+    tile = register_tiles(group.sizes[rows[-1]], group.sizes[column], min(depth, 256), lanes, target)[0]
+    whole_rows, height, width = group.choice("block", *_blocks(group, rows, tile, target))
 
-    anchor = host.cache_write() if host is unit.anchor else unit.anchor
-    inner_rows = [unit.loops[n] for n in rows[len(rows) - 1 - whole_rows : -1]]
-    row_blocks, block_rows = host.split(unit.loops[rows[-1]], height)
-    column_blocks, block_columns = host.split(unit.loops[column], width)
-    outer = [loop for n, loop in enumerate(unit.loops[:-1]) if n != rows[-1] and loop not in inner_rows]
-    vectors, inner = host.split(block_columns, lanes)
-    host.reorder(*outer, row_blocks, column_blocks, *inner_rows, block_rows, vectors, inner)
-    host.vectorize(inner)
-    for loop in (*outer, row_blocks, column_blocks) if unit.threads > 1 else ():
-        host.parallel(loop)
-    anchor.compute_at(host, column_blocks)
+    anchor = consumer.cache_write() if consumer is group.anchor else group.anchor
+    inner_rows = [group.loops[n] for n in rows[len(rows) - 1 - whole_rows : -1]]
+    row_blocks, block_rows = consumer.split(group.loops[rows[-1]], height)
+    column_blocks, block_columns = consumer.split(group.loops[column], width)
+    outer = [loop for n, loop in enumerate(group.loops[:-1]) if n != rows[-1] and loop not in inner_rows]
+    vectors, inner = consumer.split(block_columns, lanes)
+    consumer.reorder(*outer, row_blocks, column_blocks, *inner_rows, block_rows, vectors, inner)
+    consumer.vectorize(inner)
+    for loop in (*outer, row_blocks, column_blocks) if group.threads > 1 else ():
+        consumer.parallel(loop)
+    anchor.compute_at(consumer, column_blocks)
 
     usual = int(PANEL_SHARE * target.l1_bytes) // (tile.columns * compute.dtype.bytes)
-    passes, steps = _slices(anchor, unit.choice("slice", usual, usual // 2, usual * 2))
-    groups, group_rows = anchor.split(anchor.axes[rows[-1]], group := math.lcm(tile.rows, lanes))
+    passes, steps = _slices(anchor, group.choice("slice", usual, usual // 2, usual * 2))
+    row_groups, group_rows = anchor.split(anchor.axes[rows[-1]], row_group := math.lcm(tile.rows, lanes))
     row_tiles, tile_rows = anchor.split(group_rows, tile.rows)
     panels, tile_columns = anchor.split(anchor.axes[column], tile.columns)
     batch = [axis for n, axis in enumerate(anchor.axes[:-1]) if n not in rows]
     other_rows = [anchor.axes[n] for n in rows[:-1]]
-    anchor.reorder(*batch, *passes, panels, *other_rows, groups, row_tiles, *steps, tile_rows, tile_columns)
+    anchor.reorder(*batch, *passes, panels, *other_rows, row_groups, row_tiles, *steps, tile_rows, tile_columns)
     mark_tile(anchor, [tile_rows, tile_columns], True)
-    unit.anchor = anchor
-    unit.unroll_reduction(8, 1 if target.isa.registers > 16 else 4)
+    group.anchor = anchor
+    group.unroll_reduction(8, 1 if target.isa.registers > 16 else 4)
 
-    if unit.switch("copy rows", width >= MIN_COPIED_PANELS * tile.columns):
-        _copy_rows(anchor, contraction, group, passes[-1])
+    if group.switch("copy rows", width >= MIN_COPIED_PANELS * tile.columns):
+        _copy_rows(anchor, contraction, row_group, passes[-1])
     pack_panels(anchor, contraction, (tile.columns, 1), Level(anchor, panels), None, target)
 
 
-def _copy_rows(anchor: Stage, contraction: Contraction, group: int, level: Axis) -> None:
+def _copy_rows(anchor: Stage, contraction: Contraction, row_group: int, level: Axis) -> None:
     """Lays a slice of the left operand out in groups of a few tiles, each of which is read straight through."""
     copy = anchor.cache_read(anchor.compute.loads.index(contraction.left))
     copy.compute_at(anchor, level)
     *others, row = copy.axes
-    groups, rows = copy.split(row, group)
+    row_groups, rows = copy.split(row, row_group)
     copy.vectorize(rows)
     outer = sum(axis in contraction.left.variables for axis in anchor.compute.axes) - 1
-    copy.store_as(*others[:outer], groups, *others[outer:], rows)
+    copy.store_as(*others[:outer], row_groups, *others[outer:], rows)
 
 
-def _blocks(unit: Unit, rows: Sequence[int], tile: Tile, target: Target) -> list[tuple[int, int, int]]:
+def _blocks(group: StageGroup, rows: Sequence[int], tile: RegisterTile, target: Target) -> list[tuple[int, int, int]]:
     """From the best: how many outer axes of rows a block takes whole, and its height and width."""
-    most, costs = block_elements(unit.anchor.compute, target), {}
+    most, costs = block_elements(group.anchor.compute, target), {}
     for whole_rows in range(len(rows)):
-        repeats = math.prod(unit.sizes[n] for n in rows[len(rows) - 1 - whole_rows : -1])
-        for height in _even_cuts(unit.sizes[rows[-1]], tile.rows):
-            for width in _even_cuts(unit.sizes[-1], tile.columns):
+        repeats = math.prod(group.sizes[n] for n in rows[len(rows) - 1 - whole_rows : -1])
+        for height in _even_cuts(group.sizes[rows[-1]], tile.rows):
+            for width in _even_cuts(group.sizes[-1], tile.columns):
                 area = repeats * height * width
-                tasks = math.prod(unit.sizes[:-1]) // max(repeats * unit.sizes[rows[-1]], 1)
-                tasks *= -(-unit.sizes[rows[-1]] // height) * -(-unit.sizes[-1] // width)
-                rounds = -(-tasks // unit.threads) + UNEVENNESS * (unit.threads > 1)
+                tasks = math.prod(group.sizes[:-1]) // max(repeats * group.sizes[rows[-1]], 1)
+                tasks *= -(-group.sizes[rows[-1]] // height) * -(-group.sizes[-1] // width)
+                rounds = -(-tasks // group.threads) + UNEVENNESS * (group.threads > 1)
                 cost = rounds * (area + COPY_COST * (repeats * height + width))
                 costs[whole_rows, height, width] = (max(area, most), cost)
     return sorted(costs, key=costs.__getitem__)[:MAX_OPTIONS]
 
 
-def _even_cuts(extent: int, granule: int) -> list[int]:
-    granules = max(-(-extent // granule), 1)
-    return list(dict.fromkeys(-(-granules // count) * granule for count in range(1, granules + 1)))
+def _even_cuts(extent: int, alignment: int) -> list[int]:
+    aligned_steps = max(-(-extent // alignment), 1)
+    return list(dict.fromkeys(-(-aligned_steps // count) * alignment for count in range(1, aligned_steps + 1)))
 
 
 def _slices(anchor: Stage, depth: int) -> tuple[list[Axis], list[Axis]]:

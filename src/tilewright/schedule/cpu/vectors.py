@@ -13,7 +13,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO, Expr, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.reductions import is_row_reduction
-from tilewright.schedule.cpu.stage_groups import HEAVY, LIGHT, Unit
+from tilewright.schedule.cpu.stage_groups import HEAVY, LIGHT, StageGroup
 from tilewright.schedule.schedule import Axis, Stage, is_conditional
 from tilewright.target import Target
 
@@ -25,21 +25,21 @@ SMALL_WINDOW = 9
 TASK_ELEMENTS = 2048
 
 
-def schedule_vectors(unit: Unit, target: Target) -> None:
-    compute = unit.anchor.compute
+def schedule_vectors(group: StageGroup, target: Target) -> None:
+    compute = group.anchor.compute
     lanes = target.lanes(
         max(e.dtype.bytes for e in (compute.body, *compute.loads) if e.dtype.is_float or e is compute.body)
     )
     if not compute.combiner:
-        outer = _map(unit, lanes)
+        outer = _map(group, lanes)
     elif gate_of(compute) is not None:
-        outer = _reduce_gated(unit, lanes)
+        outer = _reduce_gated(group, lanes)
     elif is_row_reduction(compute):
-        outer = _reduce_rows(unit, lanes)
+        outer = _reduce_rows(group, lanes)
     else:
-        outer = _reduce_windows(unit, lanes, target)
-    _share(unit, outer)
-    for stage in dict.fromkeys((unit.anchor, unit.host)) if not is_row_reduction(compute) else ():
+        outer = _reduce_windows(group, lanes, target)
+    _share(group, outer)
+    for stage in dict.fromkeys((group.anchor, group.consumer)) if not is_row_reduction(compute) else ():
         pack_strided_weights(stage)
 
 
@@ -53,14 +53,14 @@ def pack_strided_weights(stage: Stage) -> None:
                 stage.cache_read(stage.compute.loads.index(load))
 
 
-def _map(unit: Unit, lanes: int) -> list[Axis]:
-    stage = unit.host
-    if not unit.loops:
+def _map(group: StageGroup, lanes: int) -> list[Axis]:
+    stage = group.consumer
+    if not group.loops:
         return []
-    outer, copies = list(unit.loops[:-1]), []
-    periods = _periods(stage.compute.body, stage.compute.axes[:-1]) or _transposing(stage.compute, unit.sizes, lanes)
+    outer, copies = list(group.loops[:-1]), []
+    periods = _periods(stage.compute.body, stage.compute.axes[:-1]) or _transposing(stage.compute, group.sizes, lanes)
     for n, period in periods.items():
-        if period < unit.sizes[n] or not isinstance(stage.axes[n].extent, int):
+        if period < group.sizes[n] or not isinstance(stage.axes[n].extent, int):
             outer[n], copy = stage.split(outer[n], period)
         else:
             copy = outer[n]
@@ -69,16 +69,16 @@ def _map(unit: Unit, lanes: int) -> list[Axis]:
     is_short = not copies and arithmetic(stage.compute.body) <= HEAVY
     # A part of an axis is cut evenly, or the layout of a packed panel would need a division for each lane.
     counts = [
-        n for n in (2, 4) if unit.sizes[-1] >= n * lanes and not (unit.is_cut[-1] and unit.sizes[-1] % (n * lanes))
+        n for n in (2, 4) if group.sizes[-1] >= n * lanes and not (group.is_cut[-1] and group.sizes[-1] % (n * lanes))
     ]
-    width = lanes * (unit.choice("vectors", *counts, 1) if is_short else 1)
-    vectors, inner = stage.split(unit.loops[-1], width)
+    width = lanes * (group.choice("vectors", *counts, 1) if is_short else 1)
+    vectors, inner = stage.split(group.loops[-1], width)
     steps = [vectors]
-    if unit.threads > 1 and (not outer or unit.sizes[-1] > 2 * TASK_ELEMENTS):
+    if group.threads > 1 and (not outer or group.sizes[-1] > 2 * TASK_ELEMENTS):
         blocks, steps[0] = stage.split(vectors, TASK_ELEMENTS // width)
         outer.append(blocks)
-    if is_short and outer and len(stage.compute.loads) > 2 and len(unit.loops) > 1 and outer[-1] is unit.loops[-2]:
-        rows = unit.choice("rows", 1, *(n for n in (2, 3, 4) if n <= unit.sizes[-2]))  # a stencil's rows share loads
+    if is_short and outer and len(stage.compute.loads) > 2 and len(group.loops) > 1 and outer[-1] is group.loops[-2]:
+        rows = group.choice("rows", 1, *(n for n in (2, 3, 4) if n <= group.sizes[-2]))  # a stencil's rows share loads
         if rows > 1:
             outer[-1], copy = stage.split(outer[-1], rows)
             copies.append(copy)
@@ -112,75 +112,75 @@ def _transposing(compute: Compute, sizes: list[int], lanes: int) -> dict[int, in
     return {}
 
 
-def _reduce_rows(unit: Unit, lanes: int) -> list[Axis]:
-    anchor = unit.anchor
+def _reduce_rows(group: StageGroup, lanes: int) -> list[Axis]:
+    anchor = group.anchor
     if anchor.reduce_axes:
         length = typical(anchor.compute.reduce_shape[-1])
         width = next(n for n in (INDEPENDENT_VECTORS, 2, 1) if length >= 4 * n * lanes or n == 1)
-        width = unit.choice("vectors", width, *(n for n in (1, 2, 4, 8) if length >= n * lanes))
+        width = group.choice("vectors", width, *(n for n in (1, 2, 4, 8) if length >= n * lanes))
         anchor.vectorize(anchor.split(anchor.reduce_axes[-1], lanes * width)[1])
-    if anchor is not unit.host and unit.loops:
-        anchor.compute_at(unit.host, unit.loops[-1])
-    elif anchor is not unit.host and (level := unit.host.compute_level):
+    if anchor is not group.consumer and group.loops:
+        anchor.compute_at(group.consumer, group.loops[-1])
+    elif anchor is not group.consumer and (level := group.consumer.compute_level):
         anchor.compute_at(level.stage, level.axis)
-    return list(unit.loops)
+    return list(group.loops)
 
 
-def _reduce_windows(unit: Unit, lanes: int, target: Target) -> list[Axis]:
+def _reduce_windows(group: StageGroup, lanes: int, target: Target) -> list[Axis]:
     """Several neighbouring positions at once, which share their weights and much of their input."""
-    host, anchor = unit.host, unit.anchor
-    last = len(unit.loops) - 1
-    outer, tile, count = list(unit.loops[:-1]), {}, 1
-    if last and unit.sizes[last - 1] > 1:
-        length, most = unit.sizes[last - 1], target.isa.registers // 4 if target.isa.registers > 16 else 7
+    consumer, anchor = group.consumer, group.anchor
+    last = len(group.loops) - 1
+    outer, tile, count = list(group.loops[:-1]), {}, 1
+    if last and group.sizes[last - 1] > 1:
+        length, most = group.sizes[last - 1], target.isa.registers // 4 if target.isa.registers > 16 else 7
         count = min(range(min(most, length), 0, -1), key=lambda n: -(-length // n) * (n + 3))
-        is_fixed = isinstance(host.axes[last - 1].extent, int)
-        count = unit.choice("rows", count if is_fixed else 4, *range(1, min(length, 14 if is_fixed else 6) + 1))
-        outer[-1], tile[last - 1] = host.split(outer[-1], count)
+        is_fixed = isinstance(consumer.axes[last - 1].extent, int)
+        count = group.choice("rows", count if is_fixed else 4, *range(1, min(length, 14 if is_fixed else 6) + 1))
+        outer[-1], tile[last - 1] = consumer.split(outer[-1], count)
     fitting = [
-        n for n in (1, 2, 3, 4, 6, 8) if (n - 1) * lanes < unit.sizes[last] and (count + 1) * n < target.isa.registers
+        n for n in (1, 2, 3, 4, 6, 8) if (n - 1) * lanes < group.sizes[last] and (count + 1) * n < target.isa.registers
     ]
-    width = unit.choice("vectors", max(1, INDEPENDENT_VECTORS // count), *fitting)
-    vectors, tile[last] = host.split(unit.loops[last], lanes * width)
+    width = group.choice("vectors", max(1, INDEPENDENT_VECTORS // count), *fitting)
+    vectors, tile[last] = consumer.split(group.loops[last], lanes * width)
     loops = [*outer, vectors]
-    if outer and unit.sizes[last] > lanes * width and unit.switch("vectors outside rows", False):
+    if outer and group.sizes[last] > lanes * width and group.switch("vectors outside rows", False):
         loops[-2:] = vectors, outer[-1]
-    unit.finish_tile(loops, tile)
+    group.finish_tile(loops, tile)
     if arithmetic(anchor.compute.body) <= LIGHT:
-        _unroll_window(unit, MAX_UNROLLED_VECTORS // (count * width))
-    is_wide = not outer or unit.sizes[last] > TASK_ELEMENTS // 4 or math.prod(unit.sizes[:-1]) <= 16
+        _unroll_window(group, MAX_UNROLLED_VECTORS // (count * width))
+    is_wide = not outer or group.sizes[last] > TASK_ELEMENTS // 4 or math.prod(group.sizes[:-1]) <= 16
     return loops if is_wide or loops[-1] is not vectors else outer
 
 
-def _reduce_gated(unit: Unit, lanes: int) -> list[Axis]:
+def _reduce_gated(group: StageGroup, lanes: int) -> list[Axis]:
     """One small register tile, within which the gate is the same. It seldom runs, so short code matters most."""
-    compute = unit.anchor.compute
+    compute = group.anchor.compute
     gate = gate_of(compute)
     assert gate is not None
-    *outer, last = unit.loops
+    *outer, last = group.loops
     tile: dict[int, Axis] = {}
     if outer and compute.axes[-2] not in gate.variables:
-        outer[-1], tile[len(outer) - 1] = unit.host.split(outer[-1], INDEPENDENT_VECTORS)
-    vectors, tile[len(outer)] = unit.host.split(last, lanes * GATED_VECTORS)
-    unit.finish_tile([*outer, vectors], tile)
+        outer[-1], tile[len(outer) - 1] = group.consumer.split(outer[-1], INDEPENDENT_VECTORS)
+    vectors, tile[len(outer)] = group.consumer.split(last, lanes * GATED_VECTORS)
+    group.finish_tile([*outer, vectors], tile)
     return outer
 
 
-def _unroll_window(unit: Unit, most_copies: int) -> None:
-    inner_first = unit.anchor.reduce_axes[::-1]
+def _unroll_window(group: StageGroup, most_copies: int) -> None:
+    inner_first = group.anchor.reduce_axes[::-1]
     sizes = (max(axis.extent, 1) if isinstance(axis.extent, int) else 2 * MAX_UNROLLED_VECTORS for axis in inner_first)
     taps = list(itertools.accumulate(sizes, operator.mul))
     possible = sum(count <= max(most_copies, SMALL_WINDOW) for count in taps)
-    unrolled = unit.choice("unrolled taps", sum(count <= SMALL_WINDOW for count in taps), *range(possible + 1))
+    unrolled = group.choice("unrolled taps", sum(count <= SMALL_WINDOW for count in taps), *range(possible + 1))
     for axis in inner_first[:unrolled]:
-        unit.anchor.unroll(axis)
-    unit.unroll_reduction(most_copies)
+        group.anchor.unroll(axis)
+    group.unroll_reduction(most_copies)
 
 
-def _share(unit: Unit, outer: list[Axis]) -> None:
+def _share(group: StageGroup, outer: list[Axis]) -> None:
     """Makes outer loops parallel, until there are plenty of tasks."""
-    if unit.threads > 1 and outer:
+    if group.threads > 1 and outer:
         sizes = (loop.extent if isinstance(loop.extent, int) else 1 for loop in outer[:-1])
-        enough = 1 + sum(tasks < 16 * unit.threads for tasks in itertools.accumulate(sizes, operator.mul))
-        for loop in outer[: unit.choice("parallel loops", enough, *range(1, len(outer) + 1))]:
-            unit.host.parallel(loop)
+        enough = 1 + sum(tasks < 16 * group.threads for tasks in itertools.accumulate(sizes, operator.mul))
+        for loop in outer[: group.choice("parallel loops", enough, *range(1, len(outer) + 1))]:
+            group.consumer.parallel(loop)

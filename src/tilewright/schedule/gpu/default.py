@@ -16,10 +16,10 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.gpu import spreading
-from tilewright.schedule.gpu.fusion import Band, bands_of, cut, feeders_in, unit_count
-from tilewright.schedule.gpu.matmul import Roles, product_of, roles_in, schedule_product
+from tilewright.schedule.gpu.fusion import BlockTile, block_tiles_of, cut, feeders_in, stage_group_count
+from tilewright.schedule.gpu.matmul import Roles, matmul_problem, roles_in, schedule_block_matmul
 from tilewright.schedule.gpu.spreading import power_above, spread_elements, spread_reduction, vector_width
-from tilewright.schedule.gpu.tiles import Product, Tile, choose_tile
+from tilewright.schedule.gpu.tiles import MatmulProblem, MatmulTile, choose_tile
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Schedule, Stage
 from tilewright.target import Gpu
@@ -31,8 +31,8 @@ PART_DEPTH = 1024  # the least of a reduction that a block takes, if several sha
 
 def gpu_schedule(kernel: Kernel, gpu: Gpu, knobs: Knobs) -> Schedule:
     rules = _Rules(schedule := Schedule(kernel), gpu, knobs, feeders_in(kernel))
-    if unit_count(kernel) > 1 and (bands := bands_of(kernel, gpu)):
-        rules.banded(bands[knobs.choice("band", range(len(bands)))])
+    if stage_group_count(kernel) > 1 and (block_tiles := block_tiles_of(kernel, gpu)):
+        rules.in_block_tiles(block_tiles[knobs.choice("band", range(len(block_tiles)))])
         return schedule
     finished = epilogues(kernel)
     for buffer, _ in kernel.stages:
@@ -50,29 +50,31 @@ class _Rules:
     knobs: Knobs
     feeders: Sequence[Buffer]
 
-    def banded(self, band: Band) -> None:
+    def in_block_tiles(self, block_tile: BlockTile) -> None:
         schedule = self.schedule
-        for buffer in band.inlined:
+        for buffer in block_tile.inlined:
             schedule[buffer.name].compute_inline()
-        regions = {stage: band.regions[stage.buffer] for stage in schedule.stages if stage.buffer not in self.feeders}
-        host = schedule.stages[-1]
-        if host.compute.combiner:
-            regions[host.cache_write()] = regions[host]
+        regions = {
+            stage: block_tile.regions[stage.buffer] for stage in schedule.stages if stage.buffer not in self.feeders
+        }
+        consumer = schedule.stages[-1]
+        if consumer.compute.combiner:
+            regions[consumer.cache_write()] = regions[consumer]
         has_products = any(roles_in(stage.compute) for stage in regions)
         largest = max(math.prod(map(typical, region + stage.compute.reduce_shape)) for stage, region in regions.items())
-        threads = self._threads(host, 256 if has_products else largest // 4)
-        level = self._blocks(host, band.sizes, regions.pop(host), threads)
-        room = self.gpu.shared_bytes - band.held_bytes
+        threads = self._threads(consumer, 256 if has_products else largest // 4)
+        level = self._blocks(consumer, block_tile.sizes, regions.pop(consumer), threads)
+        room = self.gpu.shared_bytes - block_tile.held_bytes
         share = room // max(sum(bool(roles_in(stage.compute)) for stage in regions), 1)
         for stage, region in regions.items():
-            stage.compute_at(host, level)
+            stage.compute_at(consumer, level)
             roles = roles_in(stage.compute)
-            product = roles and product_of(stage.compute, roles, region, self.gpu)
+            product = roles and matmul_problem(stage.compute, roles, region, self.gpu)
             if product:
                 has_tensor_cores = product.has_tensor_cores and product.rows >= 16
                 product = product._replace(shared_bytes=share, threads=threads, has_tensor_cores=has_tensor_cores)
             if roles and product and (tile := self._tile(stage, product)):
-                schedule_product(stage, roles, product, tile, threads, self.feeders)
+                schedule_block_matmul(stage, roles, product, tile, threads, self.feeders)
             elif stage.compute.combiner:
                 spread_reduction(stage, region, threads)
             else:
@@ -80,41 +82,41 @@ class _Rules:
         for stage in [stage for stage in schedule.stages if stage.buffer in self.feeders]:
             stage.compute_inline()
 
-    def alone(self, host: Stage, anchor: Stage, may_split: bool = True) -> None:
-        """`anchor` is the reduction that `host` is the epilogue of, or else `host` itself."""
+    def alone(self, consumer: Stage, anchor: Stage, may_split: bool = True) -> None:
+        """`anchor` is the reduction that `consumer` is the epilogue of, or else `consumer` itself."""
         if not anchor.compute.combiner:
-            self._by_threads(host, anchor)
-        elif not self._product(host, anchor, may_split):
-            self._reduction(host, anchor, may_split)
+            self._by_threads(consumer, anchor)
+        elif not self._product(consumer, anchor, may_split):
+            self._reduction(consumer, anchor, may_split)
 
-    def _product(self, host: Stage, anchor: Stage, may_split: bool) -> bool:
+    def _product(self, consumer: Stage, anchor: Stage, may_split: bool) -> bool:
         compute = anchor.compute
         if (roles := roles_in(compute)) is None:
             return False
-        product = product_of(compute, roles, list(map(typical, compute.shape)), self.gpu)
+        product = matmul_problem(compute, roles, list(map(typical, compute.shape)), self.gpu)
         product = product._replace(may_split=may_split and isinstance(compute.reduce_shape[0], int))
         if (tile := self._tile(anchor, product)) is None:
             return False
         if tile.parts > 1:
-            host = anchor = self._in_parts(host, anchor, product.length // tile.parts)
+            consumer = anchor = self._in_parts(consumer, anchor, product.length // tile.parts)
             roles = Roles(roles.row + 1, roles.column + 1)
-        anchor = anchor.cache_write() if anchor is host else anchor
+        anchor = anchor.cache_write() if anchor is consumer else anchor
         tiled = {roles.row: tile.rows, roles.column: tile.columns}
-        sizes = [tiled.get(n, 1) for n in range(len(host.axes))]
+        sizes = [tiled.get(n, 1) for n in range(len(consumer.axes))]
         # The blocks that read one panel of weights are neighbours.
         order = sorted(range(len(sizes)), key=lambda n: (n == roles.row, n == roles.column))
-        anchor.compute_at(host, self._blocks(host, sizes, sizes, tile.threads, order))
-        schedule_product(anchor, roles, product, tile, tile.threads, self.feeders)
+        anchor.compute_at(consumer, self._blocks(consumer, sizes, sizes, tile.threads, order))
+        schedule_block_matmul(anchor, roles, product, tile, tile.threads, self.feeders)
         return True
 
-    def _reduction(self, host: Stage, anchor: Stage, may_split: bool) -> None:
+    def _reduction(self, consumer: Stage, anchor: Stage, may_split: bool) -> None:
         """The fewer the results, the more threads share each: those of a warp, of a block, or of several blocks."""
         compute = anchor.compute
         shape, depth = list(map(typical, compute.shape)), math.prod(map(typical, compute.reduce_shape))
         is_row, wanted = spreading.runs_along_memory(compute), BUSY_THREADS * self.gpu.multiprocessors
         is_apart = depth <= SHORT_DEPTH or (not is_row and math.prod(shape) >= wanted)
         if self._choice(anchor, "shared", [not is_apart, *[is_apart][: depth >= SHORT_DEPTH // 2]]) is False:
-            self._by_threads(host, anchor)
+            self._by_threads(consumer, anchor)
             return
         threads = self._threads(anchor, 256)
         usual = max(threads // max(power_above(depth // 16), 32), 1) if is_row else 8 + 8 * (math.prod(shape) > 2048)
@@ -125,48 +127,48 @@ class _Rules:
         most = min(2 * self.gpu.multiprocessors // max(blocks, 1), depth * math.prod(sizes) // (8 * PART_DEPTH))
         parts = self._choice(anchor, "parts", [max(most, 1), 1, max(most // 4, 1)]) if may_split else 1
         if parts > 1 and isinstance(length, int):
-            partial = self._in_parts(host, anchor, -(-length // parts), is_shared=True)
+            partial = self._in_parts(consumer, anchor, -(-length // parts), is_shared=True)
             self._reduction(partial, partial, False)
         elif not shape:
             spread_reduction(anchor, [], threads)
-            if host is not anchor:
-                self._by_threads(host, host)
+            if consumer is not anchor:
+                self._by_threads(consumer, consumer)
         else:
-            anchor = anchor.cache_write() if anchor is host else anchor
+            anchor = anchor.cache_write() if anchor is consumer else anchor
             spreading.pack_weights(anchor)
-            anchor.compute_at(host, self._blocks(host, sizes, sizes, threads))
+            anchor.compute_at(consumer, self._blocks(consumer, sizes, sizes, threads))
             spread_reduction(anchor, sizes, threads)
 
-    def _in_parts(self, host: Stage, anchor: Stage, length: int, is_shared: bool = False) -> Stage:
+    def _in_parts(self, consumer: Stage, anchor: Stage, length: int, is_shared: bool = False) -> Stage:
         """Returns a stage of partial results, having scheduled what combines them."""
         axis = next(axis for axis in anchor.reduce_axes if axis.extent != 1)
         partial = anchor.rfactor(anchor.split(axis, length)[0])
         if is_shared:
-            self._reduction(host, anchor, False)
+            self._reduction(consumer, anchor, False)
         else:
-            self._by_threads(host, anchor)
+            self._by_threads(consumer, anchor)
         return partial
 
-    def _by_threads(self, host: Stage, anchor: Stage) -> None:
+    def _by_threads(self, consumer: Stage, anchor: Stage) -> None:
         """Each thread computes one element, or one vector of them, from start to finish."""
-        if not host.axes:
+        if not consumer.axes:
             return
-        count, compute = typical(host.buffer.size), anchor.compute
+        count, compute = typical(consumer.buffer.size), anchor.compute
         widest = vector_width(compute, compute.axes[-1], spreading.VECTOR_BYTES)
         usual = widest if count >= widest * BUSY_THREADS * self.gpu.multiprocessors // 4 else 1
-        width = self._choice(host, "vector", [usual, widest, 1])
+        width = self._choice(consumer, "vector", [usual, widest, 1])
         if compute.combiner:
             spreading.pack_weights(anchor)
-        loops, vector = list(host.axes), list[Axis]()
+        loops, vector = list(consumer.axes), list[Axis]()
         if width > 1:
-            loops[-1], *vector = host.split(loops[-1], width)
-        every = host.fuse(*loops) if len(loops) > 1 else loops[0]
-        blocks, threads = host.split(every, self._threads(host, min(count // width, 128)))
-        host.reorder(blocks, threads, *host.reduce_axes, *vector)
-        host.bind(blocks, "block")
-        spreading.mark(host, [threads], (), vector)
-        if anchor is not host:
-            anchor.compute_at(host, threads)
+            loops[-1], *vector = consumer.split(loops[-1], width)
+        every = consumer.fuse(*loops) if len(loops) > 1 else loops[0]
+        blocks, threads = consumer.split(every, self._threads(consumer, min(count // width, 128)))
+        consumer.reorder(blocks, threads, *consumer.reduce_axes, *vector)
+        consumer.bind(blocks, "block")
+        spreading.mark(consumer, [threads], (), vector)
+        if anchor is not consumer:
+            anchor.compute_at(consumer, threads)
             anchor.reorder(*anchor.axes[:-1], *anchor.reduce_axes, anchor.axes[-1])
             spreading.mark(anchor, (), (), anchor.axes[-1:] if vector else ())
         depth = anchor.compute.reduce_shape
@@ -174,17 +176,22 @@ class _Rules:
             spreading.mark(anchor, (), anchor.reduce_axes, ())
 
     def _blocks(
-        self, host: Stage, sizes: Sequence[int | None], region: Sequence[int], threads: int, order: Sequence[int] = ()
+        self,
+        consumer: Stage,
+        sizes: Sequence[int | None],
+        region: Sequence[int],
+        threads: int,
+        order: Sequence[int] = (),
     ) -> Axis:
         """Cuts a stage among the blocks, and spreads the rest. Returns the loop that a block is one step of."""
-        blocks, inner = cut(host, sizes)
+        blocks, inner = cut(consumer, sizes)
         blocks = [blocks[n] for n in order] or blocks
-        spread_elements(host, inner, region, threads, blocks)
+        spread_elements(consumer, inner, region, threads, blocks)
         for loop in blocks:
-            host.bind(loop, "block")
+            consumer.bind(loop, "block")
         return blocks[-1]
 
-    def _tile(self, stage: Stage, product: Product) -> Tile | None:
+    def _tile(self, stage: Stage, product: MatmulProblem) -> MatmulTile | None:
         return choose_tile(product, self.gpu, lambda name, options: self._choice(stage, name, options))
 
     def _threads(self, stage: Stage, wanted: int) -> int:

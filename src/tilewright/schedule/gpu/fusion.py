@@ -35,7 +35,7 @@ FULL_BLOCK = 512  # elements
 PRODUCT_ROWS = 16
 
 
-class Band(NamedTuple):
+class BlockTile(NamedTuple):
     """A way to cut the result among blocks."""
 
     sizes: tuple[int | None, ...]  # None for an axis that stays whole
@@ -56,13 +56,13 @@ def feeders_in(kernel: Kernel) -> list[Buffer]:
     return found
 
 
-def unit_count(kernel: Kernel) -> int:
+def stage_group_count(kernel: Kernel) -> int:
     return len(kernel.stages) - len(epilogues(kernel)) - len(feeders_in(kernel))
 
 
 def launches(kernel: Kernel, gpu: Gpu) -> float:
     """The cost that grouping goes by: a kernel is of use only if it is one launch."""
-    return 1 if unit_count(kernel) == 1 or bands_of(kernel, gpu) else math.inf
+    return 1 if stage_group_count(kernel) == 1 or block_tiles_of(kernel, gpu) else math.inf
 
 
 def cut(stage: Stage, sizes: Sequence[int | None]) -> tuple[list[Axis], list[Axis]]:
@@ -80,7 +80,7 @@ def cut(stage: Stage, sizes: Sequence[int | None]) -> tuple[list[Axis], list[Axi
 
 
 @functools.lru_cache(maxsize=1024)
-def bands_of(kernel: Kernel, gpu: Gpu) -> list[Band]:
+def block_tiles_of(kernel: Kernel, gpu: Gpu) -> list[BlockTile]:
     """From the best."""
     products = [compute for _, compute in kernel.stages if roles_in(compute)]
     shape = kernel.stages[-1][0].shape
@@ -97,8 +97,10 @@ def bands_of(kernel: Kernel, gpu: Gpu) -> list[Band]:
         return []
     options = _widened(kernel, sizes, bool(products))
     for inlined in [(), *([] if products else [_inlinable(kernel)])]:
-        if bands := [band for band in (_band(kernel, option, inlined, gpu) for option in options) if band]:
-            return bands
+        if block_tiles := [
+            block_tile for block_tile in (_block_tile(kernel, option, inlined, gpu) for option in options) if block_tile
+        ]:
+            return block_tiles
     return []
 
 
@@ -129,7 +131,7 @@ def _widened(kernel: Kernel, sizes: list[int | None], has_products: bool) -> lis
     return [] if has_products else [sizes]
 
 
-def _band(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], gpu: Gpu) -> Band | None:
+def _block_tile(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], gpu: Gpu) -> BlockTile | None:
     regions = _regions(kernel, sizes, inlined)
     last, compute = kernel.stages[-1]
     absent = feeders_in(kernel) + [last] * (not compute.combiner)  # a reduction's results are held too
@@ -142,7 +144,7 @@ def _band(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], 
     is_busy = elements <= (MAX_BLOCK_ELEMENTS if 4 * blocks >= gpu.multiprocessors else MAX_LONE_ELEMENTS)
     if total > min(gpu.shared_bytes - WORKING_BYTES, MAX_HELD_BYTES) or not is_busy:
         return None
-    return Band(tuple(sizes), {b: tuple(map(typical, region)) for b, region in regions.items()}, total, inlined)
+    return BlockTile(tuple(sizes), {b: tuple(map(typical, region)) for b, region in regions.items()}, total, inlined)
 
 
 def _inlinable(kernel: Kernel) -> tuple[Buffer, ...]:

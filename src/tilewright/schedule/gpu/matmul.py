@@ -22,7 +22,7 @@ from tilewright.schedule.gpu.spreading import (
     spread,
     vector_width,
 )
-from tilewright.schedule.gpu.tiles import Product, Tile
+from tilewright.schedule.gpu.tiles import MatmulProblem, MatmulTile
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.target import Gpu
 
@@ -48,12 +48,12 @@ def roles_in(compute: Compute) -> Roles | None:
     return Roles(compute.axes.index(row), compute.axes.index(column)) if is_large else None
 
 
-def product_of(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gpu) -> Product:
+def matmul_problem(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gpu) -> MatmulProblem:
     """Over a region of some sizes."""
     rows, columns = (sizes[n] for n in roles)
     dtypes = {load.dtype for load in compute.loads}
     is_half = compute.dtype is FLOAT32 and dtypes in ({FLOAT16}, {BFLOAT16})
-    return Product(
+    return MatmulProblem(
         math.prod(size for n, size in enumerate(sizes) if n not in roles),
         rows,
         columns,
@@ -65,14 +65,14 @@ def product_of(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gpu) -
     )
 
 
-def schedule_product(
-    stage: Stage, roles: Roles, product: Product, tile: Tile, threads: int, feeders: Collection[Buffer]
+def schedule_block_matmul(
+    stage: Stage, roles: Roles, product: MatmulProblem, tile: MatmulTile, threads: int, feeders: Collection[Buffer]
 ) -> None:
     """`feeders` are stages to compute on the way into shared memory."""
     packed = [_pack(stage, n, roles, tile, product.has_tensor_cores) for n in range(len(stage.compute.loads))]
     multiples = {roles.row: tile.rows, roles.column: tile.columns}
     stage.pad(*(multiples.get(n, 1) for n in range(len(stage.axes))), tile.step)
-    copies = [_Copy(stage, n, roles, is_packed) for n, is_packed in enumerate(packed)]
+    copies = [_SharedCopy(stage, n, roles, is_packed) for n, is_packed in enumerate(packed)]
     for feeder in reversed(stage.schedule.stages):
         if feeder.buffer in feeders and any(copy.stage in stage.schedule.consumers(feeder) for copy in copies):
             feeder.compute_inline()
@@ -94,7 +94,7 @@ def schedule_product(
         copy.spread(multiples[copy.role], product, tile, threads)
 
 
-class _Copy:
+class _SharedCopy:
     """An operand in shared memory, where it lies the way that it came."""
 
     def __init__(self, product: Stage, number: int, roles: Roles, is_packed: bool) -> None:
@@ -104,13 +104,13 @@ class _Copy:
         self._own, self._summed = used.index(compute.axes[self.role]), _position(compute.reduce_axes[0], used)
         self.stage, self._is_packed = product.cache_read(number), is_packed
 
-    def is_along_sum(self, product: Product) -> bool:
+    def is_along_sum(self, product: MatmulProblem) -> bool:
         if self._is_packed:
             return product.has_tensor_cores
         load, own = main_load(self.stage.compute), self.stage.compute.axes[self._own]
         return self._summed is not None and (load is None or not is_along_memory(load, own))
 
-    def spread(self, size: int, product: Product, tile: Tile, threads: int) -> None:
+    def spread(self, size: int, product: MatmulProblem, tile: MatmulTile, threads: int) -> None:
         stage, sizes = self.stage, {self._own: size} | ({} if self._summed is None else {self._summed: tile.step})
         order = list(sizes)[:: 1 if self.is_along_sum(product) else -1]
         others, loops = [axis for n, axis in enumerate(stage.axes) if n not in sizes], [stage.axes[n] for n in order]
@@ -128,7 +128,7 @@ def _position(axis: Expr, axes: Sequence[Expr]) -> int | None:
     return axes.index(axis) if axis in axes else None
 
 
-def _pack(stage: Stage, number: int, roles: Roles, tile: Tile, is_along_sum: bool) -> bool:
+def _pack(stage: Stage, number: int, roles: Roles, tile: MatmulTile, is_along_sum: bool) -> bool:
     """Puts a load in the order that it is read, if it is of weights. Tensor cores take neighbours along the sum."""
     compute = stage.compute
     load, k = compute.loads[number], compute.reduce_axes[0]
@@ -152,7 +152,7 @@ def _interleaved(stage: Stage, loop: Axis, count: int, run: int) -> tuple[Axis, 
 
 
 def _for_tensor_cores(
-    stage: Stage, outer: list[Axis], groups: Axis, length: Axis, rows: Axis, columns: Axis, tile: Tile
+    stage: Stage, outer: list[Axis], groups: Axis, length: Axis, rows: Axis, columns: Axis, tile: MatmulTile
 ) -> None:
     warps_down, rows = stage.split(rows, 8 * tile.thread_rows)
     row_tiles, rows = stage.split(rows, 16)

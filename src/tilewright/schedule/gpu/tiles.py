@@ -25,7 +25,7 @@ LAUNCH_CYCLES = 4000
 REGISTERS, SCHEDULERS = 1 << 16, 4  # of a multiprocessor
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     """For one block. Its `groups` of threads each take a share of every step."""
 
     rows: int
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
         return self.groups * (self.rows // self.thread_rows) * (self.columns // self.thread_columns)
 
 
-class Product(NamedTuple):
+class MatmulProblem(NamedTuple):
     """The sizes of a product, and what is settled about its tile."""
 
     batch: int
@@ -57,16 +57,16 @@ class Product(NamedTuple):
     threads: int | None = None  # if it has a block with other stages, which then computes all these rows and columns
 
 
-def choose_tile(product: Product, gpu: Gpu, choice: Callable[[str, Sequence[int]], int]) -> Tile | None:
+def choose_tile(product: MatmulProblem, gpu: Gpu, choice: Callable[[str, Sequence[int]], int]) -> MatmulTile | None:
     """Settles one field after another, each among the tiles that are left, from the fastest."""
     tiles = ranked_tiles(product, gpu)
-    for n, name in enumerate(Tile._fields if len(tiles) else ()):
+    for n, name in enumerate(MatmulTile._fields if len(tiles) else ()):
         tiles = tiles[tiles[:, n] == choice(name.replace("_", " "), list(dict.fromkeys(tiles[:, n].tolist())))]
-    return Tile(*tiles[0].tolist()) if len(tiles) else None
+    return MatmulTile(*tiles[0].tolist()) if len(tiles) else None
 
 
 @functools.lru_cache(maxsize=256)
-def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
+def ranked_tiles(product: MatmulProblem, gpu: Gpu) -> np.ndarray:
     tiles = _all_tiles(product.has_tensor_cores, gpu.copies_in_background)
     tile, p = _fields(tiles), product
     least_rows, least_columns, least_step = (16, 16, 16) if p.has_tensor_cores else (4, 8, 8)
@@ -89,7 +89,7 @@ def ranked_tiles(product: Product, gpu: Gpu) -> np.ndarray:
     return np.take(tiles, fastest, 0).astype(np.int16)
 
 
-def footprint(tile: Any, p: Product) -> Any:
+def footprint(tile: Any, p: MatmulProblem) -> Any:
     """An upper bound on the bytes of shared memory, whichever way the operands lie."""
     slack = 2 * BANK_GROUP
     operands = sum(
@@ -100,7 +100,7 @@ def footprint(tile: Any, p: Product) -> Any:
     return rows * (columns * p.sum_bytes + slack) + np.maximum(operands * tile.depth, parts) + 4 * slack
 
 
-def cycles(tile: Any, p: Product, gpu: Gpu, rates: Rates | None = None) -> Any:
+def cycles(tile: Any, p: MatmulProblem, gpu: Gpu, rates: Rates | None = None) -> Any:
     """Of the busiest multiprocessor. In a step its arithmetic, shared memory and fetching overlap, but not wholly."""
     r = rates or (TENSOR_CORE_RATES if p.has_tensor_cores else PLAIN_RATES)
     count = _block_count(tile, p)
@@ -129,7 +129,7 @@ def cycles(tile: Any, p: Product, gpu: Gpu, rates: Rates | None = None) -> Any:
     return start + steps * step + finish + crowding + gathering
 
 
-def _block_count(tile: Any, p: Product) -> Any:
+def _block_count(tile: Any, p: MatmulProblem) -> Any:
     return p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
 
 
@@ -143,7 +143,7 @@ def _rounded(size: int, multiple: Any) -> Any:
 
 def _fields(tiles: np.ndarray) -> Any:
     """A tile of arrays, to weigh them all at once."""
-    return Tile(*np.ascontiguousarray(tiles.T, np.int64))
+    return MatmulTile(*np.ascontiguousarray(tiles.T, np.int64))
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from tilewright.errors import InputError, ResourceError
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.cluster.access import Access, Address
 from tilewright.tuning.cluster.device_worker import perform
-from tilewright.tuning.cluster.worker_info import Offer, offers_in
+from tilewright.tuning.cluster.worker_info import WorkerInfo, worker_infos_in
 from tilewright.tuning.device import T
 from tilewright.tuning.workers import Worker, WorkerError
 
@@ -46,7 +46,7 @@ class Connection:
             self._client = _client_of(cluster, access, stack)
             self.address = str(self._client.scheduler.address)
             self._is_over = threading.Event()
-            self.offers = self._census()
+            self.infos = self._census()
             stack.enter_context(dask.config.set(_ROOMY))
             self._resources = stack.pop_all()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -55,24 +55,24 @@ class Connection:
         self._is_over.set()
         self._resources.close()
 
-    def count(self, offer: Offer) -> int:
+    def count(self, info: WorkerInfo) -> int:
         """How many jobs those that make this offer can do at once."""
-        alike = [other for other in self.offers.values() if other.resource == offer.resource]
-        return sum(other.threads for other in alike) if offer.key is None else len(alike)
+        alike = [other for other in self.infos.values() if other.resource == info.resource]
+        return sum(other.threads for other in alike) if info.key is None else len(alike)
 
     def run(
         self,
         job: Callable[[Worker, Threads], T],
-        offer: Offer,
+        info: WorkerInfo,
         threads: Threads,
         patience: float,
         is_abandoned: Callable[[], bool] = lambda: False,
     ) -> T:
         """Returns once some worker has done the job, or when there has been none for `patience` seconds."""
         self._check()
-        request, name = pickle.dumps((job, threads)), "build" if offer.key is None else "measure"
+        request, name = pickle.dumps((job, threads)), "build" if info.key is None else "measure"
         future = self._client.submit(
-            perform, request, key=f"{name}-{uuid.uuid4().hex}", resources={offer.resource: 1}, retries=RETRIES
+            perform, request, key=f"{name}-{uuid.uuid4().hex}", resources={info.resource: 1}, retries=RETRIES
         )
         try:
             # Dask fetches results together, so a time limit on fetching one would cancel others.
@@ -82,11 +82,11 @@ class Connection:
                 self._check()
                 if is_abandoned():
                     raise CancelledError
-                if self.count(offer):
+                if self.count(info):
                     last_seen = time.monotonic()
                 elif time.monotonic() - last_seen >= patience:
                     raise DesertedError(
-                        f"every worker with the key {offer.key!r} has left the scheduler at {self.address}, "
+                        f"every worker with the key {info.key!r} has left the scheduler at {self.address}, "
                         f"and none has joined in {patience:g} s"
                     )
             result: T | WorkerError = pickle.loads(self._content(reply, future.status))
@@ -113,18 +113,18 @@ class Connection:
     def _lost(self) -> ResourceError:
         return ResourceError(f"lost the scheduler at {self.address}")
 
-    def _census(self) -> dict[str, Offer]:
+    def _census(self) -> dict[str, WorkerInfo]:
         """Asks the scheduler itself, as `scheduler_info` gives an old answer if that has gone."""
         try:
             facts = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=REPLY_SECONDS)
         except Exception as error:
             raise self._lost() from error
-        return offers_in(facts["workers"])
+        return worker_infos_in(facts["workers"])
 
     def _watch(self) -> None:
         while not self._is_over.wait(CENSUS_SECONDS):
             try:
-                self.offers = self._census()
+                self.infos = self._census()
             except ResourceError:
                 self._is_over.set()
 

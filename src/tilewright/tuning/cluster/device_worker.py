@@ -16,7 +16,7 @@ from tilewright.errors import ResourceError
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.building import build
 from tilewright.tuning.cluster.access import Access, Address
-from tilewright.tuning.cluster.worker_info import TOPIC, Offer
+from tilewright.tuning.cluster.worker_info import TOPIC, WorkerInfo
 from tilewright.tuning.timing import time_against
 from tilewright.tuning.workers import Worker, WorkerError
 
@@ -25,14 +25,14 @@ JOIN_SECONDS = 60
 _QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
 
 
-class Station(distributed.WorkerPlugin):
+class DeviceWorker(distributed.WorkerPlugin):
     """One device, which takes one job at a time, or a builder, which takes one for each of its threads."""
 
     name = TOPIC
 
-    def __init__(self, offer: Offer) -> None:
-        self.offer = offer
-        self.slots, module = (offer.threads, build.__module__) if offer.key is None else (1, time_against.__module__)
+    def __init__(self, info: WorkerInfo) -> None:
+        self.info = info
+        self.slots, module = (info.threads, build.__module__) if info.key is None else (1, time_against.__module__)
         self._processes = [Worker(module) for _ in range(self.slots)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for process in self._processes:
@@ -40,7 +40,7 @@ class Station(distributed.WorkerPlugin):
 
     def perform(self, job: Callable[[Worker, Threads], object], threads: Threads) -> object:
         """The job's result, or its `WorkerError`."""
-        cores = self.offer.cores[: threads.count] if threads.kind == "pool" else ()
+        cores = self.info.cores[: threads.count] if threads.kind == "pool" else ()
         process = self._idle.get()
         try:
             return job(process, dataclasses.replace(threads, cores=cores))
@@ -56,13 +56,13 @@ class Station(distributed.WorkerPlugin):
         security = access.security(address, "worker")
         own = own or Address(address.scheme, _host_towards(address), 0)
         with dask.config.set(_QUIET):
-            worker = _Worker(
+            worker = _DaskWorker(
                 str(address),
                 host=str(own),
                 security=security,
                 nthreads=self.slots,
-                resources={self.offer.resource: self.slots},
-                startup_information={TOPIC: lambda _: dataclasses.asdict(self.offer)},
+                resources={self.info.resource: self.slots},
+                startup_information={TOPIC: lambda _: dataclasses.asdict(self.info)},
                 plugins=(self,),
                 memory_limit=0,  # the memory that counts is in other processes
                 death_timeout=JOIN_SECONDS,
@@ -87,16 +87,16 @@ class Station(distributed.WorkerPlugin):
 
 def perform(request: bytes) -> bytes:
     """The one function that Dask runs. To the scheduler, what it takes and gives is only bytes."""
-    station: Any = distributed.get_worker().plugins[TOPIC]
-    return pickle.dumps(station.perform(*pickle.loads(request)))
+    device_worker: Any = distributed.get_worker().plugins[TOPIC]
+    return pickle.dumps(device_worker.perform(*pickle.loads(request)))
 
 
-class _Worker(distributed.Worker):
+class _DaskWorker(distributed.Worker):
     def start_http_server(self, *_: object, **__: object) -> None:
         """Dask's serves logs and metrics even with no dashboard, and asks for no certificate."""
 
 
-async def _join(worker: _Worker, scheduler: Address) -> None:
+async def _join(worker: _DaskWorker, scheduler: Address) -> None:
     try:
         await worker
     except TimeoutError:

@@ -18,8 +18,8 @@ from tilewright.schedule.calls import Step
 from tilewright.tuning.building import Built, build
 from tilewright.tuning.cluster.access import Access
 from tilewright.tuning.cluster.connection import WAKE_SECONDS, Connection, DesertedError
-from tilewright.tuning.cluster.worker_info import Offer, chosen, misfits
-from tilewright.tuning.device import Bench, Device, T
+from tilewright.tuning.cluster.worker_info import WorkerInfo, chosen, misfits
+from tilewright.tuning.device import Device, T, TrialRunner
 from tilewright.tuning.measure import Limits, Outcome, time_trial
 from tilewright.tuning.workers import Worker, WorkerError
 from tilewright.tuning.workload import Workload
@@ -28,20 +28,20 @@ ABSENT_SECONDS = 120.0  # for a worker to join, once the last has left
 MODEL_SECONDS = 900.0  # for any job on a whole model
 TRIALS_EACH = 2  # so that a device has its next one while its last result travels
 MAX_IN_FLIGHT = 1024
-_BUILDER = Offer.of_builder(1)
+_BUILDER = WorkerInfo.of_builder(1)
 
 
 class RemoteDevice(Device):
     def __init__(self, cluster: object, key: str | None, access: Access, target: str, threads: int | None, kind: str):
         self.connection = Connection(cluster, access)
         try:
-            self.offer = offer = chosen(self.connection.offers, key, self.connection.address)
-            self.threads = Threads.of(offer.threads if threads is None else threads, None, kind)
-            self.name, self.target = offer.name, dataclasses.replace(offer.target, threads=self.threads.count)
-            if self.threads.count > offer.threads:
-                raise InputError(f"threads is {threads}, but the workers of {offer.key!r} have {offer.threads}")
+            self.info = info = chosen(self.connection.infos, key, self.connection.address)
+            self.threads = Threads.of(info.threads if threads is None else threads, None, kind)
+            self.name, self.target = info.name, dataclasses.replace(info.target, threads=self.threads.count)
+            if self.threads.count > info.threads:
+                raise InputError(f"threads is {threads}, but the workers of {info.key!r} have {info.threads}")
             if not self._answers_to(target):
-                raise InputError(f"the workers of {offer.key!r} decide the target, {offer.name!r}, not {target!r}")
+                raise InputError(f"the workers of {info.key!r} decide the target, {info.name!r}, not {target!r}")
         except BaseException:
             self.close()
             raise
@@ -49,14 +49,14 @@ class RemoteDevice(Device):
     def close(self) -> None:
         self.connection.close()
 
-    def bench(self, limits: Limits) -> RemoteBench:
-        return RemoteBench(self, limits)
+    def trial_runner(self, limits: Limits) -> RemoteTrialRunner:
+        return RemoteTrialRunner(self, limits)
 
     def call(self, function: Callable[[Threads], T]) -> T:
         try:
-            result = self.connection.run(partial(_on_model, function), self.offer, self.threads, ABSENT_SECONDS)
+            result = self.connection.run(partial(_on_model, function), self.info, self.threads, ABSENT_SECONDS)
         except WorkerError as error:
-            raise ResourceError(f"the model failed on the device {self.offer.key!r}: {error}") from None
+            raise ResourceError(f"the model failed on the device {self.info.key!r}: {error}") from None
         if isinstance(result, Error):
             raise result
         return result
@@ -68,7 +68,7 @@ class RemoteDevice(Device):
         return (named.processor, named.gpu) == (self.target.processor, self.target.gpu)
 
 
-class RemoteBench(Bench):
+class RemoteTrialRunner(TrialRunner):
     """A thread sees each trial through. It is built here or by one of the cluster's builders, whichever is free."""
 
     def __init__(self, device: RemoteDevice, limits: Limits) -> None:
@@ -93,7 +93,7 @@ class RemoteBench(Bench):
     @property
     def capacity(self) -> int:
         """Enough to wait at each device, and to be built meanwhile."""
-        devices, builders = self._connection.count(self._device.offer), self._connection.count(_BUILDER)
+        devices, builders = self._connection.count(self._device.info), self._connection.count(_BUILDER)
         return min(TRIALS_EACH * devices + len(self._builders) + builders, MAX_IN_FLIGHT)
 
     def submit(
@@ -105,7 +105,7 @@ class RemoteBench(Bench):
         return [self._threads.submit(self._trial, workload, known[1], steps) for steps in candidates]
 
     def wait(self, trials: Collection[Future[Outcome]]) -> None:
-        for misfit in set(misfits(self._connection.offers, [self._device.offer, _BUILDER])) - self._warned:
+        for misfit in set(misfits(self._connection.infos, [self._device.info, _BUILDER])) - self._warned:
             self._warned.add(misfit)
             warnings.warn(f"a worker is left out: {misfit}", stacklevel=2)
         futures.wait(trials, WAKE_SECONDS, futures.FIRST_COMPLETED)
@@ -119,7 +119,7 @@ class RemoteBench(Bench):
         try:
             job = partial(time_trial, workload, incumbent, self._build(workload, steps), self._limits)
             step = "running"
-            return self._run(job, self._device.offer, ABSENT_SECONDS)
+            return self._run(job, self._device.info, ABSENT_SECONDS)
         except WorkerError as error:
             return Outcome.failure(step, error)
 
@@ -147,8 +147,8 @@ class RemoteBench(Bench):
                 self._builds_away -= own is None
                 self._freed.notify()
 
-    def _run(self, job: Callable[[Worker, Threads], T], offer: Offer, patience: float) -> T:
-        return self._connection.run(job, offer, self._device.threads, patience, lambda: self._is_closed)
+    def _run(self, job: Callable[[Worker, Threads], T], info: WorkerInfo, patience: float) -> T:
+        return self._connection.run(job, info, self._device.threads, patience, lambda: self._is_closed)
 
 
 def _within(call: Callable[[], T], timeout: float, process: Worker, _: Threads) -> T:

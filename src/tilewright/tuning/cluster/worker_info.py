@@ -23,7 +23,7 @@ def release() -> str:
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerInfo:
     """Plain data, so that one release can read enough of another's to refuse it."""
 
     version: str
@@ -35,13 +35,13 @@ class Offer:
     digest: str = ""  # of the target
 
     @staticmethod
-    def of_builder(count: int) -> Offer:
-        return Offer(release(), None, count)
+    def of_builder(count: int) -> WorkerInfo:
+        return WorkerInfo(release(), None, count)
 
     @staticmethod
-    def of_device(key: str, target: Target, threads: Threads) -> Offer:
+    def of_device(key: str, target: Target, threads: Threads) -> WorkerInfo:
         digest = hashlib.sha256(repr(target).encode()).hexdigest()[:16]
-        return Offer(release(), key, threads.count, threads.cores, name_of(target), pickle.dumps(target), digest)
+        return WorkerInfo(release(), key, threads.count, threads.cores, name_of(target), pickle.dumps(target), digest)
 
     @property
     def target(self) -> Target:
@@ -54,19 +54,19 @@ class Offer:
         return f"tilewright {self.version} " + ("builder" if self.key is None else f"device {self.key} {self.digest}")
 
 
-def offers_in(workers: Mapping[str, Mapping[str, Any]]) -> dict[str, Offer]:
+def worker_infos_in(workers: Mapping[str, Mapping[str, Any]]) -> dict[str, WorkerInfo]:
     """By address, from the scheduler's account of its workers. Those of other programs have none."""
-    names = {field.name for field in dataclasses.fields(Offer)}
+    names = {field.name for field in dataclasses.fields(WorkerInfo)}
     return {
-        address: Offer(**{name: value for name, value in facts[TOPIC].items() if name in names})
+        address: WorkerInfo(**{name: value for name, value in facts[TOPIC].items() if name in names})
         for address, facts in workers.items()
         if TOPIC in facts
     }
 
 
-def chosen(offers: Mapping[str, Offer], key: str | None, scheduler: str) -> Offer:
+def chosen(infos: Mapping[str, WorkerInfo], key: str | None, scheduler: str) -> WorkerInfo:
     """The device of a key, or with none, the only one."""
-    keys = sorted({offer.key for offer in offers.values() if offer.key is not None})
+    keys = sorted({info.key for info in infos.values() if info.key is not None})
     present = f"the keys present are {', '.join(map(repr, keys))}"
     if not keys:
         wanted = f"`tilewright worker {scheduler} --device {key or 'KEY'}`"
@@ -75,23 +75,23 @@ def chosen(offers: Mapping[str, Offer], key: str | None, scheduler: str) -> Offe
         raise InputError(f"the scheduler at {scheduler} has several devices, so name one: {present}")
     if key not in (None, *keys):
         raise ResourceError(f"no worker of the scheduler at {scheduler} has the device key {key!r}: {present}")
-    alike = [offer for offer in offers.values() if offer.key == (key or keys[0])]
-    first = next((offer for offer in alike if offer.version == release()), alike[0])
-    for misfit in misfits(offers, [first]):
+    alike = [info for info in infos.values() if info.key == (key or keys[0])]
+    first = next((info for info in alike if info.version == release()), alike[0])
+    for misfit in misfits(infos, [first]):
         raise ResourceError(misfit)
     return first
 
 
-def misfits(offers: Mapping[str, Offer], wanted: Sequence[Offer]) -> Iterator[str]:
+def misfits(infos: Mapping[str, WorkerInfo], wanted: Sequence[WorkerInfo]) -> Iterator[str]:
     """What is wrong with each worker that has the key of a wanted offer, but cannot stand in for it."""
-    for address, offer in offers.items():
-        for model in (model for model in wanted if model.key == offer.key):
-            if offer.version != release():
-                yield f"the worker at {address} has tilewright {offer.version}, and this is {release()}"
-            elif offer.resource != model.resource:
+    for address, info in infos.items():
+        for model in (model for model in wanted if model.key == info.key):
+            if info.version != release():
+                yield f"the worker at {address} has tilewright {info.version}, and this is {release()}"
+            elif info.resource != model.resource:
                 yield (
-                    f"the worker at {address} differs from others with the key {offer.key!r}, so it needs a key of "
-                    f"its own: {_differences(offer.target, model.target)}"
+                    f"the worker at {address} differs from others with the key {info.key!r}, so it needs a key of "
+                    f"its own: {_differences(info.target, model.target)}"
                 )
 
 

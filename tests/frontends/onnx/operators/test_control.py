@@ -118,8 +118,8 @@ def test_nested_loops_are_built_a_few_times_each(monkeypatch):
         m = n + 1
         body = f"""e{n} = SequenceEmpty()
         t{n}, u{n} = Loop(n, "", x, e{n}) <body = b (i{m}, c{m}, a{m}, s{m}) => (c{m}, t{m}, u{m}) {{ {body} }}>"""
-    builds, subgraph = [], importer._Importer.subgraph
-    monkeypatch.setattr(importer._Importer, "subgraph", lambda *args: builds.append(1) or subgraph(*args))
+    builds, subgraph = [], importer._OnnxImporter.subgraph
+    monkeypatch.setattr(importer._OnnxImporter, "subgraph", lambda *args: builds.append(1) or subgraph(*args))
     model = parse(f"(int64 n, float[2] x) => (float[] t0, seq(float[]) u0) {{ {body} }}")
     importer.import_model(model, TensorReader(None), importer.Request())
     assert len(builds) <= 2 * depth**2
@@ -140,7 +140,7 @@ def test_scan_axes_and_directions():
 def test_scan_of_no_steps_and_of_unequal_lengths():
     text = f"""(float[2] s0, float[n,2] x, float[m,2] z) => (float[2] y, float[n,2] all)
         {{ y, all = Scan(s0, x, z) <num_scan_inputs = 2, {SUMS}> }}"""
-    check(text, {"s0": ramp(2), "x": ramp(0, 2), "z": ramp(0, 2)}, [ramp(2), ramp(0, 2)], open_sizes=False)
+    check(text, {"s0": ramp(2), "x": ramp(0, 2), "z": ramp(0, 2)}, [ramp(2), ramp(0, 2)], dynamic_sizes=False)
     check_refused(text, {"s0": ramp(2), "x": ramp(3, 2), "z": ramp(2, 2)}, InputError, "3 and 2")
 
 

@@ -13,7 +13,7 @@ def test_stft_of_a_signal_without_an_axis_for_its_parts():
     feeds = {"x": noise(2, 11), "step": np.array(3), "window": noise(4)}
     spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(feeds["x"], 4, axis=1)[:, ::3] * feeds["window"])
     want = np.stack([spectra.real, spectra.imag], -1).astype(np.float32)
-    check(model("y = STFT(x, step, window)", feeds), feeds, [want], open_sizes=False)
+    check(model("y = STFT(x, step, window)", feeds), feeds, [want], dynamic_sizes=False)
 
 
 JOINED = "(float[a,b] x, float[c,d] z) => (float[e,f] y) { y = Concat <axis = 1> (x, z) }"
@@ -24,8 +24,8 @@ JOINED = "(float[a,b] x, float[c,d] z) => (float[e,f] y) { y = Concat <axis = 1>
 )
 def test_an_empty_part_of_a_concat_may_have_other_sizes(first, second, joined):
     feeds = {"x": noise(*first), "z": noise(*second)}
-    check(JOINED, feeds, [noise(*joined)], open_sizes=False)
-    check(model("y = Concat <axis = 1> (x, z)", feeds), feeds, [noise(*joined)], open_sizes=False)
+    check(JOINED, feeds, [noise(*joined)], dynamic_sizes=False)
+    check(model("y = Concat <axis = 1> (x, z)", feeds), feeds, [noise(*joined)], dynamic_sizes=False)
 
 
 def test_parts_that_have_a_length_must_agree():
@@ -55,7 +55,9 @@ def test_parts_that_have_a_length_must_agree():
 def test_a_subgraph_lists_its_initializers_as_inputs(node, want):
     old = parse(f"(int64 n, bool c, float[2] x) => (float[2] y) {{ y = {node} }}", 9)
     old.ir_version = 3
-    check(old, {"n": np.array(2), "c": np.array(True), "x": np.float32([1, 2])}, [np.float32(want)], open_sizes=False)
+    check(
+        old, {"n": np.array(2), "c": np.array(True), "x": np.float32([1, 2])}, [np.float32(want)], dynamic_sizes=False
+    )
 
 
 def test_a_loop_counter_of_shape_one_slices_out_the_bounds_of_a_slice():
@@ -64,5 +66,5 @@ def test_a_loop_counter_of_shape_one_slices_out_the_bounds_of_a_slice():
             d = Identity(go)  next = Add(i, one)  start = Slice(order, i, next)
             end = Add(start, one)  row = Slice(x, start, end, axes) }> }"""
     feeds = {"x": noise(2, 3), "order": np.array([1, 1, 0]), "n": np.array(3)}
-    check(text, feeds, [feeds["x"][feeds["order"], None]], open_sizes=False)
+    check(text, feeds, [feeds["x"][feeds["order"], None]], dynamic_sizes=False)
     check_refused(text, feeds | {"n": np.array(4)}, InputError, "Slice node 'row'")

@@ -20,7 +20,7 @@ def as_parts(z):
 def test_lengths_of_every_kind(length):
     feeds = {"x": noise(1, length, 2)}
     want = as_parts(np.fft.fft(as_complex(feeds["x"])))
-    check(model("y = DFT(x)", feeds), feeds, [want], atol=1e-3, open_sizes=length < 1000)
+    check(model("y = DFT(x)", feeds), feeds, [want], atol=1e-3, dynamic_sizes=length < 1000)
 
 
 @pytest.mark.parametrize("length", [3, 600])

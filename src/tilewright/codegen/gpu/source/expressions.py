@@ -53,7 +53,7 @@ def value_type(e: Expr) -> str:
     return "i32" if e.dtype is INDEX and is_short(e) else type_of(e.dtype)
 
 
-class Expressions:
+class ExpressionPrinter:
     """The text of the expressions of one statement. Those that are long or used again get a line of their own."""
 
     def __init__(

@@ -9,22 +9,22 @@ from collections.abc import Callable, Iterator, Mapping
 
 from tilewright.codegen.gpu import instructions
 from tilewright.codegen.gpu.source.dialects import DIALECTS
-from tilewright.codegen.gpu.source.expressions import Expressions, Identifiers, bare, type_of, value_type
+from tilewright.codegen.gpu.source.expressions import ExpressionPrinter, Identifiers, bare, type_of, value_type
 from tilewright.codegen.kernels import GpuFunction
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import FAILURE, Expr, index, variable
 from tilewright.ir.indexing import offset_of, typical, unflatten
-from tilewright.ir.loops import Allocate, Block, For, Instruction, Statement, Store, When
+from tilewright.ir.loops import Allocate, Block, For, If, Instruction, Statement, Store
 from tilewright.runtime.executable import DeviceCode, DeviceKernel
 from tilewright.target import Gpu
 
 
 def device_code(names: Mapping[GpuFunction, str], gpu: Gpu, message_number: Callable[[str], int]) -> DeviceCode:
-    kernels = (_Writer(function, gpu, message_number).kernel(name) for function, name in names.items())
+    kernels = (_SourceWriter(function, gpu, message_number).kernel(name) for function, name in names.items())
     return DeviceCode(gpu.api, gpu.architecture, DIALECTS[gpu.api].prelude, tuple(kernels))
 
 
-class _Writer:
+class _SourceWriter:
     def __init__(self, function: GpuFunction, gpu: Gpu, message_number: Callable[[str], int]) -> None:
         self._function, self._dialect, self._message_number = function, DIALECTS[gpu.api], message_number
         self._lines: list[str] = []
@@ -103,7 +103,7 @@ class _Writer:
                     if is_left:
                         self._line(f"if ({name} >= {end}) break;")
                     self._block(statement.body)
-            case When():
+            case If():
                 with self._braces(f"if ({self._bare(statement.condition)})"):
                     self._block(statement.body)
                 with self._braces("else", skip=not statement.otherwise):
@@ -151,8 +151,8 @@ class _Writer:
         texts = self._expressions(*args)
         return f"{name}({', '.join(bare(texts.text(arg)) for arg in args)});"
 
-    def _expressions(self, *roots: Expr) -> Expressions:
-        return Expressions(
+    def _expressions(self, *roots: Expr) -> ExpressionPrinter:
+        return ExpressionPrinter(
             roots, self._names, self._define, lambda message: f"fail(failure, site, {self._message_number(message)})"
         )
 

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import INDEX
@@ -27,12 +27,12 @@ _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
 
 
 @handles("Activation")
-def activation(call: Call) -> Tensor:
+def activation(call: MxnetCall) -> Tensor:
     return widened(_ACTIVATIONS[call.choice("act_type", _ACTIVATIONS)], call[0])
 
 
 @handles("LeakyReLU")
-def leaky_relu(call: Call) -> Tensor:
+def leaky_relu(call: MxnetCall) -> Tensor:
     x, slope = call[0], call.real("slope", 0.25)
     mean_slope = (call.real("lower_bound", 0.125) + call.real("upper_bound", 0.334)) / 2
     functions: dict[str, Callable[[Expr], Expr]] = {
@@ -49,13 +49,13 @@ def leaky_relu(call: Call) -> Tensor:
 
 
 @handles("hard_sigmoid")
-def hard_sigmoid(call: Call) -> Tensor:
+def hard_sigmoid(call: MxnetCall) -> Tensor:
     alpha, beta = call.real("alpha", 0.2), call.real("beta", 0.5)
     return widened(lambda v: activations.hard_sigmoid(v, alpha, beta), call[0])
 
 
 @handles("softmax", "softmin", "log_softmax")
-def softmax(call: Call) -> Tensor:
+def softmax(call: MxnetCall) -> Tensor:
     dtype = call.dtype("dtype", call[0].dtype)
     axis = normalize_axis(call.integer("axis", -1), call[0].rank)
     temperature = call.real("temperature", 1) * (-1 if call.operator == "softmin" else 1)
@@ -77,31 +77,31 @@ def softmax(call: Call) -> Tensor:
 
 
 @handles("SoftmaxActivation")
-def softmax_activation(call: Call) -> Tensor:
+def softmax_activation(call: MxnetCall) -> Tensor:
     by_channel = call.choice("mode", ("instance", "channel"), "instance") == "channel"
     return normalization.softmax(call[0], [1 if by_channel else call[0].rank - 1])
 
 
 @handles("SoftmaxOutput", "Softmax")
-def softmax_output(call: Call) -> Tensor:
+def softmax_output(call: MxnetCall) -> Tensor:
     x, by_channel, by_last = call[0], call.flag("multi_output"), call.flag("preserve_shape")
     return normalization.softmax(x, [1] if by_channel else [x.rank - 1] if by_last else range(1, x.rank))
 
 
 @handles("LogisticRegressionOutput")
-def logistic_output(call: Call) -> Tensor:
+def logistic_output(call: MxnetCall) -> Tensor:
     return widened(activations.sigmoid, call[0])
 
 
 @handles("LinearRegressionOutput", "MAERegressionOutput", "SVMOutput", "MakeLoss", "make_loss")
 @handles("_copy", "identity", "BlockGrad", "stop_gradient", "IdentityAttachKLSparseReg")
 @handles("_CrossDeviceCopy", "cast_storage", "_identity_with_attr_like_rhs")
-def identity(call: Call) -> Tensor:
+def identity(call: MxnetCall) -> Tensor:
     return call[0]
 
 
 @handles("Dropout")
-def dropout(call: Call) -> Tensor:
+def dropout(call: MxnetCall) -> Tensor:
     call.ignore("axes", "mode")
     if call.real("p", 0.5):
         call.choice("mode", ["training"], "training")

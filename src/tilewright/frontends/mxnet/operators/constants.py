@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, literal, require
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -19,7 +19,7 @@ _FILLS = {"_zeros": 0, "_zeros_without_dtype": 0, "_ones": 1, "zeros_like": 0, "
 
 
 @handles("_zeros", "_zeros_without_dtype", "_ones", "_full")
-def full(call: Call) -> Tensor:
+def full(call: MxnetCall) -> Tensor:
     """A size left to be inferred, such as the batch of a recurrent layer's first state, is 1 and so broadcasts."""
     unknown = -1 if call.numpy_shapes else 0
     shape = [1 if size == unknown else size for size in call.integers("shape", ())]
@@ -28,18 +28,18 @@ def full(call: Call) -> Tensor:
 
 
 @handles("zeros_like", "ones_like")
-def full_like(call: Call) -> Tensor:
+def full_like(call: MxnetCall) -> Tensor:
     return creation.full(call[0].shape, scalar.const(_FILLS[call.operator], call[0].dtype))
 
 
 @handles("_eye")
-def eye(call: Call) -> Tensor:
+def eye(call: MxnetCall) -> Tensor:
     rows = call.integer("N")
     return creation.eye(rows, call.integer("M", 0) or rows, call.integer("k", 0), call.dtype("dtype", FLOAT32))
 
 
 @handles("_arange")
-def arange(call: Call) -> Tensor:
+def arange(call: MxnetCall) -> Tensor:
     call.refuse("infer_range")
     start, stop = call.real("start"), call.real("stop", math.nan)
     start, stop = (0, start) if math.isnan(stop) else (start, stop)
@@ -48,23 +48,23 @@ def arange(call: Call) -> Tensor:
 
 
 @handles("_contrib_arange_like")
-def arange_like(call: Call) -> Tensor:
+def arange_like(call: MxnetCall) -> Tensor:
     x, axis = call[0], call.optional_integer("axis")
     shape = x.shape if axis is None else [x.shape[normalize_axis(axis, x.rank)]]
     return _counted(call, call.real("start", 0), shape, x.dtype)
 
 
 @handles("shape_array")
-def shape_array(call: Call) -> Tensor:
+def shape_array(call: MxnetCall) -> Tensor:
     return literal(call[0].shape)
 
 
 @handles("size_array")
-def size_array(call: Call) -> Tensor:
+def size_array(call: MxnetCall) -> Tensor:
     return literal([call[0].size])
 
 
-def _counted(call: Call, start: float, shape: Sequence[Size], dtype: DType) -> Tensor:
+def _counted(call: MxnetCall, start: float, shape: Sequence[Size], dtype: DType) -> Tensor:
     repeat = call.integer("repeat", 1)
     require(repeat > 0, "repeat must be positive, but is {}", repeat)
     first, step = (

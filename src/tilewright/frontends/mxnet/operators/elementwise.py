@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import Expr
@@ -98,12 +98,12 @@ _REAL: dict[str, Callable[[Expr], Expr]] = {
 
 
 @handles(*_BINARY)
-def binary(call: Call) -> Tensor:
+def binary(call: MxnetCall) -> Tensor:
     return elementwise(_BINARY[call.operator], call[0], call[1])
 
 
 @handles(*_SCALAR_LAST, *_SCALAR_FIRST)
-def with_scalar(call: Call) -> Tensor:
+def with_scalar(call: MxnetCall) -> Tensor:
     number = scalar.const(call.real("scalar"), call[0].dtype)
     if call.operator in _SCALAR_FIRST:
         return elementwise(lambda v: _SCALAR_FIRST[call.operator](number, v), call[0])
@@ -111,28 +111,28 @@ def with_scalar(call: Call) -> Tensor:
 
 
 @handles(*_UNARY)
-def unary(call: Call) -> Tensor:
+def unary(call: MxnetCall) -> Tensor:
     return elementwise(_UNARY[call.operator], call[0])
 
 
 @handles(*_REAL)
-def real_function(call: Call) -> Tensor:
+def real_function(call: MxnetCall) -> Tensor:
     return as_real(lambda x: elementwise(_REAL[call.operator], x), call[0])
 
 
 @handles("add_n", "ElementWiseSum")
-def add_n(call: Call) -> Tensor:
+def add_n(call: MxnetCall) -> Tensor:
     return fold(scalar.add, call.inputs)
 
 
 @handles("clip")
-def clip(call: Call) -> Tensor:
+def clip(call: MxnetCall) -> Tensor:
     lowest, highest = (scalar.const(call.real(name), call[0].dtype) for name in ("a_min", "a_max"))
     return elementwise(lambda v: scalar.clamp(v, lowest, highest), call[0])
 
 
 @handles("where")
-def where(call: Call) -> Tensor:
+def where(call: MxnetCall) -> Tensor:
     condition, then = cast(call[0], BOOL), call[1]
     if condition.rank == 1:  # which picks whole rows
         require_shape(condition, then.shape[:1], "the condition")
@@ -141,18 +141,18 @@ def where(call: Call) -> Tensor:
 
 
 @handles("Cast", "cast")
-def convert(call: Call) -> Tensor:
+def convert(call: MxnetCall) -> Tensor:
     return cast(call[0], call.dtype("dtype"))
 
 
 @handles("amp_cast")
-def mixed_precision_cast(call: Call) -> Tensor:
+def mixed_precision_cast(call: MxnetCall) -> Tensor:
     dtype = call.dtype("dtype")
     return cast(call[0], dtype) if call[0].dtype.is_float else call[0]
 
 
 @handles("amp_multicast")
-def cast_to_common_type(call: Call) -> list[Tensor]:
+def cast_to_common_type(call: MxnetCall) -> list[Tensor]:
     call.ignore("num_outputs")
     pick = min if call.flag("cast_narrow") else max
     common = pick((x.dtype for x in call.inputs if x.dtype.is_float), key=lambda dtype: dtype.bits, default=FLOAT32)

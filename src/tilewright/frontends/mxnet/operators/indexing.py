@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import FLOAT32, INDEX, INT64
@@ -18,20 +18,20 @@ _MODES = ("clip", "wrap", "raise")
 
 
 @handles("Embedding", "_contrib_SparseEmbedding")
-def embedding(call: Call) -> Tensor:
+def embedding(call: MxnetCall) -> Tensor:
     call.ignore("dtype")  # of the table
     require_shape(call[1], [call.integer("input_dim"), call.integer("output_dim")], "the table")
     return _taken(call[1], call[0], 0, "clip")
 
 
 @handles("take")
-def take(call: Call) -> Tensor:
+def take(call: MxnetCall) -> Tensor:
     axis = normalize_axis(call.integer("axis", 0), call[0].rank)
     return _taken(call[0], call[1], axis, call.choice("mode", _MODES, "clip"))
 
 
 @handles("pick", "choose_element_0index", "batch_take")
-def pick(call: Call) -> Tensor:
+def pick(call: MxnetCall) -> Tensor:
     x, mode = call[0], call.choice("mode", _MODES, "clip")
     axis = normalize_axis(call.integer("axis", -1), x.rank)
     indices = reshape(call[1], replaced(x.shape, axis, 1))
@@ -40,12 +40,12 @@ def pick(call: Call) -> Tensor:
 
 
 @handles("gather_nd")
-def gather_nd(call: Call) -> Tensor:
+def gather_nd(call: MxnetCall) -> Tensor:
     return gathering.gather_nd(call[0], move_axis(cast(call[1], INT64), 0, -1))
 
 
 @handles("one_hot")
-def one_hot(call: Call) -> Tensor:
+def one_hot(call: MxnetCall) -> Tensor:
     """Unlike the library's, it marks nothing for a negative index."""
     x, dtype = call[0], call.dtype("dtype", FLOAT32)
     on, off = scalar.const(call.real("on_value", 1), dtype), scalar.const(call.real("off_value", 0), dtype)
@@ -54,7 +54,7 @@ def one_hot(call: Call) -> Tensor:
 
 
 @handles("SequenceMask")
-def sequence_mask(call: Call) -> Tensor:
+def sequence_mask(call: MxnetCall) -> Tensor:
     x, fill = call[0], scalar.const(call.real("value", 0), call[0].dtype)
     time, lengths = _sequences(call)
     if lengths is None:
@@ -63,7 +63,7 @@ def sequence_mask(call: Call) -> Tensor:
 
 
 @handles("SequenceLast")
-def sequence_last(call: Call) -> Tensor:
+def sequence_last(call: MxnetCall) -> Tensor:
     time, lengths = _sequences(call)
     x = move_axis(call[0], time, 0)
 
@@ -75,14 +75,14 @@ def sequence_last(call: Call) -> Tensor:
 
 
 @handles("SequenceReverse")
-def sequence_reverse(call: Call) -> Tensor:
+def sequence_reverse(call: MxnetCall) -> Tensor:
     x, (time, lengths) = call[0], _sequences(call)
     if lengths is None:
         return flip(x, [time])
     return reverse_prefixes(x, lengths, 1 - time, time)
 
 
-def _sequences(call: Call) -> tuple[int, Tensor | None]:
+def _sequences(call: MxnetCall) -> tuple[int, Tensor | None]:
     """The axis of time, which is one of the first two, and the length of each sequence along the other."""
     require_rank(call[0], "the data", 2)
     time = int(call.choice("axis", ("0", "1"), "0"))

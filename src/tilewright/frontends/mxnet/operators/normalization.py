@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.frontends.mxnet.symbol import BATCH_NORMS
 from tilewright.ir import scalar
 from tilewright.ir.graph import Tensor
@@ -15,7 +15,7 @@ from tilewright.operators.views import move_axis, unsqueeze
 
 
 @handles(*BATCH_NORMS)
-def batch_norm(call: Call) -> Tensor:
+def batch_norm(call: MxnetCall) -> Tensor:
     call.refuse("output_mean_var")
     x, gamma, axis = call[0], call[1], call.integer("axis", 1)
     if call.flag("fix_gamma", True):  # whatever is stored
@@ -26,7 +26,7 @@ def batch_norm(call: Call) -> Tensor:
 
 
 @handles("LayerNorm")
-def layer_norm(call: Call) -> Tensor:
+def layer_norm(call: MxnetCall) -> Tensor:
     call.refuse("output_mean_var")
     x = call[0]
     axis = normalize_axis(call.integer("axis", -1), x.rank)
@@ -40,19 +40,19 @@ def layer_norm(call: Call) -> Tensor:
 
 
 @handles("InstanceNorm")
-def instance_norm(call: Call) -> Tensor:
+def instance_norm(call: MxnetCall) -> Tensor:
     return normalization.instance_norm(call[0], call[1], call[2], call.real("eps", 1e-3))
 
 
 @handles("GroupNorm")
-def group_norm(call: Call) -> Tensor:
+def group_norm(call: MxnetCall) -> Tensor:
     call.refuse("output_mean_var")
     groups, epsilon = call.integer("num_groups", 1), call.real("eps", 1e-5)
     return normalization.group_norm(call[0], call[1], call[2], groups, epsilon, per_group=call[1].size == groups)
 
 
 @handles("L2Normalization")
-def l2_normalization(call: Call) -> Tensor:
+def l2_normalization(call: MxnetCall) -> Tensor:
     x, epsilon = call[0], call.real("eps", 1e-10)
     modes = {"instance": range(1, x.rank), "channel": range(1, 2), "spatial": range(2, x.rank)}
     squares = sum_of_squares(cast(x, x.dtype.working), modes[call.choice("mode", modes, "instance")], keep=True)
@@ -60,6 +60,6 @@ def l2_normalization(call: Call) -> Tensor:
 
 
 @handles("LRN")
-def local_response_norm(call: Call) -> Tensor:
+def local_response_norm(call: MxnetCall) -> Tensor:
     alpha, beta, bias = call.real("alpha", 1e-4), call.real("beta", 0.75), call.real("knorm", 2)
     return normalization.local_response_norm(call[0], call.integer("nsize"), alpha, beta, bias)

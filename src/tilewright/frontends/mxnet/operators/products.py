@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.graph import Tensor
@@ -13,7 +13,7 @@ from tilewright.operators.views import flatten_at, move_axis, reshape, split, tr
 
 
 @handles("FullyConnected")
-def fully_connected(call: Call) -> Tensor:
+def fully_connected(call: MxnetCall) -> Tensor:
     x, units = flatten_at(call[0], 1) if call.flag("flatten", True) else call[0], call.integer("num_hidden")
     require_rank(call[1], "the weights", 2, 2)
     same_size(call[1].shape[0], units, "the rows of the weights and num_hidden")
@@ -23,7 +23,7 @@ def fully_connected(call: Call) -> Tensor:
 
 
 @handles("dot")
-def dot(call: Call) -> Tensor:
+def dot(call: MxnetCall) -> Tensor:
     """Contracts the last axis of one with the first of the other. To transpose an operand is to take its other end."""
     a = move_axis(call[0], 0, -1) if call.flag("transpose_a") else call[0]
     b = move_axis(call[1], -1, 0) if call.flag("transpose_b") else call[1]
@@ -31,36 +31,36 @@ def dot(call: Call) -> Tensor:
 
 
 @handles("batch_dot")
-def batch_dot(call: Call) -> Tensor:
+def batch_dot(call: MxnetCall) -> Tensor:
     return matmul(*_factors(call))
 
 
 @handles("_linalg_gemm", "linalg_gemm", "_linalg_gemm2", "linalg_gemm2")
-def general_product(call: Call) -> Tensor:
+def general_product(call: MxnetCall) -> Tensor:
     call.choice("axis", ["-2"], "-2")
     addend = None if call.operator.endswith("2") else call[2]
     return gemm(*_factors(call), addend, call.real("alpha", 1), call.real("beta", 1))
 
 
 @handles("_contrib_div_sqrt_dim")
-def divide_by_root_of_width(call: Call) -> Tensor:
+def divide_by_root_of_width(call: MxnetCall) -> Tensor:
     return _over_root_of_width(call[0])
 
 
 @handles("_contrib_interleaved_matmul_selfatt_qk")
-def self_attention_scores(call: Call) -> Tensor:
+def self_attention_scores(call: MxnetCall) -> Tensor:
     queries, keys, _ = _projections(call[0], call.integer("heads"), 3)
     return _scores(queries, keys)
 
 
 @handles("_contrib_interleaved_matmul_encdec_qk")
-def cross_attention_scores(call: Call) -> Tensor:
+def cross_attention_scores(call: MxnetCall) -> Tensor:
     heads = call.integer("heads")
     return _scores(_projections(call[0], heads, 1)[0], _projections(call[1], heads, 2)[0])
 
 
 @handles("_contrib_interleaved_matmul_selfatt_valatt", "_contrib_interleaved_matmul_encdec_valatt")
-def attended_values(call: Call) -> Tensor:
+def attended_values(call: MxnetCall) -> Tensor:
     values = _projections(call[0], call.integer("heads"), 3 if "selfatt" in call.operator else 2)[-1]
     batch, heads, length, width = values.shape
     require_rank(call[1], "the attention", 3, 3)
@@ -70,7 +70,7 @@ def attended_values(call: Call) -> Tensor:
     return reshape(transpose(attended, [2, 0, 1, 3]), [queries, batch, heads * width])
 
 
-def _factors(call: Call) -> tuple[Tensor, Tensor]:
+def _factors(call: MxnetCall) -> tuple[Tensor, Tensor]:
     a = move_axis(call[0], -1, -2) if call.flag("transpose_a") else call[0]
     return a, move_axis(call[1], -1, -2) if call.flag("transpose_b") else call[1]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir.builder import require
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
@@ -17,7 +17,7 @@ MAX_LAYERS = 1 << 10
 
 
 @handles("RNN")
-def rnn(call: Call) -> list[Tensor]:
+def rnn(call: MxnetCall) -> list[Tensor]:
     call.refuse("use_sequence_length")
     call.ignore("p", "lstm_state_clip_nan")  # the dropout of training, and a detail of clipping, which is refused
     x, mode = call[0], call.choice("mode", GATES)

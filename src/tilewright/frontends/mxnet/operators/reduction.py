@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
@@ -17,7 +17,7 @@ _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "nansum":
 
 
 @handles(*_COMBINERS, "sum_axis", "max_axis", "min_axis")
-def combine(call: Call) -> Tensor:
+def combine(call: MxnetCall) -> Tensor:
     x, combiner = call[0], _COMBINERS[call.operator.removesuffix("_axis")]
     if call.operator.startswith("nan"):
         x = elementwise(lambda v: scalar.where(scalar.is_nan(v), scalar.identity(combiner, v.dtype), v), x)
@@ -25,24 +25,24 @@ def combine(call: Call) -> Tensor:
 
 
 @handles("mean")
-def mean(call: Call) -> Tensor:
+def mean(call: MxnetCall) -> Tensor:
     return reduction.mean(call[0], _axes(call), call.flag("keepdims"))
 
 
 @handles("norm")
-def norm(call: Call) -> Tensor:
+def norm(call: MxnetCall) -> Tensor:
     function = reduction.l1_norm if call.choice("ord", ("1", "2"), "2") == "1" else reduction.l2_norm
     return function(cast(call[0], call.dtype("out_dtype", call[0].dtype)), _axes(call), call.flag("keepdims"))
 
 
 @handles("moments")
-def moments(call: Call) -> list[Tensor]:
+def moments(call: MxnetCall) -> list[Tensor]:
     axes, keep = _axes(call, "axes"), call.flag("keepdims")
     return [cast(y if keep else squeeze(y, axes), call[0].dtype) for y in normalization.moments(call[0], axes)]
 
 
 @handles("argmax", "argmin", "argmax_channel")
-def arg_extremum(call: Call) -> Tensor:
+def arg_extremum(call: MxnetCall) -> Tensor:
     x, keep = call[0], call.flag("keepdims")
     axis = 1 if call.operator == "argmax_channel" else call.optional_integer("axis")
     if axis is None:
@@ -51,31 +51,31 @@ def arg_extremum(call: Call) -> Tensor:
 
 
 @handles("topk")
-def topk(call: Call) -> list[Tensor]:
+def topk(call: MxnetCall) -> list[Tensor]:
     values, positions = _sorted(call, call.integer("k", 1), call.flag("is_ascend"))
     results = {"value": [values], "indices": [positions], "both": [values, positions]}
     return results[call.choice("ret_typ", results, "indices")]
 
 
 @handles("sort", "argsort")
-def sort(call: Call) -> Tensor:
+def sort(call: MxnetCall) -> Tensor:
     return _sorted(call, 0, call.flag("is_ascend", True))[call.operator == "argsort"]
 
 
 @handles("_np_cumsum", "cumsum")
-def cumulative_sum(call: Call) -> Tensor:
+def cumulative_sum(call: MxnetCall) -> Tensor:
     x, axis = cast(call[0], call.dtype("dtype", call[0].dtype)), call.optional_integer("axis")
     return cumulative("add", reshape(x, [x.size]) if axis is None else x, axis or 0)
 
 
-def _axes(call: Call, name: str = "axis") -> list[int]:
+def _axes(call: MxnetCall, name: str = "axis") -> list[int]:
     """No axes means all of them, even with `exclude`."""
     rank, exclude = call[0].rank, call.flag("exclude")
     axes = normalize_axes(call.integers(name, ()), rank)
     return [axis for axis in range(rank) if not axes or (axis in axes) != exclude]
 
 
-def _sorted(call: Call, count: int, ascending: bool) -> tuple[Tensor, Tensor]:
+def _sorted(call: MxnetCall, count: int, ascending: bool) -> tuple[Tensor, Tensor]:
     """The first `count` values, or all for a count below 1, and their positions."""
     x = reshape(call[0], [call[0].size]) if call.attributes.get("axis") == "None" else call[0]
     axis = normalize_axis(call.integer("axis", -1), x.rank)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import FLOAT32, INT64
@@ -19,7 +19,7 @@ from tilewright.operators.windows import Window
 
 
 @handles("UpSampling")
-def upsample(call: Call) -> Tensor:
+def upsample(call: MxnetCall) -> Tensor:
     x, scale, channels = call[0], call.integer("scale"), call.integer("num_filter", 0)
     join = call.choice("multi_input_mode", ("concat", "sum"), "concat")
     require_rank(x, "the data", 4, 4)
@@ -40,7 +40,7 @@ def upsample(call: Call) -> Tensor:
 
 
 @handles("_contrib_BilinearResize2D")
-def bilinear_resize(call: Call) -> Tensor:
+def bilinear_resize(call: MxnetCall) -> Tensor:
     x, like = call[0], call.choice("mode", ("size", "like"), "size") == "like"
     require_rank(x, "the data", 4, 4)
     stretches = {}
@@ -53,7 +53,7 @@ def bilinear_resize(call: Call) -> Tensor:
 
 
 @handles("ROIPooling", "_contrib_ROIAlign")
-def pool_regions(call: Call) -> Tensor:
+def pool_regions(call: MxnetCall) -> Tensor:
     require_rank(call[1], "the regions", 2, 2)
     column, boxes = split(call[1], 1, [1, 4])
     images, bins, scale = cast(squeeze(column, [1]), INT64), call.integers("pooled_size"), call.real("spatial_scale")

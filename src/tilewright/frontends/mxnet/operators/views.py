@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from tilewright.errors import ModelError
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, compute, require
 from tilewright.ir.expr import Size
@@ -20,7 +20,7 @@ _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4  # Reshape's codes
 
 
 @handles("Reshape", "reshape")
-def reshape(call: Call) -> Tensor:
+def reshape(call: MxnetCall) -> Tensor:
     x, codes, order = call[0], call.integers("shape", ()), -1 if call.flag("reverse") else 1
     old_form, keep_first = call.integers("target_shape", ()), call.flag("keep_highest")
     if codes:
@@ -64,7 +64,7 @@ def _inferred(shape: Sequence[Size], sizes: Sequence[Size | None]) -> list[Size]
 
 
 @handles("reshape_like")
-def reshape_like(call: Call) -> Tensor:
+def reshape_like(call: MxnetCall) -> Tensor:
     old, new = call[0].shape, call[1].shape
     ours, theirs = (
         slice(*(call.optional_integer(f"{side}_{end}") for end in ("begin", "end"))) for side in ("lhs", "rhs")
@@ -75,17 +75,17 @@ def reshape_like(call: Call) -> Tensor:
 
 
 @handles("Flatten", "flatten")
-def flatten(call: Call) -> Tensor:
+def flatten(call: MxnetCall) -> Tensor:
     return views.flatten_at(call[0], 1)
 
 
 @handles("expand_dims")
-def expand_dims(call: Call) -> Tensor:
+def expand_dims(call: MxnetCall) -> Tensor:
     return views.unsqueeze(call[0], [call.integer("axis")])
 
 
 @handles("squeeze")
-def squeeze(call: Call) -> Tensor:
+def squeeze(call: MxnetCall) -> Tensor:
     x, axes = call[0], call.integers("axis", ())
     if not axes:
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -96,24 +96,24 @@ def squeeze(call: Call) -> Tensor:
 
 
 @handles("transpose")
-def transpose(call: Call) -> Tensor:
+def transpose(call: MxnetCall) -> Tensor:
     return views.transpose(call[0], call.integers("axes", range(call[0].rank)[::-1]))
 
 
 @handles("SwapAxis", "swapaxes")
-def swap_axes(call: Call) -> Tensor:
+def swap_axes(call: MxnetCall) -> Tensor:
     return views.swap_axes(call[0], call.integer("dim1", 0), call.integer("dim2", 0))
 
 
 @handles("slice", "crop")
-def slice_(call: Call) -> Tensor:
+def slice_(call: MxnetCall) -> Tensor:
     x, bounds = call[0], list(itertools.zip_longest(*map(call.bounds, ("begin", "end", "step"))))
     require_rank(x, "the data", len(bounds))
     return views.take_spans(x, {axis: _span(x.shape[axis], *bound) for axis, bound in enumerate(bounds)})
 
 
 @handles("slice_axis")
-def slice_axis(call: Call) -> Tensor:
+def slice_axis(call: MxnetCall) -> Tensor:
     x, axis = call[0], normalize_axis(call.integer("axis"), call[0].rank)
     end = call.optional_integer("end")
     require(scalar.le(end or 0, x.shape[axis]), "cannot slice up to {} of {} elements", end or 0, x.shape[axis])
@@ -121,14 +121,14 @@ def slice_axis(call: Call) -> Tensor:
 
 
 @handles("slice_like")
-def slice_like(call: Call) -> Tensor:
+def slice_like(call: MxnetCall) -> Tensor:
     x, like = call[0], call[1]
     axes = call.integers("axes", range(x.rank))
     return _part(x, {axis: Span(0, like.shape[axis]) for axis in normalize_axes(axes, x.rank)})
 
 
 @handles("Crop")
-def crop(call: Call) -> Tensor:
+def crop(call: MxnetCall) -> Tensor:
     x, given, offsets = call[0], call.integers("h_w", (0, 0)), call.integers("offset", (0, 0))
     require_rank(x, "the data", 4, 4)
     sizes: Sequence[Size] = call[1].shape[2:] if len(call.inputs) > 1 else given
@@ -138,7 +138,7 @@ def crop(call: Call) -> Tensor:
 
 
 @handles("reverse", "flip")
-def reverse(call: Call) -> Tensor:
+def reverse(call: MxnetCall) -> Tensor:
     return views.flip(call[0], call.integers("axis"))
 
 
@@ -158,7 +158,7 @@ def _part(x: Tensor, spans: dict[int, Span]) -> Tensor:
 
 
 @handles("SliceChannel", "split", "_split_v2")
-def split(call: Call) -> list[Tensor]:
+def split(call: MxnetCall) -> list[Tensor]:
     x, axis = call[0], normalize_axis(call.integer("axis", 1), call[0].rank)
     size, starts = x.shape[axis], call.integers("indices", ())
     count = call.integer("sections", 0) if call.operator == "_split_v2" else call.integer("num_outputs")
@@ -173,28 +173,28 @@ def split(call: Call) -> list[Tensor]:
 
 
 @handles("Concat", "concat", "_rnn_param_concat")
-def concatenate(call: Call) -> Tensor:
+def concatenate(call: MxnetCall) -> Tensor:
     return joining.concat(call.inputs, call.integer("dim", 1))
 
 
 @handles("stack")
-def stack(call: Call) -> Tensor:
+def stack(call: MxnetCall) -> Tensor:
     return joining.stack(call.inputs, call.integer("axis", 0))
 
 
 @handles("broadcast_to")
-def broadcast_to(call: Call) -> Tensor:
+def broadcast_to(call: MxnetCall) -> Tensor:
     keep = -1 if call.numpy_shapes else 0
     return _stretched(call[0], {axis: size for axis, size in enumerate(call.integers("shape")) if size != keep})
 
 
 @handles("broadcast_axis", "broadcast_axes")
-def broadcast_axis(call: Call) -> Tensor:
+def broadcast_axis(call: MxnetCall) -> Tensor:
     return _stretched(call[0], dict(zip(call.integers("axis", ()), call.integers("size", ()), strict=True)))
 
 
 @handles("broadcast_like")
-def broadcast_like(call: Call) -> Tensor:
+def broadcast_like(call: MxnetCall) -> Tensor:
     ours, theirs = call.integers("lhs_axes", range(call[0].rank)), call.integers("rhs_axes", range(call[1].rank))
     return _stretched(call[0], {a: call[1].shape[b] for a, b in zip(ours, theirs, strict=True)})
 
@@ -208,14 +208,14 @@ def _stretched(x: Tensor, sizes: dict[int, Size]) -> Tensor:
 
 
 @handles("tile")
-def tile(call: Call) -> Tensor:
+def tile(call: MxnetCall) -> Tensor:
     repeats = call.integers("reps")
     x = views.unsqueeze(call[0], range(len(repeats) - call[0].rank))
     return rearranging.tile(x, [1] * (x.rank - len(repeats)) + repeats)
 
 
 @handles("repeat")
-def repeat(call: Call) -> Tensor:
+def repeat(call: MxnetCall) -> Tensor:
     given, count = call.optional_integer("axis"), call.integer("repeats")
     x = views.reshape(call[0], [call[0].size]) if given is None else call[0]
     axis = normalize_axis(given or 0, x.rank)
@@ -224,7 +224,7 @@ def repeat(call: Call) -> Tensor:
 
 
 @handles("Pad", "pad")
-def pad(call: Call) -> Tensor:
+def pad(call: MxnetCall) -> Tensor:
     x, widths, fill = call[0], call.integers("pad_width"), call.real("constant_value", 0)
     if len(widths) != 2 * x.rank:
         raise ModelError(f"pad_width must have two numbers for each of {x.rank} axes, but is {widths}")
@@ -235,6 +235,6 @@ def pad(call: Call) -> Tensor:
 
 
 @handles("depth_to_space", "space_to_depth")
-def move_blocks(call: Call) -> Tensor:
+def move_blocks(call: MxnetCall) -> Tensor:
     move = rearranging.depth_to_space if call.operator == "depth_to_space" else rearranging.space_to_depth
     return move(call[0], call.integer("block_size"), channels_first=False)

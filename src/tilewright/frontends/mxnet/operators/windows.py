@@ -7,7 +7,7 @@ from dataclasses import replace
 import ml_dtypes
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.mxnet.call import Call, handles
+from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.expr import TRUE, Size, as_size
@@ -26,7 +26,7 @@ _COMBINERS = {"max": "max", "avg": "add", "sum": "add", "lp": "add"}
 
 
 @handles("Convolution", "Convolution_v1")
-def convolution(call: Call) -> Tensor:
+def convolution(call: MxnetCall) -> Tensor:
     channels = _channel_axis(call)
     x, weights = move_axis(call[0], channels, 1), move_axis(call[1], channels, 1)
     same_size(weights.shape[0], call.integer("num_filter"), "the filters of the weights and num_filter")
@@ -35,7 +35,7 @@ def convolution(call: Call) -> Tensor:
 
 
 @handles("Deconvolution")
-def deconvolution(call: Call) -> Tensor:
+def deconvolution(call: MxnetCall) -> Tensor:
     channels, windows = _channel_axis(call), _windows(call)
     x, weights = move_axis(call[0], channels, 1), move_axis(call[1], channels, 1)
     extras, target = _per_axis(call, "adj", len(windows), 0), _per_axis(call, "target_shape", len(windows), 0)
@@ -51,7 +51,7 @@ def deconvolution(call: Call) -> Tensor:
 
 
 @handles("Pooling", "Pooling_v1")
-def pool(call: Call) -> Tensor:
+def pool(call: MxnetCall) -> Tensor:
     channels, kind = _channel_axis(call), call.choice("pool_type", _COMBINERS, "max")
     require_rank(call[0], "the data", 3, 5)
     x = cast(move_axis(call[0], channels, 1), call[0].dtype.working)
@@ -65,13 +65,13 @@ def pool(call: Call) -> Tensor:
 
 
 @handles("_contrib_AdaptiveAvgPooling2D")
-def adaptive_pool(call: Call) -> Tensor:
+def adaptive_pool(call: MxnetCall) -> Tensor:
     require_rank(call[0], "the data", 4, 4)
     sizes = call.integers("output_size", [1])
     return pooling.adaptive_average_pool(call[0], sizes * 2 if len(sizes) == 1 else sizes)
 
 
-def _pooled(call: Call, x: Tensor, kind: str) -> Tensor:
+def _pooled(call: MxnetCall, x: Tensor, kind: str) -> Tensor:
     counts_padding = call.flag("count_include_pad", True)
     if call.flag("global_pool"):
         call.ignore("kernel", "stride", "pad", "pooling_convention")
@@ -110,11 +110,11 @@ def _cut_to(window: Window, length: Size, target: int) -> Window:
     return replace(window, before=as_size((whole - target + 1) // 2), after=as_size((whole - target) // 2))
 
 
-def _channel_axis(call: Call) -> int:
+def _channel_axis(call: MxnetCall) -> int:
     return -1 if call.choice("layout", _LAYOUTS, "NCHW").endswith("C") else 1
 
 
-def _windows(call: Call) -> list[Window]:
+def _windows(call: MxnetCall) -> list[Window]:
     sizes = call.integers("kernel")
     strides, dilations = (_per_axis(call, name, len(sizes), 1) for name in ("stride", "dilate"))
     pads = _per_axis(call, "pad", len(sizes), 0)
@@ -123,7 +123,7 @@ def _windows(call: Call) -> list[Window]:
     return list(map(Window, sizes, strides, dilations, pads, pads))
 
 
-def _per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
+def _per_axis(call: MxnetCall, name: str, count: int, default: int) -> list[int]:
     values = call.integers(name, [default] * count)
     if len(values) != count and set(values) != {default}:  # old versions wrote each default for two axes
         raise ModelError(f"{name} must have a number for each of the kernel's {count} axes, but is {values}")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.frontends.onnx.microsoft.quantized import real_product
 from tilewright.ir import scalar
@@ -32,19 +32,19 @@ _COMMON = "mask_filter_value num_heads scale unidirectional"
     rotary_embedding_dim=0,
     past_present_share_buffer=0,
 )
-def attention(call: Call) -> list[Tensor]:
+def attention(call: OnnxCall) -> list[Tensor]:
     projected = plus(linalg.matmul(call[0], call[1]), call.optional(2))
     return _self_attention(call, projected, call.optional(3), call.optional(4), call.optional(5))
 
 
 @handles("QAttention", inputs=9, attributes=_COMMON, do_rotary=0, past_present_share_buffer=0)
-def quantized_attention(call: Call) -> list[Tensor]:
+def quantized_attention(call: OnnxCall) -> list[Tensor]:
     projected = plus(real_product(call[0], call[3], call.optional(6), call[1], call[4], call.optional(7)), call[2])
     return _self_attention(call, cast(projected, call[2].dtype), call.optional(5), call.optional(8), None)
 
 
 @handles("MultiHeadAttention", inputs=8, attributes=_COMMON)
-def multi_head_attention(call: Call) -> list[Tensor]:
+def multi_head_attention(call: OnnxCall) -> list[Tensor]:
     """Keys and values of rank 4 are in heads already, and have had their bias."""
     if call[0].rank == 5 or call[1].rank == 5:
         raise UnsupportedError("queries, keys and values that are packed into one tensor are not supported")
@@ -59,7 +59,7 @@ def multi_head_attention(call: Call) -> list[Tensor]:
 
 
 def _self_attention(
-    call: Call, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+    call: OnnxCall, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
     """The past and the present stack keys and values along a first axis."""
     require_rank(projected, "the data", 3, 3)
@@ -71,7 +71,13 @@ def _self_attention(
 
 
 def _attention(
-    call: Call, query: Tensor, key: Tensor, value: Tensor, past: list[Tensor], mask: Tensor | None, bias: Tensor | None
+    call: OnnxCall,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past: list[Tensor],
+    mask: Tensor | None,
+    bias: Tensor | None,
 ) -> list[Tensor]:
     """The result, and all the keys and values."""
     earlier: Size = 0

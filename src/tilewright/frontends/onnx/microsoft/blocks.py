@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant
@@ -31,7 +31,7 @@ def _middle(bits: int) -> Tensor:
 
 
 @handles("MatMulNBits", inputs=6, attributes="K N accuracy_level bits block_size", weight_prepacked=0)
-def matmul(call: Call) -> Tensor:
+def matmul(call: OnnxCall) -> Tensor:
     """`accuracy_level` only allows a coarser type for the data, which keeps its own here."""
     if call.optional(4) is not None:
         raise UnsupportedError("the input g_idx is not supported")
@@ -52,7 +52,7 @@ def matmul(call: Call) -> Tensor:
 
 
 @handles("GatherBlockQuantized", inputs=4, attributes="bits block_size gather_axis quantize_axis")
-def gather_blocks(call: Call) -> Tensor:
+def gather_blocks(call: OnnxCall) -> Tensor:
     """Decodes only what it gathers, so the table stays small. An index out of range gives zeros."""
     data, indices, scale, zero = call[0], cast(call[1], INT64), call[2], call.optional(3)
     if not data.dtype.is_integer:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles
 from tilewright.frontends.onnx.operators.operands import single_index
 from tilewright.ir import scalar
@@ -29,7 +29,7 @@ from tilewright.operators.views import reshape, split
     is_packed_batching=0,
     scale=1.0,
 )
-def rotary_embedding(call: Call) -> Tensor:
+def rotary_embedding(call: OnnxCall) -> Tensor:
     """The positions are those of every step, or else that of the first."""
     x, positions, cos, sin = call[0], call[1], call[2], call[3]
     require_rank(x, "the data", 3, 4)
@@ -76,7 +76,7 @@ def _with_rows_of(table: Tensor, pairs: Size) -> Tensor:
     qk_output=0,
     sliding_window_cache=0,
 )
-def group_query_attention(call: Call) -> list[Tensor]:
+def group_query_attention(call: OnnxCall) -> list[Tensor]:
     """The cache keeps its length if it has room for the new steps, and else grows to the total that is given.
 
     A layer that shares another's cache has no keys and values of its own. Its queries are the cache's last steps.
@@ -113,7 +113,7 @@ def group_query_attention(call: Call) -> list[Tensor]:
     return [merge_heads(attend(scores, value, sinks)), key, value]
 
 
-def _heads(call: Call) -> list[Tensor]:
+def _heads(call: OnnxCall) -> list[Tensor]:
     """The queries, keys and values, which may all be in the first input."""
     counts = [call.attribute(name) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
     if min(counts) < 1:
@@ -135,7 +135,7 @@ def _lengths(last: Tensor, steps: Size, past: Size, total: Size) -> Tensor:
     return compute(last.shape, length)
 
 
-def _positions(call: Call, kept: Tensor, steps: Size, total: Size) -> Callable[[Expr, Expr], Expr]:
+def _positions(call: OnnxCall, kept: Tensor, steps: Size, total: Size) -> Callable[[Expr, Expr], Expr]:
     """Where positions are given, a first prompt counts on from the first of them."""
     if (given := call.optional(9)) is None:
         return lambda b, s: scalar.cast(kept[b], INDEX) + s
@@ -145,12 +145,12 @@ def _positions(call: Call, kept: Tensor, steps: Size, total: Size) -> Callable[[
     )
 
 
-def _scores(call: Call, query: Tensor, key: Tensor) -> Tensor:
+def _scores(call: OnnxCall, query: Tensor, key: Tensor) -> Tensor:
     scores, cap = attention_scores(query, key, call.attribute("scale", 0) or None), call.attribute("softcap", 0)
     return elementwise(lambda v: scalar.tanh(v / cap) * cap, scores) if cap > 0 else scores
 
 
-def _masked(call: Call, scores: Tensor, kept: Tensor, lengths: Tensor, total: Size) -> Tensor:
+def _masked(call: OnnxCall, scores: Tensor, kept: Tensor, lengths: Tensor, total: Size) -> Tensor:
     """A step sees the keys up to its own, or a window of them. Padding sees what the last real step does."""
     window = call.attribute("local_window_size", -1)
     if window == 0:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.call import HANDLERS, Call, Handler
+from tilewright.frontends.onnx.call import HANDLERS, Handler, OnnxCall
 from tilewright.frontends.onnx.values import OnnxValue
 from tilewright.ir import scalar
 from tilewright.ir.graph import Tensor
@@ -30,7 +30,7 @@ def handles(
     """
 
     def register(handler: _H) -> _H:
-        def checked(call: Call) -> Sequence[OnnxValue | None]:
+        def checked(call: OnnxCall) -> Sequence[OnnxValue | None]:
             for name, value in call.attributes.items():
                 if name not in attributes.split() and (name not in only or only[name] != value):
                     raise UnsupportedError(f"the attribute {name}={value!r} is not supported")
@@ -50,7 +50,7 @@ def handles(
     return register
 
 
-def standard(call: Call, operator: str, *inputs: Tensor | None, **changes: Any) -> Tensor:
+def standard(call: OnnxCall, operator: str, *inputs: Tensor | None, **changes: Any) -> Tensor:
     """The first output of an operator of ONNX's own, given the node's attributes and these inputs."""
     result = HANDLERS[operator](replace(call, operator=operator, inputs=list(inputs), wanted=[True], **changes))
     first = result[0] if isinstance(result, Sequence) else result

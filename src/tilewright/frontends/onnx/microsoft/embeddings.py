@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.frontends.onnx.microsoft.normalization import epsilon_of
 from tilewright.frontends.onnx.microsoft.quantized import decoded
@@ -24,19 +24,19 @@ _WORDS, _POSITIONS, _SEGMENTS, _SCALE, _BIAS, _MASK = range(2, 8)
 
 
 @handles("EmbedLayerNormalization", inputs=9, attributes="epsilon mask_index_type")
-def embed(call: Call) -> list[Tensor]:
+def embed(call: OnnxCall) -> list[Tensor]:
     y, lengths, sums = _embed(call, call.optional(8), lambda x, _: cast(x, x.dtype.working))
     return [cast(y, call[_WORDS].dtype), lengths, cast(sums, call[_WORDS].dtype)]
 
 
 @handles("QEmbedLayerNormalization", inputs=18, attributes="epsilon mask_index_type")
-def quantized_embed(call: Call) -> tuple[Tensor, ...]:
+def quantized_embed(call: OnnxCall) -> tuple[Tensor, ...]:
     """The scales of the five operands follow the mask, and their zero points follow those."""
     return _embed(call, None, lambda x, position: decoded(x, call[position + 6], call[position + 11]))[:2]
 
 
 def _embed(
-    call: Call, positions: Tensor | None, real: Callable[[Tensor, int], Tensor]
+    call: OnnxCall, positions: Tensor | None, real: Callable[[Tensor, int], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`real` gives the values of a part of the input at some position. Tables stay as they are stored."""
     require_rank(call[0], "the words", 2, 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus, standard, with_channels_first
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
@@ -15,35 +15,35 @@ from tilewright.operators.sizes import normalize_axis
 from tilewright.operators.views import flatten_at, missing_size, reshape
 
 
-def epsilon_of(call: Call) -> float:
+def epsilon_of(call: OnnxCall) -> float:
     return float(call.attribute("epsilon", 1e-12))
 
 
-def _sum(call: Call, bias: Tensor | None) -> Tensor:
+def _sum(call: OnnxCall, bias: Tensor | None) -> Tensor:
     return plus(plus(cast(call[0], call[0].dtype.working), bias), call[1], "the skip")
 
 
 @handles("SkipLayerNormalization", inputs=5, attributes="epsilon")
-def skip_layer_norm(call: Call) -> list[Tensor]:
+def skip_layer_norm(call: OnnxCall) -> list[Tensor]:
     x, dtype = _sum(call, call.optional(4)), call[0].dtype
     y, *statistics = normalization.standardize(x, [-1], epsilon_of(call))
     return [cast(normalization.affine(y, call[2], call.optional(3)), dtype), *statistics, cast(x, dtype)]
 
 
 @handles("SkipSimplifiedLayerNormalization", inputs=4, attributes="epsilon")
-def skip_rms_norm(call: Call) -> list[Tensor | None]:
+def skip_rms_norm(call: OnnxCall) -> list[Tensor | None]:
     x = _sum(call, call.optional(3))
     return [normalization.rms_norm(x, call[2], [-1], epsilon_of(call)), None, None, cast(x, call[0].dtype)]
 
 
 @handles("SimplifiedLayerNormalization", inputs=2, attributes="axis epsilon stash_type", prefix="")
-def rms_norm(call: Call) -> Tensor:
+def rms_norm(call: OnnxCall) -> Tensor:
     """ONNX Runtime writes this one in the default domain."""
     return standard(call, "RMSNormalization", call[0], call[1])
 
 
 @handles("GroupNorm", inputs=3, attributes="activation channels_last epsilon groups")
-def group_norm(call: Call) -> Tensor:
+def group_norm(call: OnnxCall) -> Tensor:
     if (activation := call.attribute("activation")) not in (0, 1):
         raise UnsupportedError(f"the activation {activation} is not supported")
     groups, epsilon = call.attribute("groups"), call.attribute("epsilon", 1e-5)
@@ -56,7 +56,7 @@ def group_norm(call: Call) -> Tensor:
 
 
 @handles("BiasSoftmax", inputs=2, attributes="axis is_inner_broadcast")
-def bias_softmax(call: Call) -> Tensor:
+def bias_softmax(call: OnnxCall) -> Tensor:
     """Each row of the bias serves a run of the data's rows, or else its rows serve in turn."""
     x = flatten_at(call[0], normalize_axis(call.attribute("axis", 1), call[0].rank))
     rows, width = x.shape

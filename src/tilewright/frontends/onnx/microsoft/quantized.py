@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import WINDOW, handles, plus, standard, with_channels_first
 from tilewright.frontends.onnx.microsoft.products import factor
 from tilewright.frontends.onnx.operators.recurrent import lstm
@@ -43,56 +43,56 @@ def _require_single(*parameters: Tensor | None) -> None:
         require(scalar.eq(x.size, 1), "a scale or zero point must be a single value, but has {} elements", x.size)
 
 
-def _operand(call: Call, first: int) -> Tensor:
+def _operand(call: OnnxCall, first: int) -> Tensor:
     """From the codes at a position, with the scale and zero point after them."""
     return decoded(call[first], call[first + 1], call.optional(first + 2))
 
 
-def _result(call: Call, y: Tensor, first: int, dtype: DType) -> Tensor:
+def _result(call: OnnxCall, y: Tensor, first: int, dtype: DType) -> Tensor:
     """As codes, by the scale at a position and the zero point after it."""
     _require_single(scale := call[first], zero := call.optional(first + 1))
     return quantization.quantize(y, scale, zero, COLUMNS, dtype)
 
 
-def _in_floats(call: Call, *inputs: Tensor) -> Tensor:
+def _in_floats(call: OnnxCall, *inputs: Tensor) -> Tensor:
     return standard(call, call.operator.removeprefix("QLinear"), *inputs)
 
 
 @handles("QuantizeLinear", "DequantizeLinear", inputs=3, attributes="axis")
-def convert(call: Call) -> Tensor:
+def convert(call: OnnxCall) -> Tensor:
     return standard(call, call.operator, call[0], call[1], call.optional(2))
 
 
 @handles("QLinearSigmoid", inputs=5)
 @handles("QLinearLeakyRelu", inputs=5, attributes="alpha")
-def activation(call: Call) -> Tensor:
+def activation(call: OnnxCall) -> Tensor:
     return _result(call, _in_floats(call, _operand(call, 0)), 3, call[0].dtype)
 
 
 @handles("QLinearSoftmax", inputs=5, attributes="axis opset")
-def softmax(call: Call) -> Tensor:
+def softmax(call: OnnxCall) -> Tensor:
     return activation(replace(call, opset=call.attribute("opset")))
 
 
 @handles("QLinearGlobalAveragePool", inputs=5, attributes="channels_last")
 @handles("QLinearAveragePool", inputs=5, attributes=f"{WINDOW} ceil_mode channels_last count_include_pad")
-def pool(call: Call) -> Tensor:
+def pool(call: OnnxCall) -> Tensor:
     y = with_channels_first(lambda x: _in_floats(call, x), _operand(call, 0), call.attribute("channels_last", 0))
     return _result(call, y, 3, call[0].dtype)
 
 
 @handles("QLinearAdd", "QLinearMul", inputs=8)
-def arithmetic(call: Call) -> Tensor:
+def arithmetic(call: OnnxCall) -> Tensor:
     return _result(call, _in_floats(call, _operand(call, 0), _operand(call, 3)), 6, call[0].dtype)
 
 
 @handles("QLinearWhere", inputs=9)
-def where(call: Call) -> Tensor:
+def where(call: OnnxCall) -> Tensor:
     return _result(call, _in_floats(call, call[0], _operand(call, 1), _operand(call, 4)), 7, call[1].dtype)
 
 
 @handles("QLinearConcat", inputs=None, attributes="axis")
-def concat(call: Call) -> Tensor:
+def concat(call: OnnxCall) -> Tensor:
     if len(call.inputs) % 3 != 2:
         raise ModelError("each part needs a scale and a zero point")
     parts = [_result(call, _operand(call, first), 0, call[2].dtype) for first in range(2, len(call.inputs), 3)]
@@ -100,7 +100,7 @@ def concat(call: Call) -> Tensor:
 
 
 @handles("QLinearConv", inputs=9, attributes=f"{WINDOW} channels_last group")
-def conv(call: Call) -> Tensor:
+def conv(call: OnnxCall) -> Tensor:
     others = [call.optional(position) for position in range(1, 9)]
     return with_channels_first(
         lambda x: standard(call, "QLinearConv", x, *others), call[0], call.attribute("channels_last", 0)
@@ -108,7 +108,7 @@ def conv(call: Call) -> Tensor:
 
 
 @handles("QGemm", inputs=9, attributes="alpha transA transB")
-def gemm(call: Call) -> Tensor:
+def gemm(call: OnnxCall) -> Tensor:
     require_rank(call[0], "the first factor", 2, 2)
     require_rank(call[3], "the second factor", 2, 2)
     _require_single(call[1], call[2])
@@ -121,13 +121,13 @@ def gemm(call: Call) -> Tensor:
 
 
 @handles("MatMulIntegerToFloat", inputs=7)
-def integer_matmul(call: Call) -> Tensor:
+def integer_matmul(call: OnnxCall) -> Tensor:
     y = real_product(call[0], call[2], call.optional(4), call[1], call[3], call.optional(5))
     return cast(plus(y, call.optional(6)), call[2].dtype)
 
 
 @handles("DynamicQuantizeMatMul", inputs=5)
-def dynamic_matmul(call: Call) -> Tensor:
+def dynamic_matmul(call: OnnxCall) -> Tensor:
     a, a_scale, a_zero = quantization.dynamic_quantize(call[0])
     return plus(real_product(a, a_scale, a_zero, call[1], call[2], call.optional(3)), call.optional(4))
 
@@ -137,7 +137,7 @@ def dynamic_matmul(call: Call) -> Tensor:
     inputs=12,
     attributes="activation_alpha activation_beta activations clip direction hidden_size input_forget",
 )
-def dynamic_lstm(call: Call) -> list[Tensor]:
+def dynamic_lstm(call: OnnxCall) -> list[Tensor]:
     """Only the weights are codes here: the data and the states stay floats."""
 
     def weights(codes: Tensor, *parameters: Tensor) -> Tensor:

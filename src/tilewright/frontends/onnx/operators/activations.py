@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators import activations
@@ -31,19 +31,19 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 
 
 @handles(*_ACTIVATIONS)
-def activation(call: Call) -> Tensor:
+def activation(call: OnnxCall) -> Tensor:
     """The parameters of these functions have the names and defaults of ONNX's attributes."""
     function = functools.partial(_ACTIVATIONS[call.operator], **call.attributes)
     return as_real(lambda x: elementwise(function, x), call[0])
 
 
 @handles("Relu")
-def rectify(call: Call) -> Tensor:
+def rectify(call: OnnxCall) -> Tensor:
     return relu(call[0])
 
 
 @handles("PRelu")
-def prelu(call: Call) -> Tensor:
+def prelu(call: OnnxCall) -> Tensor:
     x, slope = call[0], call[1]
     if call.opset < 7 and slope.rank == 1:  # it then had one for each channel
         slope = unsqueeze(slope, range(1, x.rank - 1))
@@ -51,7 +51,7 @@ def prelu(call: Call) -> Tensor:
 
 
 @handles("Gelu")
-def gelu(call: Call) -> Tensor:
+def gelu(call: OnnxCall) -> Tensor:
     if (approximation := call.attribute("approximate", "none")) not in activations.GELUS:
         raise ModelError(f"the approximation must be none or tanh, but is {approximation!r}")
     return widened(activations.GELUS[approximation], call[0])

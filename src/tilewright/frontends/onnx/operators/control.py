@@ -9,7 +9,7 @@ import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx import flow
-from tilewright.frontends.onnx.call import Call, handles, known_value
+from tilewright.frontends.onnx.call import OnnxCall, handles, known_value
 from tilewright.frontends.onnx.operators.operands import per_axis, single, single_index
 from tilewright.frontends.onnx.values import OnnxValue, only_tensors
 from tilewright.ir import control, scalar
@@ -27,7 +27,7 @@ UNLIMITED = int(INT64.highest)
 
 
 @handles("If")
-def if_(call: Call) -> list[OnnxValue]:
+def if_(call: OnnxCall) -> list[OnnxValue]:
     condition = _condition(call[0])
     then, otherwise = (
         partial(call.context.subgraph, flow.subgraph_taking(call.attribute(name), 0), [])
@@ -36,12 +36,12 @@ def if_(call: Call) -> list[OnnxValue]:
     return list(flow.branch(condition, then, otherwise, lambda: _decided(call, condition)))
 
 
-def _decided(call: Call, condition: Expr) -> bool:
+def _decided(call: OnnxCall, condition: Expr) -> bool:
     """The condition of branches that differ in rank. If inputs decide it, the model is specialised on them."""
-    open_sizes = call.context.open_sizes
+    dynamic_sizes = call.context.dynamic_sizes
     if not condition.sources:
-        if all(size.name in open_sizes for size in symbols_in([condition])):
-            raise NeedsFeeds(sizes=[open_sizes[size.name] for size in symbols_in([condition])])
+        if all(size.name in dynamic_sizes for size in symbols_in([condition])):
+            raise NeedsFeeds(sizes=[dynamic_sizes[size.name] for size in symbols_in([condition])])
         if condition.op == "eq" and ONE in condition.args:
             return True  # torch.squeeze on a size that depends on data: its author expects the axis to go
     nodes = reachable([call[0].node], lambda node: [t.node for t in node.inputs])
@@ -56,7 +56,7 @@ def _is_setting(x: Tensor) -> bool:
 
 
 @handles("Loop")
-def loop(call: Call) -> list[OnnxValue]:
+def loop(call: OnnxCall) -> list[OnnxValue]:
     count, condition, initial = call.optional(0), call.optional(1), call.values(2)
     body = flow.subgraph_taking(call.attribute("body"), 2 + len(initial))
     _require_outputs(body, 1 + len(initial))
@@ -75,7 +75,7 @@ def loop(call: Call) -> list[OnnxValue]:
 
 
 @handles("Scan")
-def scan_(call: Call) -> list[Tensor]:
+def scan_(call: OnnxCall) -> list[Tensor]:
     operands = call.tensors if call.opset >= 9 else [call[n] for n in range(1, len(call.inputs))]
     body = flow.subgraph_taking(call.attribute("body"), len(operands))
     scanned = call.attribute("num_scan_inputs")

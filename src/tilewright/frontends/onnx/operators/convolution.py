@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import per_axis, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size, as_size
@@ -16,7 +16,7 @@ from tilewright.operators.sizes import require_rank
 from tilewright.operators.windows import Window
 
 
-def windows_of(call: Call, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:
+def windows_of(call: OnnxCall, lengths: Sequence[Size], sizes: Sequence[Size]) -> list[Window]:
     """The windows that `strides`, `dilations`, `pads` and `auto_pad` describe."""
     count, mode = len(lengths), call.attribute("auto_pad", "NOTSET") or "NOTSET"
     if len(sizes) != count:
@@ -37,20 +37,20 @@ def _same(window: Window, length: Size, more_before: bool) -> Window:
     return Window(window.size, window.stride, window.dilation, as_size(before), as_size(padding - before))
 
 
-def kernel_windows(call: Call, weights: Tensor) -> list[Window]:
+def kernel_windows(call: OnnxCall, weights: Tensor) -> list[Window]:
     require_rank(call[0], "the data", 3)
     return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape", None) or weights.shape[2:])
 
 
 @handles("Conv")
-def conv(call: Call) -> Tensor:
+def conv(call: OnnxCall) -> Tensor:
     return convolution.conv(
         call[0], call[1], call.optional(2), kernel_windows(call, call[1]), call.attribute("group", 1)
     )
 
 
 @handles("ConvTranspose")
-def conv_transpose(call: Call) -> Tensor:
+def conv_transpose(call: OnnxCall) -> Tensor:
     windows, lengths, mode = kernel_windows(call, call[1]), call[0].shape[2:], call.attribute("auto_pad", "")
     targets = call.attribute("output_shape", [])[-len(windows) :]  # some exporters list the batch and channels too
     if not targets and mode.startswith("SAME"):
@@ -71,7 +71,7 @@ def conv_transpose(call: Call) -> Tensor:
 
 
 @handles("DeformConv")
-def deform_conv(call: Call) -> Tensor:
+def deform_conv(call: OnnxCall) -> Tensor:
     bias, mask, groups = call.optional(3), call.optional(4), call.attribute("group", 1)
     return sampling.deform_conv(
         call[0], call[1], call[2], bias, mask, kernel_windows(call, call[1]), groups, call.attribute("offset_group", 1)
@@ -79,6 +79,6 @@ def deform_conv(call: Call) -> Tensor:
 
 
 @handles("Col2Im")
-def col2im(call: Call) -> Tensor:
+def col2im(call: OnnxCall) -> Tensor:
     lengths, block = sizes_from(call, 1), sizes_from(call, 2)
     return convolution.col2im(call[0], lengths, windows_of(call, lengths, block))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles, known_value
+from tilewright.frontends.onnx.call import OnnxCall, handles, known_value
 from tilewright.ir.graph import Tensor
 from tilewright.operators import cumulative
 
 
 @handles("CumSum", "CumProd")
-def accumulate(call: Call) -> Tensor:
+def accumulate(call: OnnxCall) -> Tensor:
     axis = known_value(call[1])
     if axis.size != 1:
         raise ModelError(f"the axis must be a single value, but has {axis.size} elements")
@@ -20,5 +20,5 @@ def accumulate(call: Call) -> Tensor:
 
 
 @handles("LogCumSumExp")
-def log_cum_sum_exp(call: Call) -> Tensor:
+def log_cum_sum_exp(call: OnnxCall) -> Tensor:
     return cumulative.log_cumulative_sum_exp(call[0], call.attribute("axis", 0))

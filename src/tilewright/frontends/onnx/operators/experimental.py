@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.views import slice_
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant, require
@@ -17,31 +17,31 @@ handles("DynamicSlice")(slice_)
 
 
 @handles("Affine")
-def affine(call: Call) -> Tensor:
+def affine(call: OnnxCall) -> Tensor:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 0.0)
     return widened(lambda v: v * alpha + beta, call[0])
 
 
 @handles("Scale")
-def scale(call: Call) -> Tensor:
+def scale(call: OnnxCall) -> Tensor:
     factor = call.attribute("scale", 1.0)
     return widened(lambda v: v * factor, call[0])
 
 
 @handles("ScaledTanh")
-def scaled_tanh(call: Call) -> Tensor:
+def scaled_tanh(call: OnnxCall) -> Tensor:
     alpha, beta = call.attribute("alpha"), call.attribute("beta")
     return widened(lambda v: scalar.tanh(v * beta) * alpha, call[0])
 
 
 @handles("ParametricSoftplus")
-def parametric_softplus(call: Call) -> Tensor:
+def parametric_softplus(call: OnnxCall) -> Tensor:
     alpha, beta = call.attribute("alpha"), call.attribute("beta")
     return widened(lambda v: softplus(v * beta) * alpha, call[0])
 
 
 @handles("ImageScaler")
-def image_scaler(call: Call) -> Tensor:
+def image_scaler(call: OnnxCall) -> Tensor:
     """Scales every element, and adds a bias for each channel."""
     x, biases, factor = call[0], call.attribute("bias", []), call.attribute("scale", 1.0)
     require_rank(x, "the images", 4, 4)
@@ -53,7 +53,7 @@ def image_scaler(call: Call) -> Tensor:
 
 
 @handles("Crop")
-def crop(call: Call) -> Tensor:
+def crop(call: OnnxCall) -> Tensor:
     """Cuts off a border. With `scale`, it keeps that height and width from the top left corner of what remains."""
     x, border, kept = call[0], call.attribute("border"), call.attribute("scale", [])
     require_rank(x, "the images", 4, 4)

@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.graph import Tensor
 from tilewright.operators import gathering, scattering
 
 
 @handles("Gather")
-def gather(call: Call) -> Tensor:
+def gather(call: OnnxCall) -> Tensor:
     return gathering.gather(call[0], call[1], call.attribute("axis", 0))
 
 
 @handles("GatherElements")
-def gather_elements(call: Call) -> Tensor:
+def gather_elements(call: OnnxCall) -> Tensor:
     return gathering.gather_elements(call[0], call[1], call.attribute("axis", 0))
 
 
 @handles("GatherND")
-def gather_nd(call: Call) -> Tensor:
+def gather_nd(call: OnnxCall) -> Tensor:
     return gathering.gather_nd(call[0], call[1], call.attribute("batch_dims", 0))
 
 
 @handles("Scatter", "ScatterElements")
-def scatter_elements(call: Call) -> Tensor:
+def scatter_elements(call: OnnxCall) -> Tensor:
     return scattering.scatter_elements(call[0], call[1], call[2], call.attribute("axis", 0), _reduction(call))
 
 
 @handles("ScatterND")
-def scatter_nd(call: Call) -> Tensor:
+def scatter_nd(call: OnnxCall) -> Tensor:
     return scattering.scatter_nd(call[0], call[1], call[2], _reduction(call))
 
 
 @handles("TensorScatter")
-def tensor_scatter(call: Call) -> Tensor:
+def tensor_scatter(call: OnnxCall) -> Tensor:
     mode = call.attribute("mode", "linear")
     if mode not in ("linear", "circular"):
         raise ModelError(f"the mode cannot be {mode!r}")
     return scattering.update_cache(call[0], call[1], call.optional(2), call.attribute("axis", -2), mode == "circular")
 
 
-def _reduction(call: Call) -> str | None:
+def _reduction(call: OnnxCall) -> str | None:
     reduction: str = call.attribute("reduction", "none")
     return None if reduction == "none" else reduction

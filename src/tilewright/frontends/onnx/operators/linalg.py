@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.graph import Tensor
 from tilewright.operators import linalg
 from tilewright.operators.determinant import determinant
@@ -12,12 +12,12 @@ from tilewright.operators.views import swap_axes
 
 
 @handles("MatMul")
-def matmul(call: Call) -> Tensor:
+def matmul(call: OnnxCall) -> Tensor:
     return linalg.matmul(call[0], call[1])
 
 
 @handles("Gemm")
-def gemm(call: Call) -> Tensor:
+def gemm(call: OnnxCall) -> Tensor:
     def factor(x: Tensor, flag: str) -> Tensor:
         return swap_axes(x, -2, -1) if call.attribute(flag, 0) and x.rank > 1 else x
 
@@ -27,10 +27,10 @@ def gemm(call: Call) -> Tensor:
 
 
 @handles("Einsum")
-def einstein_sum(call: Call) -> Tensor:
+def einstein_sum(call: OnnxCall) -> Tensor:
     return einsum(call.attribute("equation"), call.tensors)
 
 
 @handles("Det")
-def det(call: Call) -> Tensor:
+def det(call: OnnxCall) -> Tensor:
     return determinant(call[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import MAX_FOR_AXES, Call, elements, require_short
+from tilewright.frontends.onnx.call import MAX_FOR_AXES, OnnxCall, elements, require_short
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, require
@@ -14,7 +14,7 @@ from tilewright.operators.tracing import traced
 from tilewright.operators.views import reshape
 
 
-def required_indices(call: Call, position: int, attribute: str | None = None) -> list[Expr]:
+def required_indices(call: OnnxCall, position: int, attribute: str | None = None) -> list[Expr]:
     """One or two for each axis of some tensor."""
     if (tensor := call.optional(position)) is not None:
         require_short(tensor, MAX_FOR_AXES)
@@ -24,7 +24,7 @@ def required_indices(call: Call, position: int, attribute: str | None = None) ->
     return [traced(e) for e in found]
 
 
-def sizes_from(call: Call, position: int, attribute: str | None = None) -> list[Size]:
+def sizes_from(call: OnnxCall, position: int, attribute: str | None = None) -> list[Size]:
     return [bind_size(e) for e in required_indices(call, position, attribute)]
 
 
@@ -34,7 +34,7 @@ def single(tensor: Tensor, what: str) -> Expr:
     return traced(elements(reshape(tensor, ()))[0])
 
 
-def optional_single(call: Call, position: int, what: str) -> Expr | None:
+def optional_single(call: OnnxCall, position: int, what: str) -> Expr | None:
     """Some exporters give an empty tensor for an operand that they leave out."""
     tensor = call.optional(position)
     return None if tensor is None or tensor.size == 0 else single(tensor, what)
@@ -44,14 +44,14 @@ def single_index(tensor: Tensor, what: str) -> Expr:
     return scalar.cast(single(tensor, what), INDEX)
 
 
-def per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
+def per_axis(call: OnnxCall, name: str, count: int, default: int) -> list[int]:
     values: list[int] = call.attribute(name, None) or [default] * count
     if len(values) != count:
         raise ModelError(f"the attribute {name!r} must have {count} values, but is {values}")
     return values
 
 
-def numeric_type(call: Call, attribute: str, default: DType) -> DType:
+def numeric_type(call: OnnxCall, attribute: str, default: DType) -> DType:
     """The type that an optional attribute names."""
     code = call.attribute(attribute, 0)
     dtype = element_type(code) if code else default

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.convolution import windows_of
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size
@@ -15,12 +15,12 @@ from tilewright.operators.sizes import require_rank
 from tilewright.operators.windows import Window
 
 
-def _windows(call: Call) -> list[Window]:
+def _windows(call: OnnxCall) -> list[Window]:
     require_rank(call[0], "the data", 3)
     return windows_of(call, call[0].shape[2:], call.attribute("kernel_shape"))
 
 
-def _pooling_windows(call: Call) -> list[Window]:
+def _pooling_windows(call: OnnxCall) -> list[Window]:
     """ONNX Runtime gives one output, and not none, for a window that overhangs the data by less than a stride.
 
     Classifiers that end in a pool of a fixed size rely on that for images a little smaller than their usual ones.
@@ -39,17 +39,17 @@ def _pooling_windows(call: Call) -> list[Window]:
     return list(map(with_overhang, _windows(call), call[0].shape[2:]))
 
 
-def _rounds_up(call: Call) -> bool:
+def _rounds_up(call: OnnxCall) -> bool:
     return bool(call.attribute("ceil_mode", 0))
 
 
-def _spatial_axes(call: Call) -> range:
+def _spatial_axes(call: OnnxCall) -> range:
     require_rank(call[0], "the data", 2)
     return range(2, call[0].rank)
 
 
 @handles("MaxPool")
-def max_pool(call: Call) -> list[Tensor]:
+def max_pool(call: OnnxCall) -> list[Tensor]:
     windows = _pooling_windows(call)
     peaks = pooling.max_pool(call[0], windows, _rounds_up(call))
     if not call.wants(1):
@@ -58,7 +58,7 @@ def max_pool(call: Call) -> list[Tensor]:
 
 
 @handles("AveragePool")
-def average_pool(call: Call) -> Tensor:
+def average_pool(call: OnnxCall) -> Tensor:
     """ONNX Runtime counts an overhang as padding only before opset 19."""
     windows, count_padding = _pooling_windows(call), bool(call.attribute("count_include_pad", 0))
     counted = _windows(call) if call.opset >= 19 else windows
@@ -66,29 +66,29 @@ def average_pool(call: Call) -> Tensor:
 
 
 @handles("LpPool")
-def lp_pool(call: Call) -> Tensor:
+def lp_pool(call: OnnxCall) -> Tensor:
     return pooling.lp_pool(call[0], _pooling_windows(call), call.attribute("p", 2), _rounds_up(call))
 
 
 @handles("GlobalAveragePool")
-def global_average_pool(call: Call) -> Tensor:
+def global_average_pool(call: OnnxCall) -> Tensor:
     return reduction.mean(call[0], _spatial_axes(call), keep=True)
 
 
 @handles("GlobalMaxPool")
-def global_max_pool(call: Call) -> Tensor:
+def global_max_pool(call: OnnxCall) -> Tensor:
     return reduction.reduce("max", call[0], _spatial_axes(call), keep=True)
 
 
 @handles("GlobalLpPool")
-def global_lp_pool(call: Call) -> Tensor:
+def global_lp_pool(call: OnnxCall) -> Tensor:
     return pooling.lp_pool(
         call[0], [Window(call[0].shape[axis]) for axis in _spatial_axes(call)], call.attribute("p", 2)
     )
 
 
 @handles("MaxUnpool")
-def max_unpool(call: Call) -> Tensor:
+def max_unpool(call: OnnxCall) -> Tensor:
     x, given = call[0], call.indices(2)
     shape = [*x.shape[:2], *map(Window.covered, _windows(call), x.shape[2:])]
     return pooling.max_unpool(x, call[1], shape if given is None else list(map(bind_size, given)))

@@ -8,7 +8,7 @@ import importlib
 import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.convolution import kernel_windows
 from tilewright.frontends.onnx.operators.operands import numeric_type
 from tilewright.ir.dtypes import FLOAT32, UINT8, DType
@@ -18,7 +18,7 @@ from tilewright.operators.elementwise import cast
 from tilewright.operators.quantization import CHANNELS, COLUMNS, ROWS, Granularity
 
 
-def _granularity(call: Call) -> Granularity:
+def _granularity(call: OnnxCall) -> Granularity:
     return Granularity(call.attribute("axis", 1 if call[0].rank > 1 else 0), call.attribute("block_size", 0))
 
 
@@ -27,7 +27,7 @@ def _precision_of(scale: Tensor) -> DType:
 
 
 @handles("QuantizeLinear")
-def quantize(call: Call) -> Tensor:
+def quantize(call: OnnxCall) -> Tensor:
     zero = call.optional(2)
     dtype = numeric_type(call, "output_dtype", UINT8 if zero is None else zero.dtype)
     if zero is not None and zero.dtype is not dtype:
@@ -37,46 +37,46 @@ def quantize(call: Call) -> Tensor:
 
 
 @handles("DequantizeLinear")
-def dequantize(call: Call) -> Tensor:
+def dequantize(call: OnnxCall) -> Tensor:
     dtype = numeric_type(call, "output_dtype", _precision_of(call[1]))
     return quantization.dequantize(call[0], call[1], call.optional(2), _granularity(call), dtype)
 
 
 @handles("DynamicQuantizeLinear")
-def dynamic_quantize(call: Call) -> tuple[Tensor, ...]:
+def dynamic_quantize(call: OnnxCall) -> tuple[Tensor, ...]:
     return quantization.dynamic_quantize(call[0])
 
 
 @handles("MatMulInteger")
-def integer_matmul(call: Call) -> Tensor:
+def integer_matmul(call: OnnxCall) -> Tensor:
     return quantization.integer_matmul(call[0], call.optional(2), call[1], call.optional(3))
 
 
 @handles("QLinearMatMul")
-def quantized_matmul(call: Call) -> Tensor:
+def quantized_matmul(call: OnnxCall) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = call.tensors
     scales = [(a_scale, ROWS if b.rank > 1 else COLUMNS), (b_scale, COLUMNS)]
     return quantization.requantize(quantization.integer_matmul(a, a_zero, b, b_zero), scales, scale, zero)
 
 
-def _conv(call: Call, x_zero: Tensor | None, weights: Tensor, zero: Tensor | None, bias: Tensor | None) -> Tensor:
+def _conv(call: OnnxCall, x_zero: Tensor | None, weights: Tensor, zero: Tensor | None, bias: Tensor | None) -> Tensor:
     windows = kernel_windows(call, weights)
     return quantization.integer_conv(call[0], x_zero, weights, zero, bias, windows, call.attribute("group", 1))
 
 
 @handles("ConvInteger")
-def integer_conv(call: Call) -> Tensor:
+def integer_conv(call: OnnxCall) -> Tensor:
     return _conv(call, call.optional(2), call[1], call.optional(3), None)
 
 
 @handles("QLinearConv")
-def quantized_conv(call: Call) -> Tensor:
+def quantized_conv(call: OnnxCall) -> Tensor:
     sums = _conv(call, call[2], call[3], call[5], call.optional(8))
     return quantization.requantize(sums, [(call[1], CHANNELS), (call[4], CHANNELS)], call[6], call[7])
 
 
 @handles("DequantizePacked")
-def dequantize_packed(call: Call) -> Tensor:
+def dequantize_packed(call: OnnxCall) -> Tensor:
     family, _, name = call.attribute("format").partition(":")
     if family != "gguf":
         raise UnsupportedError(f"the format {call.attribute('format')!r} does not begin with 'gguf:'")

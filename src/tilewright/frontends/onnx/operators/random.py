@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import numeric_type, optional_single
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32, INT32, DType
@@ -16,7 +16,7 @@ from tilewright.operators import random
 from tilewright.operators.elementwise import cast
 
 
-def _key(call: Call) -> Tensor:
+def _key(call: OnnxCall) -> Tensor:
     """Dropout's seed is an integer. The others' is a float, which counts by its bits."""
     seed = call.attribute("seed", None)
     if isinstance(seed, float):
@@ -24,35 +24,35 @@ def _key(call: Call) -> Tensor:
     return new_key(None if seed is None else seed % 2**64)
 
 
-def _drawn_type(call: Call) -> tuple[Sequence[Size], DType]:
+def _drawn_type(call: OnnxCall) -> tuple[Sequence[Size], DType]:
     if call.operator.endswith("Like"):
         return call[0].shape, numeric_type(call, "dtype", call[0].dtype)
     return call.attribute("shape"), numeric_type(call, "dtype", FLOAT32)
 
 
 @handles("RandomUniform", "RandomUniformLike")
-def uniform(call: Call) -> Tensor:
+def uniform(call: OnnxCall) -> Tensor:
     return random.uniform(*_drawn_type(call), _key(call), call.attribute("low", 0.0), call.attribute("high", 1.0))
 
 
 @handles("RandomNormal", "RandomNormalLike")
-def normal(call: Call) -> Tensor:
+def normal(call: OnnxCall) -> Tensor:
     return random.normal(*_drawn_type(call), _key(call), call.attribute("mean", 0.0), call.attribute("scale", 1.0))
 
 
 @handles("Bernoulli")
-def bernoulli(call: Call) -> Tensor:
+def bernoulli(call: OnnxCall) -> Tensor:
     return random.bernoulli(call[0], numeric_type(call, "dtype", call[0].dtype), _key(call))
 
 
 @handles("Multinomial")
-def multinomial(call: Call) -> Tensor:
+def multinomial(call: OnnxCall) -> Tensor:
     classes = random.multinomial(call[0], call.attribute("sample_size", 1), _key(call))
     return cast(classes, numeric_type(call, "dtype", INT32))
 
 
 @handles("Dropout")
-def dropout(call: Call) -> list[Tensor]:
+def dropout(call: OnnxCall) -> list[Tensor]:
     ratio, training = optional_single(call, 1, "the ratio"), optional_single(call, 2, "the training mode")
     y, mask = random.dropout(
         call[0],

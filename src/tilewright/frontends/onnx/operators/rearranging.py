@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import optional_single, required_indices, single_index, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.expr import ZERO
@@ -13,7 +13,7 @@ from tilewright.operators.sizes import normalize_axes
 
 
 @handles("Pad")
-def pad(call: Call) -> Tensor:
+def pad(call: OnnxCall) -> Tensor:
     x, amounts, named = call[0], required_indices(call, 1, "pads"), call.known_ints(3)
     axes = normalize_axes(range(x.rank) if named is None else named, x.rank)
     if len(amounts) != 2 * len(axes):
@@ -27,18 +27,18 @@ def pad(call: Call) -> Tensor:
 
 
 @handles("Tile")
-def tile(call: Call) -> Tensor:
+def tile(call: OnnxCall) -> Tensor:
     return rearranging.tile(call[0], sizes_from(call, 1))
 
 
 @handles("Trilu")
-def trilu(call: Call) -> Tensor:
+def trilu(call: OnnxCall) -> Tensor:
     diagonal = ZERO if call.optional(1) is None else single_index(call[1], "the diagonal")
     return rearranging.triangle(call[0], diagonal, bool(call.attribute("upper", 1)))
 
 
 @handles("DepthToSpace", "SpaceToDepth")
-def move_blocks(call: Call) -> Tensor:
+def move_blocks(call: OnnxCall) -> Tensor:
     mode = call.attribute("mode", "DCR")
     if mode not in ("DCR", "CRD"):
         raise ModelError(f"the mode cannot be {mode!r}")
@@ -47,6 +47,6 @@ def move_blocks(call: Call) -> Tensor:
 
 
 @handles("ReverseSequence")
-def reverse_sequence(call: Call) -> Tensor:
+def reverse_sequence(call: OnnxCall) -> Tensor:
     axes = call.attribute("batch_axis", 1), call.attribute("time_axis", 0)
     return rearranging.reverse_prefixes(call[0], call[1], *axes)

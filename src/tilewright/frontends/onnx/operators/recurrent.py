@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
@@ -35,22 +35,22 @@ _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, Tru
 
 
 @handles("RNN")
-def rnn(call: Call) -> list[Tensor]:
-    layer = _Layer(call, 1, ["Tanh"])
+def rnn(call: OnnxCall) -> list[Tensor]:
+    layer = _RecurrentLayer(call, 1, ["Tanh"])
     return layer.run([5], lambda _, recurrence, f: PlainCell(recurrence, layer.clipped(f[0])))
 
 
 @handles("GRU")
-def gru(call: Call) -> list[Tensor]:
-    layer, reset_last = _Layer(call, 3, ["Sigmoid", "Tanh"]), bool(call.attribute("linear_before_reset", 0))
+def gru(call: OnnxCall) -> list[Tensor]:
+    layer, reset_last = _RecurrentLayer(call, 3, ["Sigmoid", "Tanh"]), bool(call.attribute("linear_before_reset", 0))
     return layer.run(
         [5], lambda _, recurrence, f: GruCell(recurrence, layer.clipped(f[0]), layer.clipped(f[1]), reset_last)
     )
 
 
 @handles("LSTM")
-def lstm(call: Call) -> list[Tensor]:
-    layer, coupled = _Layer(call, 4, ["Sigmoid", "Tanh", "Tanh"]), bool(call.attribute("input_forget", 0))
+def lstm(call: OnnxCall) -> list[Tensor]:
+    layer, coupled = _RecurrentLayer(call, 4, ["Sigmoid", "Tanh", "Tanh"]), bool(call.attribute("input_forget", 0))
 
     def cell(direction: int, recurrence: Linear, f: Sequence[Activation]) -> Cell:
         peepholes = layer.operand(7, "P", direction, 3 * layer.hidden) if call.optional(7) else None
@@ -59,10 +59,10 @@ def lstm(call: Call) -> list[Tensor]:
     return layer.run([5, 6], cell)
 
 
-class _Layer:
+class _RecurrentLayer:
     """What the three operators share: their operands, layouts, directions and activations."""
 
-    def __init__(self, call: Call, gates: int, default_activations: list[str]) -> None:
+    def __init__(self, call: OnnxCall, gates: int, default_activations: list[str]) -> None:
         require_rank(call[0], "X", 3, 3)
         require_rank(call[2], "R", 3, 3)
         if (direction := call.attribute("direction", "forward")) not in _BACKWARD:
@@ -112,7 +112,7 @@ class _Layer:
         return [cast(output, call[0].dtype) for output in (y, *finals)]
 
 
-def _activations(call: Call, defaults: list[str], directions: int) -> list[list[Activation]]:
+def _activations(call: OnnxCall, defaults: list[str], directions: int) -> list[list[Activation]]:
     """Those of each direction. Each function that takes an alpha or a beta takes the next that is listed."""
     names, count = call.attribute("activations", None) or defaults * directions, len(defaults)
     if len(names) < count * directions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.graph import Tensor
 from tilewright.operators import reduction
 
@@ -24,7 +24,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
 
 
 @handles(*_REDUCTIONS)
-def reduce(call: Call) -> Tensor:
+def reduce(call: OnnxCall) -> Tensor:
     given = call.optional(1)
     axes = None if given is not None and given.size == 0 else call.known_ints(1, "axes")
     if not axes:
@@ -33,7 +33,7 @@ def reduce(call: Call) -> Tensor:
 
 
 @handles("ArgMax", "ArgMin")
-def arg_extremum(call: Call) -> Tensor:
+def arg_extremum(call: OnnxCall) -> Tensor:
     combiner = call.operator.removeprefix("Arg").lower()
     keep, last = bool(call.attribute("keepdims", 1)), bool(call.attribute("select_last_index", 0))
     return reduction.arg_extremum(combiner, call[0], call.attribute("axis", 0), keep, last)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, elements, handles
+from tilewright.frontends.onnx.call import OnnxCall, elements, handles
 from tilewright.frontends.onnx.operators.operands import sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant, require
@@ -40,19 +40,19 @@ _ASPECT_POLICIES = {"stretch": None, "not_larger": scalar.minimum, "not_smaller"
 _PADDINGS: dict[str, sampling.Padding] = {"zeros": "zeros", "border": "border", "reflection": "reflection"}
 
 
-def _option(call: Call, name: str, default: str, options: Mapping[str, _T]) -> _T:
+def _option(call: OnnxCall, name: str, default: str, options: Mapping[str, _T]) -> _T:
     if (value := call.attribute(name, default)) not in options:
         raise ModelError(f"{name} must be one of {', '.join(options)}, but is {value!r}")
     return options[value]
 
 
-def _kernel(call: Call, default: str) -> Filter | None:
+def _kernel(call: OnnxCall, default: str) -> Filter | None:
     keys = cubic(call.attribute("cubic_coeff_a", -0.75))
     options = {"nearest": None, "linear": LINEAR, "bilinear": LINEAR, "cubic": keys, "bicubic": keys}
     return _option(call, "mode", default, options)
 
 
-def _stretches(call: Call, scales: Tensor | None, targets: Sequence[Size] = ()) -> dict[int, Stretch]:
+def _stretches(call: OnnxCall, scales: Tensor | None, targets: Sequence[Size] = ()) -> dict[int, Stretch]:
     axes = normalize_axes(call.attribute("axes", range(call[0].rank)), call[0].rank)
     factors = [] if scales is None else elements(scales)
     if sorted([len(factors), len(targets)]) != [0, len(axes)]:
@@ -76,7 +76,7 @@ def _cropped(stretches: Mapping[int, Stretch], roi: Tensor | None) -> dict[int, 
 
 
 @handles("Upsample")
-def upsample(call: Call) -> Tensor:
+def upsample(call: OnnxCall) -> Tensor:
     """Also the first version of Resize, whose nearest mode rounds up when it shrinks."""
     scales = constant(call.attribute("scales"), FLOAT32) if "scales" in call.attributes else call[1]
     stretches, kernel = _stretches(call, scales), _kernel(call, "nearest")
@@ -88,7 +88,7 @@ def upsample(call: Call) -> Tensor:
 
 
 @handles("Resize")
-def resize_(call: Call) -> Tensor:
+def resize_(call: OnnxCall) -> Tensor:
     if call.opset < 11:
         return upsample(call)
     sizes = [] if call.optional(3) is None else sizes_from(call, 3)
@@ -105,19 +105,19 @@ def resize_(call: Call) -> Tensor:
 
 
 @handles("GridSample")
-def grid_sample(call: Call) -> Tensor:
+def grid_sample(call: OnnxCall) -> Tensor:
     kernel, padding = _kernel(call, "linear"), _option(call, "padding_mode", "zeros", _PADDINGS)
     return sampling.grid_sample(call[0], call[1], kernel, padding, bool(call.attribute("align_corners", 0)))
 
 
 @handles("AffineGrid")
-def affine_grid(call: Call) -> Tensor:
+def affine_grid(call: OnnxCall) -> Tensor:
     batch, _, *lengths = sizes_from(call, 1)
     return sampling.affine_grid(call[0], batch, lengths, bool(call.attribute("align_corners", 0)))
 
 
 @handles("RoiAlign")
-def roi_align(call: Call) -> Tensor:
+def roi_align(call: OnnxCall) -> Tensor:
     shifts = {"half_pixel": True, "output_half_pixel": False}
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
     return regions.roi_align(
@@ -133,7 +133,7 @@ def roi_align(call: Call) -> Tensor:
 
 
 @handles("MaxRoiPool")
-def max_roi_pool(call: Call) -> Tensor:
+def max_roi_pool(call: OnnxCall) -> Tensor:
     rois = call[1]
     require_rank(rois, "the regions", 2, 2)
     count, width = rois.shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import optional_single, single_index
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size
@@ -16,29 +16,29 @@ from tilewright.operators.views import reshape
 
 
 @handles("NonZero")
-def nonzero(call: Call) -> Tensor:
+def nonzero(call: OnnxCall) -> Tensor:
     return selection.nonzero(call[0])
 
 
 @handles("Compress")
-def compress(call: Call) -> Tensor:
+def compress(call: OnnxCall) -> Tensor:
     x, axis = _data_and_axis(call)
     return selection.compress(x, call[1], axis)
 
 
 @handles("Unique")
-def unique(call: Call) -> Sequence[Tensor]:
+def unique(call: OnnxCall) -> Sequence[Tensor]:
     return selection.unique(*_data_and_axis(call), ascending=bool(call.attribute("sorted", 1)))
 
 
 @handles("TopK")
-def top_k(call: Call) -> Sequence[Tensor]:
+def top_k(call: OnnxCall) -> Sequence[Tensor]:
     k = index(call.attribute("k")) if call.opset < 10 else single_index(call[1], "k")
     return sorting.top_k(call[0], bind_size(k), call.attribute("axis", -1), bool(call.attribute("largest", 1)))
 
 
 @handles("NonMaxSuppression")
-def non_max_suppression(call: Call) -> Tensor:
+def non_max_suppression(call: OnnxCall) -> Tensor:
     limit = optional_single(call, 2, "the number of boxes per class")
     max_overlap = optional_single(call, 3, "the threshold of overlap")
     return suppression.non_max_suppression(
@@ -51,7 +51,7 @@ def non_max_suppression(call: Call) -> Tensor:
     )
 
 
-def _data_and_axis(call: Call) -> tuple[Tensor, int]:
+def _data_and_axis(call: OnnxCall) -> tuple[Tensor, int]:
     """Without an axis, the data is taken as one row."""
     x = call[0]
     return (x, call.attribute("axis")) if "axis" in call.attributes else (reshape(x, [x.size]), 0)

@@ -8,7 +8,7 @@ import onnx
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx import flow
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.operators.operands import single_index
 from tilewright.frontends.onnx.reader import element_type
@@ -33,44 +33,44 @@ def _sequence(value: OnnxValue) -> TensorSequence:
     return payload
 
 
-def _position(call: Call, number: int) -> Expr | None:
+def _position(call: OnnxCall, number: int) -> Expr | None:
     position = call.optional(number)
     return None if position is None else single_index(position, "the position")
 
 
 @handles("SequenceEmpty")
-def sequence_empty(call: Call) -> Listed:
+def sequence_empty(call: OnnxCall) -> Listed:
     return Listed((), element_type(call.attribute("dtype", onnx.TensorProto.FLOAT)))
 
 
 @handles("SequenceConstruct")
-def sequence_construct(call: Call) -> Listed:
+def sequence_construct(call: OnnxCall) -> Listed:
     return Listed(tuple(call.tensors), call[0].dtype)
 
 
 @handles("SequenceLength")
-def sequence_length(call: Call) -> Tensor:
+def sequence_length(call: OnnxCall) -> Tensor:
     return literal([_sequence(call.value(0)).length], ())
 
 
 @handles("SequenceAt")
-def sequence_at(call: Call) -> Tensor:
+def sequence_at(call: OnnxCall) -> Tensor:
     return sequences.item_at(_sequence(call.value(0)), single_index(call[1], "the position"))
 
 
 @handles("SequenceInsert")
-def sequence_insert(call: Call) -> TensorSequence:
+def sequence_insert(call: OnnxCall) -> TensorSequence:
     return sequences.insert(_sequence(call.value(0)), call[1], _position(call, 2))
 
 
 @handles("SequenceErase")
-def sequence_erase(call: Call) -> TensorSequence:
+def sequence_erase(call: OnnxCall) -> TensorSequence:
     position = _position(call, 1)
     return sequences.erase(_sequence(call.value(0)), index(-1) if position is None else position)
 
 
 @handles("SplitToSequence")
-def split_to_sequence(call: Call) -> TensorSequence:
+def split_to_sequence(call: OnnxCall) -> TensorSequence:
     x, split, axis = call[0], call.optional(1), call.attribute("axis", 0)
     if split is not None and split.rank:
         return sequences.split(x, axis, split)
@@ -82,13 +82,13 @@ def split_to_sequence(call: Call) -> TensorSequence:
 
 
 @handles("ConcatFromSequence")
-def concat_from_sequence(call: Call) -> Tensor:
+def concat_from_sequence(call: OnnxCall) -> Tensor:
     join = sequences.stack if call.attribute("new_axis", 0) else sequences.concatenate
     return join(_sequence(call.value(0)), call.attribute("axis"))
 
 
 @handles("SequenceMap")
-def sequence_map(call: Call) -> list[OnnxValue]:
+def sequence_map(call: OnnxCall) -> list[OnnxValue]:
     body = flow.subgraph_taking(call.attribute("body"), len(call.inputs))
     length, operands = _sequence(call.value(0)).length, [unwrapped(value) for value in call.values()]
     mapped = [x for x in operands if not isinstance(x, Tensor)]
@@ -120,7 +120,7 @@ def sequence_map(call: Call) -> list[OnnxValue]:
 
 
 @handles("Optional")
-def optional(call: Call) -> Maybe:
+def optional(call: OnnxCall) -> Maybe:
     if any(value is not None for value in call.inputs):
         return Maybe(TRUE, unwrapped(call.value(0)))
     port = declared_port("type", call.attribute("type"))
@@ -130,11 +130,11 @@ def optional(call: Call) -> Maybe:
 
 
 @handles("OptionalHasElement")
-def optional_has_element(call: Call) -> Tensor:
+def optional_has_element(call: OnnxCall) -> Tensor:
     value = next(iter(call.inputs), None)
     return compute((), lambda: value.present if isinstance(value, Maybe) else value is not None)
 
 
 @handles("OptionalGetElement")
-def optional_get_element(call: Call) -> OnnxValue:
+def optional_get_element(call: OnnxCall) -> OnnxValue:
     return unwrapped(call.value(0))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant
 from tilewright.ir.dtypes import FLOAT32, STRING
@@ -25,12 +25,12 @@ handles("ImageDecoder")(lambda call: decode_image(call[0], call.attribute("pixel
 
 
 @handles("StringSplit")
-def string_split(call: Call) -> tuple[Tensor, ...]:
+def string_split(call: OnnxCall) -> tuple[Tensor, ...]:
     return text.split(call[0], call.attribute("delimiter", "") or None, call.attribute("maxsplit", -1))
 
 
 @handles("StringNormalizer")
-def string_normalizer(call: Call) -> Tensor:
+def string_normalizer(call: OnnxCall) -> Tensor:
     require_rank(x := call[0], "the words", 1, 2)
     if x.rank == 2:
         same_size(x.shape[0], 1, "the rows of words and the one row allowed")
@@ -40,7 +40,7 @@ def string_normalizer(call: Call) -> Tensor:
 
 
 @handles("TfIdfVectorizer")
-def tf_idf_vectorizer(call: Call) -> Tensor:
+def tf_idf_vectorizer(call: OnnxCall) -> Tensor:
     require_rank(x := call[0], "the tokens", 1, 2)
     mode, columns, grams = call.attribute("mode"), call.attribute("ngram_indexes"), list(_grams(call))
     lengths = range(call.attribute("min_gram_length"), call.attribute("max_gram_length") + 1)
@@ -60,7 +60,7 @@ def tf_idf_vectorizer(call: Call) -> Tensor:
     return elementwise(scalar.mul, counts, constant(weights, FLOAT32))
 
 
-def _grams(call: Call) -> Iterator[Gram]:
+def _grams(call: OnnxCall) -> Iterator[Gram]:
     if call[0].dtype is STRING:
         pool = call.context.strings.encode(np.array(call.attribute("pool_strings"), object)).tolist()
     elif call[0].dtype.is_integer:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import Call, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import required_indices, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, literal, require
@@ -20,24 +20,24 @@ from tilewright.operators.sizes import normalize_axes, normalize_axis
 
 
 @handles("Shape")
-def shape(call: Call) -> Tensor:
+def shape(call: OnnxCall) -> Tensor:
     return literal(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)])
 
 
 @handles("Size")
-def size(call: Call) -> Tensor:
+def size(call: OnnxCall) -> Tensor:
     return literal([call[0].size], ())
 
 
 @handles("Reshape")
-def reshape(call: Call) -> Tensor:
+def reshape(call: OnnxCall) -> Tensor:
     x, wanted = call[0], required_indices(call, 1, "shape")
     if not call.attribute("allowzero", 0):
         wanted = _with_zeros_copied(call, wanted, x.shape)
     return views.reshape(x, _completed(wanted, x.shape))
 
 
-def _with_zeros_copied(call: Call, wanted: Sequence[Expr], shape: Shape) -> list[Expr]:
+def _with_zeros_copied(call: OnnxCall, wanted: Sequence[Expr], shape: Shape) -> list[Expr]:
     """A size of 0 stands for the size that the data has on that axis.
 
     A size that was computed from other sizes is seldom 0, and a choice in its place would hide from every later
@@ -74,30 +74,30 @@ def _copied_if_zero(e: Expr, shape: Shape, axis: int) -> Expr:
 
 def _completed(wanted: Sequence[Expr], shape: Shape) -> list[Size]:
     """The sizes, with the one that is -1 inferred."""
-    if open_axes := [axis for axis, e in enumerate(wanted) if e is index(-1)]:
-        if len(open_axes) > 1:
+    if dynamic_axes := [axis for axis, e in enumerate(wanted) if e is index(-1)]:
+        if len(dynamic_axes) > 1:
             raise ModelError(f"only one size can be -1, but the shape is {list(wanted)}")
         given = [bind_size(e) for e in wanted if e is not index(-1)]
-        given.insert(open_axes[0], views.missing_size(shape, given))
+        given.insert(dynamic_axes[0], views.missing_size(shape, given))
         return given
-    is_open = [scalar.eq(e, -1) & bool(e.sources or e.op == "select") for e in wanted]
-    known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_open, wanted, strict=True))
-    valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_open), 1) & scalar.lt(0, known)
+    is_dynamic = [scalar.eq(e, -1) & bool(e.sources or e.op == "select") for e in wanted]
+    known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_dynamic, wanted, strict=True))
+    valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_dynamic), 1) & scalar.lt(0, known)
     rest = scalar.where(
         valid,
         scalar.floordiv(scalar.product(shape), scalar.maximum(known, 1)),
         scalar.fail("a size of -1 can be inferred only if all the others are positive", INDEX),
     )
-    return [bind_size(scalar.where(flag, rest, e)) for flag, e in zip(is_open, wanted, strict=True)]
+    return [bind_size(scalar.where(flag, rest, e)) for flag, e in zip(is_dynamic, wanted, strict=True)]
 
 
 @handles("Flatten")
-def flatten(call: Call) -> Tensor:
+def flatten(call: OnnxCall) -> Tensor:
     return views.flatten_at(call[0], call.attribute("axis", 1))
 
 
 @handles("Squeeze")
-def squeeze(call: Call) -> Tensor:
+def squeeze(call: OnnxCall) -> Tensor:
     x, axes = call[0], call.known_ints(1, "axes")
     if not axes:
         axes = [axis for axis, n in enumerate(x.shape) if n == 1]
@@ -110,7 +110,7 @@ def squeeze(call: Call) -> Tensor:
 
 
 @handles("Unsqueeze")
-def unsqueeze(call: Call) -> Tensor:
+def unsqueeze(call: OnnxCall) -> Tensor:
     axes = call.known_ints(1, "axes")
     if axes is None:
         raise ModelError("the axes are missing")
@@ -118,22 +118,22 @@ def unsqueeze(call: Call) -> Tensor:
 
 
 @handles("Transpose")
-def transpose(call: Call) -> Tensor:
+def transpose(call: OnnxCall) -> Tensor:
     return views.transpose(call[0], call.attribute("perm", None) or range(call[0].rank)[::-1])
 
 
 @handles("Expand")
-def expand(call: Call) -> Tensor:
+def expand(call: OnnxCall) -> Tensor:
     return views.expand(call[0], sizes_from(call, 1))
 
 
 @handles("Concat")
-def concat(call: Call) -> Tensor:
+def concat(call: OnnxCall) -> Tensor:
     return joining.concat(call.tensors, call.attribute("axis"))
 
 
 @handles("Split")
-def split(call: Call) -> list[Tensor]:
+def split(call: OnnxCall) -> list[Tensor]:
     x, count = call[0], len(call.wanted)
     axis = normalize_axis(call.attribute("axis", 0), x.rank)
     if given := call.indices(1, "split"):
@@ -153,7 +153,7 @@ def split(call: Call) -> list[Tensor]:
 
 
 @handles("Slice")
-def slice_(call: Call) -> Tensor:
+def slice_(call: OnnxCall) -> Tensor:
     call = _with_counted_lists(call)
     x, starts, stops = call[0], required_indices(call, 1, "starts"), required_indices(call, 2, "ends")
     axes = normalize_axes(call.known_ints(3, "axes") or range(len(starts)), x.rank)
@@ -164,7 +164,7 @@ def slice_(call: Call) -> Tensor:
     return views.take_spans(x, dict(zip(axes, spans, strict=True)))
 
 
-def _with_counted_lists(call: Call) -> Call:
+def _with_counted_lists(call: OnnxCall) -> OnnxCall:
     """The lists of a Slice are equally long, so one of fixed length settles those that are known only at run time."""
     lists = [call.optional(position) for position in range(1, len(call.inputs))]
     count = next((x.size for x in lists if x is not None and isinstance(x.size, int) and x.size), None)

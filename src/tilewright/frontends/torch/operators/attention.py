@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, handles, number
+from tilewright.frontends.torch.call import TorchCall, handles, number
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Tensor
@@ -37,7 +37,7 @@ def _shared(x: Tensor, query: Tensor) -> Tensor:
 
 @handles("scaled_dot_product_attention")
 def attention(
-    call: Call,
+    call: TorchCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -52,7 +52,7 @@ def attention(
 
 @handles("_scaled_dot_product_flash_attention_for_cpu")
 def flash_attention(
-    call: Call,
+    call: TorchCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from tilewright.frontends.torch.call import Call, Operand, handles, number, tensor_of
+from tilewright.frontends.torch.call import Operand, TorchCall, handles, number, tensor_of
 from tilewright.ir import control
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import Expr
@@ -19,20 +19,20 @@ def _truth(value: Operand) -> Expr:
     return number(value[[0] * value.rank] if isinstance(value, Tensor) else value, BOOL)
 
 
-def _tensors(call: Call, graph: GraphModule, inputs: Sequence[Any]) -> list[Tensor]:
+def _tensors(call: TorchCall, graph: GraphModule, inputs: Sequence[Any]) -> list[Tensor]:
     return list(map(tensor_of, call.run(graph, inputs)))
 
 
 @handles("higher_order::cond")
 def cond(
-    call: Call, test: Operand, then: GraphModule, otherwise: GraphModule, inputs: Sequence[Any]
+    call: TorchCall, test: Operand, then: GraphModule, otherwise: GraphModule, inputs: Sequence[Any]
 ) -> Sequence[Tensor]:
     return control.branch(_truth(test), lambda: _tensors(call, then, inputs), lambda: _tensors(call, otherwise, inputs))
 
 
 @handles("higher_order::while_loop")
 def while_loop(
-    call: Call, test: GraphModule, step: GraphModule, initial: Sequence[Operand], others: Sequence[Any]
+    call: TorchCall, test: GraphModule, step: GraphModule, initial: Sequence[Operand], others: Sequence[Any]
 ) -> list[Tensor]:
     def proceeds(carried: Sequence[Tensor]) -> Expr:
         return _truth(call.run(test, [*carried, *others])[0])
@@ -47,7 +47,7 @@ def while_loop(
 
 @handles("higher_order::scan")
 def scan(
-    call: Call, step: GraphModule, initial: Sequence[Tensor], inputs: Sequence[Tensor], others: Sequence[Any]
+    call: TorchCall, step: GraphModule, initial: Sequence[Tensor], inputs: Sequence[Tensor], others: Sequence[Any]
 ) -> list[Tensor]:
     def body(states: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         found = _tensors(call, step, [*states, *slices, *others])
@@ -59,5 +59,5 @@ def scan(
 
 
 @handles("higher_order::map_impl")
-def map_rows(call: Call, step: GraphModule, inputs: Sequence[Tensor], others: Sequence[Any]) -> list[Tensor]:
+def map_rows(call: TorchCall, step: GraphModule, inputs: Sequence[Tensor], others: Sequence[Any]) -> list[Tensor]:
     return scan(call, step, [], inputs, others)

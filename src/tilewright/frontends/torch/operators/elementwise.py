@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import HANDLERS, Call, Operand, handles, number
+from tilewright.frontends.torch.call import HANDLERS, Operand, TorchCall, handles, number
 from tilewright.frontends.torch.operators.numbers import COMPARISONS
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
@@ -147,15 +147,15 @@ _DIVISIONS: dict[str | None, Formula] = {
 }
 
 
-def _by_formula(formula: Formula, call: Call, *operands: Operand, **named: Operand) -> Tensor:
+def _by_formula(formula: Formula, call: TorchCall, *operands: Operand, **named: Operand) -> Tensor:
     return pointwise(formula, call.dtype, *operands, *named.values())
 
 
-def _by_arithmetic(formula: Formula, call: Call, *operands: Operand, **named: Operand) -> Tensor:
+def _by_arithmetic(formula: Formula, call: TorchCall, *operands: Operand, **named: Operand) -> Tensor:
     return _in_working_type(formula, call.dtype, [_rounded(x, call.dtype) for x in (*operands, *named.values())])
 
 
-def _by_scaling(formula: Formula, call: Call, x: Operand, factor: Operand) -> Tensor:
+def _by_scaling(formula: Formula, call: TorchCall, x: Operand, factor: Operand) -> Tensor:
     """A single factor or divisor is not rounded to a narrow float, so 1e5 can scale a float16."""
     is_single = not isinstance(factor, Tensor) or factor.size == 1
     operands = [_rounded(x, call.dtype), factor if is_single else _rounded(factor, call.dtype)]
@@ -167,38 +167,38 @@ for _handler, _formulas in ((_by_formula, _FORMULAS), (_by_arithmetic, _ARITHMET
 
 
 @handles(*_LOGICAL)
-def logical(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def logical(call: TorchCall, a: Tensor, b: Tensor) -> Tensor:
     common = call.promoted()
     return pointwise(_LOGICAL[call.name], BOOL, cast(a, common), cast(b, common))
 
 
 @handles(*_overloads(COMPARISONS, "Tensor", "Scalar"))
-def compare(call: Call, a: Tensor, b: Operand) -> Tensor:
+def compare(call: TorchCall, a: Tensor, b: Operand) -> Tensor:
     common = call.promoted()
     return pointwise(COMPARISONS[call.name], common, a, b if isinstance(b, Tensor) else number(b, common))
 
 
 @handles("div.Tensor_mode", "div.Scalar_mode")
-def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
+def divide(call: TorchCall, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
     return _by_scaling(_DIVISIONS[rounding_mode], call, a, b)
 
 
 @handles("gelu")
-def gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
+def gelu(call: TorchCall, x: Tensor, approximate: str) -> Tensor:
     if approximate not in activations.GELUS:
         raise UnsupportedError(f"approximate={approximate!r}")
     return pointwise(activations.GELUS[approximate], call.dtype, x)
 
 
 @handles("round.decimals")
-def round_to(call: Call, x: Tensor, decimals: int) -> Tensor:
+def round_to(call: TorchCall, x: Tensor, decimals: int) -> Tensor:
     unit = 10.0 ** abs(decimals)
     there, back = (scalar.mul, scalar.div) if decimals >= 0 else (scalar.div, scalar.mul)
     return pointwise(lambda v: back(scalar.round_even(there(v, unit)), unit), call.dtype, x)
 
 
 @handles("clamp", "clamp.Tensor")
-def clamp(call: Call, x: Tensor, lowest: Operand | None, highest: Operand | None) -> Tensor:
+def clamp(call: TorchCall, x: Tensor, lowest: Operand | None, highest: Operand | None) -> Tensor:
     for formula, bound in ((scalar.maximum, lowest), (scalar.minimum, highest)):
         if bound is not None:
             x = pointwise(formula, call.dtype, x, bound)
@@ -206,16 +206,16 @@ def clamp(call: Call, x: Tensor, lowest: Operand | None, highest: Operand | None
 
 
 @handles("isnan", "isinf")
-def classify(call: Call, x: Tensor) -> Tensor:
+def classify(call: TorchCall, x: Tensor) -> Tensor:
     test: Formula = scalar.is_nan if call.name == "isnan" else arithmetic.is_infinite
     return elementwise(lambda v: test(v) if v.dtype.is_float else scalar.const(False, BOOL), x)
 
 
 @handles("where.self")
-def where(call: Call, condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+def where(call: TorchCall, condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
     return elementwise(scalar.where, cast(condition, BOOL), cast(then, call.dtype), cast(otherwise, call.dtype))
 
 
 @handles("masked_fill.Scalar")
-def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Value) -> Tensor:
+def masked_fill(call: TorchCall, x: Tensor, mask: Tensor, value: Value) -> Tensor:
     return elementwise(lambda v, masked: scalar.where(masked, number(value, x.dtype), v), x, mask)

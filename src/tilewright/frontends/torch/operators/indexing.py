@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, Operand, handles, number, with_axis
+from tilewright.frontends.torch.call import Operand, TorchCall, handles, number, with_axis
 from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, reduce_axis, total
@@ -33,13 +33,13 @@ def _from_start(indices: Tensor, size: Size) -> Tensor:
 
 
 @handles("embedding")
-def embedding(call: Call, table: Tensor, indices: Tensor, *about_gradients: Any) -> Tensor:
+def embedding(call: TorchCall, table: Tensor, indices: Tensor, *about_gradients: Any) -> Tensor:
     return gathering.gather(table, _from_start(indices, table.shape[0]), 0)
 
 
 @handles("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
-    call: Call,
+    call: TorchCall,
     table: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -79,12 +79,12 @@ def embedding_bag(
 
 
 @handles("index_select")
-def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+def index_select(call: TorchCall, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     return gathering.gather(x, _from_start(with_axis(indices), x.shape[dim]), dim) if x.rank else x
 
 
 @handles("gather")
-def gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
+def gather(call: TorchCall, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
     x = with_axis(x)
     return views.reshape(
         gathering.gather_elements(x, _from_start(with_axis(indices), x.shape[dim]), dim), indices.shape
@@ -99,18 +99,18 @@ def _with_masks(indices: subscripts.Indices) -> subscripts.Indices:
 
 
 @handles("index.Tensor", "_unsafe_index.Tensor")
-def index(call: Call, x: Tensor, indices: subscripts.Indices) -> Tensor:
+def index(call: TorchCall, x: Tensor, indices: subscripts.Indices) -> Tensor:
     return subscripts.subscript(x, _with_masks(indices))
 
 
 @handles("index_put", "_unsafe_index_put")
-def index_put(call: Call, x: Tensor, indices: subscripts.Indices, values: Tensor, accumulate: bool) -> Tensor:
+def index_put(call: TorchCall, x: Tensor, indices: subscripts.Indices, values: Tensor, accumulate: bool) -> Tensor:
     return subscripts.assign(x, _with_masks(indices), converted(values, x.dtype), accumulate)
 
 
 @handles("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
 def scatter(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     dim: int,
     indices: Tensor,
@@ -141,12 +141,12 @@ def scatter(
 
 
 @handles("scatter_add")
-def scatter_add(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+def scatter_add(call: TorchCall, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
     return scatter(call, x, dim, indices, source, "sum")
 
 
 @handles("masked_scatter")
-def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def masked_scatter(call: TorchCall, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)
     x, mask, flat = views.expand(x, shape), views.expand(mask, shape), views.reshape(source, [source.size])
     ranks = cumulative("add", views.reshape(cast(mask, INT64), [mask.size]), 0, exclusive=True)

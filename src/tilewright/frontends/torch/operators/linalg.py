@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, handles
+from tilewright.frontends.torch.call import TorchCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
@@ -14,12 +14,12 @@ from tilewright.operators.elementwise import elementwise
 
 
 @handles("mm", "bmm", "matmul", "mv", "dot")
-def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def matmul(call: TorchCall, a: Tensor, b: Tensor) -> Tensor:
     return linalg.matmul(a, b)
 
 
 @handles("addmm", "baddbmm", "addmv")
-def addmm(call: Call, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+def addmm(call: TorchCall, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
     if isinstance(alpha, Expr) or isinstance(beta, Expr):
         raise UnsupportedError("with a symbolic alpha or beta")
     factors = (alpha, beta) if a.dtype.is_float else (int(alpha), int(beta))
@@ -27,12 +27,12 @@ def addmm(call: Call, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: 
 
 
 @handles("linear")
-def linear(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+def linear(call: TorchCall, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     return linalg.gemm(x, views.move_axis(weights, 0, -1), bias)
 
 
 @handles("_cdist_forward")
-def cdist(call: Call, a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+def cdist(call: TorchCall, a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
     gaps = elementwise(lambda u, v: scalar.absolute(u - v), views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3]))
     if p == math.inf:
         return reduction.reduce("max", gaps, [-1])

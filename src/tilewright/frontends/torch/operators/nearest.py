@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch._prims_common import is_contiguous_for_memory_format_or_false
 
-from tilewright.frontends.torch.call import Call
+from tilewright.frontends.torch.call import TorchCall
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -27,7 +27,7 @@ _FEW_CHANNELS = 3  # with no more than these, channels-last data is treated like
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     """A resize takes an axis from `length` elements to `size`. `scale` is the factor that was asked for, if one was."""
 
     length: Size
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
     scale: float | None
 
 
-def resize_nearest(call: Call, x: Tensor, axes: Sequence[Axis]) -> Tensor:
+def resize_nearest(call: TorchCall, x: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
     """`axes` are those after the batch and the channels."""
     is_exact, is_general = "exact" in call.name, _takes_general_kernel(call, x, axes)
     precision = FLOAT64 if x.dtype is FLOAT64 else FLOAT32
@@ -47,7 +47,7 @@ def resize_nearest(call: Call, x: Tensor, axes: Sequence[Axis]) -> Tensor:
     return compute([*x.shape[:2], *(axis.size for axis in axes)], element)
 
 
-def _takes_general_kernel(call: Call, x: Tensor, axes: Sequence[Axis]) -> Expr:
+def _takes_general_kernel(call: TorchCall, x: Tensor, axes: Sequence[ResizedAxis]) -> Expr:
     if call.name.endswith("_backward"):
         return FALSE
     if x.rank not in _CHANNELS_LAST:
@@ -57,7 +57,7 @@ def _takes_general_kernel(call: Call, x: Tensor, axes: Sequence[Axis]) -> Expr:
     return ~(is_small | (scalar.lt(_FEW_CHANNELS, x.shape[1]) & bool(is_channels_last)))
 
 
-def _source(axis: Axis, is_exact: bool, is_general: Expr, precision: DType) -> Callable[[Expr], Expr]:
+def _source(axis: ResizedAxis, is_exact: bool, is_general: Expr, precision: DType) -> Callable[[Expr], Expr]:
     """The position in the data that each position of the result reads."""
     require_elements([axis.length], axis.size)
     if factor := _repeats(axis, is_exact):
@@ -69,7 +69,7 @@ def _source(axis: Axis, is_exact: bool, is_general: Expr, precision: DType) -> C
     return compute([axis.size], source).__getitem__
 
 
-def _repeats(axis: Axis, is_exact: bool) -> int | None:
+def _repeats(axis: ResizedAxis, is_exact: bool) -> int | None:
     """How many times each element is repeated, if that is all that either kernel does to the axis."""
     quotient = None if axis.length == 0 else polynomial.exact_quotient(index(axis.size), index(axis.length))
     if quotient is None or not quotient.is_const or quotient.value < 1 or axis.scale not in (None, quotient.value):
@@ -79,18 +79,18 @@ def _repeats(axis: Axis, is_exact: bool) -> int | None:
     return None if falls_short and not is_exact else factor
 
 
-def _step(axis: Axis, dtype: DType) -> Expr:
+def _step(axis: ResizedAxis, dtype: DType) -> Expr:
     """The distance in the data between neighbours in the result."""
     if axis.scale:
         return scalar.const(1 / axis.scale, dtype)
     return scalar.cast(axis.length, dtype) / scalar.cast(axis.size, dtype)
 
 
-def _floor(point: Expr, axis: Axis) -> Expr:
+def _floor(point: Expr, axis: ResizedAxis) -> Expr:
     return clamped_index(scalar.floor(scalar.cast(point, FLOAT32)), axis.length)
 
 
-def _channels_last(i: Expr, axis: Axis, is_exact: bool) -> Expr:
+def _channels_last(i: Expr, axis: ResizedAxis, is_exact: bool) -> Expr:
     if is_exact:
         return _floor((scalar.cast(i, FLOAT32) + 0.5) * _step(axis, FLOAT32), axis)
     scaled = _floor(scalar.cast(i, FLOAT32) * _step(axis, FLOAT32), axis)
@@ -98,7 +98,7 @@ def _channels_last(i: Expr, axis: Axis, is_exact: bool) -> Expr:
     return scalar.where(stays, i, scalar.where(doubles, i // 2, scaled))
 
 
-def _general(i: Expr, axis: Axis, is_exact: bool, precision: DType) -> Expr:
+def _general(i: Expr, axis: ResizedAxis, is_exact: bool, precision: DType) -> Expr:
     step = _step(axis, precision)
     if not is_exact:
         return _floor(scalar.cast(i, precision) * step, axis)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, axes_in, handles, number
+from tilewright.frontends.torch.call import TorchCall, axes_in, handles, number
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
@@ -22,13 +22,13 @@ _SOFTMAXES = {
 
 
 @handles(*_SOFTMAXES)
-def softmax(call: Call, x: Tensor, dim: int, result_type: Any) -> Tensor:
+def softmax(call: TorchCall, x: Tensor, dim: int, result_type: Any) -> Tensor:
     return _SOFTMAXES[call.name](cast(x, call.dtype), axes_in(x, dim))
 
 
 @handles("native_layer_norm")
 def layer_norm(
-    call: Call, x: Tensor, shape: Sequence[Size], scale: Tensor | None, bias: Tensor | None, epsilon: float
+    call: TorchCall, x: Tensor, shape: Sequence[Size], scale: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> list[Tensor]:
     y, *statistics = normalization.standardize(x, range(x.rank - len(shape), x.rank), epsilon)
     return [normalization.affine(y, scale, bias), *statistics]
@@ -40,7 +40,7 @@ def _channel_factors(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> tu
 
 @handles("native_group_norm")
 def group_norm(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
@@ -58,7 +58,7 @@ def group_norm(
 
 @handles("_native_batch_norm_legit_functional")
 def batch_norm(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
@@ -81,7 +81,7 @@ def batch_norm(
 
 @handles("_native_batch_norm_legit_no_training")
 def fixed_batch_norm(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
@@ -96,7 +96,13 @@ def fixed_batch_norm(
 
 @handles("_native_batch_norm_legit.no_stats")
 def stateless_batch_norm(
-    call: Call, x: Tensor, scale: Tensor | None, bias: Tensor | None, training: bool, momentum: float, epsilon: float
+    call: TorchCall,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
 ) -> Sequence[Tensor]:
     if not training:
         raise UnsupportedError("with training=False")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import literally
-from tilewright.frontends.torch.call import HANDLERS, Call, handles, number
+from tilewright.frontends.torch.call import HANDLERS, TorchCall, handles, number
 from tilewright.frontends.torch.sizes import floor_quotient, floor_remainder
 from tilewright.ir import scalar
 from tilewright.ir.builder import require
@@ -97,7 +97,7 @@ def evaluate(name: str, *operands: Value) -> Expr:
     return _BY_NAME[name](*(scalar.cast(value, common) for value in values))
 
 
-def _of_numbers(name: str, call: Call, *operands: Value) -> Value:
+def _of_numbers(name: str, call: TorchCall, *operands: Value) -> Value:
     found = evaluate(name, *operands)
     return found.value if found.is_const else found
 
@@ -110,39 +110,39 @@ HANDLERS.update(
 
 
 @handles("torch::sym_sum")
-def sym_sum(call: Call, *terms: Any) -> Value:
+def sym_sum(call: TorchCall, *terms: Any) -> Value:
     flat: Sequence[Value] = terms[0] if isinstance(terms[0], list | tuple) else terms
     return functools.reduce(functools.partial(evaluate, "add"), flat)
 
 
 @handles("torch::sym_ite")
-def sym_ite(call: Call, condition: Value, then: Value, otherwise: Value) -> Expr:
+def sym_ite(call: TorchCall, condition: Value, then: Value, otherwise: Value) -> Expr:
     return scalar.where(number(condition), number(then), number(otherwise))
 
 
 @handles("sym_size.int")
-def sym_size(call: Call, x: Tensor, dim: int) -> Size:
+def sym_size(call: TorchCall, x: Tensor, dim: int) -> Size:
     return x.shape[dim]
 
 
 @handles("sym_numel")
-def sym_numel(call: Call, x: Tensor) -> Size:
+def sym_numel(call: TorchCall, x: Tensor) -> Size:
     return x.size
 
 
 @handles("_local_scalar_dense", "item")
-def item(call: Call, x: Tensor) -> Expr:
+def item(call: TorchCall, x: Tensor) -> Expr:
     return scalar.cast(x[[0] * x.rank], FLOAT64 if x.dtype.is_float else INDEX if x.dtype.is_integer else BOOL)
 
 
 @handles("_assert_scalar", "_assert_async", "_assert_async.msg")
-def assertion(call: Call, condition: Tensor | Value, message: str = "an assertion failed") -> None:
+def assertion(call: TorchCall, condition: Tensor | Value, message: str = "an assertion failed") -> None:
     holds = number(item(call, condition) if isinstance(condition, Tensor) else condition, BOOL)
     require_of_data(holds, literally(message))
 
 
 @handles("sym_constrain_range", "sym_constrain_range_for_size")
-def constrain_range(call: Call, size: Size, min: int | None, max: int | None) -> None:
+def constrain_range(call: TorchCall, size: Size, min: int | None, max: int | None) -> None:
     least = 0 if min is None and call.name.endswith("size") else min
     if least is not None:
         require_of_data(scalar.le(least, size), f"a number must be at least {least}")
@@ -151,5 +151,5 @@ def constrain_range(call: Call, size: Size, min: int | None, max: int | None) ->
 
 
 @handles("_assert_tensor_metadata")
-def assert_metadata(call: Call, *_: Any) -> None:
+def assert_metadata(call: TorchCall, *_: Any) -> None:
     """Holds by construction: every tensor has the type that it was traced with."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, handles
+from tilewright.frontends.torch.call import TorchCall, handles
 from tilewright.ir.graph import Tensor
 from tilewright.operators import views
 from tilewright.operators.elementwise import cast
@@ -15,7 +15,7 @@ from tilewright.operators.recurrent_stacks import GATES, run_stack
 
 @handles(*(f"{kind}.input" for kind in GATES))
 def recurrent(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     initial: Tensor | Sequence[Tensor],
     parameters: Sequence[Tensor],

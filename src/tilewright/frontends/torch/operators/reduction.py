@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.frontends.torch.call import Call, axes_in, handles, number
+from tilewright.frontends.torch.call import TorchCall, axes_in, handles, number
 from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, INT64
@@ -23,32 +23,32 @@ _COMBINERS = {
 }  # fmt: skip
 
 
-def _widened(call: Call, x: Tensor) -> Tensor:
+def _widened(call: TorchCall, x: Tensor) -> Tensor:
     return cast(converted(x, call.dtype), call.dtype.working)
 
 
 @handles("sum", "sum.dim_IntList", "prod", "prod.dim_int", "amax", "amin", "max", "min")
-def reduce(call: Call, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def reduce(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return reduction.reduce(_COMBINERS[call.name], _widened(call, x), axes_in(x, dims), keep)
 
 
 @handles("any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
-def truth(call: Call, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def truth(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return reduction.reduce(_COMBINERS[call.name], cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keep)
 
 
 @handles("mean", "mean.dim")
-def mean(call: Call, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def mean(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return reduction.mean(_widened(call, x), axes_in(x, dims), keep)
 
 
 @handles("logsumexp")
-def logsumexp(call: Call, x: Tensor, dims: Dims, keep: bool) -> Tensor:
+def logsumexp(call: TorchCall, x: Tensor, dims: Dims, keep: bool) -> Tensor:
     return reduction.log_sum_exp(_widened(call, x), axes_in(x, dims), keep)
 
 
 @handles("var_mean.correction")
-def var_mean(call: Call, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> list[Tensor]:
+def var_mean(call: TorchCall, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> list[Tensor]:
     axes, wide = axes_in(x, dims), _widened(call, x)
     center = reduction.mean(wide, axes, keep=True)
     squares = reduction.sum_of_squares(elementwise(scalar.sub, wide, center), axes, keepdim)
@@ -58,12 +58,12 @@ def var_mean(call: Call, x: Tensor, dims: Dims, correction: Value | None, keepdi
 
 
 @handles("var.correction")
-def var(call: Call, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> Tensor:
+def var(call: TorchCall, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> Tensor:
     return var_mean(call, x, dims, correction, keepdim)[0]
 
 
 @handles("argmax", "argmin")
-def arg_extremum(call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
+def arg_extremum(call: TorchCall, x: Tensor, dim: int | None, keep: bool) -> Tensor:
     if not x.rank:
         return full((), number(0, INT64))
     if dim is None:
@@ -73,15 +73,15 @@ def arg_extremum(call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
 
 
 @handles("max.dim", "min.dim")
-def extremum(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+def extremum(call: TorchCall, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [reduce(call, x, dim, keep), arg_extremum(call, x, dim, keep)]
 
 
 @handles("cumsum", "cumprod")
-def running(call: Call, x: Tensor, dim: int) -> Tensor:
+def running(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return cumulative.cumulative(_COMBINERS[call.name], converted(x, call.dtype), dim) if x.rank else x
 
 
 @handles("logcumsumexp")
-def logcumsumexp(call: Call, x: Tensor, dim: int) -> Tensor:
+def logcumsumexp(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return cumulative.log_cumulative_sum_exp(x, dim) if x.rank else x

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import HANDLERS, Call, handles, shape_of, size_of
-from tilewright.frontends.torch.operators.nearest import Axis, resize_nearest
+from tilewright.frontends.torch.call import HANDLERS, TorchCall, handles, shape_of, size_of
+from tilewright.frontends.torch.operators.nearest import ResizedAxis, resize_nearest
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.expr import Size
@@ -30,16 +30,16 @@ RESIZES = (*_NEAREST, *_FILTERS)
 _PADDINGS: tuple[sampling.Padding, ...] = ("zeros", "border", "reflection")
 
 
-def _axes(x: Tensor, sizes: Sequence[Size] | None, scales: Sequence[Any]) -> list[Axis]:
+def _axes(x: Tensor, sizes: Sequence[Size] | None, scales: Sequence[Any]) -> list[ResizedAxis]:
     """The scales come as one list, or else as an argument for each axis."""
     lengths = x.shape[2:]
     if len(scales) == 1 and not isinstance(scales[0], float):
         scales = scales[0] or [None] * len(lengths)
     targets = shape_of(sizes or list(map(_scaled, lengths, scales)))
-    return list(map(Axis, lengths, targets, scales))
+    return list(map(ResizedAxis, lengths, targets, scales))
 
 
-def _stretch(axis: Axis, copies_same_size: bool) -> Stretch:
+def _stretch(axis: ResizedAxis, copies_same_size: bool) -> Stretch:
     """Where there is a scale, positions follow it. Most filters copy an axis whose size stays, whatever its scale."""
     if not axis.scale:
         return Stretch.to_size(axis.length, axis.size)
@@ -53,12 +53,12 @@ def _scaled(length: Size, scale: float) -> Size:
     return size_of(scalar.cast(scalar.cast(length, FLOAT64) * scale, INDEX))
 
 
-def _nearest(call: Call, x: Tensor, sizes: Sequence[Size] | None, *scales: Any) -> Tensor:
+def _nearest(call: TorchCall, x: Tensor, sizes: Sequence[Size] | None, *scales: Any) -> Tensor:
     return resize_nearest(call, x, _axes(x, sizes, scales))
 
 
 def _filtered(
-    kernel: Filter, call: Call, x: Tensor, sizes: Sequence[Size] | None, align_corners: bool, *scales: Any
+    kernel: Filter, call: TorchCall, x: Tensor, sizes: Sequence[Size] | None, align_corners: bool, *scales: Any
 ) -> Tensor:
     antialias = "_aa" in call.name
     if (align_corners and antialias) or not x.dtype.is_float:
@@ -75,5 +75,5 @@ for _overload in ("", ".vec"):
 
 
 @handles("grid_sampler_2d", "grid_sampler_3d")
-def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+def grid_sample(call: TorchCall, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     return sampling.grid_sample(x, grid, (LINEAR, None, cubic())[mode], _PADDINGS[padding], align_corners)

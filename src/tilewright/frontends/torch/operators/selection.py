@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.frontends.torch.call import Call, handles, number, size_of, with_axis
+from tilewright.frontends.torch.call import TorchCall, handles, number, size_of, with_axis
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import INDEX, INT64
@@ -20,31 +20,31 @@ from tilewright.operators.sizes import broadcast_shapes, replaced
 
 
 @handles("nonzero")
-def nonzero(call: Call, x: Tensor) -> Tensor:
+def nonzero(call: TorchCall, x: Tensor) -> Tensor:
     return views.transpose(selection.nonzero(x), [1, 0])
 
 
 @handles("masked_select")
-def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+def masked_select(call: TorchCall, x: Tensor, mask: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)
     return subscripts.subscript(with_axis(views.expand(x, shape)), [with_axis(views.expand(mask, shape))])
 
 
 @handles("topk")
-def topk(call: Call, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Tensor]:
+def topk(call: TorchCall, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Tensor]:
     found = sorting.top_k(with_axis(x), size_of(k), dim, largest)
     return found if x.rank else [views.reshape(part, ()) for part in found]
 
 
 @handles("sort", "sort.stable")
-def sort(call: Call, x: Tensor, *given: Any, stable: bool | None = None, **named: Any) -> Sequence[Tensor]:
+def sort(call: TorchCall, x: Tensor, *given: Any, stable: bool | None = None, **named: Any) -> Sequence[Tensor]:
     """It is always stable. One overload takes its arguments by position, and the other by name."""
     dim, descending = given or (named["dim"], named["descending"])
     return topk(call, x, with_axis(x).shape[dim], dim, descending, True)
 
 
 @handles("repeat_interleave.Tensor")
-def repeat_interleave(call: Call, repeats: Tensor, output_size: Size | None) -> Tensor:
+def repeat_interleave(call: TorchCall, repeats: Tensor, output_size: Size | None) -> Tensor:
     """Each position, as many times as `repeats` says: the running count of the runs that have ended."""
     counts = elementwise(
         lambda n: scalar.where(n < 0, scalar.fail("a repeat is negative", INT64), n), cast(repeats, INT64)
@@ -58,7 +58,7 @@ def repeat_interleave(call: Call, repeats: Tensor, output_size: Size | None) -> 
 
 @handles("searchsorted.Tensor")
 def searchsorted(
-    call: Call, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
+    call: TorchCall, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
     """Counts the edges below each value, for which their order does not matter."""
     common, k = call.promoted(), reduce_axis(edges.shape[-1])

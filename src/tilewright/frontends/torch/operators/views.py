@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, axes_in, handles, number, shape_of, size_of
+from tilewright.frontends.torch.call import TorchCall, axes_in, handles, number, shape_of, size_of
 from tilewright.frontends.torch.conversion import converted
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, compute, require
@@ -23,17 +23,17 @@ from tilewright.operators.views import Span
 
 
 @handles("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")
-def same(call: Call, x: Tensor, *_: Any) -> Tensor:
+def same(call: TorchCall, x: Tensor, *_: Any) -> Tensor:
     return x
 
 
 @handles("copy")
-def copy(call: Call, x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+def copy(call: TorchCall, x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return views.expand(source, x.shape)
 
 
 @handles("view", "_unsafe_view")
-def view(call: Call, x: Tensor, shape: Sequence[Size]) -> Tensor:
+def view(call: TorchCall, x: Tensor, shape: Sequence[Size]) -> Tensor:
     sizes = shape_of(shape)
     if -1 in sizes:
         sizes[sizes.index(-1)] = views.missing_size(x.shape, [size for size in sizes if size != -1])
@@ -41,32 +41,32 @@ def view(call: Call, x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 @handles("view.dtype")
-def view_as_type(call: Call, x: Tensor, dtype: Any) -> Tensor:
+def view_as_type(call: TorchCall, x: Tensor, dtype: Any) -> Tensor:
     return reinterpret(x, call.dtype)
 
 
 @handles("expand")
-def expand(call: Call, x: Tensor, shape: Sequence[Size], implicit: bool) -> Tensor:
+def expand(call: TorchCall, x: Tensor, shape: Sequence[Size], implicit: bool) -> Tensor:
     return views.expand(x, [1 if size == -1 else size for size in shape_of(shape)])
 
 
 @handles("permute")
-def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+def permute(call: TorchCall, x: Tensor, dims: Sequence[int]) -> Tensor:
     return views.transpose(x, dims)
 
 
 @handles("transpose.int", "t")
-def swap_axes(call: Call, x: Tensor, a: int = 0, b: int = -1) -> Tensor:
+def swap_axes(call: TorchCall, x: Tensor, a: int = 0, b: int = -1) -> Tensor:
     return views.swap_axes(x, a, b) if x.rank else x
 
 
 @handles("unsqueeze")
-def unsqueeze(call: Call, x: Tensor, dim: int) -> Tensor:
+def unsqueeze(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return views.unsqueeze(x, [dim])
 
 
 @handles("squeeze", "squeeze.dim", "squeeze.dims")
-def squeeze(call: Call, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+def squeeze(call: TorchCall, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     """An axis of symbolic size stays, as it did in the trace."""
     return x if dims == [] else views.squeeze(x, [axis for axis in axes_in(x, dims) if x.shape[axis] == 1])
 
@@ -76,7 +76,7 @@ def _span(size: Size, start: Size | None, end: Size | None, step: Size) -> Span:
 
 
 @handles("slice.Tensor")
-def slice_(call: Call, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
+def slice_(call: TorchCall, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     axis = normalize_axis(dim, x.rank)
     return views.take_spans(x, {axis: _span(x.shape[axis], start, end, step)})
 
@@ -91,21 +91,21 @@ def _position(x: Tensor, axis: int, given: Size) -> Size:
 
 
 @handles("select.int")
-def select(call: Call, x: Tensor, dim: int, position: Size) -> Tensor:
+def select(call: TorchCall, x: Tensor, dim: int, position: Size) -> Tensor:
     axis = normalize_axis(dim, x.rank)
     return views.slice_at(x, axis, _position(x, axis, position))
 
 
 @handles("slice_scatter")
 def slice_scatter(
-    call: Call, x: Tensor, part: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
+    call: TorchCall, x: Tensor, part: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     axis = normalize_axis(dim, x.rank)
     return _with_span(x, part, axis, _span(x.shape[axis], start, end, step))
 
 
 @handles("select_scatter")
-def select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, position: Size) -> Tensor:
+def select_scatter(call: TorchCall, x: Tensor, part: Tensor, dim: int, position: Size) -> Tensor:
     axis = normalize_axis(dim, x.rank)
     return _with_span(x, views.unsqueeze(part, [axis]), axis, Span(_position(x, axis, position), 1))
 
@@ -122,34 +122,34 @@ def _with_span(x: Tensor, part: Tensor, axis: int, span: Span) -> Tensor:
 
 
 @handles("split_with_sizes")
-def split(call: Call, x: Tensor, lengths: Sequence[Size], dim: int) -> list[Tensor]:
+def split(call: TorchCall, x: Tensor, lengths: Sequence[Size], dim: int) -> list[Tensor]:
     return views.split(x, dim, shape_of(lengths))
 
 
 @handles("cat")
-def cat(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
+def cat(call: TorchCall, parts: Sequence[Tensor], dim: int) -> Tensor:
     """An empty vector may stand among parts of any rank."""
     kept = [part for part in parts if part.shape != (0,)]
     return concat([cast(part, call.dtype) for part in kept], dim) if kept else parts[0]
 
 
 @handles("repeat")
-def repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
+def repeat(call: TorchCall, x: Tensor, repeats: Sequence[Size]) -> Tensor:
     return rearranging.tile(views.unsqueeze(x, range(len(repeats) - x.rank)), shape_of(repeats))
 
 
 @handles("flip")
-def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip(call: TorchCall, x: Tensor, dims: Sequence[int]) -> Tensor:
     return views.flip(x, dims) if x.rank else x
 
 
 @handles("tril", "triu")
-def triangle(call: Call, x: Tensor, diagonal: Size) -> Tensor:
+def triangle(call: TorchCall, x: Tensor, diagonal: Size) -> Tensor:
     return rearranging.triangle(x, index(diagonal), upper=call.name == "triu")
 
 
 @handles("diagonal")
-def diagonal(call: Call, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+def diagonal(call: TorchCall, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     pair = normalize_axes([dim1, dim2], x.rank)
     y = views.transpose(x, [*(axis for axis in range(x.rank) if axis not in pair), *pair])
     down, across = max(-offset, 0), max(offset, 0)
@@ -158,7 +158,7 @@ def diagonal(call: Call, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor
 
 
 @handles("diagonal_scatter")
-def diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+def diagonal_scatter(call: TorchCall, x: Tensor, part: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     row, column = normalize_axes([dim1, dim2], x.rank)
     part = converted(part, x.dtype)
 
@@ -171,7 +171,7 @@ def diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, dim1: int
 
 
 @handles("unfold")
-def unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+def unfold(call: TorchCall, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     axis = normalize_axis(dim, x.rank)
     require(scalar.le(size, x.shape[axis]), "a window of {} does not fit in {} elements", size, x.shape[axis])
     shape = replaced(x.shape, axis, as_size((x.shape[axis] - size) // step + 1))
@@ -179,7 +179,9 @@ def unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @handles("as_strided")
-def as_strided(call: Call, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
+def as_strided(
+    call: TorchCall, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
     """It reads memory rather than a tensor, so the tensor must be all of that memory, in a known order."""
     example = call.example(0)
     if not (example.is_contiguous() and isinstance(start := example.storage_offset(), int) and start == 0):
@@ -198,12 +200,12 @@ def _margins(x: Tensor, amounts: Sequence[Size]) -> padding.Margins:
 
 
 @handles("constant_pad_nd")
-def pad(call: Call, x: Tensor, amounts: Sequence[Size], value: Value) -> Tensor:
+def pad(call: TorchCall, x: Tensor, amounts: Sequence[Size], value: Value) -> Tensor:
     return padding.pad(x, _margins(x, amounts), number(value, x.dtype))
 
 
 @handles(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
-def pad_from_data(call: Call, x: Tensor, amounts: Sequence[Size]) -> Tensor:
+def pad_from_data(call: TorchCall, x: Tensor, amounts: Sequence[Size]) -> Tensor:
     """A negative amount crops after the padding is made."""
     margins = _margins(x, amounts)
     grown = [(scalar.maximum(before, 0), scalar.maximum(after, 0)) for before, after in margins]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import Call, handles, shape_of
+from tilewright.frontends.torch.call import TorchCall, handles, shape_of
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Size
@@ -31,7 +31,7 @@ def _windows(sizes: Sequence[Size], stride: Ints, padding: Ints, dilation: Ints)
     return list(map(Window, sizes, strides, dilations, margins, margins))
 
 
-def spatial_rank(call: Call) -> int:
+def spatial_rank(call: TorchCall) -> int:
     return next(int(character) for character in call.name if character.isdigit())
 
 
@@ -42,7 +42,7 @@ def _batched(x: Tensor, rank: int, operator: Callable[[Tensor], Tensor]) -> Tens
 
 @handles("convolution")
 def convolve(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
@@ -63,7 +63,7 @@ def convolve(
 
 @handles("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
-    call: Call, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+    call: TorchCall, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> list[Tensor]:
     """The indices count within one channel of one example."""
     rank = spatial_rank(call)
@@ -76,7 +76,7 @@ def max_pool(
 
 @handles("avg_pool2d", "avg_pool3d")
 def average_pool(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     size: Ints,
     stride: Ints,
@@ -95,12 +95,12 @@ def average_pool(
 
 
 @handles("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_pool(call: Call, x: Tensor, lengths: Sequence[Size]) -> Tensor:
+def adaptive_pool(call: TorchCall, x: Tensor, lengths: Sequence[Size]) -> Tensor:
     return _batched(x, spatial_rank(call), lambda data: pooling.adaptive_average_pool(data, shape_of(lengths)))
 
 
 @handles("adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
+def adaptive_max_pool(call: TorchCall, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
     lengths = x.shape[-len(counts) :]
     sizes = [n // count for n, count in zip(lengths, counts, strict=True) if isinstance(n, int) and n % count == 0]
     if len(sizes) < len(counts):
@@ -110,7 +110,7 @@ def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[int]) -> list[Tens
 
 @handles("col2im")
 def col2im(
-    call: Call, columns: Tensor, lengths: Sequence[Size], size: Ints, dilation: Ints, padding: Ints, stride: Ints
+    call: TorchCall, columns: Tensor, lengths: Sequence[Size], size: Ints, dilation: Ints, padding: Ints, stride: Ints
 ) -> Tensor:
     windows = _windows(_per_axis(size, 2), stride, padding, dilation)
     return _batched(columns, 1, lambda data: convolution.col2im(data, shape_of(lengths), windows))
