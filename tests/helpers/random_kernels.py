@@ -17,6 +17,7 @@ from tilewright.ir.expr import TRUE, index, loads, symbol
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel, reading
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Schedule, is_conditional
 from tilewright.schedule.trace import replay
@@ -69,8 +70,8 @@ class RandomKernel:
 
     def _stage(self, name):
         rng, shape = self._rng, self._shape((0, 1, 1, 2, 2, 2, 2, 3, 3))
-        combiner = rng.choice([None, None, None, "add", "add", "max"])
-        reduce_shape = (*self._shape((1,)), *[3] * (rng.random() < 0.3)) if combiner else ()
+        reducer = rng.choice([None, None, None, SUM, SUM, MAXIMUM])
+        reduce_shape = (*self._shape((1,)), *[3] * (rng.random() < 0.3)) if reducer else ()
         axes = list(zip(axes_of(shape) + axes_of(reduce_shape, "r"), shape + reduce_shape, strict=True))
         sources = [list(self._largest)[-1], *rng.choices(list(self._largest), k=rng.choice([0, 1, 1, 2]))]
         (body, largest), *others = (self._read(source, axes) for source in sources)
@@ -78,9 +79,9 @@ class RandomKernel:
             is_product = n == 0 and rng.random() < 0.5
             body, largest = (body * value, largest * most) if is_product else (body - value, largest + most)
         buffer = Buffer(name, shape, self._dtype)
-        self._largest[buffer] = math.inf if combiner == "max" else largest * self._count(reduce_shape)
+        self._largest[buffer] = math.inf if reducer is MAXIMUM else largest * self._count(reduce_shape)
         operands = tuple(dict.fromkeys(load.value for load in loads(body)))
-        return buffer, Compute(operands, shape, body, reduce_shape, combiner)
+        return buffer, Compute(operands, shape, body, reduce_shape, reducer)
 
     def _count(self, shape):
         return math.prod(size if isinstance(size, int) else 33 for size in shape)
@@ -163,7 +164,7 @@ def disturbed(schedule, rng, target):
 def _restructure(stage, rng):
     """Takes the steps that remove or add stages."""
     compute = stage.compute
-    if stage.buffer not in stage.schedule.kernel.results and not compute.combiner and rng.random() < 0.15:
+    if stage.buffer not in stage.schedule.kernel.results and not compute.reducer and rng.random() < 0.15:
         stage.compute_inline()
         return
     plain = [n for n, load in enumerate(compute.loads) if not is_conditional(compute.body, load)]

@@ -15,6 +15,7 @@ from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import walk
 from tilewright.ir.kernel import Kernel
+from tilewright.ir.reducer import SUM
 from tilewright.passes.simplify import FREE_GROWTH, simplify
 from tilewright.runtime.targets import parse_target
 
@@ -122,7 +123,7 @@ def normalized_convolution(outputs):
 def test_batch_norm_is_folded_into_the_weights():
     model = normalized_convolution("float[] y")
     assert sorted(x.size for x in weights(built(model).graph)) == [12, 12 * 4 * 2 * 2]
-    assert not any({"mul", "div"} & operations(stage) for stage in stages(model) if not stage.combiner)
+    assert not any({"mul", "div"} & operations(stage) for stage in stages(model) if not stage.reducer)
     assert_keeps_meaning(model, x=noise(1, 4, 9, 9))
 
 
@@ -138,7 +139,7 @@ def test_transposes_cancel():
 
 def test_a_transpose_becomes_the_strides_of_a_product():
     text = "(float[20,30] a, float[20,40] b) => (float[] y) { t = Transpose(a) y = MatMul(t, b) }"
-    assert [stage.combiner for stage in stages(parse(text))] == ["add"]
+    assert [stage.reducer for stage in stages(parse(text))] == [SUM]
 
 
 def convolutions(count):
@@ -150,9 +151,9 @@ def convolutions(count):
 def test_no_copy_changes_the_layout_between_convolutions():
     model = convolutions(4)
     found = stages(model)
-    sums = [n for n, stage in enumerate(found) if stage.combiner]
+    sums = [n for n, stage in enumerate(found) if stage.reducer]
     assert len(sums) == 4
-    assert [operations(stage) >= {"max"} for stage in found[sums[0] : sums[-1]] if not stage.combiner] == [True] * 3
+    assert [operations(stage) >= {"max"} for stage in found[sums[0] : sums[-1]] if not stage.reducer] == [True] * 3
     assert all(found[n].shape[-1] == 8 for n in sums)
     assert_keeps_meaning(model, x0=noise(1, 8, 12, 12))
 
@@ -162,7 +163,7 @@ def test_decomposed_gelu_is_the_epilogue_of_a_product():
         p = MatMul(x, w) h = Add(p, b) d = Div(h, root) e = Erf(d) s = Add(e, one) m = Mul(h, s) y = Mul(m, half) }"""
     (kernel,) = definitions(built(with_weights(text, w=noise(64, 96), b=noise(96))).graph, Kernel)
     (_, product), (_, epilogue) = kernel.stages
-    assert (product.combiner, epilogue.combiner) == ("add", None)
+    assert (product.reducer, epilogue.reducer) == (SUM, None)
     assert "erf" in operations(epilogue)
 
 

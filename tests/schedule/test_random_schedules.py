@@ -21,6 +21,7 @@ from tilewright.ir.graph import Graph
 from tilewright.ir.interpret import Interpreter
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, For, statements
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.runtime.targets import parse_target
@@ -117,7 +118,7 @@ def test_the_checked_mode_traps(write, read, message):
 
 def test_an_empty_reduction_can_be_vectorised():
     x, y = Buffer("x", (0,), FLOAT32), Buffer("y", (), FLOAT32)
-    kernel = Kernel((x,), ((y, Compute((x,), (), x.at(*axes_of((0,), "r")), (0,), "add")),), (y,))
+    kernel = Kernel((x,), ((y, Compute((x,), (), x.at(*axes_of((0,), "r")), (0,), SUM)),), (y,))
     (schedule := Schedule(kernel))["y"].vectorize(*schedule["y"].reduce_axes)
     with builder.scope():
         fed = builder.placeholder("x", x.shape, x.dtype)

@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Graph
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import SUM
 from tilewright.runtime.targets import parse_target
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
@@ -28,7 +29,7 @@ def diamond():
     stages = (
         (a, Compute((x,), x.shape, x.at(i, j) + 1)),
         (b, Compute((a,), x.shape, a.at(i, j) * 2)),
-        (c, Compute((a,), x.shape, a.at(k, j), (8,), "add")),
+        (c, Compute((a,), x.shape, a.at(k, j), (8,), SUM)),
         (d, Compute((b, c), x.shape, b.at(i, j) + c.at(i, j))),
     )
     return Schedule(Kernel((x,), stages, (d,)))
@@ -118,7 +119,7 @@ def row_sums(name="y"):
     term = twice.at(*axes_of((6,)), *axes_of((37,), "r"))
     stages = (
         (twice, Compute((x,), x.shape, x.at(*axes_of(x.shape)) * 2)),
-        (y, Compute((twice,), y.shape, term, (37,), "add")),
+        (y, Compute((twice,), y.shape, term, (37,), SUM)),
     )
     return Schedule(Kernel((x,), stages, (y,)))
 

@@ -11,6 +11,7 @@ from tilewright.api.symbolic.values import Size, SymbolicTensor, Value, contexts
 from tilewright.errors import ModelError
 from tilewright.ir import builder, graph, scalar
 from tilewright.ir.expr import Expr
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators import (
     activations,
     convolution,
@@ -157,7 +158,7 @@ def pad(x: SymbolicTensor, pad_width: int | Sequence[tuple[int, int]], value: fl
 
 def sum(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
     """Here and in `mean` and `max`, the default is every axis. The type stays that of `x`."""
-    return _apply("sum", lambda t: reduction.reduce("add", t, _axes(t, axis), keepdims), x)
+    return _apply("sum", lambda t: reduction.reduce(SUM, t, _axes(t, axis), keepdims), x)
 
 
 def mean(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
@@ -165,7 +166,7 @@ def mean(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> Sym
 
 
 def max(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
-    return _apply("max", lambda t: reduction.reduce("max", t, _axes(t, axis), keepdims), x)
+    return _apply("max", lambda t: reduction.reduce(MAXIMUM, t, _axes(t, axis), keepdims), x)
 
 
 def _apply(

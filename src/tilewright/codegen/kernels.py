@@ -126,7 +126,7 @@ def lower_routine(routine: Routine, target: Target, debug: bool = False, updates
 def scatter_routine(scatter: Scatter) -> Routine:
     """Applies the updates to a result that starts as a copy of the first operand."""
     result = scatter.operands[0]._replace(name="y0", scope="global")
-    body: Block = (If(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.combiner),)),)
+    body: Block = (If(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.reducer),)),)
     return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))
 
 

@@ -80,7 +80,7 @@ def _bases(node: Node) -> Sequence[Tensor]:
 
 def _is_reshape(compute: Compute) -> bool:
     body = compute.body
-    if compute.combiner or body.op != "load" or body.value.size != scalar.product(compute.shape):
+    if compute.reducer or body.op != "load" or body.value.size != scalar.product(compute.shape):
         return False
     return offset_of(body) is flatten(compute.axes, compute.shape)
 
@@ -88,7 +88,7 @@ def _is_reshape(compute: Compute) -> bool:
 def _prefix(compute: Compute) -> _Prefix | None:
     """What the result keeps of an operand, along the outermost axis in memory. A fixed size has nothing to gain."""
     axis = next((axis for axis, size in enumerate(compute.shape) if size != 1), None)
-    if compute.combiner or axis is None or isinstance(compute.shape[axis], int):
+    if compute.reducer or axis is None or isinstance(compute.shape[axis], int):
         return None
     first, rows = compute.body, index(compute.shape[axis])
     while first.op == "select" and (end := _upper_bound(first.args[0], compute.axes[axis])) is not None:

@@ -34,6 +34,7 @@ from tilewright.ir.expr import (
 from tilewright.ir.graph import Check, Constant, Definition, Input, Node, Origin, Tensor, Type, is_effect, next_serial
 from tilewright.ir.indexing import flatten, typical
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import SUM, Reducer
 from tilewright.ir.rewrite import Rewriter
 
 MAX_RANK = 32
@@ -137,15 +138,15 @@ def reduce_axis(extent: Size) -> Expr:
     return variable(f"k{next(_axis_numbers)}", extent)
 
 
-def reduce(combiner: str, value: Expr, axes: Sequence[Expr]) -> Expr:
-    """`value` combined by "add", "mul", "min" or "max" over some `reduce_axis`. Narrow types accumulate widely."""
+def reduce(reducer: Reducer, value: Expr, axes: Sequence[Expr]) -> Expr:
+    """`value` combined over some `reduce_axis`. Narrow types accumulate widely."""
     wide = scalar.cast(value, INT64 if value.dtype is INDEX else value.dtype.working)
-    scalar.BINARY[combiner](wide, wide)  # refuses a type that cannot be combined
-    return scalar.cast(intern("reduce", wide.dtype, (wide,), (combiner, tuple(axes))), value.dtype)
+    reducer.combine(wide, wide)  # refuses a type that cannot be combined
+    return scalar.cast(intern("reduce", wide.dtype, (wide,), (reducer, tuple(axes))), value.dtype)
 
 
 def total(value: Expr, axes: Sequence[Expr]) -> Expr:
-    return reduce("add", value, axes)
+    return reduce(SUM, value, axes)
 
 
 def compute(shape: Sequence[Size], element: Callable[..., Value]) -> Tensor:
@@ -174,7 +175,7 @@ def scatter(
     base: Tensor,
     domain: Sequence[Size],
     update: Callable[..., tuple[Sequence[Size], Expr, Value]],
-    combiner: str | None = None,
+    reducer: Reducer | None = None,
 ) -> Tensor:
     """`base` with updates. For each point of `domain` in turn, `update` gives indices, a value, and if it applies.
 
@@ -187,7 +188,7 @@ def scatter(
     operands = Operands([base])
     indices = tuple(operands.close(scalar.cast(index(i), INDEX)) for i in where)
     value, condition = operands.close(value), operands.close(scalar.expression(condition))
-    return emit(Scatter(operands.buffers, domain, indices, value, condition, combiner), operands.tensors).output
+    return emit(Scatter(operands.buffers, domain, indices, value, condition, reducer), operands.tensors).output
 
 
 def require(condition: Expr | bool, message: str, *sizes: Size) -> None:
@@ -306,10 +307,10 @@ class Operands:
 
 
 def _compute(shape: Shape, axes: Sequence[Expr], body: Expr) -> Tensor:
-    combiner: str | None = None
+    reducer: Reducer | None = None
     over: tuple[Expr, ...] = ()
     if body.op == "reduce":
-        (combiner, over), body = body.value, body.args[0]
+        (reducer, over), body = body.value, body.args[0]
     body = _hoist_reductions(body, [*axes, *over])
     if body.dtype is INDEX:
         body = scalar.cast(body, INT64)
@@ -320,7 +321,7 @@ def _compute(shape: Shape, axes: Sequence[Expr], body: Expr) -> Tensor:
     rename = {old: new for old, new in rename.items() if old is not new}
     operands = Operands(replace=rename)
     closed = operands.close(body)
-    definition = Compute(operands.buffers, shape, closed, reduce_shape, combiner if over else None)
+    definition = Compute(operands.buffers, shape, closed, reduce_shape, reducer if over else None)
     contents = _contents(definition, operands.tensors)
     if contents is not None:
         return literal(contents, [int(index(size).value) for size in shape], closed.dtype)
@@ -359,12 +360,12 @@ def _contents(definition: Compute, inputs: Sequence[Tensor]) -> list[Expr] | Non
 
     found = []
     for outer in np.ndindex(*domain[: len(definition.shape)]):
-        if definition.combiner is None:
+        if definition.reducer is None:
             value = element(outer)
         else:
-            value = scalar.identity(definition.combiner, definition.dtype)
+            value = definition.reducer.identity(definition.dtype)
             for inner in np.ndindex(*domain[len(definition.shape) :]):
-                value = scalar.BINARY[definition.combiner](value, element(outer + inner))
+                value = definition.reducer.combine(value, element(outer + inner))
         value = _without_failures(value)
         if value.depth > MAX_CONTENTS_DEPTH or value.sources:
             return None

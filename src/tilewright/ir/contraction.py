@@ -9,6 +9,7 @@ from tilewright.ir import polynomial
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import offset_of, typical
+from tilewright.ir.reducer import SUM
 
 MIN_COLUMNS = 8  # fewer leave a vector partly empty
 
@@ -47,7 +48,7 @@ def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
 
 
 def as_contraction(compute: Compute) -> Contraction | None:
-    if compute.combiner != "add" or not compute.reduce_shape or (factors := factors_of(compute.body)) is None:
+    if compute.reducer is not SUM or not compute.reduce_shape or (factors := factors_of(compute.body)) is None:
         return None
     left, right = factors
     axes = [axis for axis in compute.axes if not axis.is_const]

@@ -176,7 +176,7 @@ def _is_worth_copying(node: Node) -> bool:
     """Whether the passes could fold a node or inline it. Any other would only be run again on each iteration."""
     definition = node.definition
     if isinstance(definition, Compute):
-        return not node.symbols or (not definition.combiner and arithmetic(definition.body) <= MAX_COPIED_COST)
+        return not node.symbols or (not definition.reducer and arithmetic(definition.body) <= MAX_COPIED_COST)
     return isinstance(definition, Constant)
 
 

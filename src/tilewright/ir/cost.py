@@ -58,5 +58,5 @@ def operations(compute: Compute) -> Expr:
     if gate_of(compute) is not None:
         return index(0)
     each = sum(e.op not in _FREE and e.dtype is not INDEX and bool(e.sources) for e in walk(compute.body))
-    each = round(each / alternatives(compute.body)) + (compute.combiner is not None)
+    each = round(each / alternatives(compute.body)) + (compute.reducer is not None)
     return index(scalar.product(compute.shape + compute.reduce_shape)) * each

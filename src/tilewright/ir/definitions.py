@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import FAILURE, ZERO, Expr, Shape, Size, loads, variable
 from tilewright.ir.graph import Definition, Graph, Tensor, Type
 from tilewright.ir.loops import Block, Buffer
+from tilewright.ir.reducer import Reducer
 
 
 def axes_of(shape: Sequence[Size], prefix: str = "i") -> tuple[Expr, ...]:
@@ -27,13 +28,13 @@ def operand(position: int, tensor: Tensor) -> Buffer:
 
 @dataclass(frozen=True)
 class Compute(Definition):
-    """A value for each index of `shape`: `body`, combined over `reduce_shape` if there is a combiner."""
+    """A value for each index of `shape`: `body`, combined over `reduce_shape` if there is a reducer."""
 
     operands: tuple[Buffer, ...]
     shape: Shape
     body: Expr
     reduce_shape: Shape = ()
-    combiner: str | None = None
+    reducer: Reducer | None = None
     is_detached: bool = False  # a hint that the gradient through it cancels, as for the peak that softmax subtracts
 
     @property
@@ -65,7 +66,7 @@ class Compute(Definition):
         """Whether it only surrounds its one operand with a constant."""
         body = self.body
         is_choice = body.op == "select" and sorted(arg.op for arg in body.args[1:]) == ["const", "load"]
-        if self.combiner or not is_choice:
+        if self.reducer or not is_choice:
             return False
         return not body.args[0].sources and len(self.loads) == 1 and FAILURE not in body.sources
 
@@ -80,7 +81,7 @@ class Scatter(Definition):
     indices: tuple[Expr, ...]
     value: Expr
     condition: Expr
-    combiner: str | None
+    reducer: Reducer | None
 
     @property
     def types(self) -> tuple[Type, ...]:

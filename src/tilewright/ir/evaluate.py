@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.ir import polynomial, scalar, semantics
+from tilewright.ir import polynomial, semantics
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
 from tilewright.ir.indexing import is_in_range, offset_of
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import SUM
 from tilewright.ir.semantics import Array
 
 MAX_GRID = 1 << 22  # a larger reduction is taken in slices
@@ -154,13 +155,13 @@ def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Map
     dtype = definition.dtype
     if not math.prod(shape):
         return np.zeros(shape, dtype.numpy)
-    if definition.combiner is None:
+    if definition.reducer is None:
         return np.broadcast_to(Evaluator({**symbols, **grids(definition.axes, shape)}, arrays)(definition.body), shape)
-    combine: Any = semantics.OPERATIONS[definition.combiner]
-    identity = scalar.identity(definition.combiner, dtype).value
+    combine: Any = semantics.OPERATIONS[definition.reducer.operation]
+    identity = definition.reducer.identity(dtype).value
     if not math.prod(reduce_shape):
         return np.full(shape, identity, dtype.numpy)
-    wide = FLOAT64 if dtype is FLOAT32 and definition.combiner == "add" else dtype  # so that a long sum does not drift
+    wide = FLOAT64 if dtype is FLOAT32 and definition.reducer is SUM else dtype  # so that a long sum does not drift
     result = np.full(shape, identity, wide.numpy)
     looped = looped_axes(shape, reduce_shape)
     grid_shape = shape + reduce_shape[looped:]

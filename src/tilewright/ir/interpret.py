@@ -17,6 +17,7 @@ from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, rea
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Store, While
+from tilewright.ir.reducer import Reducer
 from tilewright.ir.strings import StringTable
 
 MAX_FOLDED_WORK = 1 << 28
@@ -126,7 +127,7 @@ class Interpreter:
         for point in np.ndindex(*Evaluator(self._symbols).shape(scatter.domain)):
             at = Evaluator(self._symbols | dict(zip(axes, point, strict=True)), arrays)
             if at(scatter.condition):
-                _write(result, at.shape(scatter.indices), at(scatter.value), scatter.combiner)
+                _write(result, at.shape(scatter.indices), at(scatter.value), scatter.reducer)
         return result
 
     def _execute(self, block: Block, values: dict[Expr, int], arrays: dict[Buffer, np.ndarray]) -> None:
@@ -149,15 +150,15 @@ class Interpreter:
                         arrays[statement.buffer],
                         now.shape(statement.target.args),
                         now(statement.value),
-                        statement.combiner,
+                        statement.reducer,
                     )
 
 
-def _write(array: np.ndarray, at: tuple[int, ...], value: np.ndarray, combiner: str | None) -> None:
+def _write(array: np.ndarray, at: tuple[int, ...], value: np.ndarray, reducer: Reducer | None) -> None:
     if any(i < 0 for i in at):
         raise IndexError(f"a write at {at} is out of range")
     with np.errstate(all="ignore"):
-        array[at] = semantics.OPERATIONS[combiner](array[at], value) if combiner else value
+        array[at] = semantics.OPERATIONS[reducer.operation](array[at], value) if reducer else value
 
 
 def constant_value(tensor: Tensor) -> np.ndarray | None:

@@ -59,7 +59,7 @@ def reading(compute: Compute, buffers: Sequence[Buffer]) -> Compute:
     """The compute with other buffers, of the same types, as its operands."""
     new = dict(zip(compute.operands, buffers, strict=True))
     body = Rewriter(read=lambda source, indices: scalar.load(new[source], indices))(compute.body)
-    return Compute(tuple(dict.fromkeys(buffers)), compute.shape, body, compute.reduce_shape, compute.combiner)
+    return Compute(tuple(dict.fromkeys(buffers)), compute.shape, body, compute.reduce_shape, compute.reducer)
 
 
 class SizeParameters:
@@ -79,7 +79,7 @@ class SizeParameters:
                     self._shape(c.shape),
                     self._expr(c.body),
                     self._shape(c.reduce_shape),
-                    c.combiner,
+                    c.reducer,
                 ),
             )
             for buffer, c in kernel.stages

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Shape, Size, index
+from tilewright.ir.reducer import Reducer
 
 UNBOUNDED = 2**62  # the extent of a variable whose loop has no bound in sizes alone
 # On a GPU a task is a block, and a "thread" loop is shared among its threads. On a CPU that is a plain loop.
@@ -69,11 +70,11 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `value` to the element that the load `target` reads, or merges it in with `combiner`."""
+    """Writes `value` to the element that the load `target` reads, or merges it in with `reducer`."""
 
     target: Expr
     value: Expr
-    combiner: str | None = None
+    reducer: Reducer | None = None
 
     @property
     def buffer(self) -> Buffer:
@@ -169,7 +170,7 @@ def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) 
             case Allocate():
                 result.append(Allocate(statement.buffer, map_expressions(statement.body, change)))
             case Store():
-                result.append(Store(change(statement.target), change(statement.value), statement.combiner))
+                result.append(Store(change(statement.target), change(statement.value), statement.reducer))
             case Prefetch():
                 result.append(Prefetch(statement.buffer, change(statement.offset)))
             case Instruction():

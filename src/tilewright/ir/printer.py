@@ -10,6 +10,7 @@ from tilewright.ir.definitions import Append, Bind, Compute, Let, Routine, Scatt
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Check, Definition, Graph, Input, Origin, Tensor, Type
 from tilewright.ir.kernel import Kernel
+from tilewright.ir.reducer import Reducer
 
 INDENT = "    "
 MAX_SHOWN_ORIGINS = 6
@@ -37,7 +38,7 @@ def block_lines(block: loops.Block) -> Iterator[str]:
                 yield f"{buffer}: {Type(buffer.shape, buffer.dtype)} = {buffer.scope}_memory()"
                 yield from block_lines(statement.body)
             case loops.Store():
-                yield f"{statement.target} {statement.combiner or ''}= {statement.value}"
+                yield f"{statement.target} {_assignment(statement.reducer)} {statement.value}"
             case loops.Prefetch():
                 yield f"prefetch({statement.buffer} + {statement.offset})"
             case loops.Instruction():
@@ -83,7 +84,7 @@ def _details(definition: Definition) -> Iterator[str]:
             yield from (formula(buffer.name, compute) for buffer, compute in definition.stages)
         case Scatter():
             yield (
-                f"y{list(definition.indices)} {definition.combiner or ''}= {definition.value} "
+                f"y{list(definition.indices)} {_assignment(definition.reducer)} {definition.value} "
                 f"if {definition.condition}, for {_ranges(axes_of(definition.domain))}"
             )
         case Routine():
@@ -100,7 +101,13 @@ def _details(definition: Definition) -> Iterator[str]:
 
 def formula(name: str, compute: Compute) -> str:
     axes = _ranges(compute.axes + compute.reduce_axes)
-    return f"{name}{list(compute.axes)} {compute.combiner or ''}= {compute.body}" + (f"  for {axes}" if axes else "")
+    return f"{name}{list(compute.axes)} {_assignment(compute.reducer)} {compute.body}" + (
+        f"  for {axes}" if axes else ""
+    )
+
+
+def _assignment(reducer: Reducer | None) -> str:
+    return f"{reducer.operation}=" if reducer else "="
 
 
 def _ranges(axes: Sequence[Expr]) -> str:

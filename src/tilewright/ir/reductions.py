@@ -13,8 +13,8 @@ from tilewright.ir.loops import Buffer
 def is_epilogue(reader: Compute, source: Buffer, producer: Compute) -> bool:
     """Whether a compute takes each result of a reduction at its own index, so that it can finish it in registers."""
     return (
-        producer.combiner is not None
-        and reader.combiner is None
+        producer.reducer is not None
+        and reader.reducer is None
         and reader.shape == producer.shape
         and [load.args for load in reader.loads if load.value == source] == [reader.axes]
     )
@@ -22,8 +22,8 @@ def is_epilogue(reader: Compute, source: Buffer, producer: Compute) -> bool:
 
 def is_row_reduction(compute: Compute) -> bool:
     """Whether a reduction runs along memory, so that its vectors should too."""
-    if not compute.combiner or not compute.axes:
-        return compute.combiner is not None
+    if not compute.reducer or not compute.axes:
+        return compute.reducer is not None
     if not compute.reduce_axes or typical(compute.reduce_shape[-1]) < min(8, typical(compute.shape[-1])):
         return False
     # Weights can be packed for vectors across rows, so only other reads can make that way gather.

@@ -380,11 +380,6 @@ def fused_product(e: Expr) -> int | None:
     return next((at for at in (1, 0) if e.args[at].op == "mul" and e.args[at].sources), None)
 
 
-def identity(combiner: str, dtype: DType) -> Expr:
-    """What a reduction by "add", "mul", "min" or "max" starts from."""
-    return const({"add": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner], dtype)
-
-
 BINARY = {
     "add": add,
     "sub": sub,
@@ -436,7 +431,8 @@ def _extremum(op: str, a: Expr, b: Expr) -> Expr:
         return a & b if op == "min" else a | b
     if a.is_const:
         a, b = b, a
-    return a if a is b or b is identity(op, a.dtype) else binary(op, a, b)
+    neutral = const(a.dtype.highest if op == "min" else a.dtype.lowest, a.dtype)
+    return a if a is b or b is neutral else binary(op, a, b)
 
 
 def _fold(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:

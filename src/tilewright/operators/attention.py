@@ -11,6 +11,7 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.doubles import computed_in
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.linalg import matmul
@@ -111,9 +112,9 @@ def extend_cache(past: Tensor, new: Tensor, kept: Tensor, length: Size) -> Tenso
 def _softmax_beside(scores: Tensor, sinks: Tensor) -> Tensor:
     require_shape(sinks, scores.shape[1:2], "the sinks")
     sinks = reshape(cast(sinks, scores.dtype), (*sinks.shape, 1, 1))
-    highest = elementwise(scalar.maximum, reduce("max", scores, [-1], keep=True), sinks)
+    highest = elementwise(scalar.maximum, reduce(MAXIMUM, scores, [-1], keep=True), sinks)
     peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), highest)
     powers, drained = (elementwise(lambda v, p: scalar.exp(v - p), x, peak) for x in (scores, sinks))
-    sums = elementwise(scalar.add, reduce("add", powers, [-1], keep=True), drained)
+    sums = elementwise(scalar.add, reduce(SUM, powers, [-1], keep=True), drained)
     scale = elementwise(lambda v: 1 / scalar.where(scalar.eq(v, 0), 1, v), sums)
     return elementwise(scalar.mul, powers, scale)

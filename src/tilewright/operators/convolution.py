@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.elementwise import cast
 from tilewright.operators.sizes import require_rank, same_size
 from tilewright.operators.windows import Window, padded, tapped, taps
@@ -66,4 +67,4 @@ def col2im(columns: Tensor, lengths: Sequence[Size], windows: Sequence[Window]) 
         return [n, c, *at], value, scalar.all_of(map(scalar.within, at, lengths))
 
     image = compute((batch, depth // area, *lengths), lambda *_: scalar.const(0, columns.dtype))
-    return scatter(image, (*image.shape[:2], *block, *positions), update, "max" if columns.dtype is BOOL else "add")
+    return scatter(image, (*image.shape[:2], *block, *positions), update, MAXIMUM if columns.dtype is BOOL else SUM)

@@ -13,6 +13,7 @@ from tilewright.ir.definitions import Backward
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM, Reducer
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators.sizes import normalize_axis
 from tilewright.operators.views import reshape
@@ -23,10 +24,10 @@ class _Recurrence(NamedTuple):
     slopes: Callable[..., Sequence[Value]]  # its derivative by each of those, given its result and then its arguments
 
 
-def cumulative(combiner: str, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Each prefix along an axis combined by "add", "mul", "min" or "max". An exclusive one omits its last element."""
-    wide = FLOAT64 if x.dtype.is_float and combiner == "add" else x.dtype.working  # so that a long sum does not drift
-    return _along(x, axis, _COMBINING[combiner], scalar.identity(combiner, wide), exclusive, reverse)
+def cumulative(reducer: Reducer, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Each prefix along an axis, combined. An exclusive one omits its last element."""
+    wide = FLOAT64 if x.dtype.is_float and reducer is SUM else x.dtype.working  # so that a long sum does not drift
+    return _along(x, axis, _COMBINING[reducer], reducer.identity(wide), exclusive, reverse)
 
 
 def log_cumulative_sum_exp(x: Tensor, axis: int) -> Tensor:
@@ -92,10 +93,10 @@ def _extremum_slopes(after: Expr, before: Expr, x: Expr) -> tuple[Expr, Expr]:
 
 
 _COMBINING = {
-    "add": _Recurrence(scalar.add, lambda after, before, x: (1, 1)),
-    "mul": _Recurrence(scalar.mul, lambda after, before, x: (x, before)),
-    "min": _Recurrence(scalar.minimum, _extremum_slopes),
-    "max": _Recurrence(scalar.maximum, _extremum_slopes),
+    SUM: _Recurrence(scalar.add, lambda after, before, x: (1, 1)),
+    PRODUCT: _Recurrence(scalar.mul, lambda after, before, x: (x, before)),
+    MINIMUM: _Recurrence(scalar.minimum, _extremum_slopes),
+    MAXIMUM: _Recurrence(scalar.maximum, _extremum_slopes),
 }
 _LOG_SUM_EXP = _Recurrence(_log_add_exp, lambda after, *terms: [scalar.exp(term - after) for term in terms])
 _LINEAR = _Recurrence(lambda state, a, b: state * a + b, lambda after, before, a, b: (a, before, 1))

@@ -10,6 +10,7 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FALSE, Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import SUM
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.reduction import reduce
 from tilewright.operators.sizes import require_rank, same_size
@@ -42,8 +43,8 @@ def negative_log_likelihood(
 
     loss = weighted(lambda at: -wide[at])
     if reduction != "none":
-        loss = reduce("add", loss, range(labels.rank))
+        loss = reduce(SUM, loss, range(labels.rank))
     if reduction == "mean":
         shares = weighted(lambda _: scalar.const(1, wide.dtype))
-        loss = elementwise(scalar.div, loss, reduce("add", shares, range(labels.rank)))
+        loss = elementwise(scalar.div, loss, reduce(SUM, shares, range(labels.rank)))
     return cast(loss, scores.dtype)

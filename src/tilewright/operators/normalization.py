@@ -10,6 +10,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import compute, detached, reduce_axis, require, total
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.arithmetic import is_finite
 from tilewright.operators.elementwise import cast, elementwise, onto, widened
 from tilewright.operators.reduction import l1_norm, l2_norm, mean, reduce
@@ -20,25 +21,25 @@ from tilewright.operators.windows import Window, padded
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     powers = elementwise(scalar.exp, _below_peak(x, axes))
-    scale = elementwise(lambda s: 1 / s, reduce("add", powers, axes, keep=True))
+    scale = elementwise(lambda s: 1 / s, reduce(SUM, powers, axes, keep=True))
     return cast(elementwise(scalar.mul, powers, scale), x.dtype)
 
 
 def masked_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Like `softmax`, but a row that is minus infinity throughout gives zeros rather than NaN."""
     wide = cast(x, x.dtype.working)
-    highest = detached(reduce("max", wide, axes, keep=True))
+    highest = detached(reduce(MAXIMUM, wide, axes, keep=True))
     peak = elementwise(lambda v: scalar.where(scalar.eq(v, -math.inf), 0, v), highest)
     powers = elementwise(lambda v, p: scalar.exp(v - p), wide, peak)
-    scale = elementwise(lambda s: 1 / scalar.where(scalar.eq(s, 0), 1, s), reduce("add", powers, axes, keep=True))
+    scale = elementwise(lambda s: 1 / scalar.where(scalar.eq(s, 0), 1, s), reduce(SUM, powers, axes, keep=True))
     return cast(elementwise(scalar.mul, powers, scale), x.dtype)
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = _below_peak(x, axes)
     # The peak's own term is left for log1p to add, or a confident answer's log-probability would round to zero.
-    peaks = reduce("add", shifted, axes, keep=True, of=lambda v: scalar.cast(scalar.eq(v, 0), v.dtype))
-    others = reduce("add", shifted, axes, keep=True, of=lambda v: scalar.exp(v) - scalar.cast(scalar.eq(v, 0), v.dtype))
+    peaks = reduce(SUM, shifted, axes, keep=True, of=lambda v: scalar.cast(scalar.eq(v, 0), v.dtype))
+    others = reduce(SUM, shifted, axes, keep=True, of=lambda v: scalar.exp(v) - scalar.cast(scalar.eq(v, 0), v.dtype))
     offset = elementwise(lambda count, rest: scalar.unary("log1p", count - 1 + rest), peaks, others)
     return cast(elementwise(scalar.sub, shifted, offset), x.dtype)
 
@@ -92,7 +93,7 @@ def lp_norm(x: Tensor, axis: int, p: int) -> Tensor:
     if p not in (1, 2):
         raise ModelError(f"the order of the norm must be 1 or 2, but is {p}")
     wide = cast(x, x.dtype.working)
-    peak = reduce("max", wide, [axis], keep=True, of=scalar.absolute)  # scaled by this, no power leaves the range
+    peak = reduce(MAXIMUM, wide, [axis], keep=True, of=scalar.absolute)  # scaled by this, no power leaves the range
     scaled = elementwise(scalar.div, wide, elementwise(lambda v: scalar.where((v > 0) & is_finite(v), v, 1), peak))
     norm = (l1_norm if p == 1 else l2_norm)(scaled, [axis], keep=True)
     return cast(elementwise(lambda v, n: v / scalar.where(scalar.eq(n, 0), 1, n), scaled, norm), x.dtype)
@@ -163,4 +164,4 @@ def _over_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, T
 
 def _below_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = cast(x, x.dtype.working)
-    return elementwise(scalar.sub, wide, reduce("max", wide, axes, keep=True))
+    return elementwise(scalar.sub, wide, reduce(MAXIMUM, wide, axes, keep=True))

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import INDEX, INT64, DType
 from tilewright.ir.expr import TRUE, Expr, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten, unflatten
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM, Reducer
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.sizes import require_rank, same_size
 from tilewright.operators.windows import Window, padded, tapped, taps
@@ -18,7 +19,7 @@ from tilewright.operators.windows import Window, padded, tapped, taps
 
 def max_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False) -> Tensor:
     """With `round_up`, here and below, a last window that overhangs the padding counts too."""
-    return cast(_pool("max", cast(x, x.dtype.working), windows, round_up), x.dtype)
+    return cast(_pool(MAXIMUM, cast(x, x.dtype.working), windows, round_up), x.dtype)
 
 
 def average_pool(
@@ -29,7 +30,7 @@ def average_pool(
     counted: Sequence[Window] | None = None,
 ) -> Tensor:
     """`counted` gives the windows again, with less padding, if only that much of it is to count."""
-    sums = _pool("add", cast(x, x.dtype.working), windows, round_up)
+    sums = _pool(SUM, cast(x, x.dtype.working), windows, round_up)
     counts = [
         _tap_counts(window, length, positions, count_padding, sums.dtype)
         for window, length, positions in zip(counted or windows, x.shape[2:], sums.shape[2:], strict=True)
@@ -66,12 +67,12 @@ def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
 
 
 def sum_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False) -> Tensor:
-    return cast(_pool("add", cast(x, x.dtype.working), windows, round_up), x.dtype)
+    return cast(_pool(SUM, cast(x, x.dtype.working), windows, round_up), x.dtype)
 
 
 def lp_pool(x: Tensor, windows: Sequence[Window], p: float, round_up: bool = False) -> Tensor:
     powers = elementwise(lambda v: scalar.power(scalar.absolute(v), p), cast(x, x.dtype.working))
-    sums = _pool("add", powers, windows, round_up)
+    sums = _pool(SUM, powers, windows, round_up)
     return cast(elementwise(scalar.sqrt if p == 2 else lambda v: scalar.power(v, 1 / p), sums), x.dtype)
 
 
@@ -84,7 +85,7 @@ def max_pool_indices(x: Tensor, peaks: Tensor, windows: Sequence[Window], column
         value = x[[n, c, *at]]
         offset = scalar.cast(flatten([n, c, *at], x.shape), INT64)
         found = scalar.where(scalar.eq(value, peaks[[n, c, *position]]) | scalar.is_nan(value), offset, none)
-        return reduce("min", scalar.where(scalar.all_of(map(scalar.within, at, lengths)), found, none), tap)
+        return reduce(MINIMUM, scalar.where(scalar.all_of(map(scalar.within, at, lengths)), found, none), tap)
 
     def reordered(offset: Expr) -> Expr:
         n, c, *at = unflatten(scalar.cast(offset, INDEX), x.shape)
@@ -108,15 +109,15 @@ def max_unpool(x: Tensor, offsets: Tensor, shape: Sequence[Size]) -> Tensor:
     return scatter(compute(shape, lambda *_: scalar.const(0, x.dtype)), x.shape, update)
 
 
-def _pool(combiner: str, x: Tensor, windows: Sequence[Window], round_up: bool) -> Tensor:
+def _pool(reducer: Reducer, x: Tensor, windows: Sequence[Window], round_up: bool) -> Tensor:
     require_rank(x, "the data", len(windows) + 2, len(windows) + 2)
     lengths = x.shape[2:]
     positions = list(map(_positions_rounded_up if round_up else Window.positions, windows, lengths))
     if round_up:
         windows = list(map(_with_room, windows, lengths, positions))
-    data, tap = padded(x, windows, scalar.identity(combiner, x.dtype)), taps(windows)
+    data, tap = padded(x, windows, reducer.identity(x.dtype)), taps(windows)
     return compute(
-        (*x.shape[:2], *positions), lambda n, c, *i: reduce(combiner, data[[n, c, *tapped(windows, i, tap)]], tap)
+        (*x.shape[:2], *positions), lambda n, c, *i: reduce(reducer, data[[n, c, *tapped(windows, i, tap)]], tap)
     )
 
 

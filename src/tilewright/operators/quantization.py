@@ -11,6 +11,7 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import FLOAT32, INT32, UINT8, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM
 from tilewright.operators.conversion import saturated
 from tilewright.operators.convolution import conv
 from tilewright.operators.elementwise import cast, elementwise, onto
@@ -65,8 +66,8 @@ def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, per: Granularity, 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Bytes that span the range of `x` and zero, with their scale and zero point."""
-    low = scalar.minimum(reduce("min", x, range(x.rank))[()], 0)
-    span = scalar.maximum(reduce("max", x, range(x.rank))[()], 0) - low
+    low = scalar.minimum(reduce(MINIMUM, x, range(x.rank))[()], 0)
+    span = scalar.maximum(reduce(MAXIMUM, x, range(x.rank))[()], 0) - low
     scale = compute((), lambda: scalar.where(scalar.eq(span, 0), 1, span / UINT8.highest))
     zero = compute((), lambda: saturated(scalar.round_even(-low / scale[()]), UINT8))
     return quantize(x, scale, zero, CHANNELS, UINT8), scale, zero

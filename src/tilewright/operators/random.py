@@ -15,6 +15,7 @@ from tilewright.ir.expr import TRUE, Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
 from tilewright.ir.random import hashed
+from tilewright.ir.reducer import MAXIMUM
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.reduction import arg_extremum
 from tilewright.operators.sizes import require_rank
@@ -50,7 +51,7 @@ def multinomial(logits: Tensor, samples: Size, key: Tensor) -> Tensor:
     def element(n: Expr, s: Expr, c: Expr) -> Expr:
         return scalar.cast(logits[n, c], noise.dtype) - scalar.log(-scalar.log(noise[n, s, c]))
 
-    return arg_extremum("max", compute(noise.shape, element), -1)
+    return arg_extremum(MAXIMUM, compute(noise.shape, element), -1)
 
 
 def dropout(x: Tensor, ratio: Expr, key: Tensor, training: Expr = TRUE) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM, Reducer
 from tilewright.operators.arithmetic import is_finite
 from tilewright.operators.elementwise import as_real, cast, elementwise
 from tilewright.operators.sizes import broadcast_read, normalize_axes, normalize_axis
@@ -17,7 +18,7 @@ from tilewright.operators.views import reshape
 
 
 def reduce_over(
-    combiner: str, shape: Sequence[Size], axes: Sequence[int], keep: bool, value: Callable[[list[Expr]], Expr]
+    reducer: Reducer, shape: Sequence[Size], axes: Sequence[int], keep: bool, value: Callable[[list[Expr]], Expr]
 ) -> Tensor:
     """The `value` at each index of `shape`, combined along some axes. With `keep`, they stay, with size one."""
     over = {axis: reduce_axis(shape[axis]) for axis in sorted(normalize_axes(axes, len(shape)))}
@@ -25,31 +26,31 @@ def reduce_over(
     def element(*i: Expr) -> Expr:
         rest = iter(j for axis, j in enumerate(i) if not (keep and axis in over))
         at = [over[axis] if axis in over else next(rest) for axis in range(len(shape))]
-        return builder.reduce(combiner, value(at), list(over.values()))
+        return builder.reduce(reducer, value(at), list(over.values()))
 
     return compute([1 if axis in over else n for axis, n in enumerate(shape) if keep or axis not in over], element)
 
 
 def reduce(
-    combiner: str, x: Tensor, axes: Sequence[int], keep: bool = False, of: Callable[[Expr], Expr] = lambda v: v
+    reducer: Reducer, x: Tensor, axes: Sequence[int], keep: bool = False, of: Callable[[Expr], Expr] = lambda v: v
 ) -> Tensor:
-    """`of(x)` combined by "add", "mul", "min" or "max". With `keep`, the axes stay, with size one."""
-    return reduce_over(combiner, x.shape, axes, keep, lambda at: of(x[at]))
+    """`of(x)` combined along some axes. With `keep`, the axes stay, with size one."""
+    return reduce_over(reducer, x.shape, axes, keep, lambda at: of(x[at]))
 
 
 def mean(x: Tensor, axes: Sequence[int], keep: bool = False, of: Callable[[Expr], Expr] = lambda v: v) -> Tensor:
     wide = INT64 if x.dtype.is_integer and x.dtype.bits < 64 else x.dtype.working
-    sums = reduce("add", cast(x, wide), axes, keep, of)
+    sums = reduce(SUM, cast(x, wide), axes, keep, of)
     count = scalar.cast(scalar.product(x.shape[axis] for axis in axes), sums.dtype)
     return elementwise(lambda v: scalar.cast(v / count, x.dtype), sums)
 
 
 def l1_norm(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
-    return reduce("add", x, axes, keep, scalar.absolute)
+    return reduce(SUM, x, axes, keep, scalar.absolute)
 
 
 def sum_of_squares(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
-    return cast(reduce("add", cast(x, x.dtype.working), axes, keep, lambda v: v * v), x.dtype)
+    return cast(reduce(SUM, cast(x, x.dtype.working), axes, keep, lambda v: v * v), x.dtype)
 
 
 def l2_norm(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
@@ -57,43 +58,43 @@ def l2_norm(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
 
 
 def log_sum(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
-    return as_real(lambda real: elementwise(scalar.log, reduce("add", real, axes, keep)), x)
+    return as_real(lambda real: elementwise(scalar.log, reduce(SUM, real, axes, keep)), x)
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
     def of_real(real: Tensor) -> Tensor:
         # Subtracting an infinite peak would make NaN of an answer that is that infinity.
-        peak = elementwise(lambda v: scalar.where(is_finite(v), v, 0), reduce("max", real, axes, keep=True))
+        peak = elementwise(lambda v: scalar.where(is_finite(v), v, 0), reduce(MAXIMUM, real, axes, keep=True))
         logs = log_sum(elementwise(lambda v, p: scalar.exp(v - p), real, peak), axes, keep)
         return elementwise(scalar.add, logs, reshape(peak, logs.shape))
 
     return as_real(of_real, x)
 
 
-def arg_extremum(combiner: str, x: Tensor, axis: int, keep: bool = False, last: bool = False) -> Tensor:
-    """Where the "min" or "max" is along an axis: the first of equals, or the last. NaN beats every number."""
+def arg_extremum(reducer: Reducer, x: Tensor, axis: int, keep: bool = False, last: bool = False) -> Tensor:
+    """Where the minimum or maximum is along an axis: the first of equals, or the last. NaN beats every number."""
     length = x.shape[normalize_axis(axis, x.rank)]
-    require(scalar.lt(0, length), f"an empty axis has no {combiner}imum")
-    return _position_of(combiner, x, [axis], keep, last)
+    require(scalar.lt(0, length), f"an empty axis has no {reducer.name.lower()}")
+    return _position_of(reducer, x, [axis], keep, last)
 
 
 def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     """One at the first maximum along the axes, and zero elsewhere."""
-    winner = _position_of("max", x, axes, keep=True, last=False)
+    winner = _position_of(MAXIMUM, x, axes, keep=True, last=False)
     return compute(
         x.shape, lambda *i: scalar.cast(scalar.eq(broadcast_read(winner, i), _position(x, axes, i)), x.dtype)
     )
 
 
-def _position_of(combiner: str, x: Tensor, axes: Sequence[int], keep: bool, last: bool) -> Tensor:
-    best = reduce(combiner, x, axes, keep=True)
+def _position_of(reducer: Reducer, x: Tensor, axes: Sequence[int], keep: bool, last: bool) -> Tensor:
+    best = reduce(reducer, x, axes, keep=True)
     loser = scalar.cast(0 if last else scalar.product(x.shape[axis] for axis in axes) - 1, INT64)
 
     def candidate(at: list[Expr]) -> Expr:
         wins = scalar.eq(x[at], broadcast_read(best, at)) | scalar.is_nan(x[at])
         return scalar.where(wins, _position(x, axes, at), loser)
 
-    return reduce_over("max" if last else "min", x.shape, axes, keep, candidate)
+    return reduce_over(MAXIMUM if last else MINIMUM, x.shape, axes, keep, candidate)
 
 
 def _position(x: Tensor, axes: Sequence[int], at: Sequence[Expr]) -> Expr:

@@ -12,6 +12,7 @@ from tilewright.ir.builder import bind_size, compute, reduce, reduce_axis, requi
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM, Reducer
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators import reduction
 from tilewright.operators.elementwise import cast, elementwise
@@ -97,7 +98,7 @@ def _align_evenly(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, sample
     def element(box: Expr, c: Expr, i: Expr, j: Expr) -> Expr:
         value = x[images[box], c, down.indices[box, i, p], across.indices[box, j, q]]
         term = weighted(value, down.weights[box, i, p] * across.weights[box, j, q])
-        return reduce("add", term, [p, q]) / samples**2 if average else reduce("max", term, [p, q])
+        return reduce(SUM, term, [p, q]) / samples**2 if average else reduce(MAXIMUM, term, [p, q])
 
     return compute((images.size, x.shape[1], rows.count, columns.count), element)
 
@@ -105,7 +106,7 @@ def _align_evenly(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, sample
 def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, average: bool) -> Tensor:
     """A routine, since in a `compute` every box would cost as much as the largest. Channels are innermost."""
     pixels, channels = transpose(x, (0, 2, 3, 1)), x.shape[1]
-    down, across, combiner = rows.adaptive_samples(), columns.adaptive_samples(), "add" if average else "max"
+    down, across, reducer = rows.adaptive_samples(), columns.adaptive_samples(), SUM if average else MAXIMUM
     r = RoutineBuilder([pixels, images, down, across, rows.starts, rows.widths, columns.starts, columns.widths])
     pooled = r.result((images.size, rows.count, columns.count, channels), x.dtype)
 
@@ -115,7 +116,7 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
 
     with r.loop(images.size, parallel=True) as box, r.loop(rows.count) as i, r.loop(columns.count) as j:
         with r.loop(channels) as c:
-            pooled[box, i, j, c] = scalar.identity(combiner, x.dtype)
+            pooled[box, i, j, c] = reducer.identity(x.dtype)
         with r.loop(2 * down[box]) as p:
             row, row_weight = held_tap(rows, box, i, p, down[box])
             with r.loop(2 * across[box]) as q:
@@ -124,8 +125,8 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
                 # A sum skips a tap of no weight altogether, which is cheaper than a test for each channel.
                 with r.when(scalar.ne(weight, 0) if average else TRUE), r.loop(channels) as c:
                     term = (scalar.mul if average else weighted)(pixels[image, row, column, c], weight)
-                    pooled[box, i, j, c] = scalar.BINARY[combiner](pooled[box, i, j, c], term)
-    twin = functools.partial(_combine_masked_samples, combiner, (rows.count, columns.count))
+                    pooled[box, i, j, c] = reducer.combine(pooled[box, i, j, c], term)
+    twin = functools.partial(_combine_masked_samples, reducer, (rows.count, columns.count))
     (combined,) = r.finish(lambda given: given.like(twin))
 
     def element(box: Expr, c: Expr, i: Expr, j: Expr) -> Expr:
@@ -136,11 +137,11 @@ def _align_adaptively(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins, av
 
 
 def _combine_masked_samples(
-    combiner: str, counts: Sequence[int], pixels: Tensor, images: Tensor, down: Tensor, across: Tensor, *cuts: Tensor
+    reducer: Reducer, counts: Sequence[int], pixels: Tensor, images: Tensor, down: Tensor, across: Tensor, *cuts: Tensor
 ) -> Tensor:
     """The routine above as a compute, which has a gradient."""
     rows, columns = map(_Bins, cuts[::2], cuts[1::2], counts, pixels.shape[1:3])
-    most = (scalar.maximum(reduction.reduce("max", samples, [0])[()], 0) for samples in (down, across))
+    most = (scalar.maximum(reduction.reduce(MAXIMUM, samples, [0])[()], 0) for samples in (down, across))
     p, q = (reduce_axis(2 * bind_size(samples)) for samples in most)
 
     def element(box: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
@@ -149,7 +150,7 @@ def _combine_masked_samples(
         pixel = pixels[images[box], clamped_index(row, rows.length), clamped_index(column, columns.length), c]
         is_taken = (p < 2 * scalar.cast(down[box], INDEX)) & (q < 2 * scalar.cast(across[box], INDEX))
         term = weighted(pixel, row_weight * column_weight)
-        return reduce(combiner, scalar.where(is_taken, term, scalar.identity(combiner, pixels.dtype)), [p, q])
+        return reduce(reducer, scalar.where(is_taken, term, reducer.identity(pixels.dtype)), [p, q])
 
     return compute((images.size, *counts, pixels.shape[3]), element)
 
@@ -173,7 +174,11 @@ def max_roi_pool(x: Tensor, boxes: Tensor, images: Tensor, bins: Sequence[int], 
 
         starts = compute((images.size, count), lambda box, i: edge(box, i, scalar.floor))
         extents = compute(starts.shape, lambda b, i: edge(b, i + 1, scalar.ceil) - scalar.cast(starts[b, i], INDEX))
-        return starts, extents, reduce_axis(bind_size(scalar.maximum(reduction.reduce("max", extents, (0, 1))[()], 0)))
+        return (
+            starts,
+            extents,
+            reduce_axis(bind_size(scalar.maximum(reduction.reduce(MAXIMUM, extents, (0, 1))[()], 0))),
+        )
 
     (tops, heights, p), (lefts, widths, q) = map(cut, (1, 0), bins, x.shape[2:])
 
@@ -182,7 +187,7 @@ def max_roi_pool(x: Tensor, boxes: Tensor, images: Tensor, bins: Sequence[int], 
             scalar.cast(e, INDEX) for e in (heights[box, i], widths[box, j], tops[box, i], lefts[box, j])
         )
         value = scalar.cast(x[images[box], c, top + p, left + q], real)
-        peak = reduce("max", scalar.where((p < height) & (q < width), value, real.lowest), [p, q])
+        peak = reduce(MAXIMUM, scalar.where((p < height) & (q < width), value, real.lowest), [p, q])
         return scalar.cast(scalar.where((height > 0) & (width > 0), peak, 0), x.dtype)
 
     return compute((images.size, x.shape[1], *bins), element)

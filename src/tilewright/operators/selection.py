@@ -13,6 +13,7 @@ from tilewright.ir.expr import Expr, Size, as_size, index, variable
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.interpret import constant_value
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
@@ -80,7 +81,7 @@ def unique(x: Tensor, axis: int, ascending: bool) -> Unique:
     firsts = gather(order, starts, 0)
     total = scalar.cast(index(order.size), INT64)
     counts = compute(starts.shape, lambda n: scalar.where(n + 1 < starts.size, starts[n + 1], total) - starts[n])
-    runs, ranks = cumulative("add", cast(opens_run, INT64), 0), _inverted(order)
+    runs, ranks = cumulative(SUM, cast(opens_run, INT64), 0), _inverted(order)
     inverse = compute(order.shape, lambda n: runs[ranks[n]] - 1)
     if not ascending:
         firsts, appearance = top_k(firsts, firsts.size, 0, largest=False)
@@ -93,7 +94,7 @@ def _differs_from_previous(keys: Tensor, order: Tensor) -> Tensor:
 
     def element(n: Expr) -> Expr:
         differs = scalar.ne(keys[order[n], column], keys[order[scalar.maximum(n - 1, 0)], column])
-        return scalar.eq(n, 0) | builder.reduce("max", differs, [column])
+        return scalar.eq(n, 0) | builder.reduce(MAXIMUM, differs, [column])
 
     return compute(order.shape, element)
 

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import INDEX, INT64, DType
 from tilewright.ir.expr import Expr, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
+from tilewright.ir.reducer import PRODUCT, SUM
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators import joining, views
 from tilewright.operators.cumulative import cumulative
@@ -85,7 +86,7 @@ class Packed:
         self.elements, self.shapes, self.outlines = elements, shapes, outlines
         if (size := fixed_item_size(outlines)) is not None:
             ends = compute([self.length], lambda n: (n + 1) * size)
-        self.ends = ends or cumulative("add", _item_sizes(shapes), 0)
+        self.ends = ends or cumulative(SUM, _item_sizes(shapes), 0)
 
     @property
     def dtype(self) -> DType:
@@ -307,12 +308,12 @@ def _sum_over_items(values: Tensor) -> Size:
 
     The partial sums are stored, so that a sequence too long for any memory is refused before its items are counted.
     """
-    return bind_size(cumulative("add", values, 0)[values.shape[0] - 1])
+    return bind_size(cumulative(SUM, values, 0)[values.shape[0] - 1])
 
 
 def _item_sizes(shapes: Tensor) -> Tensor:
     axis = reduce_axis(shapes.shape[1])
-    return compute(shapes.shape[:1], lambda n: builder.reduce("mul", scalar.absolute(shapes[n, axis]), [axis]))
+    return compute(shapes.shape[:1], lambda n: builder.reduce(PRODUCT, scalar.absolute(shapes[n, axis]), [axis]))
 
 
 def _start(sequence: Packed, at: Size) -> Expr:

@@ -9,6 +9,7 @@ from tilewright.ir.builder import compute, scatter
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import TRUE, Expr, index
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.gathering import checked, gather, position
 from tilewright.operators.selection import nonzero
 from tilewright.operators.sizes import (
@@ -83,5 +84,5 @@ def assign(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False
         at, valid = selection.locate(i[rank - len(selection.shape) :])
         return at, broadcast_read(values, i), checked(valid, TRUE, selection.sizes)
 
-    combiner = ("max" if x.dtype is BOOL else "add") if accumulate else None
-    return scatter(x, domain, update, combiner)
+    reducer = (MAXIMUM if x.dtype is BOOL else SUM) if accumulate else None
+    return scatter(x, domain, update, reducer)

@@ -26,7 +26,7 @@ def traced(e: Expr) -> Expr:
 
 def _formula(tensor: Tensor, at: list[Expr]) -> Expr:
     definition = tensor.node.definition
-    if not isinstance(definition, Compute) or definition.combiner or tensor.dtype.is_float:
+    if not isinstance(definition, Compute) or definition.reducer or tensor.dtype.is_float:
         return tensor[at]
     if not all(i.is_const for i in at):  # inlining would drop a failure that the index holds
         return tensor[at]

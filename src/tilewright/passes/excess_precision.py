@@ -42,14 +42,14 @@ def keep_excess_precision(graph: Graph, target: Target) -> Graph:
         has_wide_input = any(tensor in unrounded or tensor.dtype in (FLOAT32, FLOAT64) for tensor in inputs)
         if _only_moves_data(definition) and not has_wide_input:
             return None
-        if definition.combiner and definition.dtype in HALVES:
+        if definition.reducer and definition.dtype in HALVES:
             return None
         widening = _Widening(unrounded)
         body = opened(Node(definition, inputs), definition.axes)
         operands = Operands()
         body = operands.close(widening.wide(body) if body.dtype in HALVES else widening.rewritten(body))
         with builder.originating(*node.origins):
-            wider = Compute(operands.buffers, definition.shape, body, definition.reduce_shape, definition.combiner)
+            wider = Compute(operands.buffers, definition.shape, body, definition.reduce_shape, definition.reducer)
             result = emit(wider, operands.tensors).output
             if result.dtype is definition.dtype:
                 return [result]
@@ -98,7 +98,7 @@ def _may_stay_wide(node: Node) -> bool:
 def _only_moves_data(definition: Compute) -> bool:
     """Whether a compute does no arithmetic on floats, as a view, a padding or a cast does none."""
     moves = ("load", "const", "fail", "select", "cast")
-    return not definition.combiner and all(e.op in moves for e in walk(definition.body) if e.dtype.is_float)
+    return not definition.reducer and all(e.op in moves for e in walk(definition.body) if e.dtype.is_float)
 
 
 def _operands_of_narrow_products(graph: Graph, target: Target) -> set[Node]:

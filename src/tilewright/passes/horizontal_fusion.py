@@ -49,7 +49,7 @@ def _families(graph: Graph) -> dict[Node, Family]:
             families |= dict.fromkeys(family, family)
             following = tuple(readers[node.output][0] for node in family if len(readers.get(node.output, ())) == 1)
             is_alike = len(following) == len(family) and len({node.definition for node in following}) == 1
-            is_next = is_alike and all(_data_of(node) and not _compute(node).combiner for node in following)
+            is_next = is_alike and all(_data_of(node) and not _compute(node).reducer for node in following)
             family = following if is_next else ()
     return families
 
@@ -81,5 +81,5 @@ def _stacked(family: Family, inputs: Sequence[Tensor], stacks: dict[Family, Tens
         return buffers[old].at(*[member][: len(buffers[old].shape) - len(old.shape)], *indices)
 
     body = Rewriter(read=read)(renaming(definition.axes, axes)(definition.body))
-    stacked = Compute(tuple(buffers.values()), shape, body, definition.reduce_shape, definition.combiner)
+    stacked = Compute(tuple(buffers.values()), shape, body, definition.reduce_shape, definition.reducer)
     return builder.emit(stacked, sources).output

@@ -56,7 +56,7 @@ def inline(graph: Graph) -> Graph:
         shared = len(waiting) > 1 or tensor in stored
         for reader in waiting:
             position, result = reader.inputs.index(tensor), None
-            if not shared and producer.combiner and _is_transpose(reader.compute):
+            if not shared and producer.reducer and _is_transpose(reader.compute):
                 inputs = list(dict.fromkeys(node.inputs))
                 reduction = _with_operands_merged(producer, list(map(inputs.index, node.inputs)))
                 result = _transposed(reduction, reader.compute), list(range(len(inputs)))
@@ -93,7 +93,7 @@ def _epilogues(graph: Graph) -> set[Tensor]:
     is_contraction = functools.cache(contraction_in)
     for node in graph.nodes:
         if isinstance(compute := node.definition, Compute):
-            follows = not compute.combiner and any(t in found and t.size == node.output.size for t in node.inputs)
+            follows = not compute.reducer and any(t in found and t.size == node.output.size for t in node.inputs)
             if follows or is_contraction(compute):
                 found.add(node.output)
     return found
@@ -112,7 +112,7 @@ def _turned_products(graph: Graph) -> Iterator[Tensor]:
 
 
 def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bool, is_epilogue: bool) -> bool:
-    if producer.combiner:
+    if producer.reducer:
         return False
     reads = [load for load in reader.loads if load.value == reader.operands[position]]
     if contraction_in(reader):
@@ -125,7 +125,7 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bo
         return not shared and not repeats and work_of(reader) == size and not _is_conditional(reader, reads)
     if producer.is_padding or (not producer.loads and cost <= 4):
         return True
-    if repeats or (is_epilogue and (shared or reader.combiner or work_of(reader) != size)):
+    if repeats or (is_epilogue and (shared or reader.reducer or work_of(reader) != size)):
         return False
     large_inputs = sum(typical(buffer.size) >= size for buffer in producer.operands)
     # Copies of a product could round differently, as one reader may fuse it with an addition.
@@ -140,7 +140,7 @@ def _is_view(compute: Compute) -> bool:
 def _is_transpose(compute: Compute) -> bool:
     body = compute.body
     is_whole = body.op == "load" and body.value.shape == tuple(i.extent if i.op == "var" else 1 for i in body.args)
-    return is_whole and not compute.combiner and Counter(body.args) == Counter(compute.axes)
+    return is_whole and not compute.reducer and Counter(body.args) == Counter(compute.axes)
 
 
 def _transposed(reduction: Compute, transpose: Compute) -> Compute:
@@ -173,7 +173,7 @@ class _Renumbering:
         return scalar.load(self.buffers.setdefault(number, source._replace(name=f"a{len(self.buffers)}")), indices)
 
     def finish(self, like: Compute, body: Expr) -> Compute:
-        return Compute(tuple(self.buffers.values()), like.shape, body, like.reduce_shape, like.combiner)
+        return Compute(tuple(self.buffers.values()), like.shape, body, like.reduce_shape, like.reducer)
 
 
 def _with_operands_merged(compute: Compute, numbers: list[int]) -> Compute:

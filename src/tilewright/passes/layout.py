@@ -115,8 +115,8 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> 
 
     body = Rewriter(read=read)(compute.body)
     operands = tuple(buffer for buffer, _ in stored.values())
-    start = Reindexed(Compute(operands, compute.shape, body, compute.reduce_shape, compute.combiner), compute.axes)
-    if not compute.combiner:
+    start = Reindexed(Compute(operands, compute.shape, body, compute.reduce_shape, compute.reducer), compute.axes)
+    if not compute.reducer:
         if body.op == "load" and len(operands) == 1 and _adopt(start, body.value):
             return None, layouts[0]._replace(position=body.args)
         reduced = [buffer for buffer, layout in stored.values() if layout.is_reduced]
@@ -125,7 +125,7 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> 
         split = refined(start, lambda c: c.loads)
         contraction = as_contraction(split.compute)
         chosen = _arrange(split, best_way_round(contraction), as_matrices) if contraction else _follow_input(start)
-    is_reduced = compute.combiner is not None and gate_of(compute) is None
+    is_reduced = compute.reducer is not None and gate_of(compute) is None
     return chosen.compute, _Layout(chosen.compute.shape, chosen.position, is_reduced)
 
 
@@ -191,7 +191,7 @@ def _follow_input(start: Reindexed) -> Reindexed:
         start, axes = _order_reduction(start, main), _in_memory_order(axes, main)
     chosen = start.permuted(axes)
     while (
-        not chosen.compute.combiner
+        not chosen.compute.reducer
         and len(shape := chosen.compute.shape) > 1
         and typical(shape[-1]) < SHORT_AXIS
         and _can_merge(chosen.compute, len(shape) - 2)

@@ -50,7 +50,7 @@ def recompute(graph: Graph) -> Graph:
 
 def _plan(graph: Graph) -> tuple[dict[Tensor, set[Node]], set[Tensor]]:
     """The readers that get a second copy of each tensor, and all the tensors that such a copy may repeat."""
-    ticks = (isinstance(node.definition, Compute) and bool(node.definition.combiner) for node in graph.nodes)
+    ticks = (isinstance(node.definition, Compute) and bool(node.definition.reducer) for node in graph.nodes)
     clock, readers = dict(zip(graph.nodes, itertools.accumulate(ticks), strict=True)), graph.readers()
     lasting, cost_of, is_factor = {*graph.inputs, *graph.outputs}, functools.cache(_cost), functools.cache(_is_factor)
     chains = {tensor: _Chain(tensor, 0) for tensor in graph.inputs}
@@ -92,7 +92,7 @@ def _plan(graph: Graph) -> tuple[dict[Tensor, set[Node]], set[Tensor]]:
 
 
 def _cost(compute: Compute) -> float:
-    is_costly = compute.combiner or FAILURE in compute.body.sources or selectors(compute.body)
+    is_costly = compute.reducer or FAILURE in compute.body.sources or selectors(compute.body)
     return math.inf if is_costly else arithmetic(compute.body) + 1
 
 

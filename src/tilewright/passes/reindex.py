@@ -24,7 +24,7 @@ class Reindexed:
         """Moves to axes of `shape`. `old` gives the present axes from those, and `new` gives those from these."""
         compute = self.compute
         body = renaming(compute.axes, old)(compute.body)
-        moved = Compute(compute.operands, shape, body, compute.reduce_shape, compute.combiner)
+        moved = Compute(compute.operands, shape, body, compute.reduce_shape, compute.reducer)
         return Reindexed(moved, tuple(map(renaming(compute.axes, self.position), new)))
 
     def permuted(self, order: Sequence[Expr]) -> Reindexed:
@@ -46,7 +46,7 @@ class Reindexed:
 
 def with_reduce_axes(compute: Compute, shape: Shape, old: Sequence[Expr]) -> Compute:
     return Compute(
-        compute.operands, compute.shape, renaming(compute.reduce_axes, old)(compute.body), shape, compute.combiner
+        compute.operands, compute.shape, renaming(compute.reduce_axes, old)(compute.body), shape, compute.reducer
     )
 
 
@@ -72,7 +72,7 @@ def undivided(compute: Compute) -> Compute:
 
 def contraction_in(compute: Compute) -> Contraction | None:
     """Looks through the divisions by which a grouped convolution finds its group."""
-    return as_contraction(undivided(compute)) if compute.combiner else None
+    return as_contraction(undivided(compute)) if compute.reducer else None
 
 
 def is_affine(load: Expr) -> bool:

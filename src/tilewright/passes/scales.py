@@ -16,6 +16,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.evaluate import evaluate_compute
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter, renaming
 
 
@@ -35,11 +36,11 @@ def fold_scales(graph: Graph) -> Graph:
     readers, outputs, find = graph.readers(), set(graph.outputs), functools.cache(_find)
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if not isinstance(reader := node.definition, Compute) or reader.combiner:
+        if not isinstance(reader := node.definition, Compute) or reader.reducer:
             return None
         for position, (old, new) in enumerate(zip(node.inputs, inputs, strict=True)):
             summed = new.node.definition
-            if isinstance(summed, Compute) and summed.combiner == "add" and len(readers[old]) == 1:
+            if isinstance(summed, Compute) and summed.reducer is SUM and len(readers[old]) == 1:
                 affine = None if old in outputs else find(reader, position, summed)
                 if affine and (folded := _fold(node, reader, inputs, new.node, summed, affine)):
                     return folded

@@ -86,7 +86,7 @@ def _knowing(compute: Compute, knowledge: tuple[Expr | bool, ...]) -> tuple[Comp
         return scalar.load(kept.setdefault(source, new), indices)
 
     body = Rewriter(read=read)(compute.body)
-    new = Compute(tuple(kept.values()), compute.shape, body, compute.reduce_shape, compute.combiner)
+    new = Compute(tuple(kept.values()), compute.shape, body, compute.reduce_shape, compute.reducer)
     return new, [compute.operands.index(source) for source in kept]
 
 
@@ -95,7 +95,7 @@ def _folded(node: Node, limit: int) -> np.ndarray | None:
     if not isinstance(compute, Compute) or len(arrays) < len(node.inputs) or node.symbols:
         return None
     size, allowed = typical(node.output.size), max(FREE_GROWTH, MAX_GROWTH * sum(array.size for array in arrays))
-    if size > min(allowed, limit) or (compute.combiner and is_costly(node)):
+    if size > min(allowed, limit) or (compute.reducer and is_costly(node)):
         return None
     try:
         return evaluate_compute(compute, arrays, {})

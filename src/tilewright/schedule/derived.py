@@ -9,13 +9,14 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import FAILURE, Expr, Shape, as_size, index, loads, symbols_in, walk
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import Reducer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.schedule.axes import Axis
 from tilewright.schedule.iteration import Iteration
 
 
 def with_body(compute: Compute, body: Expr) -> Compute:
-    return _closed(compute.shape, body, compute.reduce_shape, compute.combiner)
+    return _closed(compute.shape, body, compute.reduce_shape, compute.reducer)
 
 
 def redirected(compute: Compute, source: Buffer, element: Expr) -> Compute:
@@ -49,7 +50,7 @@ def with_padding(compute: Compute, load: Expr) -> Expr:
 
 
 def rearranges_weights(compute: Compute) -> bool:
-    if compute.body.op != "load" or compute.combiner or FAILURE in compute.body.sources:
+    if compute.body.op != "load" or compute.reducer or FAILURE in compute.body.sources:
         return False
     if symbols_in([*compute.shape, compute.body]) or any(source.scope != "constant" for source in compute.operands):
         return False
@@ -68,12 +69,12 @@ def padded(compute: Compute, multiples: Sequence[int]) -> Compute:
         return scalar.where(scalar.all_of(after[n] < old[n] for n in ends), renaming(before, after)(load), 0)
 
     body = Rewriter({load: read(load) for load in compute.loads})(compute.body)
-    return _closed(sizes[:rank], body, sizes[rank:], compute.combiner)
+    return _closed(sizes[:rank], body, sizes[rank:], compute.reducer)
 
 
 def partial_results(compute: Compute, roots: Sequence[Axis], kept: Axis, others: Sequence[Axis]) -> Compute:
     """A reduction over the loops `others` alone, with a first axis for `kept`. All are made from the axes `roots`."""
-    assert compute.combiner is not None
+    assert compute.reducer is not None
     iteration = Iteration({root: (index(root.extent), root.extent) for root in roots})
     loops = [kept, *others]
     is_real = scalar.all_of(
@@ -81,20 +82,20 @@ def partial_results(compute: Compute, roots: Sequence[Axis], kept: Axis, others:
         for n, loop in enumerate(loops)
     )
     term = renaming(compute.reduce_axes, [iteration.value(root) for root in roots])(compute.body)
-    body = scalar.where(is_real, term, scalar.identity(compute.combiner, compute.dtype))
+    body = scalar.where(is_real, term, compute.reducer.identity(compute.dtype))
     shape, reduce_shape = (iteration.bounds[kept], *compute.shape), tuple(iteration.bounds[loop] for loop in others)
     first, *spatial = axes_of(shape)
     renamed = renaming(
         [*compute.axes, *(iteration.variables[loop] for loop in loops)], [*spatial, first, *axes_of(reduce_shape, "r")]
     )
-    return _closed(shape, renamed(body), reduce_shape, compute.combiner if others else None)
+    return _closed(shape, renamed(body), reduce_shape, compute.reducer if others else None)
 
 
-def combination_of(partial: Buffer, combiner: str | None) -> Compute:
+def combination_of(partial: Buffer, reducer: Reducer | None) -> Compute:
     """Reduces partial results along their first axis."""
     count, shape = partial.shape[:1], partial.shape[1:]
-    return _closed(shape, partial.at(*axes_of(count, "r"), *axes_of(shape)), count, combiner)
+    return _closed(shape, partial.at(*axes_of(count, "r"), *axes_of(shape)), count, reducer)
 
 
-def _closed(shape: Shape, body: Expr, reduce_shape: Shape = (), combiner: str | None = None) -> Compute:
-    return Compute(tuple(dict.fromkeys(load.value for load in loads(body))), shape, body, reduce_shape, combiner)
+def _closed(shape: Shape, body: Expr, reduce_shape: Shape = (), reducer: Reducer | None = None) -> Compute:
+    return Compute(tuple(dict.fromkeys(load.value for load in loads(body))), shape, body, reduce_shape, reducer)

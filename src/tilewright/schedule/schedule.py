@@ -14,6 +14,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import Expr, as_size, walk
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer, LoopKind
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule import derived
 from tilewright.schedule.axes import Axis
@@ -139,8 +140,8 @@ class Stage:
         """Takes the few steps of a sum's loop, just outside the vector loop, with one dot-product instruction. Where
         the target has none for the operands' types and layouts, the loop is unrolled."""
         self._position(axis)
-        if not axis.is_reduction or self.compute.combiner != "add":
-            sums = self._reductions() if self.compute.combiner == "add" else []
+        if not axis.is_reduction or self.compute.reducer is not SUM:
+            sums = self._reductions() if self.compute.reducer is SUM else []
             raise ScheduleError(f"{axis} is not the loop of a sum, and only {sums} can be a dot product")
         self._mark(axis, "unrolled", "dot")
 
@@ -175,7 +176,7 @@ class Stage:
         and then each reduction axis, and comes before the other steps. Reads beyond the old ends give zero."""
         self._refuse_result("be padded: call cache_write, and pad the new stage")
         roots = [*self.axes, *self.reduce_axes]
-        if self.compute.combiner != "add" or factors_of(self.compute.body) is None or self.multiples:
+        if self.compute.reducer is not SUM or factors_of(self.compute.body) is None or self.multiples:
             raise ScheduleError(f"only a sum of products of two loads can be padded, and only once, not {self}")
         if set(self.loops) != set(roots) or self.storage:
             raise ScheduleError(f"{self} is already split, fused or laid out: pad it first")
@@ -204,7 +205,7 @@ class Stage:
         """Substitutes the stage into its consumers."""
         self._refuse_result("be inlined")
         is_prefetched = any(source is self for stage in self.schedule.stages for source, _ in stage.prefetches)
-        if self.compute.combiner or is_prefetched or any(level.stage is self for level in self.schedule.levels()):
+        if self.compute.reducer or is_prefetched or any(level.stage is self for level in self.schedule.levels()):
             raise ScheduleError(f"{self} is a reduction, is prefetched or holds other stages, so it cannot be inlined")
         for consumer in self.schedule.consumers(self):
             consumer.compute = derived.redirected(consumer.compute, self.buffer, self.compute.body)
@@ -252,7 +253,7 @@ class Stage:
         others = [loop for loop in self._reductions() if loop is not axis]
         self._refuse_handing_over(others, "rfactor")
         partial = self._add_producer("part", derived.partial_results(self.compute, self.reduce_axes, axis, others))
-        self.compute, self.reduce_axes = derived.combination_of(partial.buffer, self.compute.combiner), (axis,)
+        self.compute, self.reduce_axes = derived.combination_of(partial.buffer, self.compute.reducer), (axis,)
         axis.extent, axis.parent, axis.members = partial.buffer.shape[0], None, ()
         self.loops = [loop for loop in self.loops if loop not in others]
         self._record("rfactor", axis, results=(partial,))

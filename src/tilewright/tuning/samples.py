@@ -75,7 +75,7 @@ class Expected:
         self._values = values = values.copy()
         floats = [buffer.dtype for buffer, _ in kernel.stages if buffer.dtype.is_float]
         self._is_float = dtype_of(values).is_float
-        self._may_round_apart = any(c.combiner and c.dtype.is_float for _, c in kernel.stages)
+        self._may_round_apart = any(c.reducer and c.dtype.is_float for _, c in kernel.stages)
         if self._is_float:
             magnitudes = np.nan_to_num(np.abs(_wide(values)), posinf=0)
             epsilon = max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats)  # type: ignore[no-untyped-call]

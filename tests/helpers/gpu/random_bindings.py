@@ -66,7 +66,7 @@ def _attempt(kernel, rng):
         if is_inner and rng.random() < 0.2:
             spatial = [leaf for axis in stage.axes for leaf, _ in axis.leaves()]
             stage.store_as(*rng.sample(spatial, len(spatial)))
-        may_run_ahead = around and around[-1].axis.kind != "parallel" and not is_alone and not stage.compute.combiner
+        may_run_ahead = around and around[-1].axis.kind != "parallel" and not is_alone and not stage.compute.reducer
         if may_run_ahead and stage.store_level is None and rng.random() < 0.6:
             stage.pipeline(rng.randint(2, 4))
     return schedule
@@ -74,7 +74,7 @@ def _attempt(kernel, rng):
 
 def _stage_operands(stage, rng):
     """Pads the stage if it is a product, and copies its operands."""
-    if stage.compute.combiner and stage.buffer in stage.schedule.kernel.results:
+    if stage.compute.reducer and stage.buffer in stage.schedule.kernel.results:
         stage = stage.cache_write()
     with contextlib.suppress(ScheduleError):
         stage.pad(*rng.choices([1, 2, 3, 4, 8, 16], k=len(stage.loops)))

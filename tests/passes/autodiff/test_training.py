@@ -12,6 +12,7 @@ from tilewright import ops, te
 from tilewright.codegen.host import output_reuse
 from tilewright.driver.build import Build
 from tilewright.ir.interpret import Interpreter
+from tilewright.ir.reducer import SUM
 from tilewright.passes import recompute
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.targets import parse_target
@@ -78,7 +79,7 @@ def test_every_product_of_a_convolutions_gradient_is_in_register_tiles():
     build = Build(problem("convolutions")[0]._program, parse_target("haswell", 2))
     build.text("schedule")
     stages = [stage for entry in build.library.entries.values() for stage in entry.schedule.stages]
-    products = [stage for stage in stages if stage.compute.combiner == "add" and stage.compute.body.op == "mul"]
+    products = [stage for stage in stages if stage.compute.reducer is SUM and stage.compute.body.op == "mul"]
     assert len(products) >= 9
     assert all([loop.kind for loop in stage.loops[-2:]] == ["unrolled", "vector"] for stage in products)
 

@@ -66,7 +66,7 @@ def only_if(condition: Expr, branch: Expr) -> Expr:
     def confined(old: Expr, new: Expr) -> Expr:
         if old.op != "reduce" or not (FAILURE in old.sources or any(_unproven(old, ()))):
             return new
-        return rebuild(new, [scalar.where(condition, new.args[0], scalar.identity(new.value[0], new.dtype))])
+        return rebuild(new, [scalar.where(condition, new.args[0], new.value[0].identity(new.dtype))])
 
     return _mapped(branch, confined)
 

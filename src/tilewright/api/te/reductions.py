@@ -10,6 +10,7 @@ from tilewright.api.symbolic.values import Size, SymbolicExpr, Value, combine, c
 from tilewright.errors import ModelError
 from tilewright.ir import builder, expr
 from tilewright.ir.graph import Origin
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM, Reducer
 from tilewright.ir.rewrite import substitute
 
 _numbers = itertools.count()
@@ -44,22 +45,22 @@ def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> SymbolicEx
 
 def sum(value: Value, axis: Axes) -> SymbolicExpr:
     """The sum of `value` over one reduce axis, or a list of them."""
-    return _reduce("add", value, axis)
+    return _reduce(SUM, value, axis)
 
 
 def prod(value: Value, axis: Axes) -> SymbolicExpr:
-    return _reduce("mul", value, axis)
+    return _reduce(PRODUCT, value, axis)
 
 
 def max(value: Value, axis: Axes) -> SymbolicExpr:
-    return _reduce("max", value, axis)
+    return _reduce(MAXIMUM, value, axis)
 
 
 def min(value: Value, axis: Axes) -> SymbolicExpr:
-    return _reduce("min", value, axis)
+    return _reduce(MINIMUM, value, axis)
 
 
-def _reduce(combiner: str, value: Value, axis: Axes) -> SymbolicExpr:
+def _reduce(reducer: Reducer, value: Value, axis: Axes) -> SymbolicExpr:
     axes = listed(axis)
     if not all(isinstance(k, ReduceAxis) for k in axes):
         raise ModelError(f"a reduction runs over axes from te.reduce_axis, but is given {axis!r}")
@@ -68,5 +69,5 @@ def _reduce(combiner: str, value: Value, axis: Axes) -> SymbolicExpr:
     if len(own) < len(axes):
         raise ModelError(f"an axis is repeated in {axis!r}")
     over = [k for k in own.values() if not k.is_const]
-    reduced = combine(lambda v: builder.reduce(combiner, substitute(v, own), over), value)
+    reduced = combine(lambda v: builder.reduce(reducer, substitute(v, own), over), value)
     return SymbolicExpr(lifted(reduced), contexts_of([reduced, *axes]))

@@ -11,6 +11,7 @@ from tilewright.frontends.torch.call import HANDLERS, Handler, TorchCall, number
 from tilewright.frontends.torch.operators import attention, resampling, windows
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import SUM
 from tilewright.operators import views
 from tilewright.operators.creation import full
 from tilewright.operators.elementwise import cast
@@ -38,7 +39,7 @@ def convolution(
 ) -> list[Tensor | None]:
     *geometry, mask = rest
     found = _pulled_back(lambda data, kernel: windows.convolve(call, data, kernel, None, *geometry), seed, x, weights)
-    return _wanted([*found, reduce("add", seed, [0, *range(2, seed.rank)])], mask)
+    return _wanted([*found, reduce(SUM, seed, [0, *range(2, seed.rank)])], mask)
 
 
 @backward_of("avg_pool2d_backward", "avg_pool3d_backward")
@@ -57,7 +58,7 @@ def max_pool(call: TorchCall, seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """By the indices, since of equal peaks PyTorch credits only the first."""
     kept = x.rank - windows.spatial_rank(call)
     blank, indices, updates = (views.flatten_at(t, kept) for t in (full(x.shape, number(0, x.dtype)), rest[-1], seed))
-    return views.reshape(scatter_elements(blank, indices, updates, 1, "add"), x.shape)
+    return views.reshape(scatter_elements(blank, indices, updates, 1, SUM), x.shape)
 
 
 @backward_of(*(f"{name}_backward" for name in resampling.RESIZES))

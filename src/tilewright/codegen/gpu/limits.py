@@ -47,7 +47,7 @@ def _check_pipeline(stage: Stage, schedule: Schedule, bounds: Bounds) -> None:
     level = stage.compute_level
     if level is None or level.axis.kind == "parallel" or stage.store_level not in (None, level):
         raise ScheduleError(f"{stage} must be computed and stored at a serial loop to be pipelined, not at {level}")
-    if stage.compute.combiner or not all(isinstance(size, int) for size in bounds.nests[stage].bounds.values()):
+    if stage.compute.reducer or not all(isinstance(size, int) for size in bounds.nests[stage].bounds.values()):
         raise ScheduleError(f"{stage} is a reduction or has open sizes, so it cannot be pipelined")
     if inside := [source for source in schedule.producers(stage) if level in bounds.loops_around(source)]:
         raise ScheduleError(f"{stage} cannot run ahead of {inside}, which it reads: inline those, or move them out")

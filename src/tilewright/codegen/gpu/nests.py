@@ -9,10 +9,10 @@ from tilewright.codegen.gpu.sums import Sums
 from tilewright.codegen.gpu.tensor_cores import warp_product
 from tilewright.codegen.loops.nests import Nests
 from tilewright.errors import ScheduleError
-from tilewright.ir import scalar
 from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, Store
+from tilewright.ir.reducer import Reducer
 from tilewright.schedule.bounds import Nest
 from tilewright.schedule.gpu.shared import pitched
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
@@ -57,16 +57,16 @@ class GpuNests(Nests):
     def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> None:
         return None
 
-    def _reduction(self, nest: Nest, target: Expr, value: Expr, combiner: str) -> Block:
+    def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
         """Where threads begin within a reduction, each keeps its sums in registers from one step to the next."""
         loops = nest.stage.loops
         first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
         if not any(loop.kind == "thread" for loop in loops[first:]):
-            return super()._reduction(nest, target, value, combiner)
+            return super()._reduction(nest, target, value, reducer)
         start = next(n for n, loop in enumerate(loops) if loop.is_reduction or loop.kind == "thread")
         outer, inner = loops[:start], loops[start:]
-        sums = Sums(nest, start, self._registers, combiner, target.dtype)
-        update: Block = (Store(sums.cell, scalar.BINARY[combiner](sums.cell, value)),)
+        sums = Sums(nest, start, self._registers, reducer, target.dtype)
+        update: Block = (Store(sums.cell, reducer.combine(sums.cell, value)),)
         levels = {level.axis for level in self._schedule.levels()}
         is_free = self.gpu.has_tensor_cores and not self._debug and levels.isdisjoint(inner[-3:])
         if is_free and (product := warp_product(nest, sums.cell, value)):

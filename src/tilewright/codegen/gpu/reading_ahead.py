@@ -34,7 +34,7 @@ def through_registers(
 
     def finish(store: Statement, _: tuple[Expr, ...]) -> Block:
         assert isinstance(store, Store)
-        return (Store(store.target, Rewriter(cells[store])(store.value), store.combiner),)
+        return (Store(store.target, Rewriter(cells[store])(store.value), store.reducer),)
 
     return with_leaves(block, fetch), with_leaves(block, finish)
 

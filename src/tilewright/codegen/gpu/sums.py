@@ -15,6 +15,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import ZERO, Expr, index, variable
 from tilewright.ir.indexing import flatten, typical, unflatten
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, LoopKind, Store
+from tilewright.ir.reducer import Reducer
 from tilewright.ir.rewrite import renaming
 from tilewright.schedule.bounds import Nest
 from tilewright.schedule.schedule import Axis
@@ -25,11 +26,11 @@ MAX_UNROLLED = 256
 
 class Sums:
     def __init__(
-        self, nest: Nest, start: int, registers: Callable[[Buffer], Buffer], combiner: str, dtype: DType
+        self, nest: Nest, start: int, registers: Callable[[Buffer], Buffer], reducer: Reducer, dtype: DType
     ) -> None:
         """They are for the loops from `start` inwards."""
         self._nest, self._outer, inner = nest, nest.stage.loops[:start], nest.stage.loops[start:]
-        self._combine, self._identity = scalar.BINARY[combiner], scalar.identity(combiner, dtype)
+        self._combine, self._identity = reducer.combine, reducer.identity(dtype)
         self._threads = [loop for loop in inner if loop.kind == "thread"]
         self._spatial = [loop for loop in inner if not loop.is_reduction]
         self._own = [loop for loop in self._spatial if loop.kind != "thread"]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from tilewright.codegen.gpu.instructions import COPY, access_width, as_padded_load
-from tilewright.ir import loops, polynomial, scalar
+from tilewright.ir import loops, polynomial
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, index
 from tilewright.ir.indexing import is_in_range
@@ -57,7 +57,7 @@ def _widened(statement: Statement) -> Block:
 def _whole(store: Store, lane: Expr) -> Block:
     """Reads into registers, works lane by lane, and writes from registers."""
     target, count = store.target, int(lane.hi) + 1
-    value = scalar.BINARY[store.combiner](target, store.value) if store.combiner else store.value
+    value = store.reducer.combine(target, store.value) if store.reducer else store.value
     value = expand(value, functools.partial(_alike_in_all_lanes, lane=lane), {})
     if access_width(target, lane) > 1 and (source := _wide_load(value, lane)):
         return _copies(target, *source, lane)

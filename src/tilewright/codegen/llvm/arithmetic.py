@@ -110,11 +110,11 @@ class ArithmeticWriter:
         quotient = self.instruction("xor", self.instruction("udiv", self.instruction("xor", a, sign), d), sign)
         return self.instruction("sub", a, self.instruction("mul", quotient, d)) if op == "mod" else quotient
 
-    def across(self, combiner: str, dtype: DType, x: Value) -> Value:
+    def across(self, op: str, dtype: DType, x: Value) -> Value:
         """Combines the lanes of a vector, by halves."""
         while x.width > 1:
             half = x.width // 2
-            x = self.binary(combiner, dtype, self.lanes(x, range(half)), self.lanes(x, range(half, x.width)))
+            x = self.binary(op, dtype, self.lanes(x, range(half)), self.lanes(x, range(half, x.width)))
         return x
 
     def shuffle(self, a: Value, b: Value, lanes: Collection[int]) -> Value:

@@ -69,13 +69,13 @@ class MemoryWriter(ExpressionWriter):
         target, dtype = store.target, store.target.dtype
         offset, value = offset_of(target), self.value(store.value)
         width = self._width(offset)
-        if store.combiner:
+        if store.reducer:
             if self.lane is not None and width == 1:
                 value = self.splat(value, lane_count(self.lane))
                 if mask := self._mask(TRUE, True):
-                    value = self.select(mask, value, self.value(scalar.identity(store.combiner, dtype)))
-                value = self.across(store.combiner, dtype, value)
-            value = self.binary(store.combiner, dtype, self.value(target), value)
+                    value = self.select(mask, value, self.value(store.reducer.identity(dtype)))
+                value = self.across(store.reducer.operation, dtype, value)
+            value = self.binary(store.reducer.operation, dtype, self.value(target), value)
         value = self.splat(self.convert("zext", value, "i8") if dtype is BOOL else value, width)
         mask, step = self._mask(TRUE, width > 1), self._step(offset)
         if width > 1 and step is not ONE:

@@ -82,11 +82,11 @@ class _Checker:
                 yield statement
             case Store():
                 target = scalar.load(statement.buffer, [self._value(i) for i in statement.target.args])
-                write: Block = (Store(target, self._value(statement.value), statement.combiner),)
+                write: Block = (Store(target, self._value(statement.value), statement.reducer),)
                 if statement.buffer in self._tracked:
                     flag = scalar.load(_shadow(statement.buffer), target.args)
                     unwritten = (
-                        (_trap(~flag, "an element is updated before it is written"),) if statement.combiner else ()
+                        (_trap(~flag, "an element is updated before it is written"),) if statement.reducer else ()
                     )
                     write = (*unwritten, *write, Store(flag, TRUE))
                 yield If(_inside(target), write, (_trap(TRUE, "a write is out of range"),))

@@ -25,15 +25,16 @@ from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.expr import ZERO, Expr, as_size, variable
 from tilewright.ir.indexing import flatten
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
+from tilewright.ir.reducer import SUM, Reducer
 from tilewright.ir.rewrite import Rewriter
 
 MAX_PLAIN_STEPS = 1 << 13  # equal terms, which are the worst, drift by up to 1e-4 over this many
 BLOCK_STEPS = 1 << 10
 
 
-def may_drift(combiner: str | None, dtype: DType, steps: Sequence[Expr]) -> bool:
+def may_drift(reducer: Reducer | None, dtype: DType, steps: Sequence[Expr]) -> bool:
     """`steps` are the variables of the loops whose terms one accumulator takes in turn."""
-    return combiner == "add" and dtype is FLOAT32 and _most_steps(steps) > MAX_PLAIN_STEPS
+    return reducer is SUM and dtype is FLOAT32 and _most_steps(steps) > MAX_PLAIN_STEPS
 
 
 def compensated(clear: Block, update: Block, steps: Sequence[Expr], local: Callable[[Buffer], Buffer]) -> Block:

@@ -46,18 +46,18 @@ def with_plain_arithmetic(block: Block, native: DType | None = None) -> Block:
     def rule(e: Expr) -> Expr:
         return e if e.op == "cast" and native in (e.dtype, e.args[0].dtype) else _plain(e)
 
-    return loops.map_expressions(_without_narrow_combiners(block), lambda e: expand(e, rule, done))
+    return loops.map_expressions(_without_narrow_reducers(block), lambda e: expand(e, rule, done))
 
 
 def plain_arithmetic(e: Expr) -> Expr:
     return expand(e, _plain, {}) if e.args else e
 
 
-def _without_narrow_combiners(block: Block) -> Block:
+def _without_narrow_reducers(block: Block) -> Block:
     return tuple(
-        Store(s.target, scalar.BINARY[s.combiner](s.target, s.value))
-        if isinstance(s, Store) and s.combiner and s.value.dtype.working is not s.value.dtype
-        else loops.map_blocks(s, _without_narrow_combiners)
+        Store(s.target, s.reducer.combine(s.target, s.value))
+        if isinstance(s, Store) and s.reducer and s.value.dtype.working is not s.value.dtype
+        else loops.map_blocks(s, _without_narrow_reducers)
         for s in block
     )
 

@@ -17,6 +17,7 @@ from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Store
+from tilewright.ir.reducer import Reducer
 from tilewright.ir.rewrite import Rewriter, substitute
 from tilewright.schedule.bounds import Bounds, Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
@@ -57,9 +58,9 @@ class Nests:
             self._place_gate(nest, at_position(gate))
         value = at_position(guarded(body))
         target = self.storage[stage.buffer].load(position[: len(stage.axes)])
-        if compute.combiner is None:
+        if compute.reducer is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
-        return self._reduction(nest, target, value, compute.combiner)
+        return self._reduction(nest, target, value, compute.reducer)
 
     def _place_gate(self, nest: Nest, gate: Expr) -> None:
         """Finds the loop that a gated stage's test goes inside. Without one, the stage is computed everywhere."""
@@ -82,7 +83,7 @@ class Nests:
     def _read(self, source: Buffer, indices: list[Expr]) -> Expr:
         return self.storage[source].load(indices) if source in self.storage else scalar.load(source, indices)
 
-    def _reduction(self, nest: Nest, target: Expr, value: Expr, combiner: str) -> Block:
+    def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
         """The innermost loops that are reductions, or short and fixed, accumulate in registers."""
         loops = nest.stage.loops
         start = len(loops)
@@ -90,11 +91,11 @@ class Nests:
             start -= 1
         first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
         start = next((n for n in range(start, len(loops)) if loops[n].is_reduction), len(loops))
-        identity = scalar.identity(combiner, target.dtype)
+        identity = reducer.identity(target.dtype)
         if start == len(loops):
-            update: Block = (Store(target, value, combiner),)
+            update: Block = (Store(target, value, reducer),)
         else:
-            update = self._accumulate(nest, start, target, value, combiner, is_first=start == first)
+            update = self._accumulate(nest, start, target, value, reducer, is_first=start == first)
         if start == first < len(loops):
             return self._loops(nest, loops[:start], (), update)
         spatial = [loop for loop in loops[first:] if not loop.is_reduction]
@@ -110,13 +111,13 @@ class Nests:
 
     def _may_drift(self, nest: Nest, loops: Sequence[Axis]) -> bool:
         compute = nest.stage.compute
-        return long_sums.may_drift(compute.combiner, compute.dtype, _steps(nest, loops))
+        return long_sums.may_drift(compute.reducer, compute.dtype, _steps(nest, loops))
 
     def _spare_memory(self, buffer: Buffer) -> Buffer:
         """For a buffer that is seldom touched, and so should take no registers."""
         return buffer._replace(scope="thread")
 
-    def _accumulate(self, nest: Nest, start: int, target: Expr, value: Expr, combiner: str, is_first: bool) -> Block:
+    def _accumulate(self, nest: Nest, start: int, target: Expr, value: Expr, reducer: Reducer, is_first: bool) -> Block:
         outer, block = nest.stage.loops[:start], nest.stage.loops[start:]
         tile = [loop for loop in block if not loop.is_reduction]
         partial = block[-1:] if block[-1].is_reduction and block[-1].kind == "vector" else []
@@ -124,21 +125,21 @@ class Nests:
         shape = tuple(1 if nest.bounds[loop] == 0 else nest.bounds[loop] for loop in tile + partial)
         sums = self._registers(Buffer(f"{nest.stage.name}_sums", shape, target.dtype))
         at = [nest.variables[loop] for loop in tile + partial]
-        cell, identity = sums.at(*at), scalar.identity(combiner, target.dtype)
+        cell, identity = sums.at(*at), reducer.identity(target.dtype)
         if partial:
             every_lane = variable("partial", max(typical(sums.shape[-1]), 1))
             clear: Block = (
                 For(every_lane, index(every_lane.extent), (Store(sums.at(*at[:-1], every_lane), identity),), "vector"),
             )
             start_afresh: Block = (Store(target, identity),) if is_first else ()
-            finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, combiner))
+            finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, reducer))
         elif is_first:
             clear, finish = (Store(cell, identity),), (Store(target, cell),)
         elif self._may_drift(nest, nest.stage.loops):  # these terms are summed apart from the large total so far
-            clear, finish = (Store(cell, identity),), (Store(target, cell, combiner),)
+            clear, finish = (Store(cell, identity),), (Store(target, cell, reducer),)
         else:
             clear, finish = (Store(cell, target),), (Store(target, cell),)
-        updated = scalar.BINARY[combiner](cell, value)
+        updated = reducer.combine(cell, value)
         if (dot := self._dot(nest, block, cell, value)) is not None:
             updated, block = dot, [loop for loop in block if not loop.is_dot]
         update = self._loops(nest, block, outer, (Store(cell, updated),), prefetches=self._prefetches(nest, value))
@@ -156,7 +157,7 @@ class Nests:
             return None
         return dot_product(cell, value, step, nest.variables[lanes], self._target)
 
-    def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, combiner: str) -> For:
+    def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, reducer: Reducer) -> For:
         """Combines the vectors of partial results, and then the lanes of the one that is left."""
         count = max(typical(sums.shape[-1]), 1)
         lane = variable("partial", min(count, self._lanes(sums)))
@@ -164,7 +165,7 @@ class Nests:
         return For(
             lane,
             index(lane.extent),
-            (Store(target, functools.reduce(scalar.BINARY[combiner], vectors), combiner),),
+            (Store(target, functools.reduce(reducer.combine, vectors), reducer),),
             "vector",
         )
 

@@ -21,6 +21,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FALSE, TYPICAL_SIZE, Expr, symbols_in, walk
 from tilewright.ir.graph import Check, Node, Tensor, reachable
 from tilewright.ir.program import Port
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import substitute
 
 # A name on more axes is that of a cache in every layer. Its layers compile alike only if they share the symbol.
@@ -120,5 +121,5 @@ class Survey:
 def _is_product(node: Node) -> bool:
     made = node.definition
     if isinstance(made, Compute):
-        return made.combiner == "add" and made.body.op == "mul"
+        return made.reducer is SUM and made.body.op == "mul"
     return any(_is_product(inner) for region in made.regions for inner in region.nodes)

@@ -14,6 +14,7 @@ from tilewright.ir.graph import Graph, Node, Tensor, Type
 from tilewright.ir.indexing import typical
 from tilewright.ir.instantiate import as_shape, with_fresh_symbols
 from tilewright.ir.loops import Buffer
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.autodiff.sums import Gradients, Part, added, is_zeros, zeros
 
@@ -97,9 +98,9 @@ def _is_better_deferred(node: Node, captured: Sequence[Tensor], known: set[Expr]
     if not known.issuperset(node.symbols):
         return False
     match node.definition:
-        case Compute(combiner="add" | None):
+        case Compute(reducer=reducer) if reducer in (SUM, None):
             return 2 * sum(typical(tensor.size) for tensor in _varying(node, captured)) < typical(node.output.size)
-        case Scatter(combiner="add"):
+        case Scatter(reducer=reducer) if reducer is SUM:
             return is_zeros(node.inputs[0])
     return False
 
@@ -130,7 +131,7 @@ def _over_all_steps(node: Node, stacks: dict[Tensor, Tensor], steps: Size) -> Te
         )
         return indices, value, condition
 
-    return scatter(zeros(node.output.type), (steps, *definition.domain), update, "add")
+    return scatter(zeros(node.output.type), (steps, *definition.domain), update, SUM)
 
 
 def _row(stack: Tensor, at: Expr) -> Tensor:

@@ -10,6 +10,7 @@ from tilewright.ir.builder import compute, reduce_axis, scatter, total
 from tilewright.ir.expr import FAILURE, TRUE, Expr, Shape, as_size, index, loads, walk
 from tilewright.ir.graph import Tensor, Type
 from tilewright.ir.indexing import interval_of, is_in_range, typical, whole
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.autodiff.inversion import Inverse, invert
 from tilewright.passes.autodiff.scalars import Adjoint
@@ -52,7 +53,7 @@ def _scattered(kind: Type, indices: Sequence[Expr], adjoint: Adjoint, variables:
         rename = renaming(variables, at)
         return list(map(rename, indices)), rename(adjoint.value), rename(adjoint.condition)
 
-    return scatter(zeros(kind), [v.extent for v in variables], update, "add")
+    return scatter(zeros(kind), [v.extent for v in variables], update, SUM)
 
 
 def _summed_first(adjoint: Adjoint, variables: Sequence[Expr], kept: Sequence[Expr]) -> Tensor | None:

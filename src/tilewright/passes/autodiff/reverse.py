@@ -80,7 +80,7 @@ class Tape:
 
     def _by_rule(self, node: Node, definition: Compute | Scatter, seeds: Gradients) -> Iterator[Part]:
         def padding(maker: Node) -> Compute | None:
-            is_reduced = isinstance(definition, Compute) and definition.combiner and maker in self._nodes
+            is_reduced = isinstance(definition, Compute) and definition.reducer and maker in self._nodes
             found = maker.definition
             return found if is_reduced and isinstance(found, Compute) and found.is_padding else None
 

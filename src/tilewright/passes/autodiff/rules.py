@@ -13,13 +13,14 @@ from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Tensor, Type
 from tilewright.ir.indexing import flatten, unflatten
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM, Reducer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.operators.cumulative import cumulative
 from tilewright.passes.autodiff.reads import transposed_read
 from tilewright.passes.autodiff.scalars import Adjoint, pull_back
 
 OfTerm = Callable[[Expr, Sequence[Expr]], Expr]  # given a term's value, and the index of the result that it goes into
-Combine = Callable[[str, OfTerm], Tensor]
+Combine = Callable[[Reducer, OfTerm], Tensor]
 
 
 class GradientRule(NamedTuple):
@@ -77,27 +78,27 @@ def _part(load: Expr, adjoint: Adjoint, variables: Sequence[Expr], padding: Comp
 def _compute_terms(definition: Compute, opened: Rewriter, result: Tensor, seed: Tensor) -> Iterator[_Term]:
     body, axes, over = opened(definition.body), definition.axes, definition.reduce_axes
     summed = [axis for axis in over if not axis.is_const]
-    if definition.combiner is None:
+    if definition.reducer is None:
         is_worth_reusing = body.op not in ("load", "const")
         yield _Term(body, Adjoint(seed[axes]), axes, Rewriter({body: result[axes]} if is_worth_reusing else {}))
         return
 
-    def combined(combiner: str, of: OfTerm) -> Tensor:
-        return compute(definition.shape, lambda *_: builder.reduce(combiner, of(body, axes), summed))
+    def combined(reducer: Reducer, of: OfTerm) -> Tensor:
+        return compute(definition.shape, lambda *_: builder.reduce(reducer, of(body, axes), summed))
 
     is_window = any(
         not i.variables.isdisjoint(axes) and not i.variables.isdisjoint(over) for e in definition.loads for i in e.args
     )
-    if definition.combiner in ("min", "max") and is_window:  # as PyTorch's pools: all to the first of equals
+    if definition.reducer in (MINIMUM, MAXIMUM) and is_window:  # as PyTorch's pools: all to the first of equals
         position = flatten(over, definition.reduce_shape)
         counter = INT32 if position.hi < 2**31 - 1 else INT64
-        place, none = scalar.cast(position, counter), scalar.identity("min", counter)
-        first = combined("min", lambda v, at: scalar.where(_wins(v, result[at]), place, none))
+        place, none = scalar.cast(position, counter), MINIMUM.identity(counter)
+        first = combined(MINIMUM, lambda v, at: scalar.where(_wins(v, result[at]), place, none))
         adjoint = Adjoint(seed[axes], scalar.eq(first[axes], place))
-    elif definition.combiner == "mul":
+    elif definition.reducer is PRODUCT:
         adjoint = Adjoint(seed[axes] * _product_of_others(definition, body))
     else:
-        adjoint = _shares(definition.combiner, result, seed, combined)(body, axes)
+        adjoint = _shares(definition.reducer, result, seed, combined)(body, axes)
     yield _Term(body, adjoint, axes + over)
 
 
@@ -109,8 +110,8 @@ def _product_of_others(definition: Compute, term: Expr) -> Expr:
         return renaming(over, unflatten(i[-1], lengths))(term)
 
     terms = compute((*definition.shape, scalar.product(lengths)), term_at)
-    before = cumulative("mul", terms, -1, exclusive=True)
-    after = cumulative("mul", terms, -1, exclusive=True, reverse=True)
+    before = cumulative(PRODUCT, terms, -1, exclusive=True)
+    after = cumulative(PRODUCT, terms, -1, exclusive=True, reverse=True)
     at = (*axes, flatten(over, lengths))
     return before[at] * after[at]
 
@@ -125,32 +126,32 @@ def _scatter_terms(
     )
     steps, axes = axes_of(definition.domain), axes_of(base.shape)
 
-    def combined(combiner: str, of: OfTerm) -> Tensor:
+    def combined(reducer: Reducer, of: OfTerm) -> Tensor:
         start = compute(base.shape, lambda *_: of(base[axes], axes))
-        return scatter(start, definition.domain, lambda *_: (at, of(value, at), condition), combiner)
+        return scatter(start, definition.domain, lambda *_: (at, of(value, at), condition), reducer)
 
-    if definition.combiner is None:  # only the last update of an element counts
+    if definition.reducer is None:  # only the last update of an element counts
         step = scalar.cast(flatten(steps, definition.domain), INT64)
         untouched = compute(base.shape, lambda *_: scalar.const(-1, INT64))
         last = scatter(untouched, definition.domain, lambda *_: (at, step, condition))
         kept, update = Adjoint(seed[axes], last[axes] < 0), Adjoint(seed[at], scalar.eq(last[at], step))
     else:
-        share = _shares(definition.combiner, result, seed, combined)
+        share = _shares(definition.reducer, result, seed, combined)
         kept, update = share(base[axes], axes), share(value, at)
     yield _Term(base[axes], kept, axes)
     yield _Term(value, Adjoint(update.value, condition).only(update.condition), steps)
 
 
 def _shares(
-    combiner: str, result: Tensor, seed: Tensor, combined: Combine
+    reducer: Reducer, result: Tensor, seed: Tensor, combined: Combine
 ) -> Callable[[Expr, Sequence[Expr]], Adjoint]:
     """The adjoint of a term, given its value and the index of the result that it is combined into."""
-    if combiner == "add":
+    if reducer is SUM:
         return lambda v, at: Adjoint(seed[at])
-    if combiner == "mul":
-        zero_count = combined("add", lambda v, at: scalar.cast(scalar.eq(v, 0), INT64))
-        nonzero = combined("mul", lambda v, at: scalar.where(scalar.eq(v, 0), 1, v))
-        zero_sum = combined("add", lambda v, at: scalar.where(scalar.eq(v, 0), v, 0))  # zero, but not its derivative
+    if reducer is PRODUCT:
+        zero_count = combined(SUM, lambda v, at: scalar.cast(scalar.eq(v, 0), INT64))
+        nonzero = combined(PRODUCT, lambda v, at: scalar.where(scalar.eq(v, 0), 1, v))
+        zero_sum = combined(SUM, lambda v, at: scalar.where(scalar.eq(v, 0), v, 0))  # zero, but not its derivative
 
         def others(v: Expr, at: Sequence[Expr]) -> Expr:
             other_zero = scalar.where(scalar.eq(zero_count[at], 2), zero_sum[at] - v, 0)
@@ -158,7 +159,7 @@ def _shares(
             return scalar.where(scalar.eq(v, 0), beside_a_zero, result[at] / v)
 
         return lambda v, at: Adjoint(seed[at] * others(v, at))
-    winners = combined("add", lambda v, at: scalar.cast(_wins(v, result[at]), INT64))
+    winners = combined(SUM, lambda v, at: scalar.cast(_wins(v, result[at]), INT64))
     return lambda v, at: Adjoint(seed[at] / scalar.cast(winners[at], seed.dtype), _wins(v, result[at]))
 
 

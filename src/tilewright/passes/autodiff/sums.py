@@ -25,7 +25,7 @@ def is_zeros(tensor: Tensor) -> bool:
     if tensor.array is not None:
         return not tensor.array.any()
     made = tensor.node.definition
-    return isinstance(made, Compute) and made.body is scalar.const(0, tensor.dtype) and not made.combiner
+    return isinstance(made, Compute) and made.body is scalar.const(0, tensor.dtype) and not made.reducer
 
 
 def added(parts: Sequence[Tensor], kind: Type) -> Tensor:

@@ -20,6 +20,7 @@ from tilewright.ir.dtypes import FLOAT32, INT8, INT32, SMALL_INT8, UINT8
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.interpret import constant_value
+from tilewright.ir.reducer import MAXIMUM, MINIMUM
 from tilewright.operators.reduction import mean, reduce, reduce_over
 from tilewright.passes.quantize.layers import Layer, Rounded
 from tilewright.target import Target
@@ -55,7 +56,7 @@ def with_statistics(graph: Graph, layers: Sequence[Layer]) -> Graph:
         for layer in layers:
             x = layer.node.inputs[layer.data]
             others = [axis for axis in range(x.rank) if axis != layer.channels]
-            outputs += [reduce("min", x, others), reduce("max", x, others), mean(x, others)]
+            outputs += [reduce(MINIMUM, x, others), reduce(MAXIMUM, x, others), mean(x, others)]
     return Graph(graph.inputs, tuple(outputs), graph.effects)
 
 
@@ -99,8 +100,8 @@ def _by_rows(seen: Statistics | None, axis: int, x: Tensor) -> Tensor:
     def row(at: Sequence[Expr]) -> list[Expr]:
         return [*at[:axis], *at[axis + 1 :]]
 
-    highs = reduce_over("max", x.shape, [axis], False, balanced)
-    lows = None if _is_rectified(x) else reduce_over("min", x.shape, [axis], False, balanced)
+    highs = reduce_over(MAXIMUM, x.shape, [axis], False, balanced)
+    lows = None if _is_rectified(x) else reduce_over(MINIMUM, x.shape, [axis], False, balanced)
 
     def below(at: Sequence[Expr]) -> Expr:
         return scalar.const(0, FLOAT32) if lows is None else scalar.minimum(lows[at], 0)
@@ -137,7 +138,7 @@ def _inside_padding(x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) ->
 
 def _is_rectified(x: Tensor) -> bool:
     made = x.node.definition
-    if not isinstance(made, Compute) or made.combiner:
+    if not isinstance(made, Compute) or made.reducer:
         return False
     return made.body.op == "max" and made.body.args[1] is scalar.const(0, x.dtype)
 

@@ -89,5 +89,5 @@ def _through_views(e: Expr, steps: int) -> Expr:
 
 def _element(load: Expr) -> Expr | None:
     node = load.value.node
-    is_plain = isinstance(node.definition, Compute) and not node.definition.combiner
+    is_plain = isinstance(node.definition, Compute) and not node.definition.reducer
     return opened(node, load.args) if is_plain and not any(i.sources for i in load.args) else None

@@ -16,6 +16,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Definition, Graph, Node, Tensor, transform
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import expand
 
 MAX_FACTOR = 2.0**60  # and its inverse: gathering stranger ones could overflow
@@ -26,7 +27,7 @@ def gather_factors(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         sums = tuple(is_sum(tensor.node.definition) for tensor in node.inputs)
-        if not isinstance(node.definition, Compute) or node.definition.combiner or not any(sums):
+        if not isinstance(node.definition, Compute) or node.definition.reducer or not any(sums):
             return None
         return Node(shortened(node.definition, sums), inputs, node.origins).outputs
 
@@ -34,7 +35,7 @@ def gather_factors(graph: Graph) -> Graph:
 
 
 def _is_narrow_sum(definition: Definition) -> bool:
-    if not isinstance(definition, Compute) or definition.dtype is not INT32 or definition.combiner != "add":
+    if not isinstance(definition, Compute) or definition.dtype is not INT32 or definition.reducer is not SUM:
         return False
     return any(load.dtype.bytes == 1 for load in factors_of(definition.body) or ())
 

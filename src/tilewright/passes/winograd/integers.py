@@ -23,7 +23,7 @@ MAX_CODE = 255  # the largest difference of two bytes
 def is_exact(data: Tensor, filters: np.ndarray, tile: int) -> bool:
     """Whether the transforms fit 16 bits, and the sums of the filters, [3, 3, channels, filters], leave room."""
     made = data.node.definition
-    if not isinstance(made, Compute) or made.combiner or _magnitude(made.body) > MAX_CODE:
+    if not isinstance(made, Compute) or made.reducer or _magnitude(made.body) > MAX_CODE:
         return False
     magnitudes = np.abs(filters.astype(np.int64))
     largest_sum = MAX_CODE * int(magnitudes.sum((0, 1, 2)).max())

@@ -142,7 +142,7 @@ def tile_alignments(stages: Stages) -> list[int]:
     result = list(stages)[-1]
     for buffer, stage in stages.items():
         needs = dict.fromkeys(stage.compute.axes, 1)
-        if stage.compute.axes and (not stage.reduces_rows if stage.compute.combiner else buffer == result):
+        if stage.compute.axes and (not stage.reduces_rows if stage.compute.reducer else buffer == result):
             needs[stage.compute.axes[-1]] = stage.lanes
         for selector in stage.selectors:
             _align(selector, UNCUT if selector.op == "var" else 1, needs)

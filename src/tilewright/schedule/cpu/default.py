@@ -77,7 +77,7 @@ def _inline(schedule: Schedule, knobs: Knobs) -> Kernel:
     for stage in schedule.stages:
         readers = [reader.compute for reader in schedule.consumers(stage)]
         reads = sum(load.value == stage.buffer for reader in readers for load in reader.loads)
-        is_light = not stage.compute.combiner and arithmetic(stage.compute.body) <= HEAVY and reads <= MAX_INLINED_READS
+        is_light = not stage.compute.reducer and arithmetic(stage.compute.body) <= HEAVY and reads <= MAX_INLINED_READS
         if is_light and stage.buffer not in kernel.results and not any(map(as_contraction, readers)):
             offers.append(stage.name)
     if (name := knobs.choice("inline", offers)) is None:

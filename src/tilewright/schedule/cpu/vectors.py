@@ -30,7 +30,7 @@ def schedule_vectors(group: StageGroup, target: Target) -> None:
     lanes = target.lanes(
         max(e.dtype.bytes for e in (compute.body, *compute.loads) if e.dtype.is_float or e is compute.body)
     )
-    if not compute.combiner:
+    if not compute.reducer:
         outer = _map(group, lanes)
     elif gate_of(compute) is not None:
         outer = _reduce_gated(group, lanes)

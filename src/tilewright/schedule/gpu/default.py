@@ -58,7 +58,7 @@ class _Rules:
             stage: block_tile.regions[stage.buffer] for stage in schedule.stages if stage.buffer not in self.feeders
         }
         consumer = schedule.stages[-1]
-        if consumer.compute.combiner:
+        if consumer.compute.reducer:
             regions[consumer.cache_write()] = regions[consumer]
         has_products = any(roles_in(stage.compute) for stage in regions)
         largest = max(math.prod(map(typical, region + stage.compute.reduce_shape)) for stage, region in regions.items())
@@ -75,7 +75,7 @@ class _Rules:
                 product = product._replace(shared_bytes=share, threads=threads, has_tensor_cores=has_tensor_cores)
             if roles and product and (tile := self._tile(stage, product)):
                 schedule_block_matmul(stage, roles, product, tile, threads, self.feeders)
-            elif stage.compute.combiner:
+            elif stage.compute.reducer:
                 spread_reduction(stage, region, threads)
             else:
                 spread_elements(stage, stage.axes, region, threads)
@@ -84,7 +84,7 @@ class _Rules:
 
     def alone(self, consumer: Stage, anchor: Stage, may_split: bool = True) -> None:
         """`anchor` is the reduction that `consumer` is the epilogue of, or else `consumer` itself."""
-        if not anchor.compute.combiner:
+        if not anchor.compute.reducer:
             self._by_threads(consumer, anchor)
         elif not self._product(consumer, anchor, may_split):
             self._reduction(consumer, anchor, may_split)
@@ -157,7 +157,7 @@ class _Rules:
         widest = vector_width(compute, compute.axes[-1], spreading.VECTOR_BYTES)
         usual = widest if count >= widest * BUSY_THREADS * self.gpu.multiprocessors // 4 else 1
         width = self._choice(consumer, "vector", [usual, widest, 1])
-        if compute.combiner:
+        if compute.reducer:
             spreading.pack_weights(anchor)
         loops, vector = list(consumer.axes), list[Axis]()
         if width > 1:

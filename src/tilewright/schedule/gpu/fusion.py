@@ -49,7 +49,7 @@ def feeders_in(kernel: Kernel) -> list[Buffer]:
     found, finishing = [], epilogues(kernel)
     for buffer, compute in kernel.stages:
         readers = [reader for _, reader in kernel.stages if buffer in reader.operands]
-        is_light = not compute.combiner and arithmetic(compute.body) <= MAX_FEEDER_COST
+        is_light = not compute.reducer and arithmetic(compute.body) <= MAX_FEEDER_COST
         is_free = buffer not in finishing and buffer not in kernel.results and FAILURE not in compute.body.sources
         if is_light and is_free and len(readers) == 1 and roles_in(readers[0]):
             found.append(buffer)
@@ -87,7 +87,7 @@ def block_tiles_of(kernel: Kernel, gpu: Gpu) -> list[BlockTile]:
     # Each block would read all of a product's weights.
     if len(kernel.results) > 1 or not shape or any(is_weight(load) for product in products for load in product.loads):
         return []
-    if any(compute.combiner and any(map(_is_large_weight, compute.loads)) for _, compute in kernel.stages):
+    if any(compute.reducer and any(map(_is_large_weight, compute.loads)) for _, compute in kernel.stages):
         return []
     sizes: list[int | None] = [None] * len(shape)
     for n in range(len(shape)):
@@ -134,7 +134,7 @@ def _widened(kernel: Kernel, sizes: list[int | None], has_products: bool) -> lis
 def _block_tile(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], gpu: Gpu) -> BlockTile | None:
     regions = _regions(kernel, sizes, inlined)
     last, compute = kernel.stages[-1]
-    absent = feeders_in(kernel) + [last] * (not compute.combiner)  # a reduction's results are held too
+    absent = feeders_in(kernel) + [last] * (not compute.reducer)  # a reduction's results are held too
     held = {buffer: region for buffer, region in regions.items() if buffer not in absent}
     if not all(isinstance(size, int) and size for region in held.values() for size in region):
         return None
@@ -150,7 +150,7 @@ def _block_tile(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, 
 def _inlinable(kernel: Kernel) -> tuple[Buffer, ...]:
     """Copies of a product could round differently, as one reader may fuse it with an addition."""
     kept = {*epilogues(kernel), *kernel.results}
-    return tuple(b for b, c in kernel.stages if not c.combiner and b not in kept and c.body.op != "mul")
+    return tuple(b for b, c in kernel.stages if not c.reducer and b not in kept and c.body.op != "mul")
 
 
 def _is_disjoint(kernel: Kernel, sizes: Sequence[int | None]) -> bool:

@@ -11,7 +11,7 @@ from tilewright.codegen.gpu import instructions
 from tilewright.codegen.gpu.source.dialects import DIALECTS
 from tilewright.codegen.gpu.source.expressions import ExpressionPrinter, Identifiers, bare, type_of, value_type
 from tilewright.codegen.kernels import GpuFunction
-from tilewright.ir import loops, scalar
+from tilewright.ir import loops
 from tilewright.ir.expr import FAILURE, Expr, index, variable
 from tilewright.ir.indexing import offset_of, typical, unflatten
 from tilewright.ir.loops import Allocate, Block, For, If, Instruction, Statement, Store
@@ -82,8 +82,8 @@ class _SourceWriter:
 
     def _statement(self, statement: Statement, is_alone: bool) -> None:
         match statement:
-            case Store(target, value, combiner):
-                value = scalar.BINARY[combiner](target, value) if combiner else value
+            case Store(target, value, reducer):
+                value = reducer.combine(target, value) if reducer else value
                 texts = self._expressions(offset_of(target), value)
                 self._line(f"{texts.element(target)} = {bare(texts.text(value))};")
             case For(kind="thread"):

@@ -6,6 +6,7 @@ from tilewright.frontends.mxnet.call import MxnetCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM
 from tilewright.operators import normalization, reduction
 from tilewright.operators.cumulative import cumulative
 from tilewright.operators.elementwise import cast, elementwise
@@ -13,15 +14,15 @@ from tilewright.operators.sizes import normalize_axes, normalize_axis
 from tilewright.operators.sorting import top_k
 from tilewright.operators.views import reshape, squeeze
 
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "nansum": "add", "nanprod": "mul"}
+_REDUCERS = {"sum": SUM, "prod": PRODUCT, "max": MAXIMUM, "min": MINIMUM, "nansum": SUM, "nanprod": PRODUCT}
 
 
-@handles(*_COMBINERS, "sum_axis", "max_axis", "min_axis")
+@handles(*_REDUCERS, "sum_axis", "max_axis", "min_axis")
 def combine(call: MxnetCall) -> Tensor:
-    x, combiner = call[0], _COMBINERS[call.operator.removesuffix("_axis")]
+    x, reducer = call[0], _REDUCERS[call.operator.removesuffix("_axis")]
     if call.operator.startswith("nan"):
-        x = elementwise(lambda v: scalar.where(scalar.is_nan(v), scalar.identity(combiner, v.dtype), v), x)
-    return reduction.reduce(combiner, x, _axes(call), call.flag("keepdims"))
+        x = elementwise(lambda v: scalar.where(scalar.is_nan(v), reducer.identity(v.dtype), v), x)
+    return reduction.reduce(reducer, x, _axes(call), call.flag("keepdims"))
 
 
 @handles("mean")
@@ -47,7 +48,7 @@ def arg_extremum(call: MxnetCall) -> Tensor:
     axis = 1 if call.operator == "argmax_channel" else call.optional_integer("axis")
     if axis is None:
         x, axis = reshape(x, [*[1] * (x.rank - 1 if keep else 0), x.size]), -1
-    return cast(reduction.arg_extremum("min" if call.operator == "argmin" else "max", x, axis, keep), x.dtype)
+    return cast(reduction.arg_extremum(MINIMUM if call.operator == "argmin" else MAXIMUM, x, axis, keep), x.dtype)
 
 
 @handles("topk")
@@ -65,7 +66,7 @@ def sort(call: MxnetCall) -> Tensor:
 @handles("_np_cumsum", "cumsum")
 def cumulative_sum(call: MxnetCall) -> Tensor:
     x, axis = cast(call[0], call.dtype("dtype", call[0].dtype)), call.optional_integer("axis")
-    return cumulative("add", reshape(x, [x.size]) if axis is None else x, axis or 0)
+    return cumulative(SUM, reshape(x, [x.size]) if axis is None else x, axis or 0)
 
 
 def _axes(call: MxnetCall, name: str = "axis") -> list[int]:

@@ -12,6 +12,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.expr import TRUE, Size, as_size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators import pooling, reduction
 from tilewright.operators.arithmetic import cube_root
 from tilewright.operators.convolution import conv
@@ -22,7 +23,7 @@ from tilewright.operators.views import move_axis
 from tilewright.operators.windows import Window, padded
 
 _LAYOUTS = ("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC")
-_COMBINERS = {"max": "max", "avg": "add", "sum": "add", "lp": "add"}
+_REDUCERS = {"max": MAXIMUM, "avg": SUM, "sum": SUM, "lp": SUM}
 
 
 @handles("Convolution", "Convolution_v1")
@@ -52,7 +53,7 @@ def deconvolution(call: MxnetCall) -> Tensor:
 
 @handles("Pooling", "Pooling_v1")
 def pool(call: MxnetCall) -> Tensor:
-    channels, kind = _channel_axis(call), call.choice("pool_type", _COMBINERS, "max")
+    channels, kind = _channel_axis(call), call.choice("pool_type", _REDUCERS, "max")
     require_rank(call[0], "the data", 3, 5)
     x = cast(move_axis(call[0], channels, 1), call[0].dtype.working)
     call.ignore("p_value")
@@ -76,9 +77,7 @@ def _pooled(call: MxnetCall, x: Tensor, kind: str) -> Tensor:
     if call.flag("global_pool"):
         call.ignore("kernel", "stride", "pad", "pooling_convention")
         axes = range(2, x.rank)
-        return (
-            reduction.mean(x, axes, keep=True) if kind == "avg" else reduction.reduce(_COMBINERS[kind], x, axes, True)
-        )
+        return reduction.mean(x, axes, keep=True) if kind == "avg" else reduction.reduce(_REDUCERS[kind], x, axes, True)
     windows = given = _windows(call)
     if call.choice("pooling_convention", ("valid", "full"), "valid") == "full":
         windows = list(map(_overhanging, given, x.shape[2:]))

@@ -12,6 +12,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import SUM
 from tilewright.operators import normalization
 from tilewright.operators.creation import full
 from tilewright.operators.elementwise import cast
@@ -53,4 +54,4 @@ def _embed(
     if (mask := call.optional(_MASK)) is None:
         return y, full([batch], scalar.const(0, INT32)), sums
     require_shape(mask, (batch, steps), "the mask")
-    return y, reduce("add", mask, [1], of=lambda v: scalar.cast(scalar.eq(v, 1), INT32)), sums
+    return y, reduce(SUM, mask, [1], of=lambda v: scalar.cast(scalar.eq(v, 1), INT32)), sums

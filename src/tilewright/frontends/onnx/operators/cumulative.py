@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall, handles, known_value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import PRODUCT, SUM
 from tilewright.operators import cumulative
 
 
@@ -15,7 +16,7 @@ def accumulate(call: OnnxCall) -> Tensor:
         raise ModelError(f"the axis must be a single value, but has {axis.size} elements")
     exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))
     return cumulative.cumulative(
-        "add" if call.operator == "CumSum" else "mul", call[0], int(axis.item()), exclusive, reverse
+        SUM if call.operator == "CumSum" else PRODUCT, call[0], int(axis.item()), exclusive, reverse
     )
 
 

@@ -5,7 +5,17 @@ from __future__ import annotations
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM
 from tilewright.operators import gathering, scattering
+
+_REDUCTIONS: dict[str, scattering.Reduction] = {
+    "none": None,
+    "add": SUM,
+    "mul": PRODUCT,
+    "min": MINIMUM,
+    "max": MAXIMUM,
+    "mean": "mean",
+}
 
 
 @handles("Gather")
@@ -41,6 +51,8 @@ def tensor_scatter(call: OnnxCall) -> Tensor:
     return scattering.update_cache(call[0], call[1], call.optional(2), call.attribute("axis", -2), mode == "circular")
 
 
-def _reduction(call: OnnxCall) -> str | None:
-    reduction: str = call.attribute("reduction", "none")
-    return None if reduction == "none" else reduction
+def _reduction(call: OnnxCall) -> scattering.Reduction:
+    name = call.attribute("reduction", "none")
+    if name not in _REDUCTIONS:
+        raise ModelError(f"the reduction cannot be {name!r}")
+    return _REDUCTIONS[name]

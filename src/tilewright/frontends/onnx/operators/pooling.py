@@ -10,6 +10,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size, as_size, index
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM
 from tilewright.operators import pooling, reduction
 from tilewright.operators.sizes import require_rank
 from tilewright.operators.windows import Window
@@ -77,7 +78,7 @@ def global_average_pool(call: OnnxCall) -> Tensor:
 
 @handles("GlobalMaxPool")
 def global_max_pool(call: OnnxCall) -> Tensor:
-    return reduction.reduce("max", call[0], _spatial_axes(call), keep=True)
+    return reduction.reduce(MAXIMUM, call[0], _spatial_axes(call), keep=True)
 
 
 @handles("GlobalLpPool")

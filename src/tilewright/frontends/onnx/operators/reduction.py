@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 
 from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM
 from tilewright.operators import reduction
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
-    "ReduceSum": functools.partial(reduction.reduce, "add"),
-    "ReduceProd": functools.partial(reduction.reduce, "mul"),
-    "ReduceMin": functools.partial(reduction.reduce, "min"),
-    "ReduceMax": functools.partial(reduction.reduce, "max"),
+    "ReduceSum": functools.partial(reduction.reduce, SUM),
+    "ReduceProd": functools.partial(reduction.reduce, PRODUCT),
+    "ReduceMin": functools.partial(reduction.reduce, MINIMUM),
+    "ReduceMax": functools.partial(reduction.reduce, MAXIMUM),
     "ReduceMean": reduction.mean,
     "ReduceL1": reduction.l1_norm,
     "ReduceL2": reduction.l2_norm,
@@ -34,6 +35,6 @@ def reduce(call: OnnxCall) -> Tensor:
 
 @handles("ArgMax", "ArgMin")
 def arg_extremum(call: OnnxCall) -> Tensor:
-    combiner = call.operator.removeprefix("Arg").lower()
+    reducer = MINIMUM if call.operator == "ArgMin" else MAXIMUM
     keep, last = bool(call.attribute("keepdims", 1)), bool(call.attribute("select_last_index", 0))
-    return reduction.arg_extremum(combiner, call[0], call.attribute("axis", 0), keep, last)
+    return reduction.arg_extremum(reducer, call[0], call.attribute("axis", 0), keep, last)

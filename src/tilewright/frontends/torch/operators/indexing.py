@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import BOOL, INDEX, INT64, UINT8
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM, Reducer
 from tilewright.operators import gathering, subscripts, views
 from tilewright.operators.arithmetic import floor_divide
 from tilewright.operators.creation import full
@@ -22,7 +23,15 @@ from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.scattering import scatter_elements
 from tilewright.operators.sizes import broadcast_shapes
 
-_COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amin": "min", "amax": "max"}
+_REDUCERS = {
+    "sum": SUM,
+    "add": SUM,
+    "mean": SUM,
+    "prod": PRODUCT,
+    "multiply": PRODUCT,
+    "amin": MINIMUM,
+    "amax": MAXIMUM,
+}
 
 
 def _from_start(indices: Tensor, size: Size) -> Tensor:
@@ -57,19 +66,19 @@ def embedding_bag(
     bags, width = offsets.size - include_last_offset, table.shape[1]
     started = compute(indices.shape, lambda n: total(scalar.cast(scalar.cast(offsets[k], INDEX) <= n, INT64), [k]))
 
-    def gathered(columns: Size, combiner: str, value: Callable[[Expr, Expr], Expr]) -> Tensor:
+    def gathered(columns: Size, reducer: Reducer, value: Callable[[Expr, Expr], Expr]) -> Tensor:
         def update(n: Expr, column: Expr) -> tuple[list[Expr], Expr, Expr]:
             bag = scalar.cast(started[n], INDEX) - 1
             return [bag, column], value(n, column), scalar.within(bag, bags) & scalar.ne(indices[n], padding)
 
-        blank = full([bags, columns], scalar.identity(combiner, rows.dtype.working))
-        return builder.scatter(blank, [indices.size, columns], update, combiner)
+        blank = full([bags, columns], reducer.identity(rows.dtype.working))
+        return builder.scatter(blank, [indices.size, columns], update, reducer)
 
     def row(n: Expr, column: Expr) -> Expr:
         return scalar.cast(rows[n, column] * (1 if weights is None else weights[n]), rows.dtype.working)
 
-    found = gathered(width, "max" if mode == 2 else "add", row)
-    counts = gathered(1, "add", lambda *_: number(1, found.dtype))
+    found = gathered(width, MAXIMUM if mode == 2 else SUM, row)
+    counts = gathered(1, SUM, lambda *_: number(1, found.dtype))
     return [
         elementwise(lambda v, n: scalar.where(n > 0, v / n if mode == 1 else v, 0), found, counts),
         None,
@@ -121,20 +130,20 @@ def scatter(
     base = with_axis(x)
     indices = _from_start(with_axis(indices), base.shape[dim])
 
-    def scattered(onto: Tensor, updates: Operand, combiner: str | None) -> Tensor:
+    def scattered(onto: Tensor, updates: Operand, reducer: Reducer | None) -> Tensor:
         if isinstance(updates, Tensor):  # which may be larger than the indices
             gathering.require_fits(indices, updates := with_axis(updates), axis=-1)
             updates = views.take_spans(updates, {a: views.Span(0, size) for a, size in enumerate(indices.shape)})
         else:
             updates = full(indices.shape, number(updates, onto.dtype))
-        return scatter_elements(onto, indices, updates, dim, combiner)
+        return scatter_elements(onto, indices, updates, dim, reducer)
 
-    combiner = None if reduce is None else _COMBINERS[reduce]
-    if combiner and not include_self:
-        base = scattered(base, scalar.identity(combiner, x.dtype), None)
-    y = scattered(base, source, combiner)
+    reducer = None if reduce is None else _REDUCERS[reduce]
+    if reducer and not include_self:
+        base = scattered(base, reducer.identity(x.dtype), None)
+    y = scattered(base, source, reducer)
     if reduce == "mean":
-        counts = scattered(full(base.shape, number(int(include_self), x.dtype)), 1, "add")
+        counts = scattered(full(base.shape, number(int(include_self), x.dtype)), 1, SUM)
         divide = scalar.div if x.dtype.is_float else floor_divide
         y = elementwise(lambda v, count: divide(v, scalar.maximum(count, 1)), y, counts)
     return views.reshape(y, x.shape)
@@ -149,7 +158,7 @@ def scatter_add(call: TorchCall, x: Tensor, dim: int, indices: Tensor, source: T
 def masked_scatter(call: TorchCall, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)
     x, mask, flat = views.expand(x, shape), views.expand(mask, shape), views.reshape(source, [source.size])
-    ranks = cumulative("add", views.reshape(cast(mask, INT64), [mask.size]), 0, exclusive=True)
+    ranks = cumulative(SUM, views.reshape(cast(mask, INT64), [mask.size]), 0, exclusive=True)
 
     def element(*i: Expr) -> Expr:
         at, valid = gathering.position(ranks, [flatten(i, shape)], flat.size)

@@ -9,6 +9,7 @@ from tilewright.frontends.torch.call import TorchCall, handles
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators import linalg, reduction, views
 from tilewright.operators.elementwise import elementwise
 
@@ -35,8 +36,8 @@ def linear(call: TorchCall, x: Tensor, weights: Tensor, bias: Tensor | None) -> 
 def cdist(call: TorchCall, a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
     gaps = elementwise(lambda u, v: scalar.absolute(u - v), views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3]))
     if p == math.inf:
-        return reduction.reduce("max", gaps, [-1])
+        return reduction.reduce(MAXIMUM, gaps, [-1])
     if p == 0:
-        return reduction.reduce("add", gaps, [-1], of=lambda v: scalar.cast(scalar.ne(v, 0), v.dtype))
-    sums = reduction.reduce("add", gaps, [-1], of=lambda v: scalar.power(v, p))
+        return reduction.reduce(SUM, gaps, [-1], of=lambda v: scalar.cast(scalar.ne(v, 0), v.dtype))
+    sums = reduction.reduce(SUM, gaps, [-1], of=lambda v: scalar.power(v, p))
     return elementwise(scalar.sqrt if p == 2 else lambda v: scalar.power(v, 1 / p), sums)

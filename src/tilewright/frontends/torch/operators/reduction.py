@@ -10,16 +10,17 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import Value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM
 from tilewright.operators import cumulative, reduction, views
 from tilewright.operators.creation import full
 from tilewright.operators.elementwise import cast, elementwise
 
 Dims = int | Sequence[int] | None
 
-_COMBINERS = {
-    "sum": "add", "cumsum": "add", "prod": "mul", "cumprod": "mul",
-    "amax": "max", "max": "max", "argmax": "max", "any": "max",
-    "amin": "min", "min": "min", "argmin": "min", "all": "min",
+_REDUCERS = {
+    "sum": SUM, "cumsum": SUM, "prod": PRODUCT, "cumprod": PRODUCT,
+    "amax": MAXIMUM, "max": MAXIMUM, "argmax": MAXIMUM, "any": MAXIMUM,
+    "amin": MINIMUM, "min": MINIMUM, "argmin": MINIMUM, "all": MINIMUM,
 }  # fmt: skip
 
 
@@ -29,12 +30,12 @@ def _widened(call: TorchCall, x: Tensor) -> Tensor:
 
 @handles("sum", "sum.dim_IntList", "prod", "prod.dim_int", "amax", "amin", "max", "min")
 def reduce(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
-    return reduction.reduce(_COMBINERS[call.name], _widened(call, x), axes_in(x, dims), keep)
+    return reduction.reduce(_REDUCERS[call.name], _widened(call, x), axes_in(x, dims), keep)
 
 
 @handles("any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
 def truth(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
-    return reduction.reduce(_COMBINERS[call.name], cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keep)
+    return reduction.reduce(_REDUCERS[call.name], cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keep)
 
 
 @handles("mean", "mean.dim")
@@ -67,9 +68,9 @@ def arg_extremum(call: TorchCall, x: Tensor, dim: int | None, keep: bool) -> Ten
     if not x.rank:
         return full((), number(0, INT64))
     if dim is None:
-        found = reduction.arg_extremum(_COMBINERS[call.name], views.reshape(x, [x.size]), 0)
+        found = reduction.arg_extremum(_REDUCERS[call.name], views.reshape(x, [x.size]), 0)
         return views.reshape(found, [1] * x.rank * keep)
-    return reduction.arg_extremum(_COMBINERS[call.name], x, dim, keep)
+    return reduction.arg_extremum(_REDUCERS[call.name], x, dim, keep)
 
 
 @handles("max.dim", "min.dim")
@@ -79,7 +80,7 @@ def extremum(call: TorchCall, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
 
 @handles("cumsum", "cumprod")
 def running(call: TorchCall, x: Tensor, dim: int) -> Tensor:
-    return cumulative.cumulative(_COMBINERS[call.name], converted(x, call.dtype), dim) if x.rank else x
+    return cumulative.cumulative(_REDUCERS[call.name], converted(x, call.dtype), dim) if x.rank else x
 
 
 @handles("logcumsumexp")

@@ -11,6 +11,7 @@ from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import SUM
 from tilewright.operators import selection, sorting, subscripts, views
 from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
@@ -51,9 +52,9 @@ def repeat_interleave(call: TorchCall, repeats: Tensor, output_size: Size | None
     )
     k = reduce_axis(counts.size)
     length = size_of(scalar.cast(compute((), lambda: total(counts[k], [k]))[()], INDEX))
-    ends = cumulative("add", counts, 0)
-    marks = scatter_elements(full([length + 1], number(0, INT64)), ends, full(ends.shape, number(1, INT64)), 0, "add")
-    return views.take_spans(cumulative("add", marks, 0), {0: views.Span(0, length)})
+    ends = cumulative(SUM, counts, 0)
+    marks = scatter_elements(full([length + 1], number(0, INT64)), ends, full(ends.shape, number(1, INT64)), 0, SUM)
+    return views.take_spans(cumulative(SUM, marks, 0), {0: views.Span(0, length)})
 
 
 @handles("searchsorted.Tensor")
