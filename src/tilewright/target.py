@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
+from tilewright.ir.intrinsics import Intrinsic, available_intrinsics
 
 
 @dataclass(frozen=True)
@@ -56,30 +55,6 @@ PROCESSORS_WITH = {
 EXTENSIONS = tuple(PROCESSORS_WITH)
 
 
-class Dot(NamedTuple):
-    """An instruction that adds to each lane the products of `steps` pairs of narrow elements."""
-
-    name: str
-    left: DType
-    right: DType
-    total: DType
-    steps: int
-    extension: str | None  # None for one of x86-64's own, which takes a separate addition
-    level: int = 1  # of the instruction set
-
-
-# From the fastest. pmaddubsw could saturate with larger weights.
-DOTS = (
-    Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avx512vnni"),
-    Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avxvnni"),
-    Dot("sdot", INT8, INT8, INT32, 4, "dotprod"),
-    Dot("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, "avx512bf16"),
-    Dot("pmaddubsw", UINT8, SMALL_INT8, INT32, 4, None, level=2),
-    Dot("pmaddwd", INT16, INT8, INT32, 2, None),
-    Dot("pmaddwd", INT16, INT16, INT32, 2, None),
-)
-
-
 @dataclass(frozen=True)
 class Target:
     triple: str
@@ -92,17 +67,11 @@ class Target:
     gpu: Gpu | None = None  # runs the kernels, and leaves the processor the host program and the routines
 
     @property
-    def dots(self) -> list[Dot]:
+    def intrinsics(self) -> list[Intrinsic]:
+        """The matrix instructions that its kernels may use."""
         if self.gpu:
-            return [
-                Dot("mma", dtype, dtype, FLOAT32, 1, None) for dtype in (FLOAT16, BFLOAT16)
-            ] * self.gpu.has_tensor_cores
-        is_x86 = self.isa.architecture == "x86_64"
-        own = [dot for dot in DOTS if is_x86 and dot.extension is None and dot.level <= self.isa.level]
-        return [dot for dot in DOTS if dot.extension in self.extensions] + own
-
-    def dot(self, left: DType, right: DType) -> Dot | None:
-        return next((dot for dot in self.dots if (dot.left, dot.right) == (left, right)), None)
+            return self.gpu.intrinsics
+        return available_intrinsics(self.isa.architecture, self.isa.level, self.extensions)
 
     @property
     def system(self) -> str:
@@ -138,9 +107,9 @@ class Gpu:
         return 32 if self.api == "cuda" else 1
 
     @property
-    def has_tensor_cores(self) -> bool:
-        """Those that take 16 steps of float16 or bfloat16 at once."""
-        return self.capability >= 80
+    def intrinsics(self) -> list[Intrinsic]:
+        """The instructions of its tensor cores."""
+        return available_intrinsics(self.api, self.capability)
 
     @property
     def copies_in_background(self) -> bool:

@@ -19,7 +19,7 @@ from tilewright.codegen.loops.unswitch import unswitch
 from tilewright.codegen.weights import Packing
 from tilewright.ir import loops, scalar
 from tilewright.ir.definitions import Routine, Scatter, axes_of
-from tilewright.ir.expr import Expr, Size, index, loads, symbols_in
+from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Store
 from tilewright.runtime.memory import ALIGNMENT
 from tilewright.schedule.schedule import Schedule
@@ -44,6 +44,12 @@ class Function:
     def symbols(self) -> list[Expr]:
         sizes = [size for buffer in self.buffers for size in buffer.shape] + [i.extent for i in self.grid]
         return symbols_in([*loops.expressions(self.outline), *sizes])
+
+    @functools.cached_property
+    def features(self) -> list[str]:
+        """The extensions of the instruction set that it uses."""
+        used = (e.value for e in walk(*map(index, loops.expressions(self.outline))) if e.op == "dot")
+        return list(dict.fromkeys(intrinsic.feature for intrinsic in used if intrinsic.feature))
 
     @property
     def tasks(self) -> Size:
@@ -108,7 +114,7 @@ def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> L
 
 def check_schedule(schedule: Schedule, target: Target) -> None:
     """Raises ScheduleError for what shows only in a whole schedule, or only in a GPU's loops."""
-    if target.gpu:
+    if target.gpu or any(loop.tensorization == "required" for stage in schedule.stages for loop in stage.loops):
         lower_schedule(schedule, target)
     else:
         Nests(schedule, target)

@@ -16,6 +16,7 @@ import numpy as np
 from tilewright.ir import polynomial, semantics
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT16, INT32, INT64, DType
 from tilewright.ir.expr import FAILURE, FALSE, TRUE, ZERO, Expr, Size, Value, as_size, index, intern
+from tilewright.ir.intrinsics import Intrinsic
 
 
 def const(value: Any, dtype: DType) -> Expr:
@@ -260,7 +261,7 @@ def word(first: Expr, count: int) -> Expr:
     return intern("word", INT16 if count * first.dtype.bytes == 2 else INT32, (first,), count)
 
 
-def dot(instruction: str, total: Expr, left: Expr, right: Expr) -> Expr:
+def dot(instruction: Intrinsic, total: Expr, left: Expr, right: Expr) -> Expr:
     """`total` plus the products of the elements of two words."""
     return intern("dot", total.dtype, (total, left, right), instruction)
 

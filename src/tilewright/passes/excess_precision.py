@@ -21,6 +21,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, HALVES
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.rewrite import rebuild
 from tilewright.passes.reindex import contraction_in
 from tilewright.passes.simplify import is_fixed_in
@@ -103,7 +104,7 @@ def _only_moves_data(definition: Compute) -> bool:
 
 def _operands_of_narrow_products(graph: Graph, target: Target) -> set[Node]:
     """The products that the target may take in 16 bits, with the casts and views that lead from such values to them."""
-    narrow_types = [dtype for dtype in HALVES if target.dot(dtype, dtype)]
+    narrow_types = [dtype for dtype in HALVES if select_intrinsic(target.intrinsics, [dtype], [dtype])]
     is_product = functools.cache(contraction_in)
     computes = {node: node.definition for node in graph.nodes if isinstance(node.definition, Compute)}
     found = {node for node, definition in computes.items() if narrow_types and is_product(definition)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from tilewright.ir.expr import Size
 from tilewright.ir.loops import LoopKind
@@ -22,7 +23,8 @@ class Axis:
     members: tuple[Axis, ...] = ()  # what it was fused from
     fusion: Axis | None = None  # what it was fused into
     kind: LoopKind = "serial"
-    is_dot: bool = False  # unrolled, unless one instruction can take all its steps
+    # Whether one matrix instruction is to take all its steps: where that fits, or else the schedule is refused.
+    tensorization: Literal["optional", "required"] | None = None
 
     def __repr__(self) -> str:
         return self.name

@@ -136,14 +136,25 @@ class Stage:
     def unroll(self, axis: Axis) -> None:
         self._mark(axis, "unrolled", "unroll")
 
+    def tensorize(self, axis: Axis) -> None:
+        """Takes all the steps of a sum's loop with one matrix instruction of the target.
+
+        On a CPU the loop goes just outside the vector loop. On a GPU it goes just outside a thread's two rows and two
+        columns. If no instruction fits the loops, types and layouts, compiling fails with the reason.
+
+        Example:
+            steps, step = s[c].split(k, 4)
+            s[c].reorder(steps, step, lanes)
+            s[c].vectorize(lanes)
+            s[c].tensorize(step)
+        """
+        self._mark_for_intrinsic(axis, "tensorize")
+        axis.tensorization = "required"
+
     def dot(self, axis: Axis) -> None:
-        """Takes the few steps of a sum's loop, just outside the vector loop, with one dot-product instruction. Where
-        the target has none for the operands' types and layouts, the loop is unrolled."""
-        self._position(axis)
-        if not axis.is_reduction or self.compute.reducer is not SUM:
-            sums = self._reductions() if self.compute.reducer is SUM else []
-            raise ScheduleError(f"{axis} is not the loop of a sum, and only {sums} can be a dot product")
-        self._mark(axis, "unrolled", "dot")
+        """Does what `tensorize` does where an instruction fits, and otherwise unrolls the loop. It suits any target."""
+        self._mark_for_intrinsic(axis, "dot")
+        axis.tensorization = "optional"
 
     def vectorize(self, axis: Axis) -> None:
         """Runs the innermost loop as vectors, as many as it takes. A reduction gets a partial result for each lane."""
@@ -292,8 +303,15 @@ class Stage:
 
     def _mark(self, axis: Axis, kind: LoopKind, step: str, *arguments: str) -> None:
         self._position(axis)
-        axis.kind, axis.is_dot = kind, step == "dot"
+        axis.kind, axis.tensorization = kind, None
         self._record(step, axis, *arguments)
+
+    def _mark_for_intrinsic(self, axis: Axis, step: str) -> None:
+        self._position(axis)
+        if not axis.is_reduction or self.compute.reducer is not SUM:
+            sums = self._reductions() if self.compute.reducer is SUM else []
+            raise ScheduleError(f"{axis} is not the loop of a sum, and only {sums} can be a dot product")
+        self._mark(axis, "unrolled", step)
 
     def _level(self, consumer: Stage, axis: Axis) -> Level:
         self._refuse_result("move inside another")

@@ -25,6 +25,7 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "pad": (Stage.pad, ("numbers",)),
     "pipeline": (Stage.pipeline, ("number",)),
     "unroll": (Stage.unroll, ("axis",)),
+    "tensorize": (Stage.tensorize, ("axis",)),
     "dot": (Stage.dot, ("axis",)),
     "vectorize": (Stage.vectorize, ("axis",)),
     "compute_at": (Stage.compute_at, ("stage", "axis")),

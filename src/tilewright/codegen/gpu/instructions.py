@@ -16,8 +16,7 @@ COMMIT = Instruction("commit")  # ends a group of background copies
 AWAIT_COPIES = "await_copies"  # (count): until no more than that many groups are unfinished
 # (target, source, condition, count): neighbouring elements in one aligned access, or zeros unless the condition holds
 COPY, BACKGROUND_COPY = "copy", "background_copy"
-# (4 sums, 4 words of the left operand, 2 of the right): a warp's product of 16x16 and 16x8 elements of some type
-MULTIPLY = "multiply_{}"
+# The name of a warp's `Intrinsic` is an instruction too. It takes a thread's sums, and its words of each operand.
 WIDEST_ACCESS = 16  # bytes
 
 

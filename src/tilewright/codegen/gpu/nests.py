@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tilewright.codegen.gpu.limits import check_bindings, check_private
 from tilewright.codegen.gpu.sums import Sums
-from tilewright.codegen.gpu.tensor_cores import warp_product
+from tilewright.codegen.gpu.tensor_cores import tensorize_warp
 from tilewright.codegen.loops.nests import Nests
+from tilewright.codegen.loops.tensorize import Tensorized
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, Store
+from tilewright.ir.loops import Allocate, Block, Buffer
 from tilewright.ir.reducer import Reducer
 from tilewright.schedule.bounds import Nest
 from tilewright.schedule.gpu.shared import pitched
@@ -54,8 +55,8 @@ class GpuNests(Nests):
     def _lanes(self, sums: Buffer) -> int:
         return max(typical(sums.shape[-1]), 1)
 
-    def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> None:
-        return None
+    def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
+        return tensorize_warp(nest, cell, term, self.gpu.intrinsics)
 
     def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
         """Where threads begin within a reduction, each keeps its sums in registers from one step to the next."""
@@ -66,12 +67,8 @@ class GpuNests(Nests):
         start = next(n for n, loop in enumerate(loops) if loop.is_reduction or loop.kind == "thread")
         outer, inner = loops[:start], loops[start:]
         sums = Sums(nest, start, self._registers, reducer, target.dtype)
-        update: Block = (Store(sums.cell, reducer.combine(sums.cell, value)),)
-        levels = {level.axis for level in self._schedule.levels()}
-        is_free = self.gpu.has_tensor_cores and not self._debug and levels.isdisjoint(inner[-3:])
-        if is_free and (product := warp_product(nest, sums.cell, value)):
-            update, inner = (product,), inner[:-3]
-        summed = self._summed(nest, inner, sums.cleared(), self._loops(nest, inner, outer, update))
+        update, remaining = self._update(nest, inner, sums.cell, value, reducer)
+        summed = self._summed(nest, remaining, sums.cleared(), self._loops(nest, remaining, outer, (update,)))
         body = summed + sums.combined(target, self.gpu.warp)
         return self._loops(nest, outer, (), (Allocate(sums.cell.value, body),))
 

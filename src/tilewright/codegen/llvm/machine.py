@@ -29,8 +29,7 @@ class Modules:
         self._target = target
         declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
         bodies = [kernel_text(name, function, target, declarations, number) for function, name in names.items()]
-        used = [dot for dot in target.dots if any(dot.name.removeprefix("v") in line for line in declarations)]
-        self.extensions = tuple(dict.fromkeys(dot.extension for dot in used if dot.extension))
+        self.extensions = tuple(dict.fromkeys(feature for function in names for feature in function.features))
         self.kernels = self._module(bodies, declarations)
         declarations = {}
         self.host = self._module([host_text(entry, program, names, declarations, number)], declarations)

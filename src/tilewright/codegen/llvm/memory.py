@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable
 
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers, mangled, vector_type
-from tilewright.codegen.llvm.dots import dot
 from tilewright.codegen.llvm.expressions import ExpressionWriter, lane_count
+from tilewright.codegen.llvm.intrinsics import write_intrinsic
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL
@@ -52,7 +52,7 @@ class MemoryWriter(ExpressionWriter):
             return self._word(e)
         if e.op == "dot":
             total, left, right = map(self.value, e.args)
-            return dot(self, e.value, total, left, right, self._target.lanes(e.dtype.bytes))
+            return write_intrinsic(self, e.value, total, left, right, self._target.lanes(e.dtype.bytes))
         condition, effect = e.args if e.op == "guard" else (TRUE, e)
         if effect.op == "load":
             loaded = self._load(effect, condition)

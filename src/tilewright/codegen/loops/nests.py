@@ -8,15 +8,16 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.codegen.loops import long_sums
-from tilewright.codegen.loops.dots import dot_product
 from tilewright.codegen.loops.guards import guarded
 from tilewright.codegen.loops.marks import check_marks
 from tilewright.codegen.loops.storage import Storage, local_buffer
+from tilewright.codegen.loops.tensorize import NoIntrinsicError, Tensorized, tensorize_vector
+from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
 from tilewright.ir.indexing import offset_of, typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Statement, Store
 from tilewright.ir.reducer import Reducer
 from tilewright.ir.rewrite import Rewriter, substitute
 from tilewright.schedule.bounds import Bounds, Nest
@@ -40,6 +41,7 @@ class Nests:
     def __init__(self, schedule: Schedule, target: Target, debug: bool = False) -> None:
         self._schedule, self._target, self._debug = schedule, target, debug
         self._bounds = Bounds(schedule)
+        self._refusals: dict[Axis, str | None] = {}  # why a marked loop is not tensorized, or None if it is
         self._gates: dict[Axis, Expr] = {}  # the condition under which the body of a loop is needed
         check_marks(schedule, self._bounds, target)
         self.storage = {
@@ -60,7 +62,9 @@ class Nests:
         target = self.storage[stage.buffer].load(position[: len(stage.axes)])
         if compute.reducer is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
-        return self._reduction(nest, target, value, compute.reducer)
+        block = self._reduction(nest, target, value, compute.reducer)
+        self._require_tensorized(stage)
+        return block
 
     def _place_gate(self, nest: Nest, gate: Expr) -> None:
         """Finds the loop that a gated stage's test goes inside. Without one, the stage is computed everywhere."""
@@ -139,23 +143,36 @@ class Nests:
             clear, finish = (Store(cell, identity),), (Store(target, cell, reducer),)
         else:
             clear, finish = (Store(cell, target),), (Store(target, cell),)
-        updated = reducer.combine(cell, value)
-        if (dot := self._dot(nest, block, cell, value)) is not None:
-            updated, block = dot, [loop for loop in block if not loop.is_dot]
-        update = self._loops(nest, block, outer, (Store(cell, updated),), prefetches=self._prefetches(nest, value))
-        summed = self._summed(nest, block, self._loops(nest, tile, outer, clear, attach=False), update)
+        statement, remaining = self._update(nest, block, cell, value, reducer)
+        update = self._loops(nest, remaining, outer, (statement,), prefetches=self._prefetches(nest, value))
+        summed = self._summed(nest, remaining, self._loops(nest, tile, outer, clear, attach=False), update)
         return (Allocate(sums, summed + self._loops(nest, tile, outer, finish, attach=False)),)
 
-    def _dot(self, nest: Nest, block: Sequence[Axis], cell: Expr, value: Expr) -> Expr | None:
-        """Every step of the `dot` loop at once. Debugging keeps the loop, so as to check each read."""
-        marked, lanes = [loop for loop in block if loop.is_dot], block[-1]
-        if self._debug or marked != list(block[-2:-1]) or not marked or lanes.is_reduction or lanes.kind != "vector":
-            return None
-        step, around = nest.variables[marked[0]], nest.stage.loops[:-2]
-        is_whole = nest.extent(marked[0], around) is index(marked[0].extent) and nest.guard(marked[0], around) is TRUE
-        if not is_whole or any(level.axis.is_dot for level in self._schedule.levels()):
-            return None
-        return dot_product(cell, value, step, nest.variables[lanes], self._target)
+    def _update(
+        self, nest: Nest, loops: Sequence[Axis], cell: Expr, term: Expr, reducer: Reducer
+    ) -> tuple[Statement, Sequence[Axis]]:
+        """The statement that takes a term into an accumulator, and those of `loops` that must still go around it."""
+        plain = Store(cell, reducer.combine(cell, term)), loops
+        marked = [loop for loop in loops if loop.tensorization]
+        if not marked:
+            return plain
+        try:
+            statement, replaced = self._tensorize(nest, cell, term)
+        except NoIntrinsicError as reason:
+            self._refusals.update(dict.fromkeys(marked, str(reason)))
+            return plain
+        self._refusals.update(dict.fromkeys(marked, None))
+        # Debugging keeps the loops, so as to check each read.
+        return plain if self._debug else (statement, [loop for loop in loops if loop not in replaced])
+
+    def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
+        return tensorize_vector(nest, cell, term, self._target.intrinsics)
+
+    def _require_tensorized(self, stage: Stage) -> None:
+        for loop in stage.loops:
+            reason = self._refusals.get(loop, "only unrolled, vector and reduction loops may be inside it")
+            if loop.tensorization == "required" and reason is not None:
+                raise ScheduleError(f"{loop} of {stage} cannot be tensorized, as {reason}")
 
     def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, reducer: Reducer) -> For:
         """Combines the vectors of partial results, and then the lanes of the one that is left."""

@@ -8,6 +8,7 @@ from tilewright.ir.contraction import is_windowed
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, walk
+from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.rewrite import Rewriter
 from tilewright.passes.quantize.factors import Factor, KAxis, centred, k_axis_of
 from tilewright.target import Target
@@ -17,8 +18,8 @@ MAX_ROWS = 64  # from here on, integer weights are best widened at compile time
 
 def half_precision_matmul(definition: Compute, x: Factor, w: Factor, target: Target) -> Expr | None:
     """Of two operands of one 16-bit type, where there is an instruction for that."""
-    dot = target.dot(x.quantized.code.dtype, w.quantized.code.dtype)
-    if dot is None or (depth := k_axis_of(definition, x.load, w.load, dot.steps)) is None:
+    intrinsic = select_intrinsic(target.intrinsics, [x.quantized.code.dtype], [w.quantized.code.dtype])
+    if intrinsic is None or (depth := k_axis_of(definition, x.load, w.load, intrinsic.k_multiple)) is None:
         return None
     return total(_widened(x, depth) * _widened(w, depth), depth.summed)
 

@@ -20,6 +20,7 @@ from tilewright.ir.dtypes import FLOAT32, INT8, INT32, SMALL_INT8, UINT8
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.interpret import constant_value
+from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.reducer import MAXIMUM, MINIMUM
 from tilewright.operators.reduction import mean, reduce, reduce_over
 from tilewright.passes.quantize.layers import Layer, Rounded
@@ -63,7 +64,8 @@ def with_statistics(graph: Graph, layers: Sequence[Layer]) -> Graph:
 class Quantizer:
     def __init__(self, target: Target, statistics: Mapping[Node, Statistics]) -> None:
         self._statistics = statistics
-        self._has_small_weights = next((dot.right for dot in target.dots if dot.left.bytes == 1), None) is SMALL_INT8
+        fastest = select_intrinsic(target.intrinsics, [UINT8, INT8], [INT8, SMALL_INT8])
+        self._has_small_weights = fastest is not None and fastest.right is SMALL_INT8
         self._data: dict[tuple[Tensor, int, bool], Tensor] = {}  # several layers may share theirs
 
     def __call__(self, layer: Layer, x: Tensor, w: Tensor) -> Rounded | None:

@@ -13,6 +13,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.operators.elementwise import cast
 from tilewright.passes.quantize.operands import quantized_form
 from tilewright.passes.simplify import is_fixed_in
@@ -100,7 +101,7 @@ def with_rounding(
 
 def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor) -> Rounded | None:
     """A convolution with taps reads each weight many times, and has Winograd's method, so only tensor cores gain."""
-    has_instruction = target.dot(dtype, dtype) is not None
+    has_instruction = select_intrinsic(target.intrinsics, [dtype], [dtype]) is not None
     if layer.has_taps and not (target.gpu and has_instruction):
         return None
     return Rounded(_through(dtype, x) if has_instruction else x, _through(dtype, w))

@@ -18,13 +18,14 @@ from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32
 from tilewright.ir.expr import FALSE, Expr, Shape, Size, as_size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
+from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
 from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import is_exact, whole_rows
 from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
 from tilewright.schedule.cost.fusion_tiles import MEMORY_BYTES_PER_CYCLE
 from tilewright.schedule.cost.register_tiles import in_steps, matmul_cycles
 from tilewright.schedule.knobs import Knobs
-from tilewright.target import Dot, Target
+from tilewright.target import Target
 
 MIN_CHANNELS = 16
 LEEWAY = 1.5  # methods expected to be slower than the best by more than this are not offered
@@ -69,8 +70,12 @@ def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | 
     if found is None:
         return None
     is_real = definition.dtype is found.left.dtype is found.right.dtype is FLOAT32
-    dot = target.dot(INT16, INT16) if found.has_weights and found.left.dtype is INT16 else None
-    if not is_real and (dot is None or definition.dtype is not INT32 or found.right.dtype not in (INT8, INT16)):
+    intrinsic = (
+        select_intrinsic(target.intrinsics, [INT16], [INT16])
+        if found.has_weights and found.left.dtype is INT16
+        else None
+    )
+    if not is_real and (intrinsic is None or definition.dtype is not INT32 or found.right.dtype not in (INT8, INT16)):
         return None
     (n, f, h, w), found = definition.axes, best_way_round(found)
     data, weights = found.left, found.right
@@ -85,7 +90,7 @@ def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | 
         return None
     if weights.value.shape != tuple(axis.extent for axis in weights.args):
         return None
-    costs = {tile: _cycles(definition.shape, typical(c.extent), tile, found, dot, target) for tile in (1, 2, 4)}
+    costs = {tile: _cycles(definition.shape, typical(c.extent), tile, found, intrinsic, target) for tile in (1, 2, 4)}
     close = [tile for tile in sorted(costs, key=costs.__getitem__) if costs[tile] <= LEEWAY * min(costs.values())]
     sizes = "x".join(str(typical(size)) for size in (*definition.shape, c.extent))
     if (
@@ -101,12 +106,12 @@ def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | 
 
 
 def _cycles(
-    shape: Sequence[Size], channels: int, tile: int, found: Contraction, dot: Dot | None, target: Target
+    shape: Sequence[Size], channels: int, tile: int, found: Contraction, intrinsic: Intrinsic | None, target: Target
 ) -> float:
     """An estimate for one core, where a tile of 1 stands for the direct method."""
     batch, filters, height, width = map(typical, shape)
     points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
-    steps, like = in_steps(channels, dot, target)
+    steps, like = in_steps(channels, intrinsic, target)
     products = points * float(matmul_cycles(patches, filters, steps, target.lanes(4), like))
     weight_bytes = (found.right if tile == 1 else found.left).dtype.bytes
     streaming = points * channels * filters * weight_bytes / MEMORY_BYTES_PER_CYCLE

@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ir import scalar
-from tilewright.ir.contraction import Contraction, stride
-from tilewright.ir.definitions import Compute
-from tilewright.ir.expr import ONE, ZERO
-from tilewright.target import Dot, InstructionSet, Target
+from tilewright.ir.intrinsics import Intrinsic
+from tilewright.target import InstructionSet, Target
 
 MAX_ROWS = 14
 MAX_VECTORS = 8
@@ -29,19 +26,11 @@ class RegisterTile(NamedTuple):
     cycles: float  # for the whole product
 
 
-def dot_of(compute: Compute, contraction: Contraction, target: Target) -> Dot | None:
-    """The instruction that can take a few steps of the innermost sum at once."""
-    dot, axis = target.dot(contraction.left.dtype, contraction.right.dtype), compute.reduce_axes[-1]
-    if dot is None or dot.total is not compute.dtype or stride(contraction.left, axis) is not ONE:
-        return None
-    return dot if axis in contraction.right.variables and scalar.mod(axis.extent, dot.steps) is ZERO else None
-
-
-def in_steps(depth: int, dot: Dot | None, target: Target) -> tuple[int, Target]:
+def in_steps(depth: int, intrinsic: Intrinsic | None, target: Target) -> tuple[int, Target]:
     """The depth and target of a product of floats that would take as long."""
-    if dot is None:
+    if intrinsic is None:
         return depth, target
-    return depth // dot.steps, replace(target, isa=replace(target.isa, has_fma=dot.extension is not None))
+    return depth // intrinsic.k, replace(target, isa=replace(target.isa, has_fma=intrinsic.accumulates))
 
 
 def register_tiles(

@@ -20,7 +20,8 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_row_reduction
-from tilewright.schedule.cost.register_tiles import Counts, dot_of, in_steps, matmul_cycles
+from tilewright.schedule.cost.register_tiles import Counts, in_steps, matmul_cycles
+from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
 ROW_CYCLES = 12  # to combine the lanes of a vector
@@ -61,7 +62,9 @@ class StageModel:
         columns = np.maximum(sizes[self.contraction.columns[-1]], 1)
         all_rows = np.maximum(math.prod(sizes[axis] for axis in self.contraction.rows), 1)
         packing = 0 if self.contraction.has_weights or not packs else depth * 4 / self.lanes / all_rows
-        steps, target = in_steps(depth, dot_of(self.compute, self.contraction, self._target), self._target)
+        steps, target = in_steps(
+            depth, intrinsic_for(self.compute, self.contraction, self._target.intrinsics), self._target
+        )
         return (matmul_cycles(rows, columns, steps, self.lanes, target) / (rows * columns) + packing) * count
 
 

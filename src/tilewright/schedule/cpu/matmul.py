@@ -9,11 +9,12 @@ from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.dtypes import BFLOAT16
 from tilewright.ir.expr import ONE, TYPICAL_SIZE, ZERO
 from tilewright.ir.indexing import typical
-from tilewright.schedule.cost.register_tiles import MAX_ROWS, dot_of, in_steps, register_tiles
+from tilewright.schedule.cost.register_tiles import MAX_ROWS, in_steps, register_tiles
 from tilewright.schedule.cpu.packing import pack_panels
 from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.schedule.cpu.vectors import pack_strided_weights
 from tilewright.schedule.schedule import Axis, Level
+from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 8
@@ -54,8 +55,8 @@ def schedule_matmul(group: StageGroup, contraction: Contraction, target: Target)
     anchor = group.anchor
     for loop in shared if group.threads > 1 else ():
         consumer.parallel(loop)
-    if product.dot:
-        steps = anchor.split(anchor.reduce_axes[-1], product.dot.steps)[1]
+    if product.intrinsic:
+        steps = anchor.split(anchor.reduce_axes[-1], product.intrinsic.k)[1]
         anchor.reorder(*(loop for loop in anchor.loops[:-1] if loop is not steps), steps, anchor.loops[-1])
         anchor.dot(steps)
     elif product.neighbours > 1:
@@ -63,7 +64,7 @@ def schedule_matmul(group: StageGroup, contraction: Contraction, target: Target)
     elif len(anchor.reduce_axes) > 1 and anchor.reduce_axes[-1].extent in (2, 3, 4) and product.unrolls_taps():
         anchor.unroll(anchor.reduce_axes[-1])
     # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
-    usual = 1 if target.isa.registers > 16 or product.dot else 2 if product.is_dynamic else 4
+    usual = 1 if target.isa.registers > 16 or product.intrinsic else 2 if product.is_dynamic else 4
     group.unroll_reduction(8, usual)
     if consumer is not anchor:
         pack_strided_weights(consumer)
@@ -90,7 +91,10 @@ def _pack(
     is_strided = stride(right, anchor.compute.axes[-1]) is not ONE
     if group.switch(
         "pack",
-        bool(product.dot) or is_reused or product.height >= MIN_PACKED_ROWS or (product.height > 1 and is_strided),
+        bool(product.intrinsic)
+        or is_reused
+        or product.height >= MIN_PACKED_ROWS
+        or (product.height > 1 and is_strided),
     ):
         level = group.fusion_tile if group.fusion_tile and is_reused else Level(group.consumer, task)
         pack_panels(anchor, contraction, shape, level, None, target)
@@ -110,14 +114,19 @@ class _MatmulPlan:
         self._all_rows = self.height * math.prod(group.sizes[n] for n in self.rows[:-1])
         self._depth, self._bytes = math.prod(map(typical, compute.reduce_shape)), contraction.right.dtype.bytes
         self._row_bytes = self._depth * contraction.left.dtype.bytes
-        self.dot, lanes = dot_of(compute, contraction, target), target.lanes(compute.dtype.bytes)
+        self.intrinsic, lanes = (
+            intrinsic_for(compute, contraction, target.intrinsics),
+            target.lanes(compute.dtype.bytes),
+        )
         # Two bfloat16 in a word are each one shift or mask away from a float32.
         last = compute.reduce_axes[-1]
         is_paired = (
             contraction.has_weights and contraction.right.dtype is BFLOAT16 and last in contraction.right.variables
         )
-        self.neighbours = self.dot.steps if self.dot else 2 if is_paired and scalar.mod(last.extent, 2) is ZERO else 1
-        steps, like = in_steps(self._depth, self.dot, target)
+        self.neighbours = (
+            self.intrinsic.k if self.intrinsic else 2 if is_paired and scalar.mod(last.extent, 2) is ZERO else 1
+        )
+        steps, like = in_steps(self._depth, self.intrinsic, target)
         tiles = register_tiles(self.height, group.sizes[-1], steps, lanes, like, self._max_rows(), group.is_cut[-1])
         shapes = {tile[:2]: tile for tile in tiles if tile.cycles <= TILE_LEEWAY * tiles[0].cycles}
         self.tile = shapes[group.choice("tile", *shapes)]

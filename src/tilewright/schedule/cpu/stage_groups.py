@@ -87,7 +87,9 @@ class StageGroup:
 
     def unroll_reduction(self, most_copies: int, usual: int = 1) -> None:
         """Offers a few steps of the innermost reduction loop in each turn, by default as near `usual` as divides it."""
-        axis = next((loop for loop in reversed(self.anchor.loops) if loop.is_reduction and not loop.is_dot), None)
+        axis = next(
+            (loop for loop in reversed(self.anchor.loops) if loop.is_reduction and not loop.tensorization), None
+        )
         if axis is not None and axis.kind == "serial" and isinstance(axis.extent, int):
             counts = [n for n in (1, 2, 4, 8) if axis.extent % n == 0 and n <= max(most_copies, 1)]
             steps = self.choice("steps", max(n for n in counts if n <= usual), *counts)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tilewright.ir.contraction import as_contraction, is_weight
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
@@ -24,6 +23,7 @@ from tilewright.schedule.gpu.spreading import (
 )
 from tilewright.schedule.gpu.tiles import MatmulProblem, MatmulTile
 from tilewright.schedule.schedule import Axis, Stage
+from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Gpu
 
 MIN_ROWS, MIN_COLUMNS, MIN_LENGTH = 4, 8, 8  # with fewer, too little is read twice to repay shared memory
@@ -52,7 +52,8 @@ def matmul_problem(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gp
     """Over a region of some sizes."""
     rows, columns = (sizes[n] for n in roles)
     dtypes = {load.dtype for load in compute.loads}
-    is_half = compute.dtype is FLOAT32 and dtypes in ({FLOAT16}, {BFLOAT16})
+    contraction = as_contraction(compute)
+    assert contraction is not None
     return MatmulProblem(
         math.prod(size for n, size in enumerate(sizes) if n not in roles),
         rows,
@@ -60,7 +61,7 @@ def matmul_problem(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gp
         typical(compute.reduce_shape[0]),
         max(dtype.bytes for dtype in dtypes),
         compute.dtype.bytes,
-        is_half and gpu.has_tensor_cores,
+        intrinsic_for(compute, contraction, gpu.intrinsics) is not None,
         gpu.shared_bytes,
     )
 
