@@ -5,7 +5,7 @@ from tilewright.ir.program import Port, Program
 from tilewright.runtime.host import why_not_runnable
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.target import INSTRUCTION_SETS
 
 RUNNABLE = [isa for isa in INSTRUCTION_SETS if not why_not_runnable(parse_target(isa.baseline).triple, isa)]

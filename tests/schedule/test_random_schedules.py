@@ -25,7 +25,7 @@ from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 

@@ -18,7 +18,7 @@ from tilewright.driver.build import Build
 from tilewright.driver.records import Record, Records, algorithm_steps
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.tuning.confirm import WholeModel
 from tilewright.tuning.cost_model import CostModel

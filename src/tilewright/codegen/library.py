@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.codegen.host.steps import LaunchSizes
@@ -12,11 +11,9 @@ from tilewright.ir.definitions import Routine, Scatter
 from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.kernel import Kernel, SizeParameters
 from tilewright.ir.rewrite import Rewriter
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import Scheduler, default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
-
-Scheduler = Callable[[Kernel, Target], Schedule]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tilewright.codegen.host.lowering import HostProgram, lower_graph
 from tilewright.codegen.host.offload import offloaded
 from tilewright.codegen.host.printer import program_text
 from tilewright.codegen.kernels import Function, GpuFunction
-from tilewright.codegen.library import Library, Scheduler
+from tilewright.codegen.library import Library
 from tilewright.codegen.llvm.machine import Modules
 from tilewright.errors import InputError
 from tilewright.ir.definitions import HostCall
@@ -26,7 +26,7 @@ from tilewright.passes.pipeline import passes, run_passes
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import Scheduler, default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tilewright.codegen.library import Scheduler
 from tilewright.driver import cache, notices
 from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build, Progress
@@ -22,6 +21,7 @@ from tilewright.ir.program import Program
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
+from tilewright.schedule.default import Scheduler
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 

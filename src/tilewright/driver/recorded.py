@@ -7,7 +7,7 @@ from tilewright.driver import notices
 from tilewright.driver.records import Choices, kernel_key
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.target import Target

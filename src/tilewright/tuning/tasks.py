@@ -19,7 +19,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
 from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.cost.stages import stage_cycles
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.gpu.tiles import LAUNCH_CYCLES
 from tilewright.target import Target
 from tilewright.tuning.search import Space

@@ -16,7 +16,7 @@ from tilewright.driver.build import Build
 from tilewright.ir.kernel import Kernel
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 
 SEEDS = {"layer": 16, "kernel": 6, "bound_kernel": 10, "bound_layer": 3, "disturbed_layer": 3}

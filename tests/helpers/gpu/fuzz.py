@@ -26,7 +26,7 @@ from tilewright.runtime.gpu.named import gpu_named
 from tilewright.runtime.gpu.runner import GpuRunner
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Gpu
 

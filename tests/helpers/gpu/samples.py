@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.driver.build import Build
 from tilewright.driver.precision import Precision
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.gpu.tiles import MatmulTile
 from tilewright.schedule.knobs import Knobs
 

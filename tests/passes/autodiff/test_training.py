@@ -16,7 +16,7 @@ from tilewright.ir.reducer import SUM
 from tilewright.passes import recompute
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.targets import parse_target
-from tilewright.schedule.cpu.default import default_schedule
+from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 
 

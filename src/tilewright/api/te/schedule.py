@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.api.graph import ModelGraph
 from tilewright.api.symbolic.values import SymbolicTensor
-from tilewright.codegen.library import Scheduler
 from tilewright.errors import ScheduleError
 from tilewright.ir import graph as ir
 from tilewright.ir.definitions import Compute
@@ -18,6 +17,7 @@ from tilewright.ir.loops import Buffer
 from tilewright.ir.program import Program
 from tilewright.ir.weights import Supplied
 from tilewright.schedule import schedule
+from tilewright.schedule.default import Scheduler
 from tilewright.schedule.trace import replay
 
 

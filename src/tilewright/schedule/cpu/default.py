@@ -19,11 +19,9 @@ from tilewright.ir.reductions import epilogues, is_row_reduction
 from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.cost.l1_tiles import L1Tile, l1_tiles
 from tilewright.schedule.cost.stages import UNCUT, regions_of, stage_cycles, stages_of
-from tilewright.schedule.cpu.matmul import schedule_matmul
+from tilewright.schedule.cpu.rules import RULES
 from tilewright.schedule.cpu.stage_groups import HEAVY, StageGroup
-from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a, schedule_transposed_a
-from tilewright.schedule.cpu.vectors import schedule_vectors
-from tilewright.schedule.gpu.default import gpu_schedule
+from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Level, Schedule
 from tilewright.target import Target
@@ -35,11 +33,8 @@ PARTS_PER_THREAD = 4
 TILE_VECTORS = 8  # about what one task of a reduction keeps in registers
 
 
-def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:
-    """With `knobs`, any other point of the space that the rules span."""
-    if target.gpu:
-        return gpu_schedule(kernel, target.gpu, knobs or Knobs())
-    schedule, knobs = Schedule(kernel), knobs or Knobs()
+def cpu_schedule(kernel: Kernel, target: Target, knobs: Knobs) -> Schedule:
+    schedule = Schedule(kernel)
     kernel = _inline(schedule, knobs)
     cycles = sum(stage_cycles(compute, target) for _, compute in kernel.stages)
     is_dynamic = any(not isinstance(size, int) for _, compute in kernel.stages for size in compute.shape)
@@ -60,13 +55,8 @@ def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None)
         for group in groups:
             group.threads = threads
     for group in groups:
-        contraction = as_contraction(group.anchor.compute)
-        if contraction is None or contraction.columns[-1] is not group.anchor.compute.axes[-1]:
-            schedule_vectors(group, target)
-        elif is_transposed_a(group.anchor.compute, contraction) and group.fusion_tile is None:
-            schedule_transposed_a(group, contraction, target)
-        else:
-            schedule_matmul(group, contraction, target)
+        rule = next(rule for rule in RULES if rule.applies(group))
+        rule.apply(group, target)
     return schedule
 
 

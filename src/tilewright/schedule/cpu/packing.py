@@ -6,7 +6,7 @@ from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
 from tilewright.schedule.cpu.stage_groups import StageGroup
-from tilewright.schedule.cpu.vectors import schedule_vectors
+from tilewright.schedule.cpu.vectors import schedule_elementwise
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
@@ -48,7 +48,7 @@ def pack_panels(
             packed.vectorize(columns)
         else:
             sizes = [*map(typical, packed.buffer.shape[:-1]), width]
-            schedule_vectors(
+            schedule_elementwise(
                 StageGroup(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target
             )
         is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.contraction import Contraction, stride
+from tilewright.ir.contraction import Contraction, as_contraction, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.schedule.cost.register_tiles import RegisterTile, register_tiles
+from tilewright.schedule.cpu.matmul import is_matmul
 from tilewright.schedule.cpu.packing import pack_panels
 from tilewright.schedule.cpu.stage_groups import StageGroup, mark_tile
 from tilewright.schedule.schedule import Axis, Level, Stage
@@ -39,7 +40,16 @@ def block_elements(compute: Compute, target: Target) -> int:
     return int(BLOCK_SHARE * target.l2_bytes) // compute.dtype.bytes
 
 
-def schedule_transposed_a(group: StageGroup, contraction: Contraction, target: Target) -> None:
+def is_transposed_a_matmul(group: StageGroup) -> bool:
+    contraction = as_contraction(group.anchor.compute)
+    if contraction is None or not is_matmul(group) or group.fusion_tile is not None:
+        return False
+    return is_transposed_a(group.anchor.compute, contraction)
+
+
+def schedule_transposed_a(group: StageGroup, target: Target) -> None:
+    contraction = as_contraction(group.anchor.compute)
+    assert contraction is not None
     compute, consumer = group.anchor.compute, group.consumer
     rows, column = [compute.axes.index(axis) for axis in contraction.rows], len(compute.axes) - 1
     depth, lanes = math.prod(map(typical, compute.reduce_shape)), target.lanes(compute.dtype.bytes)

@@ -25,22 +25,46 @@ SMALL_WINDOW = 9
 TASK_ELEMENTS = 2048
 
 
-def schedule_vectors(group: StageGroup, target: Target) -> None:
-    compute = group.anchor.compute
-    lanes = target.lanes(
-        max(e.dtype.bytes for e in (compute.body, *compute.loads) if e.dtype.is_float or e is compute.body)
-    )
-    if not compute.reducer:
-        outer = _map(group, lanes)
-    elif gate_of(compute) is not None:
-        outer = _reduce_gated(group, lanes)
-    elif is_row_reduction(compute):
-        outer = _reduce_rows(group, lanes)
-    else:
-        outer = _reduce_windows(group, lanes, target)
-    _share(group, outer)
-    for stage in dict.fromkeys((group.anchor, group.consumer)) if not is_row_reduction(compute) else ():
+def is_elementwise(group: StageGroup) -> bool:
+    return not is_reduction(group)
+
+
+def is_reduction(group: StageGroup) -> bool:
+    return group.anchor.compute.reducer is not None
+
+
+def is_gated(group: StageGroup) -> bool:
+    return gate_of(group.anchor.compute) is not None
+
+
+def reduces_rows(group: StageGroup) -> bool:
+    return is_row_reduction(group.anchor.compute)
+
+
+def schedule_elementwise(group: StageGroup, target: Target) -> None:
+    _share(group, _map(group, _lanes(group, target)))
+    pack_strided_weights(group.consumer)
+
+
+def schedule_gated(group: StageGroup, target: Target) -> None:
+    _share(group, _reduce_gated(group, _lanes(group, target)))
+
+
+def schedule_row_reduction(group: StageGroup, target: Target) -> None:
+    _share(group, _reduce_rows(group, _lanes(group, target)))
+
+
+def schedule_window_reduction(group: StageGroup, target: Target) -> None:
+    _share(group, _reduce_windows(group, _lanes(group, target), target))
+    for stage in dict.fromkeys((group.anchor, group.consumer)):
         pack_strided_weights(stage)
+
+
+def _lanes(group: StageGroup, target: Target) -> int:
+    """How many elements a vector holds, of the widest among the result and the floats that are read."""
+    compute = group.anchor.compute
+    floats = [load.dtype for load in compute.loads if load.dtype.is_float]
+    return target.lanes(max(dtype.bytes for dtype in (compute.dtype, *floats)))
 
 
 def pack_strided_weights(stage: Stage) -> None:
