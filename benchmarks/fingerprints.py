@@ -49,9 +49,7 @@ def fingerprint(case):
     precision = Precision.of(case.precision)
     compiler, request = prepare(path, shapes, case.target, THREADS, outputs=None, debug=False, precision=precision)
     build = compiler.build(request)
-    build.text("schedule")
-    schedules = [entry.schedule for entry in build.library.entries.values() if entry.schedule]
-    parts = [f"# {kernel_key(schedule.kernel)}\n{schedule}" for schedule in schedules]
+    parts = [f"# {kernel_key(schedule.kernel)}\n{schedule}" for schedule in build.schedules.values()]
     parts.append(build.text("asm"))
     if case.target.startswith("cuda"):
         parts.append(build.text("cuda"))

@@ -123,7 +123,7 @@ def test_accuracy_is_the_true_error_and_blames_the_right_layer():
 
 
 def test_float32_lowers_nothing_on_any_processor():
-    assert not built(products(), "sapphirerapids").modules.extensions
+    assert not built(products(), "sapphirerapids").executable().extensions
 
 
 def test_a_lower_precision_tunes_and_saves(tmp_path):

@@ -34,13 +34,14 @@ def stand_in(monkeypatch, processor):
     target, here = parse_target(processor), parse_target()
     if not why_not_runnable(target.triple, target.isa, target.extensions):
         return
-    write, make = machine.Modules._module, machine.target_machine
+    parse, make = machine._parsed, machine.target_machine
 
-    def module(*arguments):
-        text = _DECLARED.sub(_definition, write(*arguments))
-        return re.sub(r"@llvm\.(x86\.avx512\w*\.(vpdpbusd|dpbf16ps))", r"@\1", text)
+    def parsed(module, *arguments):
+        text = _DECLARED.sub(_definition, module.text)
+        text = re.sub(r"@llvm\.(x86\.avx512\w*\.(vpdpbusd|dpbf16ps))", r"@\1", text)
+        return parse(dataclasses.replace(module, text=text), *arguments)
 
-    monkeypatch.setattr(machine.Modules, "_module", module)
+    monkeypatch.setattr(machine, "_parsed", parsed)
     monkeypatch.setattr(
         machine, "target_machine", lambda t, *rest: make(dataclasses.replace(t, isa=here.isa), *rest[:2])
     )

@@ -200,5 +200,5 @@ def test_a_product_that_is_sliced_far_apart_is_not_repeated_for_each_head():
         y = Einsum<equation="hij,jhd->hid">(p, v) }"""
     build = built(with_weights(text, w=noise(768, 2304)))
     build.text("schedule")
-    kernels = [entry.schedule.kernel for entry in build.library.entries.values()]
+    kernels = [entry.definition for entry in build.library.entries]
     assert [len(kernel.stages) for kernel in kernels if kernel.stages[0][0].shape == (32, 2304)] == [1]

@@ -88,7 +88,7 @@ def test_the_default_schedule(seed):
 def test_the_default_schedules_of_a_network_replay(processor):
     build = built(convolution_and_attention(), processor)
     build.text("schedule")
-    schedules = [entry.schedule for entry in build.library.entries.values() if entry.schedule]
+    schedules = list(build.schedules.values())
     assert any("compute_at" in str(schedule) for schedule in schedules)
     for schedule in schedules:
         assert_replays(schedule, parse_target(processor, 2))

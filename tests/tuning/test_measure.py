@@ -63,12 +63,12 @@ def errors(trial_runner, workload, baseline, *candidates):
     ids=["weights", "open size", "indices", "divisors", "logarithm"],
 )
 def test_plain_loops_agree_with_the_default_schedule(trial_runner, model):
-    library = (pipeline := built(model, "cpu")).library
-    assert pipeline.text("schedule")
-    for entry in library.entries.values():
-        count = len(Workload(entry.schedule.kernel, ()).symbols)
-        workload = Workload(entry.schedule.kernel, ((3,) * count, (37,) * count) if count else ((),))
-        assert errors(trial_runner, workload, entry.schedule.steps, []) == [None]
+    schedules = built(model, "cpu").schedules
+    assert schedules
+    for schedule in schedules.values():
+        count = len(Workload(schedule.kernel, ()).symbols)
+        workload = Workload(schedule.kernel, ((3,) * count, (37,) * count) if count else ((),))
+        assert errors(trial_runner, workload, schedule.steps, []) == [None]
 
 
 def test_a_crash_or_a_wrong_result_costs_one_trial(trial_runner):

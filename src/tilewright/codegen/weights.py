@@ -82,7 +82,7 @@ class WeightBlob:
         """The arguments of `place`, in an order that gives the same offsets again."""
         return [(sources, packing) for _, packing, sources in self._entries.values()]
 
-    def blob(self) -> np.ndarray:
+    def pack_weights(self) -> np.ndarray:
         blob, end = aligned_bytes(self._end + SLACK, "the weights"), 0
         for start, packing, sources in self._entries.values():
             shape, dtype = _layout(sources, packing)

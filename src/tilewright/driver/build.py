@@ -1,4 +1,8 @@
-"""The whole pipeline, from an imported program to an executable. Each stage is done when first asked for."""
+"""The whole pipeline, from an imported program to an executable. Each stage is done when it is first asked for.
+
+graph -> library -> schedules -> kernels (as loops) -> units (as LLVM or GPU source) -> executable
+                                              \\-> host program ---------------------/
+"""
 
 from __future__ import annotations
 
@@ -8,30 +12,36 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.codegen.gpu.source.dialects import DIALECTS
-from tilewright.codegen.gpu.source.kernels import device_code
 from tilewright.codegen.host.lowering import HostProgram, lower_graph
 from tilewright.codegen.host.offload import offloaded
 from tilewright.codegen.host.printer import program_text
-from tilewright.codegen.kernels import Function, GpuFunction
-from tilewright.codegen.library import Library
-from tilewright.codegen.llvm.machine import Modules
+from tilewright.codegen.kernels import Lowered, lower_routine, lower_schedule
+from tilewright.codegen.library import Library, LibraryEntry
+from tilewright.codegen.llvm.host import host_module
+from tilewright.codegen.llvm.machine import LlvmModule, assembly, features_of, object_to_export, object_to_load
+from tilewright.codegen.loops.function import GpuFunction
+from tilewright.codegen.units import CompilationUnit, Messages, generate_code
 from tilewright.errors import InputError
-from tilewright.ir.definitions import HostCall
+from tilewright.ir.definitions import HostCall, Routine
 from tilewright.ir.graph import Graph, Node, Origin, Tensor
+from tilewright.ir.instrument import for_kernel, run_pass
+from tilewright.ir.kernel import Kernel
 from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
 from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.verify import verify_block, verify_graph
-from tilewright.passes.pipeline import passes, run_passes
+from tilewright.passes.pipeline import graph_passes, run_passes
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
 from tilewright.schedule.default import Scheduler, default_schedule
 from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
 STAGES = ("graph", "schedule", "loops", "llvm", "asm", *DIALECTS)
-NAMED_OPERATORS = 4
+NAMED_OPERATORS = 4  # in a kernel's symbol
+MAX_OPERATOR_LENGTH = 32
 Progress = Callable[[str], None]
 
 
@@ -47,102 +57,103 @@ class Build:
         exported_as: str | None = None,
     ) -> None:
         """`exported_as` starts every symbol, so that several models can be linked into one program."""
-        self._exported_as = exported_as
-        self.program, self._target, self._debug, self._progress = program, target, debug, progress
+        self.program = program
         self.algorithms = algorithms or Knobs()
-        self.library = Library(target, debug, scheduler)
-        self._messages: dict[str, int] = {}  # by the number that a failure reports
+        self._target, self._debug, self._progress = target, debug, progress
+        self._scheduler, self._exported_as = scheduler, exported_as
+        self._host_messages = Messages()
 
     @functools.cached_property
     def graph(self) -> Graph:
+        """After the graph passes, which leave the computes grouped into kernels."""
         self._progress("optimising the graph")
-        steps = () if self.program.is_grouped else passes(self._target, self.algorithms)
-        graph = run_passes(with_state_fed(self.program.graph), steps)
+        passes = () if self.program.is_grouped else graph_passes(self._target, self.algorithms)
+        graph = run_passes(with_state_fed(self.program.graph), passes)
         if self._debug:
             verify_graph(graph)
         return graph
 
     @functools.cached_property
-    def host(self) -> HostProgram:
-        graph = self.graph
+    def library(self) -> Library:
+        return Library(self.graph)
+
+    @functools.cached_property
+    def schedules(self) -> dict[str, Schedule]:
+        """By the name of the kernel. A routine has none, as its loops are written out already."""
+        entries = self.library.entries
         self._progress("scheduling kernels")
-        return lower_graph(graph, self.library)
+
+        def schedule(kernel: Kernel) -> Schedule:
+            return self._scheduler(kernel, self._target)
+
+        schedules = {}
+        for entry in entries:
+            if isinstance(entry.definition, Kernel):
+                with for_kernel(entry.name):
+                    schedules[entry.name] = run_pass(schedule, entry.definition)
+        return schedules
 
     @functools.cached_property
-    def functions(self) -> dict[Function, str]:
-        self.host  # noqa: B018  (lowering fills the library)
-        names = {
-            function: f"{entry.name}_{n}" if n else entry.name
-            for entry in self.library.entries.values()
-            for n, function in enumerate(entry.lowered.functions)
-        }
-        for function in names if self._debug else ():
-            verify_block(function.body, function.buffers, function.grid)
-        return names
+    def kernels(self) -> dict[str, Lowered]:
+        """The loops of each entry of the library."""
+        return {entry.name: self._lower(entry, self.schedules.get(entry.name)) for entry in self.library.entries}
 
     @functools.cached_property
-    def _symbols(self) -> dict[Function, str]:
-        """A kernel's symbol names its operators too, for debuggers and profilers."""
-        operators: dict[str, list[str]] = {}
-        for site in self.host.sites:
-            if site.kernel not in operators:
-                operators[site.kernel] = [re.sub(r"\W", "", o.operator, flags=re.ASCII)[:32] for o in site.origins]
-        prefix = [self._exported_as] if self._exported_as else []
+    def host(self) -> HostProgram:
+        return run_pass(lower_graph, self.graph, self.library, self.kernels, self._target)
+
+    @functools.cached_property
+    def units(self) -> dict[str, CompilationUnit]:
         return {
-            function: "_".join(
-                [*prefix, name, *list(dict.fromkeys(operators[name.partition("_")[0]]))[:NAMED_OPERATORS]]
-            )
-            for function, name in self.functions.items()
+            entry.name: run_pass(generate_code, self.kernels[entry.name], self._symbol(entry), self._target)
+            for entry in self.library.entries
         }
 
     @functools.cached_property
-    def _on_gpu(self) -> dict[GpuFunction, str]:
-        return {function: name for function, name in self._symbols.items() if isinstance(function, GpuFunction)}
-
-    @functools.cached_property
-    def _entry(self) -> HostProgram:
-        return offloaded(self.host, list(self._on_gpu)) if self._target.gpu else self.host
-
-    @functools.cached_property
-    def modules(self) -> Modules:
-        names = {function: name for function, name in self._symbols.items() if function not in self._on_gpu}
+    def modules(self) -> list[LlvmModule]:
+        """Those of the kernels that run on the CPU, and then the host program's."""
+        symbols = {function: name for unit in self.units.values() for function, name in unit.symbols.items()}
         entry = f"{self._exported_as}_main" if self._exported_as else ENTRY
-        return Modules(self._entry, names, self._target, entry, self._message_number)
+        host = run_pass(host_module, entry, self._entry, symbols, self._target, self._host_message_number)
+        return [*(unit.module for unit in self.units.values() if unit.module), host]
 
     @functools.cached_property
     def device_code(self) -> DeviceCode | None:
         gpu = self._target.gpu
-        return device_code(self._on_gpu, gpu, self._message_number) if gpu else None
+        if gpu is None:
+            return None
+        kernels = tuple(kernel for unit in self.units.values() for kernel in unit.device_kernels)
+        return DeviceCode(gpu.api, gpu.architecture, DIALECTS[gpu.api].prelude, kernels)
 
-    def _message_number(self, message: str) -> int:
-        return self._messages.setdefault(message, len(self._messages) + 1)
+    def objects(self) -> tuple[bytes, ...]:
+        if self._exported_as:
+            return (run_pass(object_to_export, self.modules, self._target),)
+        return tuple(run_pass(object_to_load, module, self._target) for module in self.modules)
 
     def executable(self) -> Executable:
         program, target, host = self.program, self._target, self._entry
         self._progress("generating machine code")
-        objects = (self.modules.single_object(),) if self._exported_as else tuple(self.modules.objects())
-        code = self.device_code and dataclasses.replace(self.device_code, binaries=nvrtc.binaries(self.device_code))
+        objects, device_code = self.objects(), self.device_code
+        if device_code:
+            device_code = dataclasses.replace(device_code, binaries=run_pass(nvrtc.binaries, device_code))
         self._progress("packing weights")
         return Executable(
-            target.triple,
-            target.processor,
-            target.isa.name,
-            target.threads,
-            program.inputs,
-            program.outputs,
-            _kinds(program.graph.outputs),
-            program.strings,
-            tuple(self._messages),
-            tuple(
-                Site(site.kernel, _named(site.origins), _named(o for o in site.origins if o.may_fail))
-                for site in host.sites
-            ),
-            tuple(map(_text_call, host.calls)),
-            host.memory.block_count,
-            objects,
-            host.weights.blob(),
-            extensions=self.modules.extensions,
-            device=code,
+            triple=target.triple,
+            processor=target.processor,
+            instruction_set=target.isa.name,
+            threads=target.threads,
+            inputs=program.inputs,
+            outputs=program.outputs,
+            output_tensors=_kinds(program.graph.outputs),
+            strings=program.strings,
+            messages=(*self._kernel_messages, *self._host_messages.numbers),
+            sites=self._sites(),
+            calls=tuple(map(_text_call, host.calls)),
+            block_count=host.memory.block_count,
+            objects=objects,
+            weights=run_pass(host.weights.pack_weights),
+            extensions=features_of(self.modules),
+            device=device_code,
             draws=takes_state(self.graph),
         )
 
@@ -151,18 +162,62 @@ class Build:
             case "graph":
                 return graph_text(self.graph)
             case "schedule":
-                self.host  # noqa: B018
-                return "\n\n".join(f"# {e.name}\n{e.schedule}" for e in self.library.entries.values() if e.schedule)
+                return "\n\n".join(f"# {name}\n{schedule}" for name, schedule in self.schedules.items())
             case "loops":
-                return program_text(self.host, self.functions)
+                return program_text(self.host, self.kernels)
             case "llvm":
-                return f"{self.modules.kernels}\n{self.modules.host}"
+                return "\n".join(module.text for module in self.modules)
             case "asm":
-                return self.modules.assembly()
+                return assembly(self.modules, self._target)
         if (code := self.device_code) and stage == code.api:
             return "\n".join([code.prelude, *(kernel.source for kernel in code.kernels)])
         stages = [name for name in STAGES if name not in DIALECTS or (code and name == code.api)]
         raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(stages)}")
+
+    def _lower(self, entry: LibraryEntry, schedule: Schedule | None) -> Lowered:
+        with for_kernel(entry.name):
+            if isinstance(entry.definition, Routine):
+                lowered = run_pass(lower_routine, entry.definition, self._target, self._debug, entry.updates)
+            else:
+                lowered = run_pass(lower_schedule, schedule, self._target, self._debug)
+        if self._debug:
+            for function in lowered.functions:
+                verify_block(function.body, function.buffers, function.grid)
+        return lowered
+
+    def _symbol(self, entry: LibraryEntry) -> str:
+        """A kernel's symbol names the operators of its first use too, for debuggers and profilers."""
+        operators = (re.sub(r"\W", "", origin.operator, flags=re.ASCII) for origin in entry.nodes[0].origins)
+        named = list(dict.fromkeys(operator[:MAX_OPERATOR_LENGTH] for operator in operators))[:NAMED_OPERATORS]
+        prefix = [self._exported_as] if self._exported_as else []
+        return "_".join([*prefix, entry.name, *named])
+
+    @functools.cached_property
+    def _entry(self) -> HostProgram:
+        """The host program as it is compiled: with a GPU, whatever touches the device is a call to Python."""
+        if self._target.gpu is None:
+            return self.host
+        functions = [function for kernel in self.kernels.values() for function in kernel.functions]
+        return offloaded(self.host, [function for function in functions if isinstance(function, GpuFunction)])
+
+    @functools.cached_property
+    def _kernel_messages(self) -> list[str]:
+        """The model's table of messages starts with those of each kernel in turn. The host program's follow."""
+        return [message for unit in self.units.values() for message in unit.messages]
+
+    def _host_message_number(self, message: str) -> int:
+        return len(self._kernel_messages) + self._host_messages.number(message)
+
+    def _sites(self) -> tuple[Site, ...]:
+        first_messages, count = {}, 0
+        for name, unit in self.units.items():
+            first_messages[name] = count
+            count += len(unit.messages)
+        sites = []
+        for site in self._entry.sites:
+            suspects = [origin for origin in site.origins if origin.may_fail]
+            sites.append(Site(site.kernel, _named(site.origins), _named(suspects), first_messages.get(site.kernel, 0)))
+        return tuple(sites)
 
 
 def _named(origins: Iterable[Origin]) -> tuple[tuple[str, str], ...]:

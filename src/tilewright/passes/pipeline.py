@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.ir.graph import Definition, Graph, Node, transform
+from tilewright.ir.instrument import run_in_order
 from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
 from tilewright.passes.horizontal_fusion import fuse_horizontally
@@ -23,20 +24,40 @@ from tilewright.target import Target
 Pass = Callable[[Graph], Graph]
 
 
-def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
+def graph_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
+    return _gpu_passes(target) if target.gpu else _cpu_passes(target, algorithms)
+
+
+def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
         partial(use_low_precision_operands, target=target),
         simplify,
-        *([fuse_horizontally] if target.gpu else []),
         inline,
         fold_scales,
         gather_factors,
-        *([] if target.gpu else [partial(use_winograd, target=target, knobs=algorithms)]),
+        partial(use_winograd, target=target, knobs=algorithms),
         simplify,
         recompute,
         inline,
-        partial(choose_layouts, as_matrices=target.gpu is not None),
+        choose_layouts,
+        partial(group_kernels, target=target),
+    )
+
+
+def _gpu_passes(target: Target) -> Sequence[Pass]:
+    return (
+        partial(keep_excess_precision, target=target),
+        partial(use_low_precision_operands, target=target),
+        simplify,
+        fuse_horizontally,
+        inline,
+        fold_scales,
+        gather_factors,
+        simplify,
+        recompute,
+        inline,
+        partial(choose_layouts, as_matrices=True),
         partial(group_kernels, target=target),
     )
 
@@ -44,9 +65,7 @@ def passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
 def run_passes(graph: Graph, steps: Sequence[Pass]) -> Graph:
     """Runs the passes on a graph and on every graph nested in it."""
     graph = _with_regions(graph, lambda region: run_passes(region, steps))
-    for step in steps:
-        graph = step(graph)
-    return graph
+    return run_in_order(steps, graph)
 
 
 def _with_regions(graph: Graph, change: Pass) -> Graph:

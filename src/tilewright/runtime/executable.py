@@ -28,6 +28,7 @@ class Site:
     kernel: str
     nodes: tuple[tuple[str, str], ...]  # name and operator
     suspects: tuple[tuple[str, str], ...]  # those of them that data can make fail
+    first_message: int = 0  # where its kernel's messages start in the model's, since a kernel numbers its own
 
     @property
     def where(self) -> str:
@@ -85,7 +86,7 @@ class Executable:
     outputs: tuple[Port, ...]
     output_tensors: tuple[TensorKind, ...]
     strings: tuple[str, ...]
-    messages: tuple[str, ...]  # failure n has message n - 1
+    messages: tuple[str, ...]  # failure n at a site has message `first_message + n - 1`
     sites: tuple[Site, ...]
     calls: tuple[TextCall, ...]
     block_count: int

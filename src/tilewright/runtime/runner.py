@@ -195,4 +195,5 @@ class Runner:
             raise ResourceError(f"{where}cannot allocate {details[0]:,} bytes")
         if failure == _WRONG_OUTPUT:
             raise InputError(f"{where}an array in out= has the wrong size: the output takes {details[0]:,} bytes")
-        raise InputError(where + self.executable.messages[failure - 1].format(*details))
+        message = self.executable.messages[self.executable.sites[site].first_message + failure - 1]
+        raise InputError(where + message.format(*details))

@@ -34,7 +34,7 @@ STORED_CLASSES = {
     ),
     "Port": _stored(Port, "name dtype shape sequence optional"),
     "TensorKind": _stored(TensorKind, "dtype shape"),
-    "Site": _stored(Site, "kernel nodes suspects"),
+    "Site": _stored(Site, "kernel nodes suspects first_message"),
     "TextCall": _stored(TextCall, "keywords inputs outputs", name="function"),
     "DeviceCode": _stored(DeviceCode, "api architecture prelude kernels binaries"),
     "DeviceKernel": _stored(DeviceKernel, "name source threads shared_bytes dynamic_bytes pointers sizes may_fail"),

@@ -52,7 +52,7 @@ def laid_out(layout: WeightLayout, arrays: Mapping[Buffer, np.ndarray]) -> np.nd
     weights = WeightBlob()
     for sources, packing in layout:
         weights.place([arrays[source] for source in sources], packing)
-    return weights.blob()
+    return weights.pack_weights()
 
 
 def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.codegen.library import flops_of, generalized
+from tilewright.codegen.library import Library, flops_of
 from tilewright.driver.records import kernel_key
 from tilewright.errors import InputError
-from tilewright.ir.definitions import Routine, Scatter
 from tilewright.ir.expr import Expr, symbols_in
-from tilewright.ir.graph import Graph, Node
+from tilewright.ir.graph import Graph
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import substitute
@@ -57,18 +56,14 @@ class _KernelUses:
 
 def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target: object) -> list[Task]:
     """`graph` is one of kernels. The heaviest task comes first."""
-    generalize, key_of = functools.cache(generalized), functools.cache(kernel_key)
-    numbers: dict[tuple[Kernel | Routine, bool], int] = {}
+    library = Library(graph)
     found: dict[str, _KernelUses] = {}
-    for node in _nodes(graph):
-        if isinstance(node.definition, Kernel | Routine | Scatter):
-            general, updates, arguments = generalize(node.definition)
-            number = numbers.setdefault((general, updates), len(numbers))
-            if isinstance(general, Kernel):
-                operators = tuple(dict.fromkeys(origin.operator for origin in node.origins))
-                uses = found.setdefault(key_of(general), _KernelUses(general, operators))
-                uses.names[f"kernel{number}"] = None
-                uses.arguments.append(arguments)
+    for entry in library.entries:
+        if isinstance(entry.definition, Kernel):
+            operators = tuple(dict.fromkeys(origin.operator for origin in entry.nodes[0].origins))
+            uses = found.setdefault(kernel_key(entry.definition), _KernelUses(entry.definition, operators))
+            uses.names[entry.name] = None
+            uses.arguments += [library.uses[node.definition].arguments for node in entry.nodes]
     settings = settings_of(graph, typical_sizes)
     costs = [_cycles(uses.kernel, target) * len(uses.arguments) for uses in found.values()]
     tasks = [
@@ -122,10 +117,3 @@ def _cycles(kernel: Kernel, target: Target) -> float:
     if len(kernel.results) > 1:  # only a schedule by hand has such a kernel
         return sum(stage_cycles(compute, target) for _, compute in kernel.stages) + 1
     return best_fusion_tile(kernel, target).cycles
-
-
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for region in node.definition.regions:
-            yield from _nodes(region)

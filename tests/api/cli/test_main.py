@@ -57,3 +57,17 @@ def test_ctrl_c_ends_quietly(save_model, tmp_path):
     ):
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=60)[1].strip(), process.returncode) == (b"", 130)
+
+
+def test_show_prints_what_one_pass_gives(cli, save_model):
+    save_model("(float[4,9] x) => (float[4,9] y) { e = Neg(x)  y = Relu(e) }")
+    assert cli("show", "m.onnx", "--after", "import_model").out.count("compute(") == 2
+    assert cli("show", "m.onnx", "--after", "group_kernels").out.count("kernel(") == 1
+    loops = cli("show", "m.onnx", "--after", "unroll").out
+    assert loops.startswith("# after unroll, in kernel0") and "for lane in vector" in loops
+
+
+def test_show_times_every_pass(cli, save_model):
+    save_model(MODEL)
+    runs = dict(line.split()[:2] for line in cli("show", "m.onnx", "--times").out.splitlines())
+    assert {"inline": "2", "schedule": "1", "specialize": "1", "object_to_load": "2"}.items() <= runs.items()

@@ -13,6 +13,7 @@ from small_models import noise
 from small_network import WEIGHTS, built, dense, with_weights
 
 import tilewright as tw
+from tilewright.codegen.llvm.machine import object_to_export
 from tilewright.runtime.targets import parse_target
 
 CROSS = "x86_64-w64-mingw32-"
@@ -63,9 +64,10 @@ def assert_runs(wine, program, rows, *options):
 
 @pytest.mark.parametrize("triple", ["x86_64-windows-gnu", "x86_64-pc-windows-gnu", "x86_64-pc-windows-msvc"])
 def test_exported_code_is_coff_and_loaded_code_is_elf(triple):
-    modules = built(dense(), f"llvm -mtriple={triple}").modules
-    assert modules.single_object().startswith(b"\x64\x86")
-    assert [image[:4] for image in modules.objects()] == [b"\x7fELF"] * 2
+    target = f"llvm -mtriple={triple}"
+    build = built(dense(), target)
+    assert object_to_export(build.modules, parse_target(target)).startswith(b"\x64\x86")
+    assert {image[:4] for image in build.objects()} == {b"\x7fELF"}
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Wine needs an x86-64 processor")

@@ -78,7 +78,7 @@ def test_with_any_knobs(name, seed):
 def test_every_product_of_a_convolutions_gradient_is_in_register_tiles():
     build = Build(problem("convolutions")[0]._program, parse_target("haswell", 2))
     build.text("schedule")
-    stages = [stage for entry in build.library.entries.values() for stage in entry.schedule.stages]
+    stages = [stage for schedule in build.schedules.values() for stage in schedule.stages]
     products = [stage for stage in stages if stage.compute.reducer is SUM and stage.compute.body.op == "mul"]
     assert len(products) >= 9
     assert all([loop.kind for loop in stage.loops[-2:]] == ["unrolled", "vector"] for stage in products)

@@ -13,6 +13,7 @@ from stand_ins import stand_in
 
 import tilewright as tw
 from tilewright import target, te
+from tilewright.codegen.llvm.machine import features_of
 from tilewright.passes.winograd import integers, rewrite
 from tilewright.runtime import host
 
@@ -94,7 +95,7 @@ def test_quantized_floats_run_on_integers_and_are_requantized_in_the_same_kernel
 )
 def test_each_processor_gets_its_instruction(processor, limit, instruction, extensions):
     build = built(quantized_network(limit), processor)
-    assert re.search(instruction, build.text("asm")) and build.modules.extensions == extensions
+    assert re.search(instruction, build.text("asm")) and features_of(build.modules) == extensions
     assert ("pmaddubsw" in build.text("asm")) == ("pmaddubsw" in instruction)
 
 

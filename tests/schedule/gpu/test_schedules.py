@@ -155,8 +155,8 @@ def test_what_a_gpu_cannot_do_is_refused(steps, rows, message):
 def test_a_schedule_replays_from_its_printed_form(name):
     build = SAMPLES[name].build("cuda:sm_90")
     assert "'thread')" in build.text("schedule")
-    for entry in build.library.entries.values():
-        assert_replays(entry.schedule, parse_target("cuda:sm_90"))
+    for schedule in build.schedules.values():
+        assert_replays(schedule, parse_target("cuda:sm_90"))
 
 
 def test_opencl_runs_the_gpu_rules(opencl):

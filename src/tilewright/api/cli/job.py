@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tilewright.api.cli import terminal
 from tilewright.api.cli.feeds import FeedInterface, Feeds, read_feeds
+from tilewright.api.cli.passes import pass_report
 from tilewright.api.model import Model, compiled, source_text
 from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
@@ -131,6 +132,10 @@ class Job:
     def text(self, stage: str) -> str:
         with terminal.progress() as progress:
             return source_text(*self.prepare(progress), stage)
+
+    def pass_report(self, after: str | None, with_times: bool) -> str:
+        with terminal.progress() as progress:
+            return pass_report(*self.prepare(progress), after, with_times)
 
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
         return self._compiler(self._source, progress).with_records(self.records), checked_request(self.shapes)

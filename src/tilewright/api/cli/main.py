@@ -277,6 +277,10 @@ def export(
 def show(
     model: ModelFile,
     stage: Annotated[SourceStage, typer.Option(help="How far to compile.")] = SourceStage.graph,
+    after: Annotated[
+        str | None, typer.Option(metavar="PASS", help="Print what this pass gives instead, each time that it runs.")
+    ] = None,
+    times: Annotated[bool, typer.Option("--times", help="Print how long each pass takes instead.")] = False,
     shape: Shape = None,
     target: Target = "cpu",
     threads: Threads = None,
@@ -288,7 +292,8 @@ def show(
     from tilewright.api.cli.job import Job
     from tilewright.api.cli.terminal import say
 
-    say(Job.parse(model, shape, target, threads, records, precision, calibration).text(stage.value))
+    job = Job.parse(model, shape, target, threads, records, precision, calibration)
+    say(job.pass_report(after, times) if after or times else job.text(stage.value))
 
 
 def main() -> None:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.host import steps
+from tilewright.codegen.host.launches import Instance, instance_of
 from tilewright.codegen.host.memory import Memory, MemoryPlan
 from tilewright.codegen.host.output_reuse import OutputReuse
 from tilewright.codegen.host.steps import Place, Step
 from tilewright.codegen.host.updates import original, readers_first
-from tilewright.codegen.library import Instance, Library
+from tilewright.codegen.kernels import Lowered
+from tilewright.codegen.library import Library
 from tilewright.codegen.weights import WeightBlob
 from tilewright.errors import literally
 from tilewright.ir import scalar
@@ -21,10 +23,11 @@ from tilewright.ir.builder import MAX_ELEMENTS
 from tilewright.ir.definitions import Append, Bind, Branch, HostCall, Let, Loop, Routine, Scatter
 from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, index, symbol
-from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Origin, Tensor, Type
+from tilewright.ir.graph import Check, Constant, Definition, Graph, Input, Node, Origin, Tensor, Type
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.target import Target
 
 MIN_SWAPPED_BYTES = 4096  # a smaller result of a branch is copied, which keeps it in the arena
 
@@ -47,8 +50,10 @@ class HostProgram:
     staging: MemoryPlan  # with a GPU, the host's memory for the nodes that it computes itself
 
 
-def lower_graph(graph: Graph, library: Library) -> HostProgram:
-    lowering = _Lowering(library)
+def lower_graph(graph: Graph, library: Library, kernels: Mapping[str, Lowered], target: Target) -> HostProgram:
+    """`kernels` has each entry of the library, lowered, by its name."""
+    instances = {definition: instance_of(use, kernels[use.entry.name]) for definition, use in library.uses.items()}
+    lowering = _Lowering(instances, has_gpu=target.gpu is not None)
     lowering.bind_inputs(graph.inputs)
     inputs = [Memory(Place("input", n)) for n in range(len(graph.inputs))]
     lowering.graph(graph, inputs, {n: Memory(Place("output", n)) for n in range(len(graph.outputs))})
@@ -66,12 +71,12 @@ def size_in_bytes(value: Tensor | Type | Buffer) -> Expr:
 
 
 class _Lowering:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, instances: Mapping[Definition, Instance], has_gpu: bool) -> None:
         self.steps: list[Step] = []
         self.sites = [HostSite(())]
         self.calls: list[Node] = []
         self.plan, self.staging, self.weights = MemoryPlan(), MemoryPlan("staging"), WeightBlob()
-        self._library = library
+        self._instances, self._has_gpu = instances, has_gpu
         self._numbers = itertools.count()
 
     def bind_inputs(self, inputs: Sequence[Tensor]) -> None:
@@ -141,7 +146,7 @@ class _Lowering:
                 if tensor.array is None and tensor not in kept and last_reader.get(tensor, node) is node
             ]
             spent = {tensor for tensor in finished if tensor in held and held[tensor].is_private}
-            if self._library.target.gpu and isinstance(node.definition, Routine | Scatter | HostCall):
+            if self._has_gpu and isinstance(node.definition, Routine | Scatter | HostCall):
                 results = self._staged(node, memory_of, memory_for)
             else:
                 if _can_update_in_place(node, spent, held, direct):
@@ -170,7 +175,7 @@ class _Lowering:
             case Alias():
                 return [self._shared(memory_of(node.inputs[0]))]
             case Kernel() | Routine() | Scatter():
-                return self._launch(node, self._library.instance(definition), memory_of, memory_for)
+                return self._launch(node, self._instances[definition], memory_of, memory_for)
             case Append():
                 return [self._append(node, definition, list(map(memory_of, node.inputs)), memory_for(node.output))]
             case Let():

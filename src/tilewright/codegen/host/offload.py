@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.lowering import HostProgram
 from tilewright.codegen.host.steps import Place, Step
-from tilewright.codegen.kernels import Function
+from tilewright.codegen.loops.function import Function
 from tilewright.ir.expr import Size, index
 from tilewright.runtime.gpu.operations import Operation, slot
 

@@ -7,12 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.lowering import HostProgram
-from tilewright.codegen.kernels import Function
+from tilewright.codegen.kernels import Lowered
+from tilewright.codegen.loops.function import Function
 from tilewright.ir.graph import Type
 from tilewright.ir.printer import block_lines, brief, indented
 
 
-def program_text(program: HostProgram, names: Mapping[Function, str]) -> str:
+def program_text(program: HostProgram, kernels: Mapping[str, Lowered]) -> str:
+    names = {
+        function: f"{name}_{n}" if n else name
+        for name, kernel in kernels.items()
+        for n, function in enumerate(kernel.functions)
+    }
     lines = []
     for function, name in names.items():
         parameters = [f"{b}: {Type(b.shape, b.dtype)}" for b in function.buffers] + list(map(str, function.symbols))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.codegen.kernels import Function
+from tilewright.codegen.loops.function import Function
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.lowering import HostProgram
 from tilewright.codegen.host.steps import Place, Step
-from tilewright.codegen.kernels import Function
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import ExpressionWriter
+from tilewright.codegen.llvm.machine import LlvmModule, module_text
+from tilewright.codegen.loops.function import Function
 from tilewright.codegen.loops.math_functions import plain_arithmetic
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
+from tilewright.target import Target
 
 # The layout of the runtime's structures, in bytes.
 _BLOCKS, _SERVICES, MAX_DETAILS = 64, 72, 6
@@ -31,13 +33,11 @@ _SERVICE_PARAMETERS = {
 _RUN = Value("%run", "ptr")
 
 
-def host_text(
-    name: str,
-    program: HostProgram,
-    names: Mapping[Function, str],
-    declarations: dict[str, None],
-    message_number: Callable[[str], int],
-) -> str:
+def host_module(
+    name: str, program: HostProgram, names: Mapping[Function, str], target: Target, message_number: Callable[[str], int]
+) -> LlvmModule:
+    """`names` has the symbol of each function that it launches."""
+    declarations: dict[str, None] = {}
     code = Code(declarations)
     writer = _HostWriter(code, names, message_number)
     with code.nested() as body:
@@ -47,7 +47,8 @@ def host_text(
         writer.runtime("reserve", 0, integer(block), integer(min(size, 2**63 - 1)), integer(0))
     code.line(*body, "br label %exit", "exit:")
     entry = code.text(f"define void @{name}(ptr %run, ptr %weights, ptr %inputs, ptr %outputs) noinline optnone #0")
-    return "\n\n".join([entry, *map(_service_text, writer.services)])
+    bodies = [entry, *map(_service_text, writer.services)]
+    return LlvmModule(module_text(bodies, declarations, target), is_optimised=False)
 
 
 def _service_text(name: str) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from tilewright.codegen.kernels import Function
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import lane_count
-from tilewright.codegen.llvm.memory import STACK_SLACK, MemoryWriter
+from tilewright.codegen.llvm.machine import LlvmModule, module_text
+from tilewright.codegen.llvm.memory import STACK_SLACK, ZEROS, MemoryWriter
 from tilewright.codegen.llvm.transposes import preload_squares
+from tilewright.codegen.loops.function import Function
 from tilewright.ir import loops
 from tilewright.ir.expr import ONE, Expr, index
 from tilewright.ir.indexing import typical
@@ -19,7 +20,15 @@ from tilewright.target import Target
 _SECOND_LEVEL_READ = (integer(0, "i32"), integer(2, "i32"), integer(1, "i32"))
 
 
-def kernel_text(
+def kernel_module(names: Mapping[Function, str], target: Target, message_number: Callable[[str], int]) -> LlvmModule:
+    """The functions of one kernel. `message_number` gives what a failure with some message reports."""
+    declarations = dict.fromkeys([f"{ZEROS.name} = internal constant [128 x i8] zeroinitializer, align 64"])
+    bodies = [_function_text(name, function, target, declarations, message_number) for function, name in names.items()]
+    features = dict.fromkeys(feature for function in names for feature in function.features)
+    return LlvmModule(module_text(bodies, declarations, target), tuple(features))
+
+
+def _function_text(
     name: str, function: Function, target: Target, declarations: dict[str, None], message_number: Callable[[str], int]
 ) -> str:
     code = Code(declarations)

@@ -2,76 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.codegen.host.lowering import HostProgram
-from tilewright.codegen.kernels import Function
-from tilewright.codegen.llvm.host import host_text
-from tilewright.codegen.llvm.kernels import kernel_text
 from tilewright.target import Target
 
 # GNU's assembler for Windows refuses these and the section flag "i", and x86-64 code needs neither.
 _EPILOGUE_MARKS = re.compile(r"^\t\.seh_(start|end)epilogue\n", re.MULTILINE)
 
 
-class Modules:
-    """The text of a model: its kernels, which are optimised, and its host program, which is not."""
+@dataclass(frozen=True)
+class LlvmModule:
+    text: str
+    features: tuple[str, ...] = ()  # the extensions of the instruction set that it uses
+    is_optimised: bool = True  # a host program is not, as it may be very long and runs little
 
-    def __init__(
-        self, program: HostProgram, names: dict[Function, str], target: Target, entry: str, number: Callable[[str], int]
-    ) -> None:
-        """`number` gives what a failure with some message reports."""
-        self._target = target
-        declarations = dict.fromkeys(["@zeros = internal constant [128 x i8] zeroinitializer, align 64"])
-        bodies = [kernel_text(name, function, target, declarations, number) for function, name in names.items()]
-        self.extensions = tuple(dict.fromkeys(feature for function in names for feature in function.features))
-        self.kernels = self._module(bodies, declarations)
-        declarations = {}
-        self.host = self._module([host_text(entry, program, names, declarations, number)], declarations)
 
-    def objects(self) -> list[bytes]:
-        """To load into a process. One for each module, as a long host program compiles much faster on its own."""
-        return [self._emit(_object, text, is_loaded=True) for text in (self.kernels, self.host)]
+def module_text(bodies: Iterable[str], declarations: Iterable[str], target: Target) -> str:
+    tuning = f'"tune-cpu"="{target.processor}" "prefer-vector-width"="{8 * target.isa.vector_bytes}"'
+    attributes = f"attributes #0 = {{ nounwind uwtable {tuning} }}\n"
+    return "\n\n".join([f'target triple = "{target.triple}"', *bodies, "\n".join(declarations), attributes])
 
-    def single_object(self) -> bytes:
-        """For the system's own linker."""
-        image: bytes = self._emit(_object, self.kernels, self.host)
-        return image
 
-    def assembly(self) -> str:
-        """The text of the single object."""
-        text = self._emit(lambda machine, module: machine.emit_assembly(module), self.kernels, self.host)
-        if self._target.isa.architecture == "x86_64":
-            text = _EPILOGUE_MARKS.sub("", text)
-        return str(text).replace('.drectve,"yni"', '.drectve,"yn"')
+def features_of(modules: Iterable[LlvmModule]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(feature for module in modules for feature in module.features))
 
-    def _module(self, bodies: Iterable[str], declarations: Iterable[str]) -> str:
-        tuning = f'"tune-cpu"="{self._target.processor}" "prefer-vector-width"="{8 * self._target.isa.vector_bytes}"'
-        return "\n\n".join(
-            [
-                f'target triple = "{self._target.triple}"',
-                *bodies,
-                "\n".join(declarations),
-                f"attributes #0 = {{ nounwind uwtable {tuning} }}\n",
-            ]
-        )
 
-    def _emit(self, emit: Callable[[Any, Any], Any], *texts: str, is_loaded: bool = False) -> Any:
-        """Makes one file of some of the modules."""
-        machine = target_machine(self._target, 2 if self.kernels in texts else 0, is_loaded, self.extensions)
-        with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            if texts[0] is self.kernels:
-                _optimize(module, machine)
-            for text in texts[1:]:
-                module.link_in(llvm.parse_assembly(text, context))
-            return emit(machine, module)
+def object_to_load(module: LlvmModule, target: Target) -> bytes:
+    """The object code of one module, for the linker in `runtime/linker.py`."""
+    with _linked([module], target, is_loaded=True) as (machine, linked):
+        return bytes(machine.emit_object(linked))
+
+
+def object_to_export(modules: Sequence[LlvmModule], target: Target) -> bytes:
+    """One object file of all the modules, for the system's own linker."""
+    with _linked(modules, target, is_loaded=False) as (machine, linked):
+        return bytes(machine.emit_object(linked))
+
+
+def assembly(modules: Sequence[LlvmModule], target: Target) -> str:
+    """The text of `object_to_export`."""
+    with _linked(modules, target, is_loaded=False) as (machine, linked):
+        text = str(machine.emit_assembly(linked))
+    if target.isa.architecture == "x86_64":
+        text = _EPILOGUE_MARKS.sub("", text)
+    return text.replace('.drectve,"yni"', '.drectve,"yn"')
+
+
+@contextlib.contextmanager
+def _linked(modules: Sequence[LlvmModule], target: Target, is_loaded: bool) -> Iterator[tuple[Any, Any]]:
+    """Parses and optimises each module on its own, and gives a target machine and the modules joined as one."""
+    level = 2 if any(module.is_optimised for module in modules) else 0
+    machine = target_machine(target, level, is_loaded, features_of(modules))
+    with machine, llvm.create_context() as context, _parsed(modules[0], machine, context) as linked:
+        for module in modules[1:]:
+            linked.link_in(_parsed(module, machine, context))
+        yield machine, linked
+
+
+def _parsed(module: LlvmModule, machine: Any, context: Any) -> Any:
+    parsed = llvm.parse_assembly(module.text, context)
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    if module.is_optimised:
+        _optimize(parsed, machine)
+    return parsed
 
 
 def target_machine(target: Target, level: int, is_loaded: bool, extensions: Iterable[str] = ()) -> Any:
@@ -83,10 +84,6 @@ def target_machine(target: Target, level: int, is_loaded: bool, extensions: Iter
     return llvm.Target.from_triple(triple).create_target_machine(
         target.isa.baseline, ",".join(f"+{name}" for name in extensions), opt=level, reloc=reloc, codemodel=model
     )
-
-
-def _object(machine: Any, module: Any) -> Any:
-    return machine.emit_object(module)
 
 
 def _optimize(module: Any, machine: Any) -> None:

@@ -49,7 +49,7 @@ class Nests:
             for stage in schedule.stages
         }
 
-    def produce(self, stage: Stage) -> Block:
+    def build_loops(self, stage: Stage) -> Block:
         nest = self._bounds.nests[stage]
         compute, position = stage.compute, nest.position()
         axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
@@ -215,7 +215,7 @@ class Nests:
     def _attached(self, level: Level, body: Block) -> Block:
         for stage in reversed(self._schedule.stages):
             if stage.compute_level == level:
-                body = self.produce(stage) + body
+                body = self.build_loops(stage) + body
             if (stage.store_level or stage.compute_level) == level:
                 body = (Allocate(self.storage[stage.buffer].buffer, body),)
         return body

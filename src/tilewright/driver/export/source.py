@@ -68,7 +68,7 @@ def message_table(executable: Executable) -> str:
 
 
 def site_table(executable: Executable) -> str:
-    return _rows([literal(site.where) for site in executable.sites])
+    return _rows([f"{{{literal(site.where)}, {site.first_message}}}" for site in executable.sites])
 
 
 def literal(text: str) -> str:

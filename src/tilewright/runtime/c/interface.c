@@ -292,7 +292,7 @@ static void return_session(tw_model *model, session *call) {
 }
 
 static tw_status explain(const tw_description *description, const tw_run *run, tw_error *error) {
-    const char *where = description->sites[run->site];
+    const char *where = description->sites[run->site].where;
     long long bytes = run->details[0];
     if (run->failure == TW_OUT_OF_MEMORY)
         return tw_fail(error, TW_NO_MEMORY, "%.600scannot allocate %lld bytes", where, bytes);
@@ -300,7 +300,8 @@ static tw_status explain(const tw_description *description, const tw_run *run, t
         return tw_fail(error, TW_BAD_ARGUMENT, "%.600san output has the wrong size: it takes %lld bytes", where, bytes);
     char text[sizeof error->message];
     size_t length = 0;
-    for (const char *at = description->messages[run->failure]; *at && length + 24 < sizeof text; at++) {
+    const char *message = description->messages[description->sites[run->site].first_message + run->failure];
+    for (const char *at = message; *at && length + 24 < sizeof text; at++) {
         if (*at == '%' && *++at != '%')
             length += (size_t)snprintf(text + length, 24, "%lld", (long long)run->details[*at - '0']);
         else text[length++] = *at;

@@ -4,6 +4,12 @@
 
 #include "runtime.h"
 
+/* A step of the host program. */
+typedef struct {
+    const char *where;     /* its nodes, to start a message with */
+    int64_t first_message; /* failure n here has message first_message + n */
+} tw_site;
+
 typedef struct {
     tw_entry *entry;
     tw_signature signature;
@@ -16,8 +22,8 @@ typedef struct {
     uint64_t seed;
     int64_t weight_bytes;
     uint64_t weight_checksum;
-    const char *const *messages; /* by failure. "%0" to "%5" stand for its details, and "%%" for a per cent sign. */
-    const char *const *sites;    /* the nodes of each, to start a message with */
+    const char *const *messages; /* "%0" to "%5" stand for a failure's details, and "%%" for a per cent sign. */
+    const tw_site *sites;
 } tw_description;
 
 typedef struct tw_model tw_model;

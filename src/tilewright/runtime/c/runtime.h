@@ -11,7 +11,7 @@
 
 enum { TW_MAX_RANK = 32, TW_MAX_DETAILS = 6, TW_ALIGNMENT = 64, TW_MAX_CORES = 1024 };
 
-/* A positive failure is the number of one of the model's messages. */
+/* A positive failure is the number of a message, counted from the first of the site that failed. */
 enum { TW_OK = 0, TW_OUT_OF_MEMORY = -1, TW_INTERRUPTED = -2, TW_WRONG_OUTPUT = -3 };
 
 typedef struct tw_pool tw_pool;

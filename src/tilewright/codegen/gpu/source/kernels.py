@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from tilewright.codegen.gpu import instructions
 from tilewright.codegen.gpu.source.dialects import DIALECTS
 from tilewright.codegen.gpu.source.expressions import ExpressionPrinter, Identifiers, bare, type_of, value_type
-from tilewright.codegen.kernels import GpuFunction
+from tilewright.codegen.loops.function import GpuFunction
 from tilewright.ir import loops
 from tilewright.ir.expr import FAILURE, Expr, index, variable
 from tilewright.ir.indexing import offset_of, typical, unflatten
 from tilewright.ir.loops import Allocate, Block, For, If, Instruction, Statement, Store
-from tilewright.runtime.executable import DeviceCode, DeviceKernel
+from tilewright.runtime.executable import DeviceKernel
 from tilewright.target import Gpu
 
 
-def device_code(names: Mapping[GpuFunction, str], gpu: Gpu, message_number: Callable[[str], int]) -> DeviceCode:
-    kernels = (_SourceWriter(function, gpu, message_number).kernel(name) for function, name in names.items())
-    return DeviceCode(gpu.api, gpu.architecture, DIALECTS[gpu.api].prelude, tuple(kernels))
+def device_kernel(function: GpuFunction, name: str, gpu: Gpu, message_number: Callable[[str], int]) -> DeviceKernel:
+    return _SourceWriter(function, gpu, message_number).kernel(name)
 
 
 class _SourceWriter:

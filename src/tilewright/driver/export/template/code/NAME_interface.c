@@ -27,7 +27,7 @@ static const char *const failure_messages[] = {
 @MESSAGES@
 };
 
-static const char *const failure_sites[] = {
+static const tw_site failure_sites[] = {
 @SITES@
 };
 

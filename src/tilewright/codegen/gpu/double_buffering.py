@@ -29,13 +29,13 @@ class Pipelines:
     gpu: Gpu
     slotted: set[Buffer] = field(default_factory=set)  # with a slot for each step; a pipeline has their barriers
 
-    def applied(self, block: Block) -> Block:
+    def fill_ahead(self, block: Block) -> Block:
         return tuple(new for statement in block for new in self._statement(statement))
 
     def _statement(self, loop: Statement) -> Block:
         if isinstance(loop, For) and loop.kind == "thread":  # where there can be no barrier
             return (loop,)
-        if not isinstance(loop := loops.map_blocks(loop, self.applied), For):
+        if not isinstance(loop := loops.map_blocks(loop, self.fill_ahead), For):
             return (loop,)
         buffers, body = _allocations(loop.body)
         fills = {b: tuple(s for s in body if b in written((s,))) for b in buffers if b in self.depths}

@@ -1,0 +1,87 @@
+"""A function of a kernel: a nest of loops whose outermost steps are tasks that can run at the same time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.ir import loops, scalar
+from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch
+from tilewright.runtime.memory import ALIGNMENT
+
+
+@dataclass(eq=False)
+class Function:
+    """Runs `body` for each point of `grid`, in any order. It is passed `buffers`, then `symbols`."""
+
+    outline: Block  # before unrolling, for people to read
+    grid: tuple[Expr, ...]
+    body: Block
+
+    @functools.cached_property
+    def buffers(self) -> list[Buffer]:
+        used = [load.value for load in loads(*map(index, loops.expressions(self.outline)))]
+        used += [statement.buffer for statement in loops.statements(self.outline) if isinstance(statement, Prefetch)]
+        return [buffer for buffer in dict.fromkeys(used) if buffer.scope in ("global", "constant")]
+
+    @functools.cached_property
+    def symbols(self) -> list[Expr]:
+        sizes = [size for buffer in self.buffers for size in buffer.shape] + [i.extent for i in self.grid]
+        return symbols_in([*loops.expressions(self.outline), *sizes])
+
+    @functools.cached_property
+    def features(self) -> list[str]:
+        """The extensions of the instruction set that it uses."""
+        used = (e.value for e in walk(*map(index, loops.expressions(self.outline))) if e.op == "dot")
+        return list(dict.fromkeys(intrinsic.feature for intrinsic in used if intrinsic.feature))
+
+    @property
+    def tasks(self) -> Size:
+        return scalar.product(i.extent for i in self.grid)
+
+    @functools.cached_property
+    def scratch(self) -> tuple[dict[Buffer, Expr], Expr]:
+        """Where each buffer starts in a thread's scratch memory, and the size of all that, in bytes."""
+        starts, end = {}, index(0)
+        for statement in loops.statements(self.outline):
+            if (
+                isinstance(statement, Allocate)
+                and statement.buffer.scope == "thread"
+                and statement.buffer not in starts
+            ):
+                starts[statement.buffer] = end
+                end += scalar.ceildiv(statement.buffer.size * statement.buffer.dtype.bytes, ALIGNMENT) * ALIGNMENT
+        return starts, end
+
+
+@dataclass(eq=False)
+class GpuFunction(Function):
+    """Each point of the grid is a block of `threads`."""
+
+    threads: int
+    shared: Mapping[Buffer, int]  # where each buffer starts in the block's shared memory
+    shared_bytes: int
+
+
+def as_tasks(body: Block) -> tuple[tuple[Expr, ...], Block]:
+    """The variables of the outermost parallel loops, and what one step of them does."""
+    grid: list[Expr] = []
+    entered = []
+    while len(body) == 1:
+        (outer,) = body
+        if (
+            isinstance(outer, For)
+            and outer.kind == "parallel"
+            and not outer.extent.sources
+            and outer.variable.extent != loops.UNBOUNDED
+        ):
+            grid.append(outer.variable)
+            entered.append(outer.variable < outer.extent)
+        elif isinstance(outer, If) and not outer.otherwise and not outer.condition.sources:
+            entered.append(outer.condition)
+        else:
+            break
+        body = outer.body
+    return tuple(grid), (If(scalar.all_of(entered), body),)
