@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir import polynomial
 from tilewright.ir.definitions import Compute
@@ -47,26 +49,49 @@ def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
     return left, right
 
 
-def as_contraction(compute: Compute) -> Contraction | None:
-    if compute.reducer is not SUM or not compute.reduce_shape or (factors := factors_of(compute.body)) is None:
+def contraction_of(compute: Compute) -> Contraction | None:
+    """The compute as a contraction, if it is one. Each pattern of reads is matched once, whatever it reads from."""
+    factors = factors_of(compute.body) if compute.reducer is SUM and compute.reduce_shape else None
+    if factors is None:
         return None
-    left, right = factors
-    axes = [axis for axis in compute.axes if not axis.is_const]
-    own = [axis for axis in axes if (axis in left.variables) != (axis in right.variables)]
-    if not own:
+    roles = match_contraction(compute.axes, *(_Read(load.variables, is_weight(load)) for load in factors))
+    if roles is None:
         return None
-    if is_weight(left) if is_weight(left) != is_weight(right) else own[-1] in left.variables:
-        left, right = right, left
-    columns = tuple(axis for axis in own if axis in right.variables)
+    left, right = reversed(factors) if roles.is_swapped else factors
+    return Contraction(left, right, roles.batch, roles.rows, roles.columns)
+
+
+class _Read(NamedTuple):
+    variables: frozenset[Expr]
+    is_weight: bool
+
+
+class _Roles(NamedTuple):
+    is_swapped: bool  # whether the first factor is the right operand
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def match_contraction(axes: tuple[Expr, ...], first: _Read, second: _Read) -> _Roles | None:
+    """An axis that just one factor uses is a row or a column, and any other is a batch axis.
+
+    The right operand, whose axes are the columns, is the weights. Failing that, it is the one that has the last of
+    those axes.
+    """
+    axes = tuple(axis for axis in axes if not axis.is_const)
+    unshared = [axis for axis in axes if (axis in first.variables) != (axis in second.variables)]
+    if not unshared:
+        return None
+    is_swapped = first.is_weight if first.is_weight != second.is_weight else unshared[-1] in first.variables
+    right = first if is_swapped else second
+    columns = tuple(axis for axis in unshared if axis in right.variables)
     if not columns:
         return None
-    return Contraction(
-        left,
-        right,
-        tuple(axis for axis in axes if axis not in own),
-        tuple(axis for axis in own if axis not in columns),
-        columns,
-    )
+    batch = tuple(axis for axis in axes if axis not in unshared)
+    rows = tuple(axis for axis in unshared if axis not in columns)
+    return _Roles(is_swapped, batch, rows, columns)
 
 
 def best_way_round(contraction: Contraction) -> Contraction:

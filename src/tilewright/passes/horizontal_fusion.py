@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.ir import builder
 from tilewright.ir.builder import compute, constant
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import contraction_of
 from tilewright.ir.definitions import Compute, axes_of, operand
 from tilewright.ir.expr import FAILURE, Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
@@ -41,7 +41,7 @@ def fuse_horizontally(graph: Graph) -> Graph:
 def _families(graph: Graph) -> dict[Node, Family]:
     readers, alike = graph.readers(), dict[object, list[Node]]()
     for node in graph.nodes:
-        if (data := _data_of(node)) and (found := as_contraction(_compute(node))) and found.has_weights:
+        if (data := _data_of(node)) and (found := contraction_of(_compute(node))) and found.has_weights:
             alike.setdefault((node.definition, data), []).append(node)
     families: dict[Node, Family] = {}
     for family in (tuple(nodes) for nodes in alike.values() if len(nodes) > 1):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir import scalar
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import contraction_of
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE, Expr, walk
@@ -106,7 +106,7 @@ def _turned_products(graph: Graph) -> Iterator[Tensor]:
     for node in graph.nodes:
         if isinstance(node.definition, Compute) and len(node.inputs) == 1 and len(readers[node.inputs[0]]) == 1:
             source, view = node.inputs[0].node.definition, node.definition
-            found = as_contraction(source) if isinstance(source, Compute) and _is_transpose(view) else None
+            found = contraction_of(source) if isinstance(source, Compute) and _is_transpose(view) else None
             if found and found.batch and not found.has_weights and view.body.args[-1] is not view.axes[-1]:
                 yield node.output
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.contraction import MIN_COLUMNS, Contraction, as_contraction, best_way_round, is_weight, stride
+from tilewright.ir.contraction import MIN_COLUMNS, Contraction, best_way_round, contraction_of, is_weight, stride
 from tilewright.ir.cost import gate_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import ONE, Expr, Shape, index
@@ -123,7 +123,7 @@ def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> 
         chosen = next(filter(None, (_adopt(start, buffer) for buffer in reduced)), None) or _follow_input(start)
     else:
         split = refined(start, lambda c: c.loads)
-        contraction = as_contraction(split.compute)
+        contraction = contraction_of(split.compute)
         chosen = _arrange(split, best_way_round(contraction), as_matrices) if contraction else _follow_input(start)
     is_reduced = compute.reducer is not None and gate_of(compute) is None
     return chosen.compute, _Layout(chosen.compute.shape, chosen.position, is_reduced)
@@ -162,11 +162,11 @@ def _arrange(start: Reindexed, contraction: Contraction, as_matrices: bool) -> R
     outer = [axis for axis in start.compute.axes if axis in contraction.batch + contraction.rows]
     chosen = _order_reduction(start, contraction.left)
     columns = sorted(contraction.columns, key=lambda axis: typical(axis.extent) >= MIN_COLUMNS)
-    chosen = chosen.permuted(_in_memory_order(outer, contraction.left) + columns)
-    for at in reversed(range(len(chosen.compute.shape) - 1)):
-        found = as_contraction(chosen.compute)
-        pair = set(chosen.compute.axes[at : at + 2])
-        is_alike = found and (pair <= set(found.rows) or pair <= set(found.columns))
+    order = _in_memory_order(outer, contraction.left) + columns
+    chosen = chosen.permuted(order)
+    for at in reversed(range(len(order) - 1)):  # from the last, so that a merge moves no axis that is still to come
+        pair = set(order[at : at + 2])
+        is_alike = pair <= set(contraction.rows) or pair <= set(contraction.columns)
         if is_alike and (as_matrices or _can_merge(chosen.compute, at)):
             chosen = chosen.merged(at)
     if as_matrices and len(lengths := chosen.compute.reduce_shape) > 1:

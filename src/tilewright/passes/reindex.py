@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.contraction import Contraction, as_contraction
+from tilewright.ir.contraction import Contraction, contraction_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, walk
 from tilewright.ir.indexing import offset_of
@@ -72,7 +72,7 @@ def undivided(compute: Compute) -> Compute:
 
 def contraction_in(compute: Compute) -> Contraction | None:
     """Looks through the divisions by which a grouped convolution finds its group."""
-    return as_contraction(undivided(compute)) if compute.reducer else None
+    return contraction_of(undivided(compute)) if compute.reducer else None
 
 
 def is_affine(load: Expr) -> bool:

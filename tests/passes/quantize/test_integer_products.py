@@ -14,6 +14,7 @@ from stand_ins import stand_in
 import tilewright as tw
 from tilewright import target, te
 from tilewright.codegen.llvm.machine import features_of
+from tilewright.ir.contraction import match_contraction
 from tilewright.passes.winograd import integers, rewrite
 from tilewright.runtime import host
 
@@ -175,3 +176,16 @@ def test_a_difference_of_requantized_bytes_wraps():
     rng = np.random.default_rng(0)
     model, x = with_weights(model, w=np.int8(rng.integers(-20, 20, (20, 9)))), codes(rng, np.int8, 3, 20)
     np.testing.assert_array_equal(tw.compile(model)(x), Interpreted(model).run({"x": x})[0])
+
+
+@pytest.mark.parametrize("processor", ["haswell", "cascadelake", "neoverse-n1"])
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_quantised_convolution_is_matched_as_a_contraction_few_times(side, processor):
+    node = f"QLinearConv<pads={[side // 2] * 4}>(x, s, z, w, s, wz, s, z)"
+    model = parse(
+        f"(uint8[1,64,28,28] x) => (uint8[] y) <float s={{0.1}}, uint8 z={{3}}, int8 wz={{0}}> {{ y = {node} }}"
+    )
+    with_weights(model, w=codes(np.random.default_rng(0), np.int8, 64, 64, side, side))
+    match_contraction.cache_clear()
+    assert built(model, processor).schedules
+    assert 1 <= match_contraction.cache_info().misses <= 5

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.ir import builder
 from tilewright.ir.builder import compute
-from tilewright.ir.contraction import as_contraction, best_way_round, factors_of
+from tilewright.ir.contraction import best_way_round, contraction_of, factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import Expr
@@ -46,7 +46,7 @@ def use_low_precision_operands(graph: Graph, target: Target) -> Graph:
 
 def _factors(definition: Compute, inputs: Sequence[Tensor], weights: set[Tensor]) -> tuple[Expr, Expr] | None:
     """The two loads, with the weights last."""
-    found = as_contraction(definition)  # None in groups, where the data's index depends on the filter
+    found = contraction_of(definition)  # None in groups, where the data's index depends on the filter
     way = None if found is None else best_way_round(found)
     if (loads := factors_of(definition.body) if way is None else (way.left, way.right)) is None:
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, emit
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import contraction_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import Expr
@@ -47,7 +47,7 @@ def layers_in(graph: Graph) -> Iterator[Layer]:
     fixed = is_fixed_in(graph)
     for node in graph.nodes:
         definition = node.definition
-        if not isinstance(definition, Compute) or (found := as_contraction(definition)) is None:
+        if not isinstance(definition, Compute) or (found := contraction_of(definition)) is None:
             continue
         tensors = dict(zip(definition.operands, node.inputs, strict=True))
         data, weights = sorted((found.left, found.right), key=lambda load: tensors[load.value] in fixed)

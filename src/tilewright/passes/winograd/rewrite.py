@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, constant, reduce_axis, total
-from tilewright.ir.contraction import Contraction, as_contraction, best_way_round
+from tilewright.ir.contraction import Contraction, best_way_round, contraction_of
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32
 from tilewright.ir.expr import FALSE, Expr, Shape, Size, as_size
@@ -66,7 +66,7 @@ def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
 
 
 def _match(definition: Compute, target: Target, knobs: Knobs) -> _Convolution | None:
-    found = as_contraction(definition) if (len(definition.shape), len(definition.reduce_axes)) == (4, 3) else None
+    found = contraction_of(definition) if (len(definition.shape), len(definition.reduce_axes)) == (4, 3) else None
     if found is None:
         return None
     is_real = definition.dtype is found.left.dtype is found.right.dtype is FLOAT32

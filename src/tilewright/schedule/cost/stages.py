@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.ir import polynomial
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import contraction_of
 from tilewright.ir.cost import alternatives, arithmetic, gate_of, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, Expr, as_size
@@ -34,7 +34,7 @@ Region = tuple[Counts, ...]
 class StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute, self._target = compute, target
-        self.contraction = as_contraction(compute)
+        self.contraction = contraction_of(compute)
         self.is_gated = gate_of(compute) is not None
         self.reduces_rows = not self.contraction and is_row_reduction(compute)
         self.lanes = target.lanes(compute.dtype.bytes)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.ir.contraction import as_contraction
+from tilewright.ir.contraction import contraction_of
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
@@ -68,7 +68,7 @@ def _inline(schedule: Schedule, knobs: Knobs) -> Kernel:
         readers = [reader.compute for reader in schedule.consumers(stage)]
         reads = sum(load.value == stage.buffer for reader in readers for load in reader.loads)
         is_light = not stage.compute.reducer and arithmetic(stage.compute.body) <= HEAVY and reads <= MAX_INLINED_READS
-        if is_light and stage.buffer not in kernel.results and not any(map(as_contraction, readers)):
+        if is_light and stage.buffer not in kernel.results and not any(map(contraction_of, readers)):
             offers.append(stage.name)
     if (name := knobs.choice("inline", offers)) is None:
         return kernel
@@ -98,7 +98,7 @@ def _split_reductions(schedule: Schedule, threads: int, target: Target, knobs: K
 
 
 def _results_per_task(compute: Compute, target: Target) -> int:
-    if (contraction := as_contraction(compute)) and is_transposed_a(compute, contraction):
+    if (contraction := contraction_of(compute)) and is_transposed_a(compute, contraction):
         return block_elements(compute, target)
     return 1 if is_row_reduction(compute) else TILE_VECTORS * target.lanes(compute.dtype.bytes)
 

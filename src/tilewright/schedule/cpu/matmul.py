@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.ir import scalar
-from tilewright.ir.contraction import Contraction, as_contraction, stride
+from tilewright.ir.contraction import Contraction, contraction_of, stride
 from tilewright.ir.dtypes import BFLOAT16
 from tilewright.ir.expr import ONE, TYPICAL_SIZE, ZERO
 from tilewright.ir.indexing import typical
@@ -31,12 +31,12 @@ CACHE_WAYS, WAY_BYTES = 8, 4096
 def is_matmul(group: StageGroup) -> bool:
     """Whether a group is a contraction whose last axis is one of its columns, so that vectors can run along those."""
     compute = group.anchor.compute
-    contraction = as_contraction(compute)
+    contraction = contraction_of(compute)
     return contraction is not None and contraction.columns[-1] is compute.axes[-1]
 
 
 def schedule_matmul(group: StageGroup, target: Target) -> None:
-    contraction = as_contraction(group.anchor.compute)
+    contraction = contraction_of(group.anchor.compute)
     assert contraction is not None
     product = _MatmulPlan(group, contraction, target)
     consumer = group.consumer

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.contraction import Contraction, as_contraction, stride
+from tilewright.ir.contraction import Contraction, contraction_of, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
@@ -41,14 +41,14 @@ def block_elements(compute: Compute, target: Target) -> int:
 
 
 def is_transposed_a_matmul(group: StageGroup) -> bool:
-    contraction = as_contraction(group.anchor.compute)
+    contraction = contraction_of(group.anchor.compute)
     if contraction is None or not is_matmul(group) or group.fusion_tile is not None:
         return False
     return is_transposed_a(group.anchor.compute, contraction)
 
 
 def schedule_transposed_a(group: StageGroup, target: Target) -> None:
-    contraction = as_contraction(group.anchor.compute)
+    contraction = contraction_of(group.anchor.compute)
     assert contraction is not None
     compute, consumer = group.anchor.compute, group.consumer
     rows, column = [compute.axes.index(axis) for axis in contraction.rows], len(compute.axes) - 1

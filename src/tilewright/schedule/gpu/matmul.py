@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tilewright.ir.contraction import as_contraction, is_weight
+from tilewright.ir.contraction import contraction_of, is_weight
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
@@ -39,7 +39,7 @@ class Roles(NamedTuple):
 
 def roles_in(compute: Compute) -> Roles | None:
     """None unless it is a product that is worth tiling."""
-    found = as_contraction(compute)
+    found = contraction_of(compute)
     if found is None or not found.rows or len(compute.reduce_axes) != 1 or 0 in compute.shape:
         return None
     row, column = (max(axes[::-1], key=lambda axis: typical(axis.extent)) for axes in (found.rows, found.columns))
@@ -52,7 +52,7 @@ def matmul_problem(compute: Compute, roles: Roles, sizes: Sequence[int], gpu: Gp
     """Over a region of some sizes."""
     rows, columns = (sizes[n] for n in roles)
     dtypes = {load.dtype for load in compute.loads}
-    contraction = as_contraction(compute)
+    contraction = contraction_of(compute)
     assert contraction is not None
     return MatmulProblem(
         math.prod(size for n, size in enumerate(sizes) if n not in roles),
