@@ -58,7 +58,7 @@ def assembly(modules: Sequence[LlvmModule], target: Target) -> str:
 @contextlib.contextmanager
 def _linked(modules: Sequence[LlvmModule], target: Target, is_loaded: bool) -> Iterator[tuple[Any, Any]]:
     """Parses and optimises each module on its own, and gives a target machine and the modules joined as one."""
-    level = 2 if any(module.is_optimised for module in modules) else 0
+    level = 0 if is_loaded and not modules[0].is_optimised else 2  # a user waits for a load, and seldom for an export
     machine = target_machine(target, level, is_loaded, features_of(modules))
     with machine, llvm.create_context() as context, _parsed(modules[0], machine, context) as linked:
         for module in modules[1:]:
