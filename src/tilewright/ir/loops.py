@@ -48,6 +48,11 @@ class For:
     body: Block
     kind: LoopKind = "serial"
 
+    @property
+    def max_steps(self) -> int:
+        """The most steps that the loop can take. It must be bounded, as unrolled and vector loops are."""
+        return int(min(self.extent.hi, self.variable.hi + 1))
+
 
 @dataclass(frozen=True)
 class While:
@@ -92,7 +97,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Instruction:
-    """Something that only a GPU does. `lower/gpu/instructions.py` says what each means."""
+    """Something that only a GPU does. `codegen/gpu/instructions.py` says what each means."""
 
     name: str
     args: tuple[Expr, ...] = ()
@@ -104,14 +109,15 @@ Block: TypeAlias = tuple[Statement, ...]
 
 
 def over(axes: Sequence[Expr], body: Block) -> Block:
-    """`body` inside a plain loop for each axis, of which those of size one are just zeros."""
+    """Puts `body` inside a serial loop for each axis. An axis of size one is the constant zero, and needs no loop."""
     for axis in reversed(axes):
-        body = body if axis.is_const else (For(axis, index(axis.extent), body),)
+        if not axis.is_const:
+            body = (For(axis, index(axis.extent), body),)
     return body
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    """Every statement, outer ones first."""
+    """Yields every statement of a block, at any depth, outer ones first."""
     for statement in block:
         yield statement
         if not isinstance(statement, Leaf):
@@ -121,7 +127,7 @@ def statements(block: Block) -> Iterator[Statement]:
 
 
 def expressions(block: Block) -> Iterator[Size]:
-    """Every expression that a block evaluates, with the sizes of what it allocates."""
+    """Yields every expression that a block evaluates, and the sizes of what it allocates."""
     for statement in statements(block):
         match statement:
             case For():
@@ -140,33 +146,30 @@ def expressions(block: Block) -> Iterator[Size]:
 
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
-    """The statement with `change` applied to the blocks directly inside it."""
+    """Applies `change` to the blocks directly inside a statement."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
     return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
 def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) -> Block:
-    """The block with `change` applied to each expression, less the branches and loops that this rules out."""
+    """Applies `change` to each expression of a block, and drops the branches and loops that then cannot run."""
     result: list[Statement] = []
     for statement in block:
         match statement:
             case For():
-                if (extent := change(statement.extent)).hi > 0:
+                extent = change(statement.extent)
+                if extent.hi > 0:
                     result.append(replace(statement, extent=extent, body=map_expressions(statement.body, change)))
             case While():
                 result.append(While(change(statement.condition), map_expressions(statement.body, change)))
             case If():
-                if (condition := change(statement.condition)).is_const:
+                condition = change(statement.condition)
+                if condition.is_const:
                     result += map_expressions(statement.body if condition.value else statement.otherwise, change)
                 else:
-                    result.append(
-                        If(
-                            condition,
-                            map_expressions(statement.body, change),
-                            map_expressions(statement.otherwise, change),
-                        )
-                    )
+                    then = map_expressions(statement.body, change)
+                    result.append(If(condition, then, map_expressions(statement.otherwise, change)))
             case Allocate():
                 result.append(Allocate(statement.buffer, map_expressions(statement.body, change)))
             case Store():
@@ -176,3 +179,8 @@ def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) 
             case Instruction():
                 result.append(Instruction(statement.name, tuple(map(change, statement.args))))
     return tuple(result)
+
+
+def without_dead_code(block: Sequence[Statement]) -> Block:
+    """Drops the loops that have no steps, and replaces each `If` on a constant by the side that it takes."""
+    return map_expressions(block, lambda e: e)

@@ -32,5 +32,5 @@ def cpu_function(outline: Block, target: Target) -> Function:
         grid, body = as_tasks(run_in_order(loop_passes(target), outline))
         shorter = rolled(outline, target)
         if shorter == outline or is_affordable(body):
-            return Function(outline, grid, loops.map_expressions(body, lambda e: e))
+            return Function(outline, grid, loops.without_dead_code(body))
         outline = shorter

@@ -62,7 +62,7 @@ def _by_extent(statement: Statement, loop: For, around: tuple[For, ...], settled
         values, rest = [most], (If(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
     for value in values:
         rest = (If(scalar.eq(extent, value), version(index(value)), rest),)
-    return loops.map_expressions(rest, lambda e: e)
+    return loops.without_dead_code(rest)
 
 
 def _steps(statement: Statement) -> int:

@@ -36,7 +36,7 @@ def _unroll(statement: Statement, target: Target) -> Iterator[Statement]:
         if lanes > 1:
             yield For(lane, scalar.minimum(statement.extent - first, lanes), body, "vector")
         else:
-            yield from loops.map_expressions((If(statement.extent > first, unroll(body, target)),), lambda e: e)
+            yield from loops.without_dead_code([If(statement.extent > first, unroll(body, target))])
 
 
 def _at(loop: For, step: Expr) -> Block:
