@@ -30,26 +30,61 @@ class _Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """ONNX's backend interface. Its methods are also functions of this module."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Returns whether `device` is "CPU" or such as "CPU:0". A GPU is chosen with `target=` instead."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Returns whether `device` is supported. Only `prepare` finds out whether the model's operators are."""
         return cls.supports_device(device)
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-        """Compiles the model. The keywords are those of `tilewright.compile`."""
+        """Compiles a model.
+
+        Args:
+            model: The model.
+            device: "CPU".
+            **kwargs: Options of `tilewright.compile`.
+
+        Returns:
+            An object whose `run` takes a dict by name, a list in the model's order, or one array. The outputs that it
+            returns can be indexed by position or by name.
+
+        Example:
+            outputs = onnx_backend.prepare(onnx.load("model.onnx"), threads=2).run([x])
+        """
         if not cls.supports_device(device):
             raise ResourceError(f"the device must be 'CPU', but is {device!r}")
         return _Prepared(compile(model, **{name: x for name, x in kwargs.items() if name not in _RUNNER_OPTIONS}))
 
     @classmethod
+    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        """Compiles a model and runs it once: `prepare(model, device, **kwargs).run(inputs)`."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """Runs one node on tensors, at `opset_version` or else the newest."""
+        """Compiles and runs a single node, and returns its outputs.
+
+        Args:
+            node: The node.
+            inputs: Its input arrays, as a list or a dict by name.
+            device: "CPU".
+            outputs_info: Ignored, as the types and shapes of the outputs are inferred.
+            **kwargs: `opset_version`, by default the newest, and options of `tilewright.compile`.
+
+        Example:
+            >>> node = onnx.helper.make_node("Neg", ["x"], ["y"])
+            >>> onnx_backend.run_node(node, [np.float32([1, 2])])["y"]
+            array([-1., -2.], dtype=float32)
+        """
         named = _by_name([name for name in node.input if name], inputs)
         feeds = {name: np.asarray(x) for name, x in named.items()}
         graph = onnx.helper.make_graph(

@@ -28,11 +28,23 @@ def grad(
     value: bool = False,
     cotangent: str | None = None,
 ) -> ModelGraph:
-    """A graph with the same inputs, and an output `d_NAME` for each input or weight in `wrt`: the gradient of the sum
-    of the output `of`, by default the first.
+    """Differentiates the sum of one output of a graph, in reverse mode.
 
-    value: puts `of` itself first among the outputs.
-    cotangent: the name of a new input, of the shape of `of`, by which to weigh that sum.
+    Args:
+        graph: The graph to differentiate.
+        of: The name of the output. The default is the first.
+        wrt: The names of the inputs and weights to find gradients for.
+        value: Whether to return `of` itself too, as the first output.
+        cotangent: A name for a new input, with the shape of `of`, that weighs each element of the sum.
+
+    Returns:
+        A `Graph` with the same inputs, and an output `d_NAME` for each name in `wrt`.
+
+    Example:
+        >>> x = te.placeholder((3,), name="x")
+        >>> squares = te.graph([x], [ops.multiply(x, x)])
+        >>> tw.compile(tw.grad(squares, wrt="x"))(np.float32([1, 2, 3]))
+        array([2., 4., 6.], dtype=float32)
     """
     if not isinstance(graph, ModelGraph):
         raise InputError(f"grad takes a graph, from from_onnx or te.graph, not {type(graph).__name__}")
@@ -91,7 +103,7 @@ def _renumbered(graph: ir.Graph, output: int) -> ir.Graph:
 
 
 def _cotangent(name: str, result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A size of the result that is not plainly one of the inputs' is left open, and checked."""
+    """Returns the input that weighs `result`. A size that is not plainly an input's is dynamic, and is checked."""
     known = symbols_in(size for tensor in inputs for size in tensor.shape)
     shape = [
         size if isinstance(size, int) or size in known else symbol(f"{name}.{n}") for n, size in enumerate(result.shape)

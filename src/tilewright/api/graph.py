@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.build_context import building
 from tilewright.api.symbolic.custom import is_defining_operator
 from tilewright.api.symbolic.values import SymbolicTensor, contexts_of, tensors_in
@@ -29,7 +30,13 @@ from tilewright.passes.simplify import simplify
 
 @dataclass(frozen=True)
 class ValueInfo:
-    """An input or output. A size that each call decides is a name or formula. `shape` is None if the rank is open."""
+    """Describes an input or an output.
+
+    Attributes:
+        name: Its name.
+        dtype: Its element type, as NumPy has it. Strings are `object`.
+        shape: Its sizes, or None if the rank is dynamic. A dynamic size is a name or a formula.
+    """
 
     name: str
     dtype: np.dtype[Any]
@@ -55,8 +62,18 @@ class GraphWeights(dict[str, np.ndarray]):
         return dict, (dict(self),)
 
 
+@known_as("Graph")
 class ModelGraph:
-    """A computation with named inputs and outputs, from `te.graph` or `from_onnx`. It never changes."""
+    """A computation with named inputs and outputs, from `te.graph`, `grad` or an importer such as `from_onnx`.
+
+    A graph never changes. It prints as its formulas, and can be pickled.
+
+    Example:
+        >>> x = te.placeholder((3,), name="x")
+        >>> graph = te.graph([x], [ops.relu(x)])
+        >>> graph
+        <tilewright graph: 'x' -> 'relu'>
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -69,10 +86,12 @@ class ModelGraph:
 
     @property
     def inputs(self) -> list[ValueInfo]:
+        """A `ValueInfo` for each input, in order."""
         return list(map(described, self._program.inputs))
 
     @property
     def outputs(self) -> list[ValueInfo]:
+        """A `ValueInfo` for each output, in order."""
         return list(map(described, self._program.outputs))
 
     @property
@@ -89,11 +108,30 @@ class ModelGraph:
         return graph_text(self._program.graph, {**self._program.weights, **self._program.names})
 
     def simplify(self) -> ModelGraph:
-        """An equal graph with constants folded, repeated work shared, and cheap computes merged into their readers."""
+        """Returns an equal graph with constants folded, repeated work shared, and cheap computes inlined.
+
+        `compile` does this anyway, so it is only of use for reading a graph.
+
+        Example:
+            print(tw.from_onnx("model.onnx").simplify())
+        """
         return ModelGraph(rewritten(self._program, simplify, inline, simplify))
 
     def __call__(self, /, *positional: SymbolicTensor, **named: SymbolicTensor) -> Any:
-        """The outputs for some `te` tensors: one tensor, or a tuple of several. Weights may be replaced by name."""
+        """Applies the graph to `te` tensors, to make it part of a larger one.
+
+        Args:
+            *positional: Inputs, in the graph's order.
+            **named: Inputs by name, and tensors to replace the weights of those names.
+
+        Returns:
+            The one output as a `te.Tensor`, or a tuple of several.
+
+        Example:
+            >>> y = te.placeholder((3,), name="y")
+            >>> te.graph([y], [ops.sum(graph(y))])
+            <tilewright graph: 'y' -> 'sum'>
+        """
         program = self._program
         program.require_plain("called on tensors")
         inputs = {port.name: tensor for port, tensor in zip(program.inputs, program.graph.inputs, strict=True)}
@@ -129,7 +167,7 @@ def _unpickled(data: bytes) -> ModelGraph:
 def by_name(
     what: str, names: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any], error: type[Error]
 ) -> dict[str, Any]:
-    """The arguments of a call of a model or graph whose inputs have these names."""
+    """Returns the arguments of a call to a model or a graph by name, where `names` are those of its inputs."""
     if len(positional) > len(names):
         raise error(f"the {what} takes {len(names)} inputs, {names}, but {len(positional)} are given")
     given = dict(zip(names, positional, strict=False))
@@ -139,7 +177,7 @@ def by_name(
 
 
 def rewritten(program: Program, *steps: Pass) -> Program:
-    """The passes see each weight as an input, so that none is folded away or merged with its equal."""
+    """Runs passes on a program. They see each weight as an input, so that none is folded away or merged."""
     weights = program.used_weights()
     opened = run_passes(program.with_weights_fed(list(weights)).graph, steps)
     stored = dict(zip(opened.inputs[len(program.graph.inputs) :], weights.values(), strict=True))

@@ -37,14 +37,31 @@ FilePath = str | os.PathLike[str]
 
 
 class Tuned(NamedTuple):
-    """How many of a model's distinct kernels its tuning records knew."""
+    """How much of a model its tuning records cover.
+
+    Attributes:
+        matched: The number of distinct kernels that the records have a choice for.
+        kernels: The number of distinct kernels in the model.
+    """
 
     matched: int
     kernels: int
 
 
 class Model:
-    """A compiled model. Several threads may call it at once, and it can be pickled."""
+    """A compiled model, from `compile` or `load`. Several threads may call it at once, and it can be pickled.
+
+    Attributes:
+        inputs: A `ValueInfo` for each input, in order.
+        outputs: A `ValueInfo` for each output, in order.
+        tuned: A `Tuned`, which says how many of its kernels the tuning records cover.
+
+    Example:
+        >>> x = te.placeholder((3,), name="x")
+        >>> model = tw.compile(te.graph([x], [ops.relu(x)]))
+        >>> model.inputs
+        [ValueInfo(name='x', dtype=dtype('float32'), shape=(3,))]
+    """
 
     def __init__(self, variants: Variants | Loaded) -> None:
         self._variants = variants
@@ -65,7 +82,20 @@ class Model:
         return f"<tilewright model: {inputs} -> {outputs}>"
 
     def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
-        """The outputs, in the graph's order, for arrays given by input name. `out` is arrays to write them into."""
+        """Runs the model.
+
+        Args:
+            feeds: An array for each input, by name. It may be anything with `__dlpack__`, and must have the input's
+                element type.
+            out: Arrays to write the outputs into. By default each call returns new ones.
+
+        Returns:
+            A list of the outputs, in the graph's order.
+
+        Example:
+            >>> model.run({"x": np.float32([-1, 0, 2])})
+            [array([0., 0., 2.], dtype=float32)]
+        """
         try:
             if self._only is not None:
                 return self._only.run(feeds, out)
@@ -75,24 +105,66 @@ class Model:
             return self._variants.run_specialised(feeds, out, error)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        """Runs on inputs given in order or by name, and returns the one output, or a tuple of several."""
+        """Runs the model as a function.
+
+        Args:
+            *positional: Inputs, in the model's order.
+            **named: Inputs, by name.
+
+        Returns:
+            The one output, or a tuple of several.
+
+        Example:
+            >>> model(np.float32([-1, 0, 2]))
+            array([0., 0., 2.], dtype=float32)
+        """
         names = [value.name for value in self.inputs]
         outputs = self.run(by_name("model", names, positional, named, InputError))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def profile(self, feeds: Mapping[str, Any]) -> measure.Profile:
-        """The time of each kernel, with the nodes that it came from. It prints as a table."""
+        """Times each kernel.
+
+        Args:
+            feeds: The inputs to run on, as for `run`.
+
+        Returns:
+            A `Profile` of the kernels in running order, with the nodes that each came from. It prints as a table.
+
+        Example:
+            slowest = max(model.profile(feeds), key=lambda kernel: kernel.seconds)
+        """
         return measure.profile(*self._variants.select(feeds))
 
     def benchmark(self, feeds: Mapping[str, Any]) -> measure.Benchmark:
-        """The latency of `run`, from about a second of calls. It warns if the machine is too noisy."""
+        """Times about a second of calls to `run`, and warns if the machine is too noisy.
+
+        Args:
+            feeds: The inputs to run on, as for `run`.
+
+        Returns:
+            A `Benchmark` of the latency.
+
+        Example:
+            seconds = model.benchmark(feeds).median
+        """
         latency = measure.benchmark(lambda: self.run(feeds))
         if noise := measure.noise_in(latency):
             warnings.warn(noise, stacklevel=2)
         return latency
 
     def accuracy(self, feeds: Feeds | Iterable[Feeds] | None = None) -> Accuracy:
-        """What a lower precision costs on some feeds, by default those of calibration, and which layers cause it."""
+        """Measures the error that compiling with a lower `precision` has caused.
+
+        Args:
+            feeds: One dict of inputs, or several, to compare on. The default is those given as `calibration`.
+
+        Returns:
+            An `Accuracy`, with the error in each output and the layers that cause it. It prints as a table.
+
+        Example:
+            print(tw.compile("model.onnx", precision="int8", calibration=samples).accuracy())
+        """
         compiler, request = self._variants.origin()
         if compiler.precision.name == "f32":
             raise InputError("the model has its own precision: compile it with precision='bf16' or 'int8' to compare")
@@ -103,11 +175,28 @@ class Model:
             return compiler.accuracy(dataclasses.replace(request, overridden=overridden), listed)
 
     def source(self, stage: str = "asm") -> str:
-        """The model as text at some stage: "graph", "schedule", "loops", "llvm", "asm", "cuda" or "opencl"."""
+        """Returns the model as text, at one stage of compilation.
+
+        Args:
+            stage: "graph", "schedule", "loops", "llvm" or "asm"; for a GPU's kernels, "cuda" or "opencl".
+
+        Example:
+            >>> "def kernel0(" in model.source("loops")
+            True
+        """
         return source_text(*self._variants.origin(), stage)
 
     def save(self, path: FilePath, targets: Sequence[str] | None = None) -> None:
-        """Writes one file for `load`. With `targets`, it holds code for each, and `load` takes the best that runs."""
+        """Writes the code and the weights to one file, for `load`.
+
+        Args:
+            path: The file to write, by convention ending in `.twm`.
+            targets: Targets to include code for, of which `load` takes the best that can run. The default is the
+                model's own.
+
+        Example:
+            model.save("model.twm", targets=["haswell", "x86-64"])
+        """
         path = path_of(path)
         if targets is not None and not (isinstance(targets, list | tuple) and targets):
             raise InputError(f"targets must be a list of one or more, such as ['haswell', 'x86-64'], not {targets!r}")
@@ -117,7 +206,15 @@ class Model:
             saved.save(path, self._variants.executables(targets))
 
     def export(self, folder: FilePath, name: str = "model") -> None:
-        """Writes a folder for C and C++ programs, where `make` builds a library whose functions start with `name`."""
+        """Writes a folder in which `make` builds the model as a library for C and C++ programs.
+
+        Args:
+            folder: The folder to write.
+            name: The prefix of the library's functions.
+
+        Example:
+            model.export("out/", name="resnet50")
+        """
         with without_feeds():
             export(*self._variants.origin(), path_of(folder), name)
 
@@ -139,25 +236,35 @@ def compile(
     schedule: GraphSchedule | None = None,
     seed: int | None = None,
 ) -> Model:
-    """Compiles a graph, a model's file, or ONNX as bytes or a `ModelProto`, or takes that from the cache.
+    """Compiles a model to native code, or takes the result from the cache.
 
-    The file may be ONNX, PyTorch's .pt2, an MXNet checkpoint, or in any format that `from_tensorflow` takes.
+    Args:
+        model: A `Graph`, ONNX as bytes or a `ModelProto`, or a path. The file may be ONNX, PyTorch's .pt2, an MXNet
+            checkpoint, or in any format that `from_tensorflow` takes.
+        shapes: The shapes of some inputs, by name. A number fixes a size, and a string names a dynamic one.
+        target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=..."; "cuda" or "opencl" for
+            this machine's GPU, or "cuda:sm_90" and the like for another.
+        threads: How many threads to run on. The default is one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`,
+            or else one for each core that this process may use.
+        cores: The cores to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
+        threading: "pool" for tilewright's own threads, or "openmp" for those of the process's OpenMP runtime.
+        outputs: The names of any values in the graph, to return instead of the model's own outputs.
+        ops: Custom operators. For each "domain::Name", a function from `te` tensors and attributes to `te` tensors.
+        debug: Whether to check every read and write as the model runs.
+        precision: "f32" keeps the model's own precision. "bf16", "int8" and on a GPU "f16" lower that of its matrix
+            products and convolutions; see `Model.accuracy`.
+        calibration: Typical feeds, from which "int8" finds the scales for the inputs of convolutions.
+        records: A file of tuning records, to apply instead of the user's own.
+        schedule: A `te.Schedule` of the graph, to use in place of the default.
+        seed: Makes the random operators that have no seed of their own repeat from process to process. Each run still
+            draws new values.
 
-    shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
-    target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=..."; "cuda" or "opencl" for
-        this machine's GPU, or "cuda:sm_90" and the like for another.
-    threads: by default one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`, or the cores this process may use.
-    cores: to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
-    threading: "pool" for threads of tilewright's own, or "openmp" for those of the process's OpenMP runtime.
-    outputs: names of any values in the graph, to return instead of the model's own outputs.
-    ops: for each "domain::Name", a function from `te` tensors and attributes to `te` tensors that defines it.
-    debug: checks every read and write as the model runs.
-    precision: "f32" keeps the model's own. "bf16" and "int8" lower that of its products; see `Model.accuracy`.
-    calibration: typical feeds, by which "int8" quantises the data of convolutions.
-    records: a file of tuning records, to apply instead of the user's own.
-    schedule: a `te.Schedule` of the graph, to use in place of the default.
-    seed: makes the random operators that have no seed of their own repeat from process to process. Each run still
-        draws new values.
+    Returns:
+        A `Model`.
+
+    Example:
+        model = tw.compile("resnet50.onnx", {"pixel_values": ("batch", 3, 224, 224)}, threads=4)
+        logits = model(images)
     """
     team, lower = Threads.of(threads, cores, threading), Precision.of(precision, calibration)
     seed = checked_seed(seed)
@@ -178,11 +285,20 @@ def load(
 ) -> Model:
     """Opens a saved model, and compiles nothing. The file is executable code, so load only what you trust.
 
-    The options for threads are those of `compile`, but by default there are no more than the model was compiled for.
+    Args:
+        path: A file that `Model.save` wrote.
+        threads: As for `compile`, but by default no more than the model was compiled for.
+        cores: As for `compile`.
+        threading: As for `compile`.
+        mmap: Whether to map the weights, so that processes share them. The file must then not be written to while the
+            model lives. By default the model owns its memory, and no longer needs the file.
+        seed: A seed for random operators, in place of any that the model was compiled with.
 
-    mmap: maps the weights, so that processes share them. The file must then not be written to while the model lives.
-        By default the model owns its memory, and no longer needs the file.
-    seed: for random operators, in place of any that the model was compiled with.
+    Returns:
+        A `Model`.
+
+    Example:
+        model = tw.load("resnet50.twm", threads=2)
     """
     return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap), seed=checked_seed(seed)))
 
@@ -209,6 +325,7 @@ def prepare(
     schedule: GraphSchedule | None = None,
     precision: Precision | None = None,
 ) -> tuple[Compiler, Request]:
+    """Checks the options of `compile`, and returns a compiler for the model and the request to give it."""
     team = threads if isinstance(threads, Threads) else Threads.of(threads)
     request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
     if ops and isinstance(model, ModelGraph):

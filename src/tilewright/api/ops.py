@@ -32,39 +32,64 @@ Axes = int | Sequence[int] | None
 
 
 def add(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
-    """Here and in `subtract`, `multiply` and `divide`, shapes broadcast, and one operand may be a number."""
+    """Returns `a + b`, with shapes broadcast as in NumPy.
+
+    Args:
+        a: A tensor or a number.
+        b: A tensor of the same type, or a number if `a` is a tensor.
+
+    Example:
+        >>> ops.add(te.placeholder((4, 1)), te.placeholder((3,))).shape
+        (4, 3)
+    """
     return _arithmetic("add", scalar.add, a, b)
 
 
 def subtract(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
+    """Returns `a - b`. The arguments are those of `add`."""
     return _arithmetic("subtract", scalar.sub, a, b)
 
 
 def multiply(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
+    """Returns `a * b`. The arguments are those of `add`."""
     return _arithmetic("multiply", scalar.mul, a, b)
 
 
 def divide(a: SymbolicTensor | float, b: SymbolicTensor | float) -> SymbolicTensor:
+    """Returns `a / b`. The arguments are those of `add`, but must be floats."""
     return _arithmetic("divide", scalar.div, a, b, floats=True)
 
 
 def relu(x: SymbolicTensor) -> SymbolicTensor:
+    """Returns `max(x, 0)` for each element."""
     return _apply("relu", elementwise.relu, x)
 
 
 def gelu(x: SymbolicTensor) -> SymbolicTensor:
+    """Returns `x * (1 + erf(x / sqrt(2))) / 2` for each element."""
     return _apply("gelu", lambda t: elementwise.widened(activations.gelu, t), x, floats=True)
 
 
 def sigmoid(x: SymbolicTensor) -> SymbolicTensor:
+    """Returns `1 / (1 + exp(-x))` for each element."""
     return _apply("sigmoid", lambda t: elementwise.widened(activations.sigmoid, t), x, floats=True)
 
 
 def softmax(x: SymbolicTensor, axis: int = -1) -> SymbolicTensor:
+    """Returns `exp(x)`, scaled to sum to 1 along an axis.
+
+    Args:
+        x: A tensor of floats.
+        axis: The axis. A negative one counts from the end.
+
+    Example:
+        >>> probabilities = ops.softmax(te.placeholder((2, 10)))
+    """
     return _apply("softmax", lambda t: normalization.softmax(t, _axes(t, axis)), x, floats=True)
 
 
 def log_softmax(x: SymbolicTensor, axis: int = -1) -> SymbolicTensor:
+    """Returns the logarithm of `softmax(x, axis)`, computed so that small probabilities do not underflow."""
     return _apply("log_softmax", lambda t: normalization.log_softmax(t, _axes(t, axis)), x, floats=True)
 
 
@@ -76,7 +101,19 @@ def layer_norm(
     axis: int = -1,
     eps: float = 1e-5,
 ) -> SymbolicTensor:
-    """Normalises over `axis` and all the axes after it."""
+    """Normalises `x` to a mean of 0 and a variance of 1 over its last axes, and then scales and shifts it.
+
+    Args:
+        x: A tensor of floats.
+        weight: What to multiply the result by.
+        bias: What to add after that.
+        axis: The first of the axes to normalise over.
+        eps: What to add to the variance, so that it is not zero.
+
+    Example:
+        >>> ops.layer_norm(te.placeholder((2, 8)), te.placeholder((8,))).shape
+        (2, 8)
+    """
 
     def build(t: graph.Tensor, scale: graph.Tensor | None, shift: graph.Tensor | None) -> graph.Tensor:
         y = normalization.standardize(t, range(normalize_axis(axis, t.rank), t.rank), eps)[0]
@@ -86,6 +123,16 @@ def layer_norm(
 
 
 def matmul(a: SymbolicTensor, b: SymbolicTensor) -> SymbolicTensor:
+    """Returns the matrix product, as `numpy.matmul` does. Axes before the last two are broadcast.
+
+    Args:
+        a: A tensor of [..., M, K].
+        b: A tensor of [..., K, N].
+
+    Example:
+        >>> ops.matmul(te.placeholder((5, 2, 3)), te.placeholder((3, 4))).shape
+        (5, 2, 4)
+    """
     return _apply("matmul", linalg.matmul, a, b)
 
 
@@ -98,7 +145,21 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> SymbolicTensor:
-    """`x` is [batch, channels, rows, columns], and `weight` is [filters, channels / groups, rows, columns]."""
+    """Returns a two-dimensional convolution, as PyTorch's `conv2d` does.
+
+    Args:
+        x: A tensor of [batch, channels, rows, columns].
+        weight: A tensor of [filters, channels / groups, rows, columns].
+        bias: A value to add for each filter.
+        stride: The step between windows. Like the next two, it is one number, or a pair for rows and columns.
+        padding: The number of zeros to add on each side.
+        dilation: The step between the elements of a window.
+        groups: The number of groups to divide the channels and the filters into.
+
+    Example:
+        >>> ops.conv2d(te.placeholder((1, 3, 32, 32)), te.placeholder((8, 3, 3, 3)), stride=2, padding=1).shape
+        (1, 8, 16, 16)
+    """
 
     def build(data: graph.Tensor, filters: graph.Tensor, shift: graph.Tensor | None) -> graph.Tensor:
         require_rank(filters, "the weights", 4, 4)
@@ -109,12 +170,23 @@ def conv2d(
 
 
 def max_pool2d(x: SymbolicTensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> SymbolicTensor:
-    """The stride is by default the window's size."""
+    """Returns the greatest element of each window.
+
+    Args:
+        x: A tensor of [batch, channels, rows, columns].
+        kernel_size: The size of a window. Like the next two, it is one number, or a pair for rows and columns.
+        stride: The step between windows. The default is `kernel_size`.
+        padding: How far the windows may reach beyond each side.
+
+    Example:
+        >>> ops.max_pool2d(te.placeholder((1, 8, 32, 32)), 2).shape
+        (1, 8, 16, 16)
+    """
     return _apply("max_pool2d", lambda t: pooling.max_pool(t, _pool_windows(kernel_size, stride, padding)), x)
 
 
 def avg_pool2d(x: SymbolicTensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> SymbolicTensor:
-    """The padding counts as zeros, as in PyTorch."""
+    """Returns the mean of each window. The arguments are those of `max_pool2d`, and padding counts as zeros."""
 
     def build(t: graph.Tensor) -> graph.Tensor:
         return pooling.average_pool(t, _pool_windows(kernel_size, stride, padding), count_padding=True)
@@ -123,7 +195,16 @@ def avg_pool2d(x: SymbolicTensor, kernel_size: Pair, stride: Pair | None = None,
 
 
 def reshape(x: SymbolicTensor, shape: Sequence[Size]) -> SymbolicTensor:
-    """One size may be -1, for whatever the others leave."""
+    """Returns the same elements, in row-major order, in another shape.
+
+    Args:
+        x: A tensor.
+        shape: The new sizes. One may be -1, for whatever the others leave.
+
+    Example:
+        >>> ops.reshape(te.placeholder((2, 3, 4)), (2, -1)).shape
+        (2, 12)
+    """
 
     def build(t: graph.Tensor) -> graph.Tensor:
         sizes = list(map(size_of, listed(shape)))
@@ -136,16 +217,45 @@ def reshape(x: SymbolicTensor, shape: Sequence[Size]) -> SymbolicTensor:
 
 
 def transpose(x: SymbolicTensor, axes: Sequence[int] | None = None) -> SymbolicTensor:
-    """By default the axes are reversed."""
+    """Returns a tensor with its axes in another order.
+
+    Args:
+        x: A tensor.
+        axes: The axis of `x` that each axis of the result is. The default reverses them.
+
+    Example:
+        >>> ops.transpose(te.placeholder((2, 3, 4)), (0, 2, 1)).shape
+        (2, 4, 3)
+    """
     return _apply("transpose", lambda t: views.transpose(t, _axes(t, axes)[:: -1 if axes is None else 1]), x)
 
 
 def concat(tensors: Sequence[SymbolicTensor], axis: int = 0) -> SymbolicTensor:
+    """Joins tensors end to end.
+
+    Args:
+        tensors: Tensors of one type, whose shapes differ only along `axis`.
+        axis: The axis to join along.
+
+    Example:
+        >>> ops.concat([te.placeholder((2, 3)), te.placeholder((2, 5))], axis=1).shape
+        (2, 8)
+    """
     return _apply("concat", lambda *parts: joining.concat(parts, operator.index(axis)), *listed(tensors))
 
 
 def pad(x: SymbolicTensor, pad_width: int | Sequence[tuple[int, int]], value: float = 0) -> SymbolicTensor:
-    """`pad_width` is one amount for every side, or a pair (before, after) for each axis."""
+    """Surrounds a tensor with a constant.
+
+    Args:
+        x: A tensor.
+        pad_width: One amount for every side, or a pair (before, after) for each axis.
+        value: The constant.
+
+    Example:
+        >>> ops.pad(te.placeholder((2, 3)), [(0, 0), (1, 2)]).shape
+        (2, 6)
+    """
 
     def build(t: graph.Tensor) -> graph.Tensor:
         widths = pad_width if isinstance(pad_width, Sequence) else [(pad_width, pad_width)] * t.rank
@@ -157,15 +267,27 @@ def pad(x: SymbolicTensor, pad_width: int | Sequence[tuple[int, int]], value: fl
 
 
 def sum(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
-    """Here and in `mean` and `max`, the default is every axis. The type stays that of `x`."""
+    """Returns the sum over some axes, in the type of `x`.
+
+    Args:
+        x: A tensor.
+        axis: An axis, or a list of them. The default is all.
+        keepdims: Whether to keep those axes, with a size of 1.
+
+    Example:
+        >>> ops.sum(te.placeholder((2, 3)), axis=1, keepdims=True).shape
+        (2, 1)
+    """
     return _apply("sum", lambda t: reduction.reduce(SUM, t, _axes(t, axis), keepdims), x)
 
 
 def mean(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
+    """Returns the mean of a tensor of floats over some axes. The arguments are those of `sum`."""
     return _apply("mean", lambda t: reduction.mean(t, _axes(t, axis), keepdims), x, floats=True)
 
 
 def max(x: SymbolicTensor, axis: Axes = None, *, keepdims: bool = False) -> SymbolicTensor:
+    """Returns the greatest element over some axes. The arguments are those of `sum`."""
     return _apply("max", lambda t: reduction.reduce(MAXIMUM, t, _axes(t, axis), keepdims), x)
 
 

@@ -35,7 +35,16 @@ ALGORITHM_SHARE, MIN_SEARCH_SHARE, COMPARISON_SHARE = 0.25, 0.5, 0.025
 
 @dataclass(frozen=True)
 class Result:
-    """`before` and `after` are the latency in seconds with the default schedules and with the chosen ones."""
+    """What `tune` found.
+
+    Attributes:
+        trials: The number of schedules that were tried.
+        invalid: How many of those failed to build, to finish in time or to give the right values.
+        before: The latency in seconds with the default schedules.
+        after: The latency in seconds with the chosen ones.
+        target: The target that was measured, as `compile` takes it.
+        threads: The number of threads that it was measured with.
+    """
 
     trials: int
     invalid: int
@@ -46,7 +55,11 @@ class Result:
     _compile: Callable[[], Model] = field(repr=False)
 
     def compile(self) -> Model:
-        """The model with the records applied, for the target and threads that they were measured for."""
+        """Returns the `Model` with the records applied, for the target and threads that they were measured for.
+
+        Example:
+            model = tw.tune("model.onnx", seconds=300).compile()
+        """
         return self._compile()
 
 
@@ -61,7 +74,16 @@ def tasks(
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
 ) -> list[Task]:
-    """The distinct kernels of a model, heaviest first. The options are those of `compile`, but nothing is compiled."""
+    """Lists the kernels that `tune` would work on, and generates no code. The arguments are those of `compile`.
+
+    Returns:
+        A `Task` for each distinct kernel, with the most costly first.
+
+    Example:
+        >>> a, b = te.placeholder((64, 32), name="a"), te.placeholder((32, 48), name="b")
+        >>> [task.flops for task in tw.tasks(te.graph([a, b], [ops.matmul(a, b)]))]
+        [196608]
+    """
     lower = Precision.of(precision, calibration)
     return TuningTarget(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
 
@@ -96,11 +118,36 @@ def tune(
     tls: str | os.PathLike[str] | None = None,
     insecure: bool = False,
 ) -> Result:
-    """Searches for faster schedules of a model, a graph, some tasks or a template, and adds them to the records.
+    """Searches for faster schedules, and adds them to a file of records that later compiles apply.
 
-    It stops after `trials` or `seconds`, by default a minute. `docs/tuning.md` describes the other options.
-    With `cluster`, a Dask scheduler's address or a client, it measures on the workers whose key is `device`, for their
-    target: see `docs/cluster.md`.
+    The arguments from `shapes` to `calibration` are those of `compile`.
+
+    Args:
+        model: Anything that `compile` takes, one or more tasks from `tasks`, or a `te.template`.
+        records: The file to resume from and add to. The default is the user's own.
+        trials: The most schedules to try.
+        seconds: The time to spend. The default is a minute, unless `trials` is given.
+        early_stopping: The number of trials without a gain after which a task is left alone.
+        seed: The seed of the search.
+        strategy: "evolution", "random" or "grid".
+        builders: The number of processes that build candidates. The default is one for each core.
+        build_timeout: The seconds allowed for building a candidate.
+        timeout: The seconds allowed for timing one.
+        repeat: The rounds of timing in a trial.
+        min_repeat_ms: The least length of each round.
+        typical: Values of the dynamic sizes to tune for, such as `{"batch": [1, 8]}`.
+        callbacks: Functions to call with each `Trial`.
+        cluster: A Dask scheduler's address or a client, to measure on its workers and for their target.
+        device: The key of the workers to measure on, if the cluster has several kinds.
+        tls: The folder of the cluster's certificates.
+        insecure: Whether to allow a cluster on other machines without TLS.
+
+    Returns:
+        A `Result`.
+
+    Example:
+        result = tw.tune("model.onnx", records="model.jsonl", seconds=300)
+        print(f"{result.before / result.after:.2f} times as fast")
     """
     start = time.monotonic()
     _check_positive(int, trials=trials, early_stopping=early_stopping, builders=builders, repeat=repeat)

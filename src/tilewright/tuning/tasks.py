@@ -31,7 +31,15 @@ Typical = Mapping[str, int | Sequence[int]]
 
 @dataclass(frozen=True)
 class Task:
-    """A kernel to tune. `flops` is for one use, and `weight` its expected share of the model's time, for all uses."""
+    """A distinct kernel of a model, which can be tuned on its own.
+
+    Attributes:
+        name: Its name, as in the model's profile.
+        count: How many times the model uses it.
+        flops: The arithmetic operations in one use.
+        weight: The share of the model's time that all its uses are expected to take.
+        operators: The operators that it was made from.
+    """
 
     name: str
     count: int

@@ -25,9 +25,15 @@ GAIN = 0.99  # a smaller one does not count as progress
 
 @dataclass(frozen=True)
 class Trial:
-    """One measurement: the `seconds` of one use of the task beside the default's, or why it failed.
+    """The measurement of one schedule, as `tune` gives it to its callbacks.
 
-    `estimate` is the time of all the tasks together, with the best schedules so far, once any has been measured.
+    Attributes:
+        task: The `Task` that was scheduled.
+        schedule: The schedule's steps, as Python.
+        seconds: The time of one use of the kernel, or None if the trial failed.
+        baseline: The time of the default schedule, measured in turns with it.
+        error: Why the trial failed, or None.
+        estimate: The seconds that all the tasks take together, with the best schedules so far.
     """
 
     task: Task

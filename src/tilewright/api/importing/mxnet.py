@@ -23,9 +23,16 @@ def from_mxnet(
     *,
     outputs: Sequence[str] | None = None,
 ) -> ModelGraph:
-    """The graph of the checkpoint in `PREFIX-symbol.json` and `PREFIX-0000.params`, whose number is the epoch.
+    """Imports an MXNet checkpoint as a `Graph`. MXNet need not be installed.
 
-    MXNet need not be installed. The options are those of `compile`.
+    Args:
+        prefix: The start of the paths of `PREFIX-symbol.json` and `PREFIX-0000.params`.
+        epoch: The number in the name of the `.params` file.
+        shapes: As for `compile`.
+        outputs: As for `compile`.
+
+    Example:
+        graph = tw.from_mxnet("resnet-18", 0, {"data": (1, 3, 224, 224)})
     """
     if not isinstance(prefix, str | os.PathLike):
         raise InputError(f"prefix must be the path of a saved checkpoint, not {type(prefix).__name__}")

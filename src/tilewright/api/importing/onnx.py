@@ -20,7 +20,17 @@ def from_onnx(
     outputs: Sequence[str] | None = None,
     ops: Operators | None = None,
 ) -> ModelGraph:
-    """The graph of an ONNX model. The options are those of `compile`."""
+    """Imports an ONNX model as a `Graph`, to differentiate or build on. `compile` takes ONNX directly.
+
+    Args:
+        model: A path, bytes or a `ModelProto`.
+        shapes: As for `compile`.
+        outputs: As for `compile`.
+        ops: As for `compile`.
+
+    Example:
+        graph = tw.from_onnx("resnet50.onnx", {"pixel_values": (1, 3, 224, 224)})
+    """
     request = dataclasses.replace(checked_request(shapes, outputs), open_weights=True)
     with without_feeds():
         return ModelGraph(OnnxSource(model, custom_operators(ops)).load(request).program)

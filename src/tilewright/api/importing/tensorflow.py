@@ -24,12 +24,18 @@ def from_tensorflow(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
 ) -> ModelGraph:
-    """The graph of a SavedModel, a frozen GraphDef, a Keras model or a TFLite model.
+    """Imports a TensorFlow model as a `Graph`.
 
-    shapes: for some inputs, sizes to compile for, or names for sizes to leave open.
-    inputs: names of any tensors, to feed instead of the model's own inputs.
-    outputs: names of any tensors, or of a Keras model's layers, to return instead of the model's own outputs.
-    signature: of a SavedModel or a TFLite model; by default its only one, or else "serving_default".
+    Args:
+        path: A SavedModel, a frozen GraphDef, a Keras model or a TFLite model.
+        shapes: As for `compile`.
+        inputs: The names of any tensors, to feed instead of the model's own inputs.
+        outputs: The names of any tensors, or of a Keras model's layers, to return instead of the model's own outputs.
+        signature: The signature to take from a SavedModel or a TFLite model. The default is its only one, or else
+            "serving_default".
+
+    Example:
+        graph = tw.from_tensorflow("saved_model/", signature="serving_default")
     """
     if signature is not None and not isinstance(signature, str):
         raise InputError(f"signature must be a name, but is {signature!r}")

@@ -17,9 +17,16 @@ def from_torch(
     *,
     dynamic_shapes: Any = None,
 ) -> ModelGraph:
-    """The graph of a `torch.nn.Module` as it runs on some example arguments, or of a `torch.export.ExportedProgram`.
+    """Imports a PyTorch module as a `Graph`, by tracing it with `torch.export`.
 
-    dynamic_shapes: the sizes to leave open, as `torch.export.export` takes them.
+    Args:
+        module: A `torch.nn.Module`, or a `torch.export.ExportedProgram`, which needs no other argument.
+        args: Example arguments to trace the module with.
+        kwargs: Example keyword arguments.
+        dynamic_shapes: The sizes that are dynamic, as `torch.export.export` takes them.
+
+    Example:
+        graph = tw.from_torch(torch.nn.Linear(8, 4).eval(), (torch.randn(2, 8),))
     """
     require_torch()
     import torch

@@ -16,7 +16,7 @@ _symbol_numbers = itertools.count()  # shared, as tensors built apart may meet i
 
 @dataclass(eq=False, repr=False)
 class BuildContext:
-    """The checks, bound sizes and names from one step of building, and the trails of what that step used."""
+    """The checks, bound sizes and names that one call of `te` or `ops` made. Its parents are those of its operands."""
 
     parents: tuple[BuildContext, ...] = ()
     effects: list[Node] = field(default_factory=list)
@@ -46,7 +46,7 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def gathered(contexts: Iterable[BuildContext]) -> BuildContext:
-    """All that some trails lead to, as one. Of equal checks only the first is kept."""
+    """Merges some contexts and all their ancestors into one. Of equal checks only the first is kept."""
     found = set(contexts)
     stack, whole = list(found), BuildContext()
     while stack:

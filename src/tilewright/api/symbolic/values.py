@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.build_context import BuildContext, building
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir import builder, expr, graph, scalar
@@ -62,8 +63,18 @@ _quotient, _remainder = functools.partial(_floored, part=0), functools.partial(_
 _and, _or, _xor = (functools.partial(scalar.bitwise, op) for op in ("and", "or", "xor"))
 
 
+@known_as("Expr")
 class SymbolicExpr:
-    """One value: an element, an index or a size. Arithmetic on it builds a formula."""
+    """A formula for one value: an element, an index or a size.
+
+    Python's arithmetic, ordering and bitwise operators build larger formulas. Use `te.equal` for `==`, and `te.where`
+    for `if`.
+
+    Example:
+        >>> x = te.placeholder((4,), name="x")
+        >>> (x[0] * 2 > x[1]).dtype
+        dtype('bool')
+    """
 
     __slots__ = ("_contexts", "_ir")
     __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
@@ -79,6 +90,7 @@ class SymbolicExpr:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the value, as NumPy has it."""
         return self._ir.dtype.numpy
 
     def __repr__(self) -> str:
@@ -131,8 +143,18 @@ Value: TypeAlias = SymbolicExpr | int | float | bool | np.number[Any] | np.bool_
 Size: TypeAlias = int | str | SymbolicExpr
 
 
+@known_as("Tensor")
 class SymbolicTensor:
-    """An array that a graph takes or computes. Indexing it gives an expression for one element."""
+    """An array that a graph takes or computes. Indexing it with an integer for each axis gives a `te.Expr`.
+
+    Attributes:
+        name: Its name, which a graph's input or output takes.
+
+    Example:
+        >>> x = te.placeholder(("batch", 8), name="x")
+        >>> te.compute(x.shape, lambda i, j: x[i, j] + 1).shape
+        (batch, 8)
+    """
 
     __slots__ = ("_context", "_ir", "name")
 
@@ -141,14 +163,17 @@ class SymbolicTensor:
 
     @property
     def shape(self) -> tuple[int | SymbolicExpr, ...]:
+        """The size of each axis. A dynamic size is a `te.Expr`, which other shapes can use."""
         return tuple(size if isinstance(size, int) else SymbolicExpr(size, [self._context]) for size in self._ir.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._ir.rank
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The element type, as NumPy has it."""
         return np.dtype(object) if self._ir.dtype is STRING else self._ir.dtype.numpy
 
     def __repr__(self) -> str:

@@ -35,7 +35,15 @@ def fresh_axis(name: str, extent: expr.Size) -> expr.Expr:
 
 
 def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> SymbolicExpr:
-    """An index from 0 up to `extent`, or over a pair (start, stop), for `sum`, `max`, `min` and `prod`."""
+    """Returns an index for `sum`, `prod`, `max` or `min` to run over.
+
+    Args:
+        extent: The number of steps, or a pair (start, stop).
+        name: What error messages call the axis.
+
+    Example:
+        tap = te.reduce_axis((-1, 2))  # takes the values -1, 0 and 1
+    """
     ends = list(extent) if isinstance(extent, tuple | list) and len(extent) == 2 else [0, extent]
     with blaming(f"the reduce axis {name!r}"), building(Origin(name, "reduce_axis"), contexts_of(ends)) as context:
         start, stop = map(size_of, ends)
@@ -44,19 +52,31 @@ def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> SymbolicEx
 
 
 def sum(value: Value, axis: Axes) -> SymbolicExpr:
-    """The sum of `value` over one reduce axis, or a list of them."""
+    """Returns the sum of a formula over one or more reduce axes.
+
+    Args:
+        value: The formula.
+        axis: An index from `reduce_axis`, or a list of them.
+
+    Example:
+        >>> x, k = te.placeholder((2, 3), name="x"), te.reduce_axis(3)
+        >>> row_sums = te.compute((2,), lambda i: te.sum(x[i, k], axis=k))
+    """
     return _reduce(SUM, value, axis)
 
 
 def prod(value: Value, axis: Axes) -> SymbolicExpr:
+    """Returns the product of `value` over `axis`. The arguments are those of `sum`."""
     return _reduce(PRODUCT, value, axis)
 
 
 def max(value: Value, axis: Axes) -> SymbolicExpr:
+    """Returns the greatest `value` over `axis`. The arguments are those of `sum`."""
     return _reduce(MAXIMUM, value, axis)
 
 
 def min(value: Value, axis: Axes) -> SymbolicExpr:
+    """Returns the least `value` over `axis`. The arguments are those of `sum`."""
     return _reduce(MINIMUM, value, axis)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tilewright.api.graph import ModelGraph
+from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.values import SymbolicTensor
 from tilewright.errors import ScheduleError
 from tilewright.ir import graph as ir
@@ -21,8 +22,23 @@ from tilewright.schedule.default import Scheduler
 from tilewright.schedule.trace import replay
 
 
+@known_as("Schedule")
 class GraphSchedule(schedule.Schedule):
-    """Starts as plain loops, one compute after another. `s[tensor]` and `s["name"]` give a compute's stage."""
+    """The arrangement of a graph's loops, for `tw.compile(graph, schedule=s)`.
+
+    It starts as plain loops, one compute after another. `s[tensor]` or `s["name"]` gives a compute's `Stage`, whose
+    methods change them. It prints as the Python that repeats its steps.
+
+    Args:
+        graph: A graph that consists of computes, such as one from `te.graph`.
+
+    Example:
+        >>> x = te.placeholder((64,), name="x")
+        >>> y = te.compute((64,), lambda i: x[i] + 1, name="y")
+        >>> s = te.Schedule(te.graph([x], [y]))
+        >>> outer, inner = s[y].split(s[y].axes[0], 8)
+        >>> s[y].vectorize(inner)
+    """
 
     def __init__(self, graph: ModelGraph) -> None:
         if not isinstance(graph, ModelGraph):

@@ -11,7 +11,7 @@ from tilewright.schedule.knobs import Knobs
 
 
 class Template:
-    """Calling it gives the schedule of each knob's first option."""
+    """A function from knobs to a schedule. Called with no knobs, it takes the first option of each."""
 
     def __init__(self, function: Callable[[Knobs], GraphSchedule]) -> None:
         functools.update_wrapper(self, function)
@@ -25,5 +25,24 @@ class Template:
 
 
 def template(function: Callable[[Knobs], GraphSchedule]) -> Template:
-    """Marks a function from knobs to a schedule for `tw.tune`. It asks for each with `knobs.choice(name, options)`."""
+    """Marks a function as a space of schedules for `tw.tune` to search.
+
+    Args:
+        function: A function from knobs to a `Schedule`. It asks for each decision with `knobs.choice(name, options)`,
+            and must schedule the same graph whatever the answers are.
+
+    Returns:
+        A template. Calling it with no arguments gives the schedule for the first option of each knob.
+
+    Example:
+        >>> x = te.placeholder((64,), name="x")
+        >>> y = te.compute((64,), lambda i: x[i] + 1, name="y")
+        >>> @te.template
+        ... def vectorized(knobs):
+        ...     s = te.Schedule(te.graph([x], [y]))
+        ...     outer, inner = s[y].split(s[y].axes[0], knobs.choice("width", [8, 16, 32]))
+        ...     s[y].vectorize(inner)
+        ...     return s
+        >>> default = vectorized()
+    """
     return Template(function)

@@ -33,7 +33,17 @@ MAX_EXPANDED_DEPTH = 200  # once functions such as exp are written out as arithm
 
 
 def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str = "placeholder") -> SymbolicTensor:
-    """An input. A size that is a name is settled by each call, and is the same wherever the name appears."""
+    """Returns a `Tensor` that stands for an input.
+
+    Args:
+        shape: The size of each axis. A string names a dynamic size, which is the same wherever that name appears.
+        dtype: The element type, as NumPy spells it.
+        name: The name that the input is fed by.
+
+    Example:
+        >>> te.placeholder(("batch", 128), "int64", name="tokens").shape
+        (batch, 128)
+    """
     origin, sizes = _origin(name, "placeholder"), listed(shape)
     with blaming(f"the placeholder {name!r}"), building(origin, contexts_of(sizes)) as context:
         tensor = builder.placeholder(name, list(map(size_of, sizes)), element_type(dtype))
@@ -42,7 +52,18 @@ def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str =
 
 
 def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "compute") -> SymbolicTensor:
-    """The tensor whose element at each index is `element(*indices)`. That is called once, on symbolic indices."""
+    """Returns a `Tensor` that is defined by a formula for its elements.
+
+    Args:
+        shape: The size of each axis.
+        element: A function from an index for each axis to the value there. It is called once, on symbolic indices.
+        name: The name of the tensor, and of its stage in a schedule.
+
+    Example:
+        >>> x = te.placeholder((2, 3), name="x")
+        >>> te.compute((3, 2), lambda i, j: x[j, i], name="transposed").shape
+        (3, 2)
+    """
     origin, given, label = _origin(name, "compute"), listed(shape), f"the compute {name!r}"
     with blaming(label):
         sizes = list(map(size_of, given))
@@ -64,7 +85,18 @@ def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "c
 
 
 def graph(inputs: Sequence[SymbolicTensor], outputs: Sequence[SymbolicTensor]) -> ModelGraph:
-    """The graph that computes `outputs` from the placeholders `inputs`."""
+    """Returns the `tw.Graph` that computes some tensors from some placeholders.
+
+    Args:
+        inputs: All the placeholders that the outputs need, in the order that calls give them.
+        outputs: The tensors to return.
+
+    Example:
+        >>> x = te.placeholder((3,), name="x")
+        >>> doubled = te.compute((3,), lambda i: 2 * x[i])
+        >>> tw.compile(te.graph([x], [doubled]))(np.float32([1, 2, 3]))
+        array([2., 4., 6.], dtype=float32)
+    """
     taken, given = tensors_in(inputs, "a graph's inputs"), tensors_in(outputs, "a graph's outputs")
     if not given:
         raise ModelError("a graph needs at least one output")
