@@ -69,7 +69,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--target", default="cpu", help="tilewright's target")
-    parser.add_argument("--dynamic", action="store_true", help="leave the file's open sizes open, in every engine")
+    parser.add_argument("--dynamic", action="store_true", help="keep the file's dynamic sizes, in every engine")
     parser.add_argument("--records", type=Path, help="also time tilewright with these tuning records")
     parser.add_argument("--torch", action="store_true", help="also time torch.compile")
     parser.add_argument("--goal", type=float, default=0.0, help="exit 1 if the last geometric mean is lower")

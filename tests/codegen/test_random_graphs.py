@@ -40,14 +40,14 @@ def test_an_empty_reduction_stays_within_its_partial_results():
     assert model(np.zeros(0, np.float32)).tolist() == [0]
 
 
-def test_a_band_that_is_read_through_a_broadcast_has_a_bounded_size():
+def test_a_fusion_tile_that_is_read_through_a_broadcast_has_a_bounded_size():
     text = """(float[n,16,m,5] x, float[k] d) => (float[] y)
         <int64[8] pads = {0,2,1,0,0,0,0,0}, int64[3] axes = {0,1,3}>
         { t = Tanh(x) p = Pad(t, pads) r = ReduceLogSumExp<keepdims=0>(p, axes) y = Mul(r, d) }"""
     check(text, {"x": noise(2, 16, 40, 5), "d": noise(41)}, dynamic_sizes=False)
 
 
-def test_a_window_with_an_empty_axis_and_an_open_one_is_not_unrolled():
+def test_a_window_with_an_empty_axis_and_a_dynamic_one_is_not_unrolled():
     model = tw.compile(
         parse("(float[n,0,20] x) => (float[] y) <int64[2] a = {0,1}> { y = ReduceSum<keepdims=0>(x, a) }")
     )

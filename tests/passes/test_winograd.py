@@ -74,7 +74,7 @@ def test_an_empty_window_gives_exactly_zero(name):
     assert_as_good_as_direct(variant(name)(x, WEIGHTS), x, WEIGHTS, VARIANTS[name].get("pad", 1))
 
 
-def test_a_loud_channel_with_small_weights_hides_no_outlier():
+def test_a_large_channel_with_small_weights_hides_no_outlier():
     x, weights = image(), WEIGHTS.copy()
     x[:, 0] *= 1e8
     weights[:, 0] /= 1e8

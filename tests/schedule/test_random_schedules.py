@@ -126,7 +126,7 @@ def test_an_empty_reduction_can_be_vectorised():
     assert run(np.float32([])) == [0]
 
 
-def test_a_gathered_region_is_no_larger_than_its_open_size():
+def test_a_gathered_region_is_no_larger_than_its_dynamic_size():
     n = symbol("n")
     at, table, y = Buffer("at", (4,), INT16), Buffer("table", (n,), INT64), Buffer("y", (4,), INT64)
     position = scalar.cast(at.at(*axes_of(y.shape)), INDEX)

@@ -114,7 +114,7 @@ def names_apart(ports: Sequence[Port], fed: Mapping[str, Sequence[int]]) -> Shap
 
 
 def batch_names(ports: Sequence[Port]) -> set[str]:
-    """The sizes that seem to count a batch: they lead a shape with other open sizes or of an image, and no more."""
+    """The sizes that seem to count a batch: they lead a shape with other dynamic sizes or of an image, and no more."""
     shapes = [port.shape for port in ports if port.shape]
     leading = {shape[0] for shape in shapes if len(shape) > 2 or any(isinstance(size, str) for size in shape[1:])}
     return {size for size in leading if isinstance(size, str) and all(size not in shape[1:] for shape in shapes)}

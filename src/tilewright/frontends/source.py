@@ -1,4 +1,4 @@
-"""Where a program comes from: what every source offers, and ONNX. Each can be asked for one any number of times."""
+"""The interface of a source of programs, which can be asked for its program any number of times."""
 
 from __future__ import annotations
 

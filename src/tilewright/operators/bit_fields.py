@@ -13,16 +13,16 @@ from tilewright.operators.sizes import same_size
 
 def fields_per_byte(bits: int) -> int:
     if bits not in (2, 4, 8):
-        raise UnsupportedError(f"codes must have 2, 4 or 8 bits, but have {bits}")
+        raise UnsupportedError(f"packed values must have 2, 4 or 8 bits, but have {bits}")
     return 8 // bits
 
 
 def unpack_fields(x: Tensor, bits: int, count: Size) -> Tensor:
     """The `count` numbers along the last axis of `x`, low bits first, as a byte each."""
     if x.dtype is not UINT8:
-        raise ModelError(f"packed codes must be uint8, not {x.dtype}")
+        raise ModelError(f"packed values must be uint8, not {x.dtype}")
     per_byte = fields_per_byte(bits)
-    same_size(x.shape[-1], scalar.ceildiv(count, per_byte), "the bytes in a row and those that its codes need")
+    same_size(x.shape[-1], scalar.ceildiv(count, per_byte), "the bytes in a row and those that its values need")
 
     def element(*i: Expr) -> Expr:
         return x[[*i[:-1], i[-1] // per_byte]] >> scalar.cast(i[-1] % per_byte * bits, UINT8) & (1 << bits) - 1

@@ -20,14 +20,14 @@ from tilewright.operators.windows import Window, padded, tapped, taps
 def conv(x: Tensor, weights: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """Weights are [filters, channels / groups, ...]."""
     check_weights(x, weights, windows, groups)
-    filters, depth = weights.shape[:2]
-    same_size(x.shape[1], depth * groups, "the channels of the data and of the weights")
+    filters, group_channels = weights.shape[:2]
+    same_size(x.shape[1], group_channels * groups, "the channels of the data and of the weights")
     require(scalar.eq(filters % groups, 0), "{} filters do not divide into {} groups", filters, groups)
     data, kernel = padded(cast(x, x.dtype.working), windows, 0), cast(weights, weights.dtype.working)
-    c, tap = reduce_axis(depth), taps(windows)
+    c, tap = reduce_axis(group_channels), taps(windows)
 
     def element(n: Expr, f: Expr, *position: Expr) -> Expr:
-        channel = c if groups == 1 else f // (filters // groups) * depth + c
+        channel = c if groups == 1 else f // (filters // groups) * group_channels + c
         return total(data[[n, channel, *tapped(windows, position, tap)]] * kernel[[f, c, *tap]], [*tap, c])
 
     y = compute((x.shape[0], filters, *map(Window.positions, windows, x.shape[2:])), element)
@@ -55,9 +55,9 @@ def col2im(columns: Tensor, lengths: Sequence[Size], windows: Sequence[Window]) 
     """Adds blocks, given as [batch, channel * tap, position], into an image at the positions of the windows."""
     require_rank(columns, "the columns", 3, 3)
     block, positions = [window.size for window in windows], list(map(Window.positions, windows, lengths))
-    (batch, depth, count), area = columns.shape, scalar.product(block)
+    (batch, rows, count), area = columns.shape, scalar.product(block)
     require(scalar.lt(0, area), "a block cannot be empty")
-    require(scalar.eq(depth % area, 0), "columns of {} do not divide into blocks of {}", depth, area)
+    require(scalar.eq(rows % area, 0), "columns of {} do not divide into blocks of {}", rows, area)
     same_size(count, scalar.product(positions), "the numbers of columns and of blocks in the image")
 
     def update(n: Expr, c: Expr, *i: Expr) -> tuple[list[Expr], Expr, Expr]:
@@ -66,5 +66,5 @@ def col2im(columns: Tensor, lengths: Sequence[Size], windows: Sequence[Window]) 
         value = columns[n, c * area + flatten(tap, block), flatten(position, positions)]
         return [n, c, *at], value, scalar.all_of(map(scalar.within, at, lengths))
 
-    image = compute((batch, depth // area, *lengths), lambda *_: scalar.const(0, columns.dtype))
+    image = compute((batch, rows // area, *lengths), lambda *_: scalar.const(0, columns.dtype))
     return scatter(image, (*image.shape[:2], *block, *positions), update, MAXIMUM if columns.dtype is BOOL else SUM)

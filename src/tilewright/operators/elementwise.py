@@ -22,7 +22,7 @@ def elementwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
 
 
 def widened(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
-    """Like `elementwise`, but a narrow float is rounded once, at the end, to the type of the first tensor."""
+    """Like `elementwise`, but a minifloat is rounded once, at the end, to the type of the first tensor."""
 
     def element(*values: Expr) -> Expr:
         return scalar.cast(function(*(scalar.cast(v, v.dtype.working) for v in values)), tensors[0].dtype)

@@ -80,10 +80,10 @@ def addressed_sizes(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Sequence
     if batch_rank < 0:
         raise ModelError(f"the number of batch axes cannot be {batch_rank}")
     require_rank(indices, "the indices", batch_rank + 1)
-    depth = indices.shape[-1]
-    if not isinstance(depth, int) or batch_rank + depth > x.rank:
-        raise ModelError(f"an index must have a fixed length of at most {x.rank - batch_rank}, but has {depth}")
-    return x.shape[batch_rank : batch_rank + depth]
+    length = indices.shape[-1]
+    if not isinstance(length, int) or batch_rank + length > x.rank:
+        raise ModelError(f"an index must have a fixed length of at most {x.rank - batch_rank}, but has {length}")
+    return x.shape[batch_rank : batch_rank + length]
 
 
 def coordinates(indices: Tensor, at: Sequence[Size], sizes: Sequence[Size]) -> tuple[list[Expr], Expr]:

@@ -112,13 +112,13 @@ def _filters(weights: Tensor, axes: Sequence[_Phases], groups: int) -> Shape:
 def _convolved_phases(x: Tensor, weights: Tensor, axes: Sequence[_Phases], groups: int) -> Tensor:
     """The phases as [batch, filter, step, ...]. Each must have equally many taps."""
     filters = _filters(weights, axes, groups)
-    depth, windows = weights.shape[0] // groups, list(map(_Phases.dense_window, axes, x.shape[2:]))
+    group_channels, windows = weights.shape[0] // groups, list(map(_Phases.dense_window, axes, x.shape[2:]))
 
     def dense_weight(f: Expr, c: Expr, *t: Expr) -> Expr:
         group, *phases, m = unflatten(f, filters)
-        return weights[[group * depth + c, m, *map(_Phases.tap, axes, phases, t)]]
+        return weights[[group * group_channels + c, m, *map(_Phases.tap, axes, phases, t)]]
 
-    kernel = compute((scalar.product(filters), depth, *(window.size for window in windows)), dense_weight)
+    kernel = compute((scalar.product(filters), group_channels, *(window.size for window in windows)), dense_weight)
     return conv(x, kernel, None, windows, groups)
 
 
@@ -126,13 +126,13 @@ def _summed_phases(x: Tensor, weights: Tensor, axes: Sequence[_Phases], groups: 
     """The same phases, from one matrix product that takes each input through every tap."""
     filters = _filters(weights, axes, groups)
     (channels, width, *sizes), lengths = weights.shape, x.shape[2:]
-    depth, columns = channels // groups, (groups, *sizes, width)
+    group_channels, columns = channels // groups, (groups, *sizes, width)
 
     def column_weight(column: Expr, c: Expr, *_: Expr) -> Expr:
         group, *tap, m = unflatten(column, columns)
-        return weights[[group * depth + c, m, *tap]]
+        return weights[[group * group_channels + c, m, *tap]]
 
-    matrix = compute((scalar.product(columns), depth, *[1] * len(axes)), column_weight)
+    matrix = compute((scalar.product(columns), group_channels, *[1] * len(axes)), column_weight)
     products = conv(x, matrix, None, [Window(1)] * len(axes), groups)
     windows = list(map(_Phases.dense_window, axes, lengths))
     t = taps(windows)

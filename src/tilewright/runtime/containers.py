@@ -15,14 +15,14 @@ from tilewright.ir.strings import StringTable
 
 
 def dynamic_shape(name: str, feed: Any) -> tuple[str, ...]:
-    """A shape with the rank of a feed, and every size left open."""
+    """A shape with the rank of a feed, and every size dynamic."""
     if isinstance(feed, list | tuple):
         feed = feed[0] if feed else None
     return tuple(f"{name}.{axis}" for axis in range(1 if feed is None else len(getattr(feed, "shape", ()))))
 
 
 def pack(port: Port, feed: Any, as_array: Callable[[Port, Any], np.ndarray]) -> list[np.ndarray]:
-    """The tensors that carry a feed. An absent optional is zeros, with every open size zero."""
+    """The tensors that carry a feed. An absent optional is zeros, with every dynamic size zero."""
     assert port.shape is not None
     present = [np.asarray(feed is not None)] if port.optional else []
     if port.optional and feed is None and not port.sequence:

@@ -1,4 +1,4 @@
-"""Reads the name of a target, asking this machine for whatever the name leaves open."""
+"""Reads the name of a target, asking this machine for whatever the name does not specify."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ def test_names_and_paths_may_hold_punctuation(cli, save_model):
     assert outputs() == {"file": [3]}
 
 
-def test_strings_sequences_and_narrow_types_pass_through(cli, save_model):
+def test_strings_sequences_and_low_precision_types_pass_through(cli, save_model):
     save_model("""(string[2] s, seq(float[n]) q, bfloat16[2] h) => (string[2] t, seq(float[n]) r, bfloat16[2] i) {
         t = Identity(s) r = Identity(q) i = Identity(h) }""")
     Path("in.json").write_text('{"s": ["é", ""], "q": [[1], [2, 3]]}', "utf-8")

@@ -20,7 +20,7 @@ RESIZE = "(float[1,2,h,w] x, float[4] scales, int64[4] sizes) => (float[?,?,?,?]
         "(float[1,s,d] q) => (float[1,s,d] y) { y = com.microsoft.MultiHeadAttention<num_heads = 1>(q, q, q) }",
     ],
 )
-def test_open_sizes_take_no_doubles(text, opencl):
+def test_dynamic_sizes_take_no_doubles(text, opencl):
     model = parse(text)
     model.opset_import.add(domain="com.microsoft", version=1)
     compiler, request = prepare(model, shapes=None, target=opencl, threads=1, outputs=None, debug=False)

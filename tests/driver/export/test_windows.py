@@ -37,7 +37,7 @@ def wine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The model has weights, an open size, and two calls of the C library."""
+    """The model has weights, a dynamic size, and two calls of the C library."""
     tool(f"{CROSS}g++")
     model = parse("""(float[rows,256] x) => (float[rows,256] y, double[rows,256] z) {
         p = MatMul(x, w)  y = Sin(p)  wide = Cast<to=11>(x)  z = Cos(wide) }""")

@@ -64,7 +64,7 @@ def test_mobilenets_block():
     assert_same(tw.compile(tw.from_torch(block, (x,)))(x), block(x), 1e-4)
 
 
-def test_bert_from_a_file_with_open_sizes(tmp_path):
+def test_bert_from_a_file_with_dynamic_sizes(tmp_path):
     module, sizes = seeded("BertModel", **ENCODER, vocab_size=50), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     exported = torch.export.export(module, (), words(2, 6), dynamic_shapes=dict.fromkeys(words(2, 6), sizes))
     torch.export.save(exported, tmp_path / "bert.pt2")

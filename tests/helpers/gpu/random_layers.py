@@ -1,4 +1,4 @@
-"""Seeded random layers of the kinds that have GPU rules of their own, at awkward, empty and open sizes."""
+"""Seeded random layers of the kinds that have GPU rules of their own, at awkward, empty and dynamic sizes."""
 
 import numpy as np
 import onnx

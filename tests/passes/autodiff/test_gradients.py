@@ -135,7 +135,7 @@ def test_the_second_order(name):
 
 
 @pytest.mark.parametrize("name", ["Softmax", "product", "convolution", "strided", "pools"])
-def test_open_sizes(name):
+def test_dynamic_sizes(name):
     def opened(shape):
         return [
             size if axis == 1 or (name == "product" and axis == 2) else f"n{axis}" for axis, size in enumerate(shape)
@@ -145,7 +145,7 @@ def test_open_sizes(name):
 
 
 @pytest.mark.parametrize("rows", [(1, 3), (3, 1), (3, 3)])
-def test_open_sizes_that_may_broadcast(rows):
+def test_dynamic_sizes_that_may_broadcast(rows):
     graph = tw.from_onnx(parse("(double[n,4] x, double[m,4] w) => (double[] y) { p = Mul(x, w)  y = Sin(p) }"))
     rng = np.random.default_rng(0)
     feeds, direction = ({name: rng.normal(size=(n, 4)) for name, n in zip("xw", rows, strict=True)} for _ in range(2))

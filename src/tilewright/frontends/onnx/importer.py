@@ -71,7 +71,7 @@ def default_names(model: onnx.ModelProto) -> list[str]:
 def import_model(
     model: onnx.ModelProto, reader: TensorReader, request: Request, custom: Mapping[str, CustomOperator] | None = None
 ) -> Program:
-    """Translates a model. One with open sizes gets a trial import first, for the reasons that `survey` gives."""
+    """Translates a model. One with dynamic sizes gets a trial import first, for the reasons that `survey` gives."""
     declared = _declared_inputs(model, request)
     translate = functools.partial(_translate_model, model, reader, request, custom or {}, arrays={})
     ports = _narrowed(declared, request)

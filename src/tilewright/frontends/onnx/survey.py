@@ -1,4 +1,4 @@
-"""Finds out what the names of a model's open sizes mean, from a trial import in which no two axes share a symbol.
+"""Finds out what the names of a model's dynamic sizes mean, from a trial import in which no two axes share a symbol.
 
 ONNX Runtime ignores these names, so files get them wrong. A video model may call the rows of its frame and of its
 half-sized state both "height". Yet a transformer is fast only if the "length" of its tokens and of its mask is one

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.frontends.interface import given_shape
 
-Shape = tuple[int | str | None, ...]  # an open size may have a name
+Shape = tuple[int | str | None, ...]  # a dynamic size may have a name
 
 
 @dataclass(frozen=True)

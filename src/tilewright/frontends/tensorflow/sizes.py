@@ -47,9 +47,10 @@ def widen_sizes(graph: onnx.GraphProto) -> None:
         else:
             nodes.pop()  # to follow the casts of its constants
             node.input[:count] = [wide(name) for name in node.input[:count]]
-            twins.update(narrow := {name: f"{name}/int64" for name in node.output})
-            node.output[:] = narrow.values()
-            nodes += [node, *(make_node("Cast", [twin], [name], to=_INT32) for name, twin in narrow.items())]
+            renamed = {name: f"{name}/int64" for name in node.output}
+            twins.update(renamed)
+            node.output[:] = renamed.values()
+            nodes += [node, *(make_node("Cast", [twin], [name], to=_INT32) for name, twin in renamed.items())]
     del graph.node[:]
     graph.node.extend(nodes)
 

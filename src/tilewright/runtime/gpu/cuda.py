@@ -127,7 +127,7 @@ class CudaDevice(GpuDevice):
 
     @functools.cached_property
     def ballast(self) -> Memory:
-        """Enough to push all else out of the second cache."""
+        """Enough to push all else out of L2."""
         return self.allocate(2 * self._attribute("L2_CACHE_SIZE"))
 
     def _release(self, release: Callable[[Any], object], handle: Any) -> None:

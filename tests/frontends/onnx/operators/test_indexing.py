@@ -18,7 +18,7 @@ def test_index_out_of_range(node):
         check_refused(text, {"x": X, "i": np.int64([[index]])}, InputError, "out of range")
 
 
-def test_stored_index_against_an_open_size():
+def test_stored_index_against_a_dynamic_size():
     text = "(float[n,3] x) => (float[] y) <int64[2] i = {0, -3}> { y = Gather(x, i) }"
     check_refused(text, {"x": X}, InputError, "-3 is out of range for an axis of size 2")
 

@@ -51,7 +51,7 @@ def test_concat_and_where_bring_their_operands_to_one_scale():
     check_node("QLinearWhere", [floats(20) > 0, *a, *b, *result], fed=(0, 1, 4))
 
 
-def test_conversions_take_wide_codes():
+def test_conversions_take_wide_integers():
     scale, zero = float32([0.001, 0.02]), np.uint16([30000, 5])
     check_node("QuantizeLinear", [floats(2, 9), scale, zero], axis=0)
     check_node("DequantizeLinear", [codes(np.uint16, 9, 2), scale, zero], axis=1)
@@ -77,7 +77,7 @@ def test_products_that_give_floats():
     check_node("DynamicQuantizeMatMul", [floats(2, 3, 16), b, b_scale, b_zero, bias])
 
 
-def test_products_of_extreme_codes_are_exact():
+def test_matmuls_of_extreme_values_are_exact():
     a, b = np.full((2, 64), 255, uint8), np.full((64, 3), -128, int8)
     check_node(
         "MatMulIntegerToFloat", [a, b, float32(1), float32(1)], [float32(int32(a) @ int32(b))], atol=0, compiled=True

@@ -24,7 +24,7 @@ def test_uniform(draw):
     assert abs(np.corrcoef(y[1:], y[:-1])[0, 1]) < 0.03
 
 
-def test_a_narrow_uniform_stays_below_one(draw):
+def test_a_minifloat_uniform_stays_below_one(draw):
     (y,) = draw("() => (float16[20000] y) { y = RandomUniform<shape=[20000], dtype=10>() }")
     assert (y.min(), y.max()) == (0, 1 - 2**-11)
 

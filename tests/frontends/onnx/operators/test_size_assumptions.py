@@ -1,4 +1,4 @@
-"""Open sizes that are nearly always alike or nonzero: the usual feeds keep simple code, and the others are right."""
+"""Dynamic sizes that are nearly always alike or nonzero: the usual feeds keep simple code, and the others are right."""
 
 import numpy as np
 import pytest

@@ -10,6 +10,7 @@ from tilewright.ir.builder import compute, constant
 from tilewright.ir.dtypes import FLOAT32, INT64, UINT8
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ir.integers import ceil_div
 from tilewright.operators import linalg
 from tilewright.operators.bit_fields import fields_per_byte, unpack_fields
 from tilewright.operators.elementwise import cast, elementwise
@@ -26,7 +27,7 @@ def _block_size(size: int) -> int:
 
 
 def _middle(bits: int) -> Tensor:
-    """The zero point of packed codes that have none."""
+    """The zero point of packed values that are given none."""
     return constant(1 << bits - 1, UINT8)
 
 
@@ -35,19 +36,19 @@ def matmul(call: OnnxCall) -> Tensor:
     """`accuracy_level` only allows a coarser type for the data, which keeps its own here."""
     if call.optional(4) is not None:
         raise UnsupportedError("the input g_idx is not supported")
-    depth, columns, bits = call.attribute("K"), call.attribute("N"), call.attribute("bits", 4)
+    k_extent, columns, bits = call.attribute("K"), call.attribute("N"), call.attribute("bits", 4)
     block, per_byte = _block_size(call.attribute("block_size")), fields_per_byte(bits)
-    blocks = -(-depth // block)
-    codes = unpack_fields(reshape(call[1], (columns, blocks * block // per_byte)), bits, blocks * block)
-    codes, scale = take_spans(codes, {1: Span(0, depth)}), reshape(call[2], (columns, blocks))
+    blocks = ceil_div(k_extent, block)
+    values = unpack_fields(reshape(call[1], (columns, blocks * block // per_byte)), bits, blocks * block)
+    values, scale = take_spans(values, {1: Span(0, k_extent)}), reshape(call[2], (columns, blocks))
     if (zero := call.optional(3)) is None:
         zero = _middle(bits)
     elif zero.dtype.is_float:  # it may have a fraction
-        codes, zero = cast(codes, FLOAT32), reshape(zero, scale.shape)
+        values, zero = cast(values, FLOAT32), reshape(zero, scale.shape)
     else:
-        zero = unpack_fields(reshape(zero, (columns, -(-blocks // per_byte))), bits, blocks)
+        zero = unpack_fields(reshape(zero, (columns, ceil_div(blocks, per_byte))), bits, blocks)
     dtype = call[0].dtype
-    weights = transpose(dequantize(codes, scale, zero, Granularity(1, block), dtype.working), [1, 0])
+    weights = transpose(dequantize(values, scale, zero, Granularity(1, block), dtype.working), [1, 0])
     return cast(plus(linalg.matmul(cast(call[0], dtype.working), weights), call.optional(5)), dtype)
 
 
@@ -56,13 +57,13 @@ def gather_blocks(call: OnnxCall) -> Tensor:
     """Decodes only what it gathers, so the table stays small. An index out of range gives zeros."""
     data, indices, scale, zero = call[0], cast(call[1], INT64), call[2], call.optional(3)
     if not data.dtype.is_integer:
-        raise UnsupportedError(f"codes of type {data.dtype} are not supported")
+        raise UnsupportedError(f"quantised values of type {data.dtype} are not supported")
     axis = normalize_axis(call.attribute("gather_axis", 0), data.rank)
     blocked = normalize_axis(call.attribute("quantize_axis", 1), data.rank)
     block, bits = _block_size(call.attribute("block_size", 128)), call.attribute("bits", 4)
     per_byte = fields_per_byte(bits) if data.dtype is UINT8 else 1
     if per_byte > 1 and axis == data.rank - 1:
-        raise ModelError("packed codes cannot be gathered along their last axis")
+        raise ModelError("packed values cannot be gathered along their last axis")
     shape = [*data.shape[:-1], data.shape[-1] * per_byte]
     require_shape(scale, replaced(shape, blocked, scalar.ceildiv(shape[blocked], block)), "the scales")
     if zero is not None:
@@ -71,14 +72,14 @@ def gather_blocks(call: OnnxCall) -> Tensor:
 
     size = scalar.cast(shape[axis], INT64)
     rows = elementwise(lambda i: scalar.clamp(from_end(i, size), 0, size - 1), indices)
-    codes = gather(data, rows, axis)
+    values = gather(data, rows, axis)
     if axis == blocked:
         rows, per = elementwise(lambda i: i / block, rows), Granularity(0, 1)
     else:
         per = Granularity(blocked + (indices.rank - 1) * (blocked > axis), block)
     zero = gather(zero, rows, axis) if zero is not None else _middle(bits) if data.dtype is UINT8 else None
-    codes = unpack_fields(codes, bits, shape[-1]) if per_byte > 1 else codes
-    y = dequantize(codes, gather(scale, rows, axis), zero, per, scale.dtype)
+    values = unpack_fields(values, bits, shape[-1]) if per_byte > 1 else values
+    y = dequantize(values, gather(scale, rows, axis), zero, per, scale.dtype)
 
     def element(*i: Expr) -> Expr:
         chosen = indices[i[axis : axis + indices.rank]]

@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 
 
 def factor(call: OnnxCall, x: Tensor, name: str) -> Tensor:
-    """The factor A or B of a product, transposed as the node says."""
+    """The factor A or B of a matmul, transposed as the node says."""
     if call.attribute(f"transBatch{name}", 0):
         x = move_axis(x, 0, -2)
     return move_axis(x, -1, -2) if call.attribute(f"trans{name}", 0) and x.rank > 1 else x

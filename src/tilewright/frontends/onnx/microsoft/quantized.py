@@ -1,4 +1,4 @@
-"""Operators on 8-bit codes. Each is the float operator between a dequantisation and a quantisation."""
+"""Operators on quantised 8-bit tensors. Each is the float operator between a dequantisation and a quantisation."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def decoded(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
 def real_product(
     a: Tensor, a_scale: Tensor, a_zero: Tensor | None, b: Tensor, b_scale: Tensor, b_zero: Tensor | None
 ) -> Tensor:
-    """The product of two matrices of codes, in float32."""
+    """The product of two quantised matrices, in float32."""
     _require_single(a_zero)
     return _scaled(quantization.integer_matmul(a, a_zero, b, b_zero), a_scale, b_scale)
 
@@ -44,12 +44,12 @@ def _require_single(*parameters: Tensor | None) -> None:
 
 
 def _operand(call: OnnxCall, first: int) -> Tensor:
-    """From the codes at a position, with the scale and zero point after them."""
+    """Dequantises the input at a position, with the scale and zero point that follow it."""
     return decoded(call[first], call[first + 1], call.optional(first + 2))
 
 
 def _result(call: OnnxCall, y: Tensor, first: int, dtype: DType) -> Tensor:
-    """As codes, by the scale at a position and the zero point after it."""
+    """Quantises a result, with the scale at a position and the zero point that follows it."""
     _require_single(scale := call[first], zero := call.optional(first + 1))
     return quantization.quantize(y, scale, zero, COLUMNS, dtype)
 
@@ -138,12 +138,12 @@ def dynamic_matmul(call: OnnxCall) -> Tensor:
     attributes="activation_alpha activation_beta activations clip direction hidden_size input_forget",
 )
 def dynamic_lstm(call: OnnxCall) -> list[Tensor]:
-    """Only the weights are codes here: the data and the states stay floats."""
+    """Only the weights are quantised here: the data and the states stay floats."""
 
-    def weights(codes: Tensor, *parameters: Tensor) -> Tensor:
-        require_rank(codes, "the weights", 3, 3)
+    def weights(values: Tensor, *parameters: Tensor) -> Tensor:
+        require_rank(values, "the weights", 3, 3)
         scale, zero = (unsqueeze(x, [1]) if x.rank == 2 else x for x in parameters)
-        return move_axis(quantization.dequantize(codes, scale, zero, Granularity(0), FLOAT32), 1, 2)
+        return move_axis(quantization.dequantize(values, scale, zero, Granularity(0), FLOAT32), 1, 2)
 
     w, r = weights(call[1], call[8], call[9]), weights(call[2], call[10], call[11])
     return lstm(replace(call, inputs=[call[0], w, r, *call.inputs[3:8]]))

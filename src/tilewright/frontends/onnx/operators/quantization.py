@@ -1,4 +1,4 @@
-"""Quantised tensors and their products."""
+"""Quantisation, and matmuls and convolutions of quantised tensors."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def attend(
 
 
 def _shared(x: Tensor, query: Tensor) -> Tensor:
-    """Heads that are absent or single broadcast, as in any product."""
+    """Heads that are absent or single broadcast, as in any matmul."""
     broadcasts = min(x.rank, query.rank) < 3 or 1 in (x.shape[-3], query.shape[-3])
     return x if broadcasts else for_each_head(x, query.shape[-3])
 

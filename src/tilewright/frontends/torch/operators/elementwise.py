@@ -1,4 +1,4 @@
-"""Operators on each element alone. Most compute in the type of their result, widened if that is a narrow float."""
+"""Operators on each element alone. Most compute in the type of their result, widened if that is a minifloat."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ def _by_arithmetic(formula: Formula, call: TorchCall, *operands: Operand, **name
 
 
 def _by_scaling(formula: Formula, call: TorchCall, x: Operand, factor: Operand) -> Tensor:
-    """A single factor or divisor is not rounded to a narrow float, so 1e5 can scale a float16."""
+    """A single factor or divisor is not rounded to a minifloat, so 1e5 can scale a float16."""
     is_single = not isinstance(factor, Tensor) or factor.size == 1
     operands = [_rounded(x, call.dtype), factor if is_single else _rounded(factor, call.dtype)]
     return _in_working_type(formula, call.dtype, operands)
