@@ -1,4 +1,4 @@
-"""`tasks` and `tune`."""
+"""The public functions `tasks` and `tune`."""
 
 from __future__ import annotations
 
@@ -29,8 +29,11 @@ from tilewright.tuning.tasks import Task, Typical
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
 DEFAULT_SECONDS = 60
-# Shares of the time: the most for choosing algorithms, the least for schedules, and that of one run-off between models.
-ALGORITHM_SHARE, MIN_SEARCH_SHARE, COMPARISON_SHARE = 0.25, 0.5, 0.025
+# Shares of the time budget.
+ALGORITHM_SHARE = 0.25  # the most for choosing algorithms
+MIN_SEARCH_SHARE = 0.5  # the least for searching schedules, even if the model is slow to compile
+COMPARISON_SHARE = 0.025  # for each comparison of two whole models
+CONFIRMING_CHALLENGES = 2  # the model is built and timed with all the leaders, and then with those that are kept
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,9 @@ def tasks(
         >>> [task.flops for task in tw.tasks(te.graph([a, b], [ops.matmul(a, b)]))]
         [196608]
     """
-    lower = Precision.of(precision, calibration)
-    return TuningTarget(*prepare(model, shapes, target, threads, outputs, False, ops=ops, precision=lower)).tasks({})
+    checked_precision = Precision.of(precision, calibration)
+    prepared = prepare(model, shapes, target, threads, outputs, debug=False, ops=ops, precision=checked_precision)
+    return TuningTarget(*prepared).tasks(typical={})
 
 
 def tune(
@@ -157,11 +161,12 @@ def tune(
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
     given: Any = [model] if isinstance(model, Task) else model
-    is_model, lower = not isinstance(given, list | tuple | Template), Precision.of(precision, calibration)
-    if not is_model and (shapes or outputs or ops or lower.name != "f32"):
+    is_model = not isinstance(given, list | tuple | Template)
+    checked_precision = Precision.of(precision, calibration)
+    if not is_model and (shapes or outputs or ops or checked_precision.name != "f32"):
         raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
-    only = given if isinstance(given, list | tuple) else None
-    owner = None if only is None else _tuning_target_of(only, target, threads)
+    given_tasks = given if isinstance(given, list | tuple) else None
+    owner = None if given_tasks is None else _tuning_target_of(given_tasks, target, threads)
     threads = owner.compiler.target.threads if owner else threads
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
     limits = Limits(builders or default_builders(), build_timeout, timeout, repeat, min_repeat_ms)
@@ -176,7 +181,7 @@ def tune(
         if owner:
             tuning_target = owner.on(place)
         elif is_model:
-            prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=lower)
+            prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=checked_precision)
             tuning_target = TuningTarget(*prepared)
         else:
             tuning_target = TemplateTuningTarget(given, place)
@@ -191,11 +196,14 @@ def tune(
         if is_model and seconds:
             for name, steps in whole.choose_algorithms(settled, start + ALGORITHM_SHARE * seconds).items():
                 log.add("choice", name, steps)
-        chosen = whole.tuning_target.tasks(typical or {})
+        to_tune = whole.tuning_target.tasks(typical or {})
+        if given_tasks is not None:
+            to_tune = _among(to_tune, given_tasks, place)
         deadline = math.inf
-        if seconds:  # confirming takes two challenges, but a model that is slow to compile still gets some search
-            deadline = max(start + seconds - 2 * whole.challenge_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
-        tuner = Tuner(chosen if only is None else _among(chosen, only, place), log, strategy, seed, callbacks)
+        if seconds:
+            confirming_seconds = CONFIRMING_CHALLENGES * whole.challenge_seconds
+            deadline = max(start + seconds - confirming_seconds, time.monotonic() + MIN_SEARCH_SHARE * seconds)
+        tuner = Tuner(to_tune, log, strategy, seed, callbacks)
         try:
             with place.trial_runner(limits) as trial_runner:
                 tuner.run(trial_runner, Budget(trials or math.inf, deadline, early_stopping or math.inf))
@@ -209,8 +217,15 @@ def tune(
     for progress in tuner.progress:
         if progress.trials:
             log.add("choice", progress.task._key, outcome.choices.get(progress.task._key))
-    figures = tuner.trials, tuner.invalid, outcome.before, outcome.after
-    return Result(*figures, place.name, place.target.threads, lambda: Model(tuning_target.compile(log)))
+    return Result(
+        trials=tuner.trials,
+        invalid=tuner.invalid,
+        before=outcome.before,
+        after=outcome.after,
+        target=place.name,
+        threads=place.target.threads,
+        _compile=lambda: Model(tuning_target.compile(log)),
+    )
 
 
 def _tuning_target_of(given: Sequence[Any], target: str, threads: int | None) -> TuningTarget:
@@ -234,4 +249,5 @@ def _among(found: Sequence[Task], wanted: Sequence[Task], device: Device) -> lis
 def _check_positive(kind: type, **options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, (int, kind)) and value > 0):
-            raise InputError(f"{name} must be a positive {'whole ' * (kind is int)}number, but is {value!r}")
+            wanted = "whole number" if kind is int else "number"
+            raise InputError(f"{name} must be a positive {wanted}, but is {value!r}")

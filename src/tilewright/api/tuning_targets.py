@@ -31,8 +31,8 @@ def prepare_for(
     outputs: Sequence[str] | None = None,
     **options: Any,
 ) -> tuple[Compiler, Request]:
-    """For the device's own target, which says more than its name does, such as the sizes of its caches."""
-    compiler, request = prepare(model, shapes, "cpu", device.threads, outputs, False, **options)
+    """Does as `prepare` does for the device's own target, which knows more than its name, such as cache sizes."""
+    compiler, request = prepare(model, shapes, "cpu", device.threads, outputs, debug=False, **options)
     return dataclasses.replace(compiler, target=device.target), request
 
 

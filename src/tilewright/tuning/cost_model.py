@@ -13,14 +13,21 @@ from tilewright.driver.records import Record
 
 MIN_TRIALS = 12
 MAX_TRIALS = 4000  # the latest are learnt from
-GROWTH = 1.1  # of the number of trials, before training again
-SLOWEST = 4.0  # how much worse than that hardly matters
-_SETTINGS = {"max_depth": 6, "eta": 0.15, "subsample": 0.8, "colsample_bytree": 0.8, "nthread": 1, "verbosity": 0}
-_ROUNDS = 60
+RETRAINING_FACTOR = 1.1  # by which the number of trials must grow before the model is trained again
+MAX_RATIO = 4.0  # to the baseline's time; telling slower schedules apart is of no use
+_XGBOOST_SETTINGS = {
+    "max_depth": 6,
+    "eta": 0.15,
+    "subsample": 0.8,
+    "colsample_bytree": 0.8,
+    "nthread": 1,
+    "verbosity": 0,
+}
+_BOOSTING_ROUNDS = 60
 
 
 def relative(features: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, float]:
-    """The features, and how each differs from the baseline's, since it is the time against that which is learnt."""
+    """Adds how each feature differs from the baseline's, since the model predicts times relative to that."""
     changes = {f"d.{name}": round(value - baseline.get(name, 0), 3) for name, value in features.items()}
     return {**features, **{name: change for name, change in changes.items() if change}}
 
@@ -43,16 +50,17 @@ class CostModel:
 
     def learn(self, records: Sequence[Record]) -> None:
         trials = [record for record in records if record.features]
-        if self._xgboost is None or len(trials) < max(MIN_TRIALS, GROWTH * self._trained_on):
+        if self._xgboost is None or len(trials) < max(MIN_TRIALS, RETRAINING_FACTOR * self._trained_on):
             return
-        self._trained_on, trials = len(trials), trials[-MAX_TRIALS:]
+        self._trained_on = len(trials)
+        trials = trials[-MAX_TRIALS:]
         self._names = sorted({name for trial in trials for name in trial.features})
-        labels = [math.log(min(trial.ratio, SLOWEST)) for trial in trials]
+        labels = [math.log(min(trial.ratio, MAX_RATIO)) for trial in trials]
         data = self._xgboost.DMatrix(self._table([trial.features for trial in trials]), labels, nthread=1)
-        self._booster = self._xgboost.train(_SETTINGS | {"seed": self._seed % 2**31}, data, _ROUNDS)
+        self._booster = self._xgboost.train(_XGBOOST_SETTINGS | {"seed": self._seed % 2**31}, data, _BOOSTING_ROUNDS)
 
     def predict(self, candidates: Sequence[Mapping[str, float]]) -> list[float]:
-        """The logarithm of each one's time over its baseline's. All are equal until it has learnt something."""
+        """Returns the logarithm of each candidate's time over its baseline's, or zeros until it is trained."""
         if self._booster is None or not candidates:
             return [0.0] * len(candidates)
         return [float(value) for value in self._booster.inplace_predict(self._table(candidates))]

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def name_of(target: Target) -> str:
-    """The nearest that `compile` takes."""
+    """Returns the `target=` of `compile` that comes nearest to a target."""
     if target.gpu is None:
         return f"llvm -mtriple={target.triple} -mcpu={target.processor}"
     return ":".join(filter(None, (target.gpu.api, target.gpu.architecture)))
@@ -40,13 +40,13 @@ class TrialRunner(Closing, ABC):
     @property
     @abstractmethod
     def capacity(self) -> int:
-        """It has use for another batch while fewer trials than this are in flight."""
+        """The tuner submits another batch while fewer trials than this are in flight."""
 
     @abstractmethod
     def submit(
         self, workload: Workload, baseline: Sequence[Step], candidates: Sequence[Sequence[Step]]
     ) -> list[Future[Outcome]]:
-        """One for each candidate. It raises only if the bench itself is lost."""
+        """Returns a future for each candidate. It raises only if the runner is lost: a failed trial is an outcome."""
 
     @abstractmethod
     def wait(self, trials: Collection[Future[Outcome]]) -> None:

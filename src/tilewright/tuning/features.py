@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.expr import Size
@@ -11,81 +12,98 @@ from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
-STAGES = 2  # the heaviest ones are described one by one
-LEVELS = 4  # as are the innermost loops around them
+DESCRIBED_STAGES = 2  # the costliest stages get features of their own
+DESCRIBED_LOOPS = 4  # and so do the innermost loops around each of them
 
 
 def features_of(schedule: Schedule, target: Target) -> dict[str, float]:
-    """Raises ScheduleError if the schedule's levels are illegal."""
+    """Returns the features by name, which records store. Raises ScheduleError if the schedule's levels are illegal."""
     bounds = Bounds(schedule)
+    # A stage that reads only weights runs at compile time.
+    stages = [stage for stage in schedule.stages if any(b.scope != "constant" for b in stage.compute.operands)]
+    stages = sorted(stages or schedule.stages, key=lambda stage: -_work(bounds, stage))
+    features = _kernel_features(bounds, stages, target)
+    if target.gpu:
+        features |= _gpu_features(bounds, stages)
+    for rank, stage in enumerate(stages[:DESCRIBED_STAGES]):
+        features |= {f"{name}.{rank}": value for name, value in _stage_features(bounds, stage, target).items()}
+    return {name: round(float(value), 3) for name, value in features.items()}
 
-    def steps(level: Level) -> int:
-        return _count(bounds.nests[level.stage].bounds[level.axis])
 
-    def work(stage: Stage) -> float:
-        """Counts short tiles as whole, and repeated borders each time, so it grows with what is wasted."""
-        return math.prod(map(steps, bounds.loops_around(stage))) * (arithmetic(stage.compute.body) + 1.0)
-
-    def held(stage: Stage) -> int:
-        return math.prod(_count(bounds.nests[stage].bounds[axis]) for axis in stage.axes) * stage.buffer.dtype.bytes
-
-    running = [stage for stage in schedule.stages if any(b.scope != "constant" for b in stage.compute.operands)]
-    running = sorted(running or schedule.stages, key=lambda stage: -work(stage))
-    tasks = math.prod(steps(level) for level in bounds.loops_around(running[0]) if level.axis.kind == "parallel")
+def _kernel_features(bounds: Bounds, stages: Sequence[Stage], target: Target) -> dict[str, float]:
+    """Describes the kernel as a whole. The costliest of `stages` comes first."""
+    tasks = _iterations(bounds, _of_kind("parallel", bounds.loops_around(stages[0])))
     workers = target.gpu.multiprocessors if target.gpu else target.threads
-    found = {
-        "work": _log(sum(map(work, running))),
+    own_loops = [[Level(stage, axis) for axis in stage.loops] for stage in stages]
+    return {
+        "work": _log(sum(_work(bounds, stage) for stage in stages)),
         "tasks": _log(tasks),
         "idle": 1 - tasks / (math.ceil(tasks / workers) * workers),
-        "scratch": _log(sum(held(stage) for stage in running if stage.compute_level)),
-        "stages": len(running),
-        "copies": _log(
-            sum(math.prod(steps(Level(s, axis)) for axis in s.loops if axis.kind == "unrolled") for s in running)
-        ),
+        "scratch": _log(sum(_region_bytes(bounds, stage) for stage in stages if stage.compute_level)),
+        "stages": len(stages),
+        "copies": _log(sum(_iterations(bounds, _of_kind("unrolled", loops)) for loops in own_loops)),
     }
-    if target.gpu:
-        threads = [level for level in bounds.loops_around(running[0]) if level.axis.kind == "thread"]
-        found |= {
-            "threads": _log(math.prod(map(steps, threads))),
-            "groups": _log(math.prod(steps(level) for level in threads if level.axis.is_reduction)),
-            "depth": max(stage.depth for stage in running),
-            "launches": sum(stage.compute_level is None for stage in running),
-        }
-    for rank, stage in enumerate(running[:STAGES]):
-        around = [level for level in bounds.loops_around(stage) if steps(level) > 1]
-        fixed = {
-            (kind, reduces): math.prod(
-                steps(level)
-                for level in around
-                if level.stage is stage and (level.axis.kind, level.axis.is_reduction) == (kind, reduces)
-            )
-            for kind in ("unrolled", "vector")
-            for reduces in (False, True)
-        }
-        rows, vectors = (
-            fixed["unrolled", False],
-            fixed["vector", False] * fixed["vector", True] / target.lanes(stage.buffer.dtype.bytes),
-        )
-        own = {
-            "work": _log(work(stage)),
-            "rows": rows,
-            "vectors": vectors,
-            "registers": rows * vectors,
-            "reuse": rows * vectors / (rows + vectors),
-            "steps": fixed["unrolled", True],
-            "held": _log(held(stage)),
-            "prefetch": len(stage.prefetches),
-            "reduces": len(stage.reduce_axes),
-        }
-        rolled = [level for level in around if level.axis.kind in ("serial", "parallel")]
-        for depth, level in enumerate(rolled[::-1][:LEVELS]):
-            own |= {f"loop{depth}": _log(steps(level)), f"axis{depth}": _position(level)}
-        found |= {f"{name}.{rank}": value for name, value in own.items()}
-    return {name: round(float(value), 3) for name, value in found.items()}
+
+
+def _gpu_features(bounds: Bounds, stages: Sequence[Stage]) -> dict[str, float]:
+    thread_loops = _of_kind("thread", bounds.loops_around(stages[0]))
+    return {
+        "threads": _log(_iterations(bounds, thread_loops)),
+        "groups": _log(_iterations(bounds, [loop for loop in thread_loops if loop.axis.is_reduction])),
+        "depth": max(stage.depth for stage in stages),
+        "launches": sum(stage.compute_level is None for stage in stages),
+    }
+
+
+def _stage_features(bounds: Bounds, stage: Stage, target: Target) -> dict[str, float]:
+    """Describes a stage's register tile, and the loops just outside it."""
+    loops = [loop for loop in bounds.loops_around(stage) if _extent(bounds, loop) > 1]
+    own_loops = [loop for loop in loops if loop.stage is stage]
+    unrolled = _of_kind("unrolled", own_loops)
+    rows = _iterations(bounds, [loop for loop in unrolled if not loop.axis.is_reduction])
+    vectors = _iterations(bounds, _of_kind("vector", own_loops)) / target.lanes(stage.buffer.dtype.bytes)
+    features = {
+        "work": _log(_work(bounds, stage)),
+        "rows": rows,
+        "vectors": vectors,
+        "registers": rows * vectors,
+        "reuse": rows * vectors / (rows + vectors),
+        "steps": _iterations(bounds, [loop for loop in unrolled if loop.axis.is_reduction]),
+        "held": _log(_region_bytes(bounds, stage)),
+        "prefetch": len(stage.prefetches),
+        "reduces": len(stage.reduce_axes),
+    }
+    innermost_first = [loop for loop in reversed(loops) if loop.axis.kind in ("serial", "parallel")]
+    for number, loop in enumerate(innermost_first[:DESCRIBED_LOOPS]):
+        features[f"loop{number}"] = _log(_extent(bounds, loop))
+        features[f"axis{number}"] = _position(loop)
+    return features
+
+
+def _of_kind(kind: str, loops: Iterable[Level]) -> list[Level]:
+    return [loop for loop in loops if loop.axis.kind == kind]
+
+
+def _extent(bounds: Bounds, loop: Level) -> int:
+    return _count(bounds.nests[loop.stage].bounds[loop.axis])
+
+
+def _iterations(bounds: Bounds, loops: Iterable[Level]) -> int:
+    return math.prod(_extent(bounds, loop) for loop in loops)
+
+
+def _work(bounds: Bounds, stage: Stage) -> float:
+    """Returns a stage's operations. Short tiles count as whole and overlaps count each time, so waste shows."""
+    return _iterations(bounds, bounds.loops_around(stage)) * (arithmetic(stage.compute.body) + 1.0)
+
+
+def _region_bytes(bounds: Bounds, stage: Stage) -> int:
+    """Returns the size of the region that a stage computes at a time."""
+    return math.prod(_count(bounds.nests[stage].bounds[axis]) for axis in stage.axes) * stage.buffer.dtype.bytes
 
 
 def _position(level: Level) -> int:
-    """Which axis a loop walks, counting from the last in memory; -1 for a reduction."""
+    """Returns which axis a loop walks, counting from the last in memory, or -1 for a reduction."""
     axis: Axis = level.axis
     while axis.parent is not None:
         axis = axis.parent

@@ -75,7 +75,7 @@ class LocalTrialRunner(TrialRunner):
     def measure(
         self, workload: Workload, baseline: Sequence[Step], candidates: Sequence[Sequence[Step]]
     ) -> Iterator[Outcome]:
-        """One outcome for each candidate, in order, as each is timed."""
+        """Yields the outcome of each candidate, in order, as it is timed."""
         incumbent, *challengers = self._build(workload, list(baseline), candidates)
         outcome = Outcome()
         for challenger in challengers:
@@ -92,9 +92,13 @@ class LocalTrialRunner(TrialRunner):
     def _build(
         self, workload: Workload, baseline: list[Step], candidates: Sequence[Sequence[Step]]
     ) -> list[Built | WorkerError]:
+        """Returns the built baseline, followed by each candidate."""
         known = self._baselines.get(workload)
-        ready = [known[1]] if known and known[0] == baseline else []
-        calls = [partial(build, workload, steps, self._target) for steps in [baseline, *candidates][len(ready) :]]
+        if known and known[0] == baseline:
+            ready, to_build = [known[1]], list(candidates)
+        else:
+            ready, to_build = [], [baseline, *candidates]
+        calls = [partial(build, workload, steps, self._target) for steps in to_build]
         built = [*ready, *call_all(self._builders, calls, self._limits.build_timeout)]
         if isinstance(built[0], Built):
             self._baselines[workload] = baseline, built[0]

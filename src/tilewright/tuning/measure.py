@@ -13,6 +13,7 @@ from tilewright.tuning.workers import Worker, WorkerError
 from tilewright.tuning.workload import Workload
 
 MAX_DEFAULT_BUILDERS = 16
+REPEATING_SHARE = 1 / 3  # of the timeout; no round of timing starts later, so that the last can finish
 
 
 def default_builders() -> int:
@@ -54,7 +55,9 @@ def time_trial(
         timer.submit(partial(prepare, workload, baseline), limits.build_timeout).result()
     except WorkerError as error:
         return Outcome.without_baseline(error)
-    repeats = Repeats(limits.repeat, limits.min_repeat_ms / 1000, limits.timeout / 3)
+    repeats = Repeats(
+        count=limits.repeat, min_seconds=limits.min_repeat_ms / 1000, patience=limits.timeout * REPEATING_SHARE
+    )
     try:
         return Outcome(
             *timer.submit(partial(time_against, workload, baseline, candidate, repeats), limits.timeout).result()

@@ -29,11 +29,11 @@ class Ranges(NamedTuple):
 
 # From the most telling data to the most harmless: a float may go under a root, and an integer may divide or index.
 RANGES = (
-    Ranges(-1, 0, MAX_INTEGER),
-    Ranges(1 / 16, 1, MAX_INTEGER),
-    Ranges(1 / 16, 0, 1),
-    Ranges(1 / 16, 1, 1),
-    Ranges(1 / 16, 0, 0),
+    Ranges(least_float=-1, least_integer=0, greatest_integer=MAX_INTEGER),
+    Ranges(least_float=1 / 16, least_integer=1, greatest_integer=MAX_INTEGER),
+    Ranges(least_float=1 / 16, least_integer=0, greatest_integer=1),
+    Ranges(least_float=1 / 16, least_integer=1, greatest_integer=1),
+    Ranges(least_float=1 / 16, least_integer=0, greatest_integer=0),
 )
 
 
@@ -57,7 +57,7 @@ def _scale(kernel: Kernel, operand: Buffer) -> float:
 
 
 def _fewest_rows(kernel: Kernel, sizes: Mapping[Expr, int]) -> int:
-    """The shortest axis that data picks from."""
+    """Returns the size of the shortest axis that is indexed by data."""
     picked = [
         Evaluator(sizes).size(size)
         for _, compute in kernel.stages

@@ -21,12 +21,16 @@ OVERSAMPLING = 5  # candidates ranked for each one measured
 PARENTS = 6
 EXPLORATION = 0.2  # the share of each batch that the cost model does not choose
 PATIENCE = 120  # proposals in a row that have been seen, before a space counts as exhausted
+CROSSOVER_RATE = 0.3  # the share of children that have two parents
+MUTATION_COUNTS = (1, 1, 1, 2, 2, 3)  # how many of a child's knobs change: one of these, at random
 
 Space = Callable[[Knobs], Schedule]
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A schedule to try, with the knobs that made it and its features for the cost model."""
+
     knobs: Mapping[str, Knob]
     schedule: Schedule
     steps: Steps
@@ -34,6 +38,7 @@ class Candidate:
 
     @property
     def values(self) -> dict[str, Any]:
+        """The setting of each knob that has a choice."""
         return {name: knob.value for name, knob in self.knobs.items() if len(knob.options) > 1}
 
 
@@ -48,38 +53,41 @@ class Search:
     def propose(
         self, count: int, trials: Sequence[Record], model: CostModel | None, in_flight: Iterable[Steps] = ()
     ) -> list[Candidate]:
-        """Up to `count` schedules that are neither among the trials nor in flight: fewer when the space runs out."""
+        """Returns `count` schedules that are neither tried nor in flight, or fewer if the space runs out."""
         seen = {self.default.steps, *in_flight, *(trial.steps for trial in trials)}
         if self._strategy == "grid":
             return list(itertools.islice(_unseen(self._grid, seen, math.inf), count))
         if self._strategy == "random" or model is None:
             return list(itertools.islice(_unseen(self._at_random(), seen), count))
-        offspring = itertools.chain(_unseen(self._bred(trials), seen), _unseen(self._at_random(), seen))
+        offspring = itertools.chain(_unseen(self._children(trials), seen), _unseen(self._at_random(), seen))
         pool = list(itertools.islice(offspring, count * OVERSAMPLING))
         scores = model.predict([candidate.features for candidate in pool])
         ranked = [pool[n] for n in sorted(range(len(pool)), key=scores.__getitem__)]
-        return [
-            ranked.pop(self._rng.randrange(len(ranked)) if self._rng.random() < EXPLORATION else 0)
-            for _ in range(min(count, len(ranked)))
-        ]
+        batch: list[Candidate] = []
+        while ranked and len(batch) < count:
+            explores = self._rng.random() < EXPLORATION
+            batch.append(ranked.pop(self._rng.randrange(len(ranked)) if explores else 0))
+        return batch
 
-    def _bred(self, trials: Sequence[Record]) -> Iterator[Candidate]:
-        """Children of the fastest so far, the default among them, each with a knob or two turned."""
-        ranking = sorted([(1.0, {}), *((s.ratio, s.trial.knobs) for s in standings(trials))], key=lambda pair: pair[0])
+    def _children(self, trials: Sequence[Record]) -> Iterator[Candidate]:
+        """Yields children of the fastest schedules so far, which include the default, each with a few knobs changed."""
+        ranking: list[tuple[float, Mapping[str, Any]]] = [(1.0, {})]  # the default sets no knob
+        ranking += [(standing.ratio, standing.trial.knobs) for standing in standings(trials)]
+        ranking.sort(key=lambda pair: pair[0])
         parents = [self.candidate(values) for _, values in ranking[:PARENTS]]
         weights = [1 / (1 + rank) for rank in range(len(parents))]
         while True:
             parent, mate = self._rng.choices(parents, weights, k=2)
             values = parent.values
-            if self._rng.random() < 0.3:
+            if self._rng.random() < CROSSOVER_RATE:
                 values |= {name: value for name, value in mate.values.items() if self._rng.random() < 0.5}
             names = list(parent.values)
-            for name in self._rng.sample(names, min(len(names), self._rng.choice((1, 1, 1, 2, 2, 3)))):
-                values[name] = self._turned(parent.knobs[name])
+            for name in self._rng.sample(names, min(len(names), self._rng.choice(MUTATION_COUNTS))):
+                values[name] = self._mutated(parent.knobs[name])
             yield self.candidate(values)
 
-    def _turned(self, knob: Knob) -> Any:
-        """Another option: mostly a near one if they are numbers, and an early one if they are in order of promise."""
+    def _mutated(self, knob: Knob) -> Any:
+        """Returns another option: mostly a near one if they are numbers, and otherwise an early one in the list."""
         others = [option for option in knob.options if option != knob.value]
         if all(isinstance(option, int | float) for option in knob.options):
             others.sort(key=lambda option: abs(option - knob.value))
@@ -90,12 +98,15 @@ class Search:
             yield self._make(Knobs(otherwise=self._rng.choice))
 
     def _in_order(self) -> Iterator[Candidate]:
-        """Counts like an odometer, whose later wheels depend on the earlier ones."""
+        """Yields every setting, with the last knob changing fastest. Later knobs may depend on earlier ones."""
         knobs = list(self.default.knobs.items())
         while knobs:
             name, (options, value) = knobs.pop()
-            if (at := options.index(value) + 1) < len(options):
-                yield (candidate := self._make(Knobs({n: knob.value for n, knob in knobs} | {name: options[at]})))
+            following = options.index(value) + 1
+            if following < len(options):
+                earlier = {other: knob.value for other, knob in knobs}
+                candidate = self._make(Knobs(earlier | {name: options[following]}))
+                yield candidate
                 knobs = list(candidate.knobs.items())
 
     def candidate(self, values: Mapping[str, Any]) -> Candidate:
@@ -113,6 +124,7 @@ class Search:
 def _unseen(
     candidates: Iterable[Candidate], seen: set[Steps | None], patience: float = PATIENCE
 ) -> Iterator[Candidate]:
+    """Yields and adds to `seen` the candidates that are new. It gives up after `patience` old ones in a row."""
     misses = 0
     for candidate in candidates:
         if candidate.steps not in seen:

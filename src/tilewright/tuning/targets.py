@@ -24,17 +24,19 @@ from tilewright.tuning.tasks import Task, Typical, tasks_of
 
 @dataclass(eq=False)
 class TuningTarget:
+    """The model that is being tuned, with its options."""
+
     compiler: Compiler
     request: Request
 
     @property
     def program(self) -> Program:
-        """After the graph passes, which no schedule changes, so that they run once for all the builds."""
+        """The program after the graph passes. No schedule changes those, so they run once for all the builds."""
         return self._optimised[0]
 
     @property
     def algorithms(self) -> Mapping[str, Knob]:
-        """What those passes had to choose."""
+        """The knobs that the graph passes asked for, such as the method of each convolution."""
         return self._optimised[1].asked
 
     @functools.cached_property

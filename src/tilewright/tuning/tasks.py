@@ -24,7 +24,7 @@ from tilewright.target import Target
 from tilewright.tuning.search import Space
 from tilewright.tuning.workload import Workload
 
-MAX_CASES = 4
+MAX_CASES = 4  # settings of the dynamic sizes that a kernel is timed at
 FLOPS_PER_CYCLE = 128  # that a GPU's multiprocessor reaches
 Typical = Mapping[str, int | Sequence[int]]
 
@@ -63,7 +63,7 @@ class _KernelUses:
 
 
 def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target: object) -> list[Task]:
-    """`graph` is one of kernels. The heaviest task comes first."""
+    """Returns the tasks of a graph that is grouped into kernels, with the costliest first."""
     library = Library(graph)
     found: dict[str, _KernelUses] = {}
     for entry in library.entries:
@@ -94,12 +94,14 @@ def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target
 
 
 def settings_of(graph: Graph, typical_sizes: Typical) -> list[dict[Expr, int]]:
-    """Each combination of the typical values of the inputs' open sizes."""
+    """Returns each combination of the typical values of the inputs' dynamic sizes."""
     symbols = {s.name: s for s in symbols_in(size for tensor in graph.inputs for size in tensor.shape)}
     values = {}
     for name, given in typical_sizes.items():
         if name not in symbols:
-            raise InputError(f"typical values are given for {name!r}, but the model's open sizes are {list(symbols)}")
+            raise InputError(
+                f"typical values are given for {name!r}, but the model's dynamic sizes are {list(symbols)}"
+            )
         values[symbols[name]] = list(given) if isinstance(given, Sequence) else [given]
         if not values[symbols[name]] or not all(isinstance(n, int) and n > 0 for n in values[symbols[name]]):
             raise InputError(f"the typical values of {name!r} must be positive whole numbers, but are {given!r}")
@@ -109,6 +111,7 @@ def settings_of(graph: Graph, typical_sizes: Typical) -> list[dict[Expr, int]]:
 def workload_of(
     kernel: Kernel, uses: Sequence[Mapping[Expr, Expr]], settings: Sequence[Mapping[Expr, int]]
 ) -> Workload:
+    """Returns a kernel with a few of the sizes that the model uses it at, spread evenly from least to greatest."""
     symbols = Workload(kernel, ()).symbols
     by_name = [{symbol.name: size for symbol, size in arguments.items()} for arguments in uses]  # typical values vary
     formulas = dict.fromkeys(tuple(sizes[symbol.name] for symbol in symbols) for sizes in by_name)

@@ -24,11 +24,11 @@ from tilewright.tuning.building import Built, WeightLayout, laid_out
 from tilewright.tuning.samples import RANGES, Expected, Ranges, sample
 from tilewright.tuning.workload import Workload
 
-MAX_INTERPRETED_WORK = 1 << 24
-HOPELESS = 1.3  # a candidate this many times slower than the baseline is not repeated
-KEPT_WORKLOADS = 8
-KEPT_LAYOUTS = 4
-CLOCK_TICK = 1e-9
+MAX_INTERPRETED_WORK = 1 << 24  # loop steps; above this, the baseline is the reference in place of the interpreter
+HOPELESS_RATIO = 1.3  # a candidate this many times slower than the baseline is not repeated
+CACHED_WORKLOADS = 8
+CACHED_LAYOUTS = 4
+CLOCK_TICK = 1e-9  # seconds
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def prepare(workload: Workload, baseline: Built) -> None:
 
 
 def time_against(workload: Workload, baseline: Built, candidate: Built, repeats: Repeats) -> tuple[float, float]:
-    """The seconds of the candidate and of the baseline, each the mean over the cases."""
+    """Returns the seconds of the candidate and of the baseline, each the mean over the cases."""
     end = time.perf_counter() + repeats.patience
     data, incumbent = _baseline(workload, baseline)
     challenger = data.load(candidate)
@@ -53,7 +53,7 @@ def time_against(workload: Workload, baseline: Built, candidate: Built, repeats:
     for _ in range(repeats.count):
         ours.append(data.seconds(challenger, repeats.min_seconds))
         theirs.append(data.seconds(incumbent, repeats.min_seconds))
-        if min(ours) > HOPELESS * min(theirs) or time.perf_counter() > end:
+        if min(ours) > HOPELESS_RATIO * min(theirs) or time.perf_counter() > end:
             break
     return min(ours), min(theirs)  # other programs only ever slow a repeat down
 
@@ -70,7 +70,8 @@ class _Case:
 
     def seconds(self, runner: Runner, min_seconds: float) -> float:
         """A model reads each weight once in a run, so they start in memory. The activations stay in cache."""
-        nanoseconds, end = list[int](), time.perf_counter() + min_seconds
+        nanoseconds: list[int] = []
+        end = time.perf_counter() + min_seconds
         while not nanoseconds or time.perf_counter() < end:
             runner.evict_weights()
             nanoseconds.append(int(tally(runner, self.feeds, self.outputs)[:, 0].sum()))
@@ -118,7 +119,7 @@ _data: dict[Workload, _Data] = {}  # the least recently used first
 @functools.lru_cache(maxsize=1)
 def _baseline(workload: Workload, baseline: Built) -> tuple[_Data, Runner]:
     data = _data[workload] = _data.pop(workload) if workload in _data else _valid_data(workload, baseline)
-    if len(_data) > KEPT_WORKLOADS:
+    if len(_data) > CACHED_WORKLOADS:
         del _data[next(iter(_data))]
     runner = data.load(baseline)
     data.check(runner, "its result differs from the reference")
@@ -126,7 +127,7 @@ def _baseline(workload: Workload, baseline: Built) -> tuple[_Data, Runner]:
 
 
 def _valid_data(workload: Workload, baseline: Built) -> _Data:
-    """The first data that the kernel accepts and makes numbers of, or failing that, the first that it accepts."""
+    """Returns the first data that the kernel turns into results with no NaN, or else the first that it accepts."""
     accepted, refusal = None, None
     for ranges in RANGES:
         try:
@@ -142,6 +143,6 @@ def _valid_data(workload: Workload, baseline: Built) -> _Data:
     return accepted
 
 
-@functools.lru_cache(maxsize=KEPT_LAYOUTS)
+@functools.lru_cache(maxsize=CACHED_LAYOUTS)
 def _packed(data: _Data, layout: WeightLayout) -> np.ndarray:
     return laid_out(layout, data.weights)

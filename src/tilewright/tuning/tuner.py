@@ -18,9 +18,15 @@ from tilewright.tuning.measure import Outcome
 from tilewright.tuning.search import Candidate, Search
 from tilewright.tuning.tasks import Task
 
-BATCH = 8
-LEADER_REPEATS = 3  # a new leader is measured again, since the best of many noisy times is mostly luck
-GAIN = 0.99  # a smaller one does not count as progress
+BATCH_SIZE = 8
+MIN_GAIN_RATIO = 0.99  # of a new time to the old; a smaller gain may be noise
+# The best of many noisy times is mostly luck, so the first few schedules are measured again.
+CONTENDERS = 2
+CONTENDER_REPEATS = 3
+CONTENDER_MARGIN = 1.01  # how much slower than the leader a contender may be
+# A task's priority is its time divided by the trials spent on it, which are counted with these two.
+INITIAL_TRIAL_COUNT = 2 * BATCH_SIZE  # so that one batch does not ruin a costly task's priority
+FRUITLESS_TRIAL_PENALTY = 2  # the extra trials that each one since the last gain counts as
 
 
 @dataclass(frozen=True)
@@ -46,23 +52,30 @@ class Trial:
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits of a search. Each may be infinite."""
+
     trials: float
-    deadline: float
-    early_stopping: float
+    deadline: float  # by `time.monotonic`
+    early_stopping: float  # trials of a task since its last gain
 
 
-class Progress:
-    """What is known of one task, from this run and from earlier ones."""
+class TaskProgress:
+    """What is known of one task, from this run and from earlier ones.
+
+    Attributes:
+        ratio: The time of the leader divided by that of the default schedule, or 1 if there is no leader.
+        baseline: The seconds that the default schedule takes, once it has been measured.
+    """
 
     def __init__(self, task: Task, records: Records, strategy: str, rng: random.Random) -> None:
         self.task = task
-        self.trials = [r for r in records.all if r.kernel == task._key and r.kind == "trial"]
+        self.trials = [record for record in records.all if record.kernel == task._key and record.kind == "trial"]
         self.in_flight: list[Steps] = []
-        self.stale = 0  # trials since the last gain
-        self.is_exhausted = False  # until those in flight have landed, as one of them may be a new leader
-        self.lacks_baseline = False  # as when sizes that only a run decides are guessed inconsistently
+        self.trials_since_gain = 0
+        self.is_exhausted = False  # the search has nothing more to propose
+        self.lacks_baseline = False  # the default schedule fails, as when dynamic sizes are guessed inconsistently
         self._strategy, self._rng = strategy, rng
-        self._review()
+        self._update_standings()
 
     @functools.cached_property
     def search(self) -> Search:
@@ -71,40 +84,49 @@ class Progress:
     @property
     def leader(self) -> Standing | None:
         """The fastest schedule that has been measured more than once, if it beats the default."""
-        return next((s for s in self._standings if s.repeats > 1 and s.ratio < 1), None)
+        return next((standing for standing in self._standings if standing.repeats > 1 and standing.ratio < 1), None)
 
-    def batch(self, count: int, model: CostModel | None) -> list[Candidate]:
-        """It counts as in flight until each of its candidates has landed."""
-        unsure = [
-            s.trial
-            for s in self._standings[:2]
-            if s.repeats + self.in_flight.count(s.trial.steps or ()) < LEADER_REPEATS
-            and s.ratio < min(GAIN, self.ratio * 1.01)
-        ]
-        again = [c for trial in unsure if (c := self.search.candidate(trial.knobs)).steps == trial.steps][:count]
-        batch = again + self.search.propose(count - len(again), self.trials, model, self.in_flight)
+    def start_batch(self, count: int, model: CostModel | None) -> list[Candidate]:
+        """Returns up to `count` candidates to measure. Each is in flight until it is given to `finish`."""
+        batch = self._contenders_to_repeat()[:count]
+        batch += self.search.propose(count - len(batch), self.trials, model, self.in_flight)
         self.in_flight += [candidate.steps for candidate in batch]
         self.is_exhausted = not batch
         return batch
 
-    def land(self, candidate: Candidate) -> None:
+    def finish(self, candidate: Candidate) -> None:
         self.in_flight.remove(candidate.steps)
-        self.is_exhausted &= bool(self.in_flight)
+        if not self.in_flight:  # the results may hold a new contender to repeat
+            self.is_exhausted = False
 
     def add(self, trial: Record) -> None:
         self.trials.append(trial)
-        best = self.ratio
-        self._review()
-        self.stale = 0 if self.ratio < GAIN * best else self.stale + 1
+        old_ratio = self.ratio
+        self._update_standings()
+        self.trials_since_gain = 0 if self.ratio < MIN_GAIN_RATIO * old_ratio else self.trials_since_gain + 1
 
-    def _review(self) -> None:
+    def _contenders_to_repeat(self) -> list[Candidate]:
+        """Returns the schedules that may be the fastest, but have been measured too few times to tell."""
+        slowest_ratio = min(MIN_GAIN_RATIO, self.ratio * CONTENDER_MARGIN)
+        candidates = []
+        for ratio, repeats, trial in self._standings[:CONTENDERS]:
+            if ratio < slowest_ratio and repeats + self.in_flight.count(trial.steps or ()) < CONTENDER_REPEATS:
+                candidate = self.search.candidate(trial.knobs)
+                if candidate.steps == trial.steps:  # the knobs of an old record may mean something else now
+                    candidates.append(candidate)
+        return candidates
+
+    def _update_standings(self) -> None:
         self._standings = standings(self.trials)
-        self.ratio = leader.ratio if (leader := self.leader) else 1.0
+        leader = self.leader
+        self.ratio = leader.ratio if leader else 1.0
         times = [trial.baseline for trial in self.trials if trial.baseline]
         self.baseline = statistics.median(times) if times else None
 
 
 class Tuner:
+    """Searches several tasks within one budget, and writes each trial to the records."""
+
     def __init__(
         self,
         tasks: Sequence[Task],
@@ -113,77 +135,93 @@ class Tuner:
         seed: int,
         callbacks: Sequence[Callable[[Trial], object]],
     ) -> None:
-        self.progress = [Progress(task, records, strategy, random.Random(f"{seed} {task._key}")) for task in tasks]
+        self.progress = [TaskProgress(task, records, strategy, random.Random(f"{seed} {task._key}")) for task in tasks]
         self.trials = self.invalid = 0
         self._records, self._callbacks = records, callbacks
         self._model = CostModel(seed) if strategy == "evolution" else None
 
     def run(self, trial_runner: TrialRunner, budget: Budget) -> None:
-        """Keeps the bench as full as it likes to be. Those in flight when the time is up still land."""
-        flights: dict[Future[Outcome], tuple[Progress, Candidate]] = {}
+        """Keeps the runner busy until the budget is spent, and then waits for the trials that are in flight."""
+        in_flight: dict[Future[Outcome], tuple[TaskProgress, Candidate]] = {}
         while True:
-            left = budget.trials - self.trials - len(flights) if time.monotonic() < budget.deadline else 0
-            if left > 0 and len(flights) < trial_runner.capacity and (chosen := self._most_promising(budget)):
-                if self._model is not None:
-                    self._model.learn(self._records.all)
-                if batch := chosen.batch(int(min(BATCH, left)), self._model):
-                    sent = trial_runner.submit(
-                        chosen.task._workload, chosen.search.default.steps, [c.steps for c in batch]
-                    )
-                    flights |= {flight: (chosen, candidate) for flight, candidate in zip(sent, batch, strict=True)}
-            elif flights:
-                trial_runner.wait(flights)
+            trials_left = budget.trials - self.trials - len(in_flight)
+            can_submit = time.monotonic() < budget.deadline and trials_left > 0
+            if can_submit and len(in_flight) < trial_runner.capacity and (progress := self._most_promising(budget)):
+                in_flight |= self._submit_batch(trial_runner, progress, int(min(BATCH_SIZE, trials_left)))
+            elif in_flight:
+                trial_runner.wait(in_flight)
             else:
                 return
-            # If the bench is lost, what it had finished is recorded before that is raised.
-            for flight in sorted(filter(Future.done, flights), key=lambda flight: flight.exception() is not None):
-                self._note(*flights.pop(flight), flight.result())
+            # Results come before exceptions, so that losing the runner loses none of the trials that it finished.
+            done = [future for future in in_flight if future.done()]
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                self._record(*in_flight.pop(future), future.result())
 
     def estimate(self, tuned: bool = True) -> float:
+        """Returns the seconds of all the tasks together, with the best schedules so far or with the defaults."""
         return sum(self._times(tuned).values())
 
-    def _most_promising(self, budget: Budget) -> Progress | None:
-        """A task's promise is its time, less for each trial that it has had, and less again for fruitless ones."""
+    def _submit_batch(
+        self, trial_runner: TrialRunner, progress: TaskProgress, count: int
+    ) -> dict[Future[Outcome], tuple[TaskProgress, Candidate]]:
+        if self._model is not None:
+            self._model.learn(self._records.all)
+        batch = progress.start_batch(count, self._model)
+        if not batch:
+            return {}
+        steps = [candidate.steps for candidate in batch]
+        futures = trial_runner.submit(progress.task._workload, progress.search.default.steps, steps)
+        return {future: (progress, candidate) for future, candidate in zip(futures, batch, strict=True)}
+
+    def _most_promising(self, budget: Budget) -> TaskProgress | None:
         times = self._times()
-        return max(
-            (p for p in self.progress if not (p.is_exhausted or p.lacks_baseline) and p.stale < budget.early_stopping),
-            key=lambda p: times[p] / (2 * BATCH + len(p.trials) + len(p.in_flight) + 2 * p.stale),
-            default=None,
-        )
 
-    def _times(self, tuned: bool = True) -> dict[Progress, float]:
-        """The time of all uses of each task. One that is not measured yet gets its expected share."""
-        measured = {p: baseline * p.task.count for p in self.progress if (baseline := p.baseline)}
-        scale = sum(measured.values()) / sum(p.task.weight for p in measured) if measured else math.ulp(1)
-        return {p: measured.get(p, p.task.weight * scale) * (p.ratio if tuned else 1) for p in self.progress}
+        def is_worth_searching(progress: TaskProgress) -> bool:
+            if progress.is_exhausted or progress.lacks_baseline:
+                return False
+            return progress.trials_since_gain < budget.early_stopping
 
-    def _note(self, progress: Progress, candidate: Candidate, outcome: Outcome) -> None:
-        progress.land(candidate)
+        def priority(progress: TaskProgress) -> float:
+            spent = len(progress.trials) + len(progress.in_flight)
+            penalty = FRUITLESS_TRIAL_PENALTY * progress.trials_since_gain
+            return times[progress] / (INITIAL_TRIAL_COUNT + spent + penalty)
+
+        return max(filter(is_worth_searching, self.progress), key=priority, default=None)
+
+    def _times(self, tuned: bool = True) -> dict[TaskProgress, float]:
+        """Returns the seconds of all uses of each task. One that is not measured yet gets its expected share."""
+        measured = {
+            progress: progress.baseline * progress.task.count for progress in self.progress if progress.baseline
+        }
+        if measured:
+            model_seconds = sum(measured.values()) / sum(progress.task.weight for progress in measured)
+        else:
+            model_seconds = math.ulp(1)  # as good as zero, but it keeps the tasks in order of weight
+        times = {}
+        for progress in self.progress:
+            default_seconds = measured.get(progress, progress.task.weight * model_seconds)
+            times[progress] = default_seconds * progress.ratio if tuned else default_seconds
+        return times
+
+    def _record(self, progress: TaskProgress, candidate: Candidate, outcome: Outcome) -> None:
+        progress.finish(candidate)
         if outcome.lacks_baseline:
             progress.lacks_baseline = True
             return
-        progress.add(
-            self._records.add(
-                "trial",
-                progress.task._key,
-                candidate.steps,
-                seconds=outcome.seconds,
-                baseline=outcome.baseline,
-                error=outcome.error,
-                knobs=candidate.values,
-                features=candidate.features,
-            )
+        record = self._records.add(
+            "trial",
+            progress.task._key,
+            candidate.steps,
+            seconds=outcome.seconds,
+            baseline=outcome.baseline,
+            error=outcome.error,
+            knobs=candidate.values,
+            features=candidate.features,
         )
+        progress.add(record)
         self.trials += 1
-        self.invalid += outcome.error is not None
+        if outcome.error is not None:
+            self.invalid += 1
         for callback in self._callbacks:
-            callback(
-                Trial(
-                    progress.task,
-                    str(candidate.schedule),
-                    outcome.seconds,
-                    outcome.baseline,
-                    outcome.error,
-                    self.estimate(),
-                )
-            )
+            schedule = str(candidate.schedule)
+            callback(Trial(progress.task, schedule, outcome.seconds, outcome.baseline, outcome.error, self.estimate()))

@@ -28,10 +28,10 @@ from tilewright.tuning.workers import Worker, WorkerError
 CONNECT_SECONDS = 10.0
 REPLY_SECONDS = 60.0
 CLOSE_SECONDS = 5.0
-CENSUS_SECONDS = 1.0
+POLL_SECONDS = 1.0  # between requests for the list of workers
 WAKE_SECONDS = 0.25
 RETRIES = 2  # of a job whose worker failed it by a fault of its own, such as being unable to start a process
-_ROOMY = {"distributed.admin.large-graph-warning-threshold": "1 TB"}  # a job may hold a whole model
+_LARGE_JOBS = {"distributed.admin.large-graph-warning-threshold": "1 TB"}  # a job may hold a whole model
 
 
 class DesertedError(ResourceError):
@@ -39,15 +39,15 @@ class DesertedError(ResourceError):
 
 
 class Connection:
-    """Several threads may use it at once."""
+    """A connection to a Dask scheduler, which several threads may use at once."""
 
     def __init__(self, cluster: object, access: Access) -> None:
         with contextlib.ExitStack() as stack:
             self._client = _client_of(cluster, access, stack)
             self.address = str(self._client.scheduler.address)
             self._is_over = threading.Event()
-            self.infos = self._census()
-            stack.enter_context(dask.config.set(_ROOMY))
+            self.infos = self._list_workers()
+            stack.enter_context(dask.config.set(_LARGE_JOBS))
             self._resources = stack.pop_all()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -56,7 +56,7 @@ class Connection:
         self._resources.close()
 
     def count(self, info: WorkerInfo) -> int:
-        """How many jobs those that make this offer can do at once."""
+        """Returns how many jobs the workers like `info` can do at once."""
         alike = [other for other in self.infos.values() if other.resource == info.resource]
         return sum(other.threads for other in alike) if info.key is None else len(alike)
 
@@ -113,7 +113,7 @@ class Connection:
     def _lost(self) -> ResourceError:
         return ResourceError(f"lost the scheduler at {self.address}")
 
-    def _census(self) -> dict[str, WorkerInfo]:
+    def _list_workers(self) -> dict[str, WorkerInfo]:
         """Asks the scheduler itself, as `scheduler_info` gives an old answer if that has gone."""
         try:
             facts = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=REPLY_SECONDS)
@@ -122,9 +122,9 @@ class Connection:
         return worker_infos_in(facts["workers"])
 
     def _watch(self) -> None:
-        while not self._is_over.wait(CENSUS_SECONDS):
+        while not self._is_over.wait(POLL_SECONDS):
             try:
-                self.infos = self._census()
+                self.infos = self._list_workers()
             except ResourceError:
                 self._is_over.set()
 
@@ -134,7 +134,7 @@ async def _fetched(future: distributed.Future[bytes]) -> bytes:
 
 
 def _client_of(cluster: object, access: Access, stack: contextlib.ExitStack) -> Any:
-    """The user's own client stays open."""
+    """Returns a Dask client. One that is made here closes with `stack`, and the user's own stays open."""
     if isinstance(cluster, distributed.Client):
         if cluster.asynchronous or cluster.status != "running" or cluster.scheduler is None:
             raise InputError("the cluster's client must be connected, and not asynchronous")

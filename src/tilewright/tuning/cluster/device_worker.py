@@ -100,7 +100,9 @@ async def _join(worker: _DaskWorker, scheduler: Address) -> None:
     try:
         await worker
     except TimeoutError:
-        causes = "is it running" + ", with certificates from the same folder" * (scheduler.scheme == "tls")
+        causes = "is it running"
+        if scheduler.scheme == "tls":
+            causes += ", with certificates from the same folder"
         raise ResourceError(f"cannot join the scheduler at {scheduler} in {JOIN_SECONDS} s: {causes}?") from None
     except (OSError, RuntimeError) as error:
         raise ResourceError(f"cannot start a worker for {scheduler}: {error.__cause__ or error}") from None

@@ -74,7 +74,9 @@ class RemoteTrialRunner(TrialRunner):
     def __init__(self, device: RemoteDevice, limits: Limits) -> None:
         self._device, self._connection, self._limits = device, device.connection, limits
         self._builders = [Worker(build.__module__) for _ in range(limits.builders)]
-        self._idle, self._builds_away, self._freed = list(self._builders), 0, threading.Condition()
+        self._idle = list(self._builders)
+        self._remote_builds = 0
+        self._freed = threading.Condition()
         self._threads = futures.ThreadPoolExecutor(MAX_IN_FLIGHT, "trial")
         self._baselines: dict[Workload, tuple[list[Step], Future[Built]]] = {}  # the latest of each
         self._warned: set[str] = set()
@@ -92,7 +94,7 @@ class RemoteTrialRunner(TrialRunner):
 
     @property
     def capacity(self) -> int:
-        """Enough to wait at each device, and to be built meanwhile."""
+        """Enough trials to queue at each device and to keep every builder busy."""
         devices, builders = self._connection.count(self._device.info), self._connection.count(_BUILDER)
         return min(TRIALS_EACH * devices + len(self._builders) + builders, MAX_IN_FLIGHT)
 
@@ -127,24 +129,27 @@ class RemoteTrialRunner(TrialRunner):
         job = partial(_within, partial(build, workload, steps, self._device.target), self._limits.build_timeout)
         while True:
             with self._builder() as own, contextlib.suppress(DesertedError):
-                return job(own, self._device.threads) if own else self._run(job, _BUILDER, 0)
+                return job(own, self._device.threads) if own else self._run(job, _BUILDER, patience=0)
 
     @contextlib.contextmanager
     def _builder(self) -> Iterator[Worker | None]:
-        """One of this machine's, or None for a place on the cluster's."""
+        """Waits for a free builder. Yields one of this machine's, or None for one of the cluster's."""
         with self._freed:
-            while not (self._is_closed or self._idle or self._builds_away < self._connection.count(_BUILDER)):
+            while not (self._is_closed or self._idle or self._remote_builds < self._connection.count(_BUILDER)):
                 self._freed.wait(WAKE_SECONDS)
             if self._is_closed:
                 raise futures.CancelledError
             own = self._idle.pop() if self._idle else None
-            self._builds_away += own is None
+            if own is None:
+                self._remote_builds += 1
         try:
             yield own
         finally:
             with self._freed:
-                self._idle += [own] if own else []
-                self._builds_away -= own is None
+                if own is None:
+                    self._remote_builds -= 1
+                else:
+                    self._idle.append(own)
                 self._freed.notify()
 
     def _run(self, job: Callable[[Worker, Threads], T], info: WorkerInfo, patience: float) -> T:

@@ -50,12 +50,12 @@ class WorkerInfo:
 
     @property
     def resource(self) -> str:
-        """Dask's name for it. Only workers that can stand in for each other share one, whenever they join."""
+        """The Dask resource that the worker provides. Only workers that can stand in for each other share one."""
         return f"tilewright {self.version} " + ("builder" if self.key is None else f"device {self.key} {self.digest}")
 
 
 def worker_infos_in(workers: Mapping[str, Mapping[str, Any]]) -> dict[str, WorkerInfo]:
-    """By address, from the scheduler's account of its workers. Those of other programs have none."""
+    """Returns tilewright's workers by address, from the scheduler's list. Other programs' workers are left out."""
     names = {field.name for field in dataclasses.fields(WorkerInfo)}
     return {
         address: WorkerInfo(**{name: value for name, value in facts[TOPIC].items() if name in names})
@@ -65,7 +65,7 @@ def worker_infos_in(workers: Mapping[str, Mapping[str, Any]]) -> dict[str, Worke
 
 
 def chosen(infos: Mapping[str, WorkerInfo], key: str | None, scheduler: str) -> WorkerInfo:
-    """The device of a key, or with none, the only one."""
+    """Returns the device that has a key, or without a key, the only device."""
     keys = sorted({info.key for info in infos.values() if info.key is not None})
     present = f"the keys present are {', '.join(map(repr, keys))}"
     if not keys:
@@ -83,15 +83,15 @@ def chosen(infos: Mapping[str, WorkerInfo], key: str | None, scheduler: str) -> 
 
 
 def misfits(infos: Mapping[str, WorkerInfo], wanted: Sequence[WorkerInfo]) -> Iterator[str]:
-    """What is wrong with each worker that has the key of a wanted offer, but cannot stand in for it."""
+    """Yields what is wrong with each worker that has the key of a wanted one, but cannot stand in for it."""
     for address, info in infos.items():
-        for model in (model for model in wanted if model.key == info.key):
+        for expected in (other for other in wanted if other.key == info.key):
             if info.version != release():
                 yield f"the worker at {address} has tilewright {info.version}, and this is {release()}"
-            elif info.resource != model.resource:
+            elif info.resource != expected.resource:
                 yield (
                     f"the worker at {address} differs from others with the key {info.key!r}, so it needs a key of "
-                    f"its own: {_differences(info.target, model.target)}"
+                    f"its own: {_differences(info.target, expected.target)}"
                 )
 
 
