@@ -1,4 +1,4 @@
-"""`grad`."""
+"""The public function `grad`, which checks names and hands the graph to `passes/autodiff`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tilewright.passes.autodiff.reverse import Tape
 from tilewright.passes.autodiff.rules import rule_of
 from tilewright.passes.simplify import simplify
 
-MAX_LISTED = 20
+MAX_LISTED = 20  # names in an error message
 
 
 def grad(
@@ -48,7 +48,8 @@ def grad(
     """
     if not isinstance(graph, ModelGraph):
         raise InputError(f"grad takes a graph, from from_onnx or te.graph, not {type(graph).__name__}")
-    program, names = graph._program, [wrt] if isinstance(wrt, str) else wrt
+    program = graph._program
+    names = [wrt] if isinstance(wrt, str) else wrt
     program.require_plain("differentiated")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names) or not names:
         raise InputError(f"wrt must be a list of one or more names, but is {wrt!r}")
@@ -58,44 +59,48 @@ def grad(
     inputs = {port.name: tensor for port, tensor in zip(program.inputs, program.graph.inputs, strict=True)}
     weights = program.used_weights()
     of = program.outputs[0].name if of is None else of
-    _find(of, outputs, "output")
+    _require_float(of, outputs, "output")
     for name in names:
-        _find(name, weights | inputs, "input or weight")
+        _require_float(name, weights | inputs, "input or weight")
     if cotangent is not None and (not isinstance(cotangent, str) or cotangent in weights | inputs):
         raise InputError(f"cotangent must be a name that no input or weight has, but is {cotangent!r}")
 
-    chosen = [name for name in names if name not in inputs]
+    chosen_weights = [name for name in names if name not in inputs]
     with builder.scope() as scope:
         # Weights go in as inputs, so that the tape sees the ones it is given, and never copies of them.
-        opened = program.with_weights_fed(list(weights)).graph
+        with_weights_fed = program.with_weights_fed(list(weights)).graph
         given = [*inputs.values(), *weights.values()]
-        forward = _renumbered(opened, list(outputs).index(of))
+        forward = _renumbered(with_weights_fed, list(outputs).index(of))
         tape = Tape(forward, given, [(weights | inputs)[name] for name in names], functools.cache(rule_of))
         (result,) = tape.outputs
         extra = {} if cotangent is None else {cotangent: _cotangent(cotangent, result, list(inputs.values()))}
         seed = builder.compute(result.shape, lambda *_: scalar.const(1, result.dtype))
         gradients = tape.backward([as_shape(extra[cotangent], result.shape) if cotangent in extra else seed])
-    results = [*[(of, result)][: bool(value)], *zip((f"d_{name}" for name in names), gradients, strict=True)]
+    results = [(f"d_{name}", gradient) for name, gradient in zip(names, gradients, strict=True)]
+    if value:
+        results.insert(0, (of, result))
     made = Program(
         ir.Graph((*inputs.values(), *extra.values()), tuple(tensor for _, tensor in results), tuple(scope.effects)),
         (*program.inputs, *(dense_port(*item) for item in extra.items())),
         tuple(dense_port(*item) for item in results),
         weights={tensor: name for name, tensor in weights.items()},
-        defaults=tuple(dict.fromkeys([*program.defaults, *chosen])),
+        defaults=tuple(dict.fromkeys([*program.defaults, *chosen_weights])),
     )
     return ModelGraph(rewritten(made, simplify))
 
 
-def _find(name: str, known: dict[str, Tensor], kind: str) -> None:
+def _require_float(name: str, known: dict[str, Tensor], kind: str) -> None:
     if not isinstance(name, str) or name not in known:
-        listed = ", ".join(map(repr, list(known)[:MAX_LISTED])) + ", ..." * (len(known) > MAX_LISTED)
+        listed = ", ".join(map(repr, list(known)[:MAX_LISTED]))
+        if len(known) > MAX_LISTED:
+            listed += ", ..."
         raise InputError(f"the graph has no {kind} named {name!r}, only {listed}")
     if not known[name].dtype.is_float:
         raise InputError(f"the {kind} {name!r} is {known[name].dtype}, and only floats have gradients")
 
 
 def _renumbered(graph: ir.Graph, output: int) -> ir.Graph:
-    """The part of a graph that one output needs, with its inner sizes named afresh, so that no new one clashes."""
+    """Returns the part of a graph that one output needs. Its inner sizes are renamed, so that no new one clashes."""
     graph = ir.Graph(graph.inputs, (graph.outputs[output],), graph.effects)
     with builder.scope() as scope:
         copies = instantiate(graph, {tensor: ("", tensor) for tensor in graph.inputs})

@@ -179,6 +179,6 @@ def by_name(
 def rewritten(program: Program, *steps: Pass) -> Program:
     """Runs passes on a program. They see each weight as an input, so that none is folded away or merged."""
     weights = program.used_weights()
-    opened = run_passes(program.with_weights_fed(list(weights)).graph, steps)
-    stored = dict(zip(opened.inputs[len(program.graph.inputs) :], weights.values(), strict=True))
-    return dataclasses.replace(program, graph=with_inputs_stored(opened, stored), names={})
+    result = run_passes(program.with_weights_fed(list(weights)).graph, steps)
+    stored = dict(zip(result.inputs[len(program.graph.inputs) :], weights.values(), strict=True))
+    return dataclasses.replace(program, graph=with_inputs_stored(result, stored), names={})

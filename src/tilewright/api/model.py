@@ -65,7 +65,8 @@ class Model:
 
     def __init__(self, variants: Variants | Loaded) -> None:
         self._variants = variants
-        self._only = None if variants.defaults else variants.usual
+        # A model with no defaults to override has one runner for all feeds, which saves a search on each call.
+        self._only_runner = None if variants.defaults else variants.usual
         self.inputs = list(map(described, variants.inputs))
         self.outputs = list(map(described, variants.outputs))
         self.tuned = Tuned(sum(variants.tuned), len(variants.tuned))
@@ -97,8 +98,8 @@ class Model:
             [array([0., 0., 2.], dtype=float32)]
         """
         try:
-            if self._only is not None:
-                return self._only.run(feeds, out)
+            if self._only_runner is not None:
+                return self._only_runner.run(feeds, out)
             runner, rest = self._variants.select(feeds)
             return runner.run(rest, out)
         except InputError as error:
@@ -266,10 +267,11 @@ def compile(
         model = tw.compile("resnet50.onnx", {"pixel_values": ("batch", 3, 224, 224)}, threads=4)
         logits = model(images)
     """
-    team, lower = Threads.of(threads, cores, threading), Precision.of(precision, calibration)
+    checked_threads = Threads.of(threads, cores, threading)
+    checked_precision = Precision.of(precision, calibration)
     seed = checked_seed(seed)
     compiler, request = prepare(
-        model, shapes, target, team, outputs, debug, ops=ops, schedule=schedule, precision=lower
+        model, shapes, target, checked_threads, outputs, debug, ops=ops, schedule=schedule, precision=checked_precision
     )
     return compiled(dataclasses.replace(compiler, seed=seed), request, records)
 
@@ -326,8 +328,10 @@ def prepare(
     precision: Precision | None = None,
 ) -> tuple[Compiler, Request]:
     """Checks the options of `compile`, and returns a compiler for the model and the request to give it."""
-    team = threads if isinstance(threads, Threads) else Threads.of(threads)
-    request, options = checked_request(shapes, outputs), (parse_target(target, team.count), team, bool(debug), progress)
+    if not isinstance(threads, Threads):
+        threads = Threads.of(threads)
+    request = checked_request(shapes, outputs)
+    options = (parse_target(target, threads.count), threads, bool(debug), progress)
     if ops and isinstance(model, ModelGraph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:

@@ -227,7 +227,12 @@ def transpose(x: SymbolicTensor, axes: Sequence[int] | None = None) -> SymbolicT
         >>> ops.transpose(te.placeholder((2, 3, 4)), (0, 2, 1)).shape
         (2, 4, 3)
     """
-    return _apply("transpose", lambda t: views.transpose(t, _axes(t, axes)[:: -1 if axes is None else 1]), x)
+
+    def build(t: graph.Tensor) -> graph.Tensor:
+        order = list(reversed(range(t.rank))) if axes is None else _axes(t, axes)
+        return views.transpose(t, order)
+
+    return _apply("transpose", build, x)
 
 
 def concat(tensors: Sequence[SymbolicTensor], axis: int = 0) -> SymbolicTensor:
@@ -348,4 +353,4 @@ def _windows(sizes: Sequence[int | Expr], stride: Pair, margin: Pair, dilation: 
 
 
 def _pool_windows(size: Pair, stride: Pair | None, margin: Pair) -> list[Window]:
-    return _windows(_pair(size, "kernel_size"), size if stride is None else stride, margin, 1)
+    return _windows(_pair(size, "kernel_size"), size if stride is None else stride, margin, dilation=1)

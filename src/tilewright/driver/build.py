@@ -65,7 +65,7 @@ class Build:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        """After the graph passes, which leave the computes grouped into kernels."""
+        """The graph after its passes, which leave the computes grouped into kernels."""
         self._progress("optimising the graph")
         passes = () if self.program.is_grouped else graph_passes(self._target, self.algorithms)
         graph = run_passes(with_state_fed(self.program.graph), passes)
@@ -79,7 +79,7 @@ class Build:
 
     @functools.cached_property
     def schedules(self) -> dict[str, Schedule]:
-        """By the name of the kernel. A routine has none, as its loops are written out already."""
+        """The schedule of each kernel, by name. A routine has none, as its loops are written out already."""
         entries = self.library.entries
         self._progress("scheduling kernels")
 
@@ -111,7 +111,7 @@ class Build:
 
     @functools.cached_property
     def modules(self) -> list[LlvmModule]:
-        """Those of the kernels that run on the CPU, and then the host program's."""
+        """The LLVM module of each kernel that runs on the CPU, and then that of the host program."""
         symbols = {function: name for unit in self.units.values() for function, name in unit.symbols.items()}
         entry = f"{self._exported_as}_main" if self._exported_as else ENTRY
         host = run_pass(host_module, entry, self._entry, symbols, self._target, self._host_message_number)

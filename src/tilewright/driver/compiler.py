@@ -83,7 +83,7 @@ class Compiler:
         return dataclasses.replace(self._unseeded_executable(request), seed=self.seed)
 
     def _unseeded_executable(self, request: Request) -> Executable:
-        """Every seed shares one entry of the cache."""
+        """Returns the cached executable, or compiles one. It has no seed, so that all seeds share a cache entry."""
         if (found := self.cached(request)) is not None:
             for message in found.warnings:
                 notices.warn(message)
@@ -91,7 +91,8 @@ class Compiler:
         try:
             with notices.collecting() as messages:
                 program, defaults, external = self._load(request)
-                built = self._build(program, recorded := Recorded(self.choices)).executable()
+                recorded = Recorded(self.choices)
+                built = self._build(program, recorded).executable()
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
         built = dataclasses.replace(
@@ -113,7 +114,8 @@ class Compiler:
 
     def build_for_export(self, request: Request, name: str) -> Build:
         """Returns a build that is lowered already, and whose symbols start with `name`."""
-        build = self._build(self.program(request), recorded := Recorded(self.choices), name)
+        recorded = Recorded(self.choices)
+        build = self._build(self.program(request), recorded, exported_as=name)
         build.host  # noqa: B018  (lowering consults the records)
         self.warn_of_unused_records(recorded.matched)
         return build
@@ -136,10 +138,11 @@ class Compiler:
         return imported._replace(program=program)
 
     def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
-        scheduler, algorithms = self.scheduler or recorded, Knobs(algorithms_in(self.choices))
+        scheduler = self.scheduler or recorded
+        algorithms = Knobs(algorithms_in(self.choices))
         return Build(program, self.target, self.debug, self.progress, scheduler, algorithms, exported_as)
 
 
 def _compiled_in(imported: Imported, request: Request) -> set[str]:
-    """The inputs that this variant does not take, though feeds for the model may hold them."""
+    """Returns the inputs that this variant does not take, though feeds for the model may hold them."""
     return {*request.pinned, *(name for name in imported.defaults if name not in request.overridden)}

@@ -76,7 +76,7 @@ class Loaded:
 
 
 def _preference(executable: Executable) -> tuple[int, ...]:
-    """The newest CUDA first, then OpenCL, then the best instructions, and among those, code for this processor."""
+    """Sorts the newest CUDA first, then OpenCL, then the best instructions, and then code for this processor."""
     gpu = executable.device.capability if executable.device else -1
     isa = [isa.name for isa in INSTRUCTION_SETS].index(executable.instruction_set)
     return -gpu, -len(executable.extensions), isa, executable.processor != host_processor()

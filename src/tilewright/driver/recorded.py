@@ -25,7 +25,8 @@ class Recorded:
         self.matched.append(key in self._choices)
         if (steps := self._choices.get(key)) is not None:
             try:
-                check_schedule(schedule := replay(kernel, steps), target)
+                schedule = replay(kernel, steps)
+                check_schedule(schedule, target)
                 return schedule
             except ScheduleError as error:
                 self.matched[-1] = False

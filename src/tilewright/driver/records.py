@@ -27,6 +27,7 @@ from tilewright.target import Target
 
 VERSION = 1
 CLEAR_GAIN = 0.96  # a schedule that no model has confirmed must beat its baseline by this much
+PRIOR_TRIALS = 0.5  # a schedule is ranked as if it had also tied with its baseline in this many trials
 _RECORD_START = '{"version"'
 Steps = tuple[tuple[Any, ...], ...]
 RecordsPath = str | os.PathLike[str] | None
@@ -35,8 +36,11 @@ Choices = Mapping[str, Steps | None]  # by kernel
 
 @dataclass(frozen=True)
 class Record:
-    """A "trial" has a time beside its baseline's, or an error. A "choice" settles a kernel's schedule: no steps at
-    all stand for the default."""
+    """One line of the file, whose `kind` is "trial" or "choice".
+
+    A trial has a time beside its baseline's, or an error. A choice settles a kernel's schedule, and steps of None
+    stand for the default.
+    """
 
     kind: str
     kernel: str
@@ -55,6 +59,8 @@ class Record:
 
 
 class Standing(NamedTuple):
+    """How one schedule has done over all its trials."""
+
     ratio: float  # of its time to the baseline's, drawn toward 1 while its trials are few
     repeats: int
     trial: Record
@@ -77,7 +83,7 @@ class Summary(NamedTuple):
 
 
 def standings(records: Iterable[Record]) -> list[Standing]:
-    """The schedules that were tried and never failed, from the fastest."""
+    """Returns the schedules that were tried and never failed, with the fastest first."""
     trials: dict[Steps | None, list[Record]] = {}
     for record in records:
         if record.kind == "trial":
@@ -92,11 +98,11 @@ def standings(records: Iterable[Record]) -> list[Standing]:
 
 def _pooled(ratios: Sequence[float]) -> float:
     """Returns the median, drawn toward 1 while the trials are few."""
-    return math.pow(statistics.median(ratios), len(ratios) / (len(ratios) + 0.5))
+    return math.pow(statistics.median(ratios), len(ratios) / (len(ratios) + PRIOR_TRIALS))
 
 
 def choices_in(records: Iterable[Record]) -> dict[str, Steps | None]:
-    """By kernel: the last choice, or else (as after a killed run) a clear leader, or else None for the default.
+    """Returns each kernel's last choice, or else (as after a killed run) a clear leader, or None for the default.
 
     It keeps no record, and knows a schedule by a digest until its second trial, so a long file takes little memory.
     """
@@ -122,14 +128,14 @@ def choices_in(records: Iterable[Record]) -> dict[str, Steps | None]:
 
 
 def kernel_key(kernel: Kernel) -> str:
-    """The same for equal kernels of any model, in any process."""
+    """Returns a digest that is the same for equal kernels of any model, in any process."""
     lines = [f"{buffer}: {Type(buffer.shape, buffer.dtype)} {buffer.scope}" for buffer in kernel.operands]
     lines += [formula(buffer.name, compute) for buffer, compute in kernel.stages]
     return hashlib.sha256("\n".join([*lines, str(kernel.results)]).encode(errors="replace")).hexdigest()[:32]
 
 
 def algorithm_steps(option: object) -> Steps:
-    """An option of a graph pass, in the form of a schedule. The pass's knob names the record, in place of a kernel."""
+    """Returns a graph pass's option as steps. Its record has the name of the pass's knob in place of a kernel."""
     return (("algorithm", option),)
 
 
@@ -197,7 +203,8 @@ class Records:
                 if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                     raise InputError(f"cannot add to the records in {self.path}: save the file as UTF-8, not UTF-16")
                 file.seek(max(end - 1, 0))
-                file.write(b"\n" + line if line and file.read(1) not in (b"", b"\n") else line)
+                is_torn = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" + line if line and is_torn else line)
         except OSError as error:
             raise InputError(f"cannot write the records to {self.path}: {error.strerror}") from None
 
@@ -252,18 +259,20 @@ class _RecordReader:
 
 
 def _objects(line: str) -> Iterator[Any]:
-    """The values on a line, of which there are two where files were joined with no line end. None stands for damage."""
+    """Yields the values on a line, and None for damage. Files joined with no line end put two on one line."""
     decoder = json.JSONDecoder()
     while line := line.strip():
         try:
             value, end = decoder.raw_decode(line)
         except (ValueError, RecursionError):
-            value, end = None, line.find(_RECORD_START, 1) % (len(line) + 1)
+            next_record = line.find(_RECORD_START, 1)
+            value, end = None, next_record if next_record >= 0 else len(line)
         yield value
         line = line[end:]
 
 
 def _record(fields: Any, path: Path) -> Record | None:
+    """Returns the record that a JSON value holds, or None if it is not a valid one."""
     if not isinstance(fields, dict) or type(version := _frozen(fields.pop("version", None))) is not int:
         return None
     if version > VERSION:
@@ -289,6 +298,7 @@ def _record(fields: Any, path: Path) -> Record | None:
 
 
 def _frozen(value: Any) -> Any:
+    """Returns a JSON value with tuples in place of lists, so that steps can be hashed."""
     if type(value) is list:  # a long file is mostly names in lists, and a call for each would slow every compile
         return tuple([item if type(item) is str else _frozen(item) for item in value])
     if isinstance(value, float) and value.is_integer():  # some tools write every number with a point

@@ -13,6 +13,7 @@ from tilewright.target import INSTRUCTION_SETS
 
 
 def obstacle_to(executable: Executable) -> str | None:
+    """Returns the reason that an executable cannot run here, or None if it can."""
     isa = next(isa for isa in INSTRUCTION_SETS if isa.name == executable.instruction_set)
     if reason := why_not_runnable(executable.triple, isa, executable.extensions):
         return reason

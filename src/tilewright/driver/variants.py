@@ -33,8 +33,8 @@ from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 
-MAX_VARIANTS = 64
-_OF_ONE_PROCESS = ("_compiling", "_obstacle", "usual", "_runners")
+MAX_VARIANTS = 64  # beyond which the least recently used is dropped
+_NOT_PICKLED = ("_compiling", "_obstacle", "usual", "_runners")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,8 @@ def _silent(step: str) -> None:
 
 
 class Variants:
+    """The executables compiled so far for one model, and the compiler to make more with."""
+
     def __init__(self, compiler: Compiler, request: Request) -> None:
         self._request = request
         self.threads = compiler.threads
@@ -80,7 +82,7 @@ class Variants:
         self._link({})
 
     def _link(self, variants: Mapping[str, Executable]) -> None:
-        """Makes all that belongs to one process."""
+        """Makes the lock and the runners, which belong to one process and are never pickled."""
         self._compiling = forking.Lock()
         self._obstacle = obstacle_to(self._executable) if self._executable else None
         self.usual: Runner | None = None  # for feeds that override no default
@@ -95,7 +97,7 @@ class Variants:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds all the code compiled so far, so that running it again needs no source."""
         with self._compiling:
-            state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_PROCESS}
+            state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
             state["variants"] = {key: runner.executable for key, runner in self._runners.items()}
         if isinstance(self._origin, Compiler):
             state["_origin"] = self._pickled(self._origin)
@@ -136,7 +138,7 @@ class Variants:
         return self._compiler, self._request
 
     def executables(self, targets: Sequence[str] | None) -> Sequence[Executable]:
-        """What to save: this model's own code, or code for each of some targets. May raise NeedsFeeds."""
+        """Returns the code to save: this model's own, or that for each of some targets. May raise NeedsFeeds."""
         if targets is None:
             return [self._executable or self._compiler.executable(self._request)]
         return self._compiler.executables(self._request, targets)
@@ -144,7 +146,8 @@ class Variants:
     def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
         """If `error` is from a wrong guess about sizes, runs a variant that does without the guess.
 
-        That is one in which axes of one name may differ, or else one for the sizes fed: just the 1s, if they do.
+        It tries three, from the most general: one in which axes of one name may differ, one that fixes the sizes
+        that are fed as 1, and one that fixes every size.
         """
         if shapes := self._names_apart(feeds):
             with contextlib.suppress(InputError, ModelError):  # the first error names the input at fault
@@ -172,7 +175,7 @@ class Variants:
         raise error
 
     def _names_apart(self, feeds: Mapping[str, Any]) -> Shapes:
-        """New shapes for the inputs, if the feeds differ on axes to which an ONNX file gives one name."""
+        """Returns new shapes for the inputs, if the feeds differ on axes to which an ONNX file gives one name."""
         if not isinstance(feeds, Mapping):
             return {}
         fed = {name: tuple(getattr(feed, "shape", ())) for name, feed in feeds.items()}
@@ -190,7 +193,7 @@ class Variants:
         sizes: Mapping[tuple[str, int], int] | None = None,
         shapes: Shapes | None = None,
     ) -> tuple[Runner, Mapping[str, Any]]:
-        """The runner, and the feeds that are not compiled into it. `sizes` and `shapes` narrow the request."""
+        """Returns a runner, and the feeds that are not compiled into it. `sizes` and `shapes` specialise it."""
         if self._obstacle:
             raise ResourceError(f"the model cannot run here: {self._obstacle}")
         check_names(
@@ -212,16 +215,10 @@ class Variants:
                     self._learn(needs)
 
     def _runner(self, request: Request) -> Runner:
-        key = repr(
-            (
-                request.shapes,
-                request.overridden,
-                request.sizes,
-                [(n, x.shape, x.tolist()) for n, x in request.pinned.items()],
-            )
-        )
+        pinned = [(name, array.shape, array.tolist()) for name, array in request.pinned.items()]
+        key = repr((request.shapes, request.overridden, request.sizes, pinned))
         runner = self._runners.pop(key, None) or self._new_runner(request)
-        self._runners[key] = runner  # now the last to go
+        self._runners[key] = runner  # now the most recently used
         if len(self._runners) > MAX_VARIANTS:
             del self._runners[next(iter(self._runners))]
         return runner
@@ -235,6 +232,7 @@ class Variants:
         return runner_for(executable, self.threads, self._random)
 
     def _learn(self, more: NeedsFeeds) -> None:
+        """Adds to what the code is known to depend on, so that the next request holds it."""
         old = self._needs
         new = [tuple(dict.fromkeys(getattr(old, kind) + getattr(more, kind))) for kind in ("values", "ranks", "sizes")]
         if new == [old.values, old.ranks, old.sizes]:
@@ -266,6 +264,7 @@ class Variants:
 
 @contextlib.contextmanager
 def without_feeds() -> Iterator[None]:
+    """Turns a need for feeds into an error, for work such as saving, which has none."""
     try:
         yield
     except NeedsFeeds as needs:

@@ -63,9 +63,8 @@ def bench(
         setting = {"model": str(job.path), "target": job.target, "threads": job.threads, "shapes": shapes}
         terminal.say(json.dumps(setting | _figures(results, kernels), indent=2))
         return
-    terminal.say(
-        f"{job.path}, {terminal.counted(job.threads, 'thread')}" + f", on a worker with {job.target}" * bool(job.device)
-    )
+    where = f", on a worker with {job.target}" if job.device else ""
+    terminal.say(f"{job.path}, {terminal.counted(job.threads, 'thread')}{where}")
     terminal.say_table(_table(results))
     if kernels is not None:
         terminal.say(f"\n{kernels}")

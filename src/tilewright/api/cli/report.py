@@ -78,7 +78,9 @@ def _kernel_table(kernels: Sequence[tuple[KernelProfile, int]]) -> str:
     heads = "".join(f"<th>{head}</th>" for head in ("Kernel", "Time", "Share", "GFLOP/s", "GB/s"))
     rows = []
     for kernel, uses in kernels:
-        nodes = ", ".join(kernel.nodes[:MAX_NAMED_NODES]) + ", ..." * (len(kernel.nodes) > MAX_NAMED_NODES)
+        nodes = ", ".join(kernel.nodes[:MAX_NAMED_NODES])
+        if len(kernel.nodes) > MAX_NAMED_NODES:
+            nodes += ", ..."
         figures = (
             duration(kernel.seconds),
             f"{kernel.seconds / total:.1%}",
@@ -140,7 +142,7 @@ def _task_curve(trials: Sequence[Trial]) -> str:
         chart.dot((n, ratio), 3, "trial", f"trial {n}: {ratio:.2f}")
     chart.steps(list(zip([0, *ratios], best, strict=True)), "best")
     default = duration(statistics.median(trial.baseline for trial in trials if trial.baseline))
-    failures = f", {len(trials) - len(ratios)} failed" * (len(ratios) < len(trials))
+    failures = f", {len(trials) - len(ratios)} failed" if len(ratios) < len(trials) else ""
     return f"{caption}default {default}, best {best[-1]:.2f} of that{failures}</small></figcaption>{chart}</figure>"
 
 

@@ -64,7 +64,9 @@ def tune(job: Job, seconds: float | None, trials: int | None, page: Path | None)
 def _status(done: list[Trial], progress: Callable[[str], None]) -> Callable[[Trial], None]:
     def show(trial: Trial) -> None:
         failed = sum(earlier.error is not None for earlier in done)
-        counts = terminal.counted(len(done), "trial") + f", {failed} failed" * bool(failed)
+        counts = terminal.counted(len(done), "trial")
+        if failed:
+            counts += f", {failed} failed"
         progress(f"{counts}; estimated latency {duration(trial.estimate)}; tuning {trial.task.name}")
 
     return show
@@ -75,7 +77,7 @@ def _kernel_sections(job: Job) -> list[str]:
         feeds = read_feeds(job.interface, (), (), fill=True)
         with terminal.progress() as progress:
             if job.device:
-                _, profile = remote.measure(job, job.device, feeds, 1, True, progress)
+                _, profile = remote.measure(job, job.device, feeds, rounds=1, with_profile=True, progress=progress)
                 assert profile is not None
                 return report.kernel_sections(profile, remote.ceilings(job.device))
             model = job.compile(progress)

@@ -25,7 +25,7 @@ class _Assumptions(NamedTuple):
     is_certain: bool = True  # it is evaluated in every step of those loops
 
     def under(self, condition: Expr) -> _Assumptions:
-        return _Assumptions(self.axes, self.facts.union(_facts(condition)), False)
+        return _Assumptions(self.axes, self.facts.union(_facts(condition)), is_certain=False)
 
     def meet(self, other: _Assumptions) -> _Assumptions:
         is_certain = self.axes == other.axes and (self.is_certain or other.is_certain)

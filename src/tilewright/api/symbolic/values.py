@@ -44,22 +44,23 @@ def _power(a: expr.Expr, b: expr.Expr) -> expr.Expr:
     return math.prod([a] * b.value, start=scalar.const(1, a.dtype))
 
 
-def _floored(a: expr.Expr, b: expr.Expr, part: int) -> expr.Expr:
-    """One part of Python's divmod."""
+def _floored(a: expr.Expr, b: expr.Expr, *, remainder: bool) -> expr.Expr:
+    """Returns `a // b` or `a % b` as Python has them. The IR's own division of integers rounds toward zero."""
     if not a.dtype.is_integer:
         raise TypeError(f"// and % take integers, not {a.dtype}")
     if a.dtype is INDEX and (b.lo > 0 or (is_size(b) and not b.is_const)):
         builder.require(b > 0, "a size that divides must be positive, but is {}", b)
-        return a % b if part else a // b
+        return a % b if remainder else a // b
     if a.dtype is INDEX:
         a, b = scalar.cast(a, INT64), scalar.cast(b, INT64)
     rest = scalar.rem(a, b)
-    is_over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
-    result = scalar.where(is_over, rest + b, rest) if part else a / b - scalar.cast(is_over, a.dtype)
+    was_rounded_up = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    result = scalar.where(was_rounded_up, rest + b, rest) if remainder else a / b - scalar.cast(was_rounded_up, a.dtype)
     return scalar.where(scalar.eq(b, 0), scalar.fail("integer division by zero", a.dtype), result)
 
 
-_quotient, _remainder = functools.partial(_floored, part=0), functools.partial(_floored, part=1)
+_quotient = functools.partial(_floored, remainder=False)
+_remainder = functools.partial(_floored, remainder=True)
 _and, _or, _xor = (functools.partial(scalar.bitwise, op) for op in ("and", "or", "xor"))
 
 
@@ -116,15 +117,15 @@ class SymbolicExpr:
     def __hash__(self) -> int:
         return hash(self._ir)
 
-    __add__, __radd__ = _operator(scalar.add), _operator(scalar.add, True)
-    __sub__, __rsub__ = _operator(scalar.sub), _operator(scalar.sub, True)
-    __mul__, __rmul__ = _operator(scalar.mul), _operator(scalar.mul, True)
-    __truediv__, __rtruediv__ = _operator(_divide), _operator(_divide, True)
-    __floordiv__, __rfloordiv__ = _operator(_quotient), _operator(_quotient, True)
-    __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, True)
-    __pow__, __rpow__ = _operator(_power), _operator(_power, True)
-    __lt__, __gt__ = _operator(scalar.lt), _operator(scalar.lt, True)
-    __le__, __ge__ = _operator(scalar.le), _operator(scalar.le, True)
+    __add__, __radd__ = _operator(scalar.add), _operator(scalar.add, reflected=True)
+    __sub__, __rsub__ = _operator(scalar.sub), _operator(scalar.sub, reflected=True)
+    __mul__, __rmul__ = _operator(scalar.mul), _operator(scalar.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(_divide), _operator(_divide, reflected=True)
+    __floordiv__, __rfloordiv__ = _operator(_quotient), _operator(_quotient, reflected=True)
+    __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, reflected=True)
+    __pow__, __rpow__ = _operator(_power), _operator(_power, reflected=True)
+    __lt__, __gt__ = _operator(scalar.lt), _operator(scalar.lt, reflected=True)
+    __le__, __ge__ = _operator(scalar.le), _operator(scalar.le, reflected=True)
     __and__ = __rand__ = _operator(_and)
     __or__ = __ror__ = _operator(_or)
     __xor__ = __rxor__ = _operator(_xor)
@@ -195,7 +196,7 @@ class SymbolicTensor:
 
 
 def combine(function: Callable[..., expr.Expr], *values: Value) -> SymbolicExpr:
-    """A function of the IR, on values brought to one type."""
+    """Brings some values to one type, and applies a function of the IR's expressions to them."""
     try:
         with building(graph.Origin("", "expression"), contexts_of(values)) as context:
             result = function(*_unified(values))
@@ -205,7 +206,7 @@ def combine(function: Callable[..., expr.Expr], *values: Value) -> SymbolicExpr:
 
 
 def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
-    """A value as the IR's. A plain number takes `dtype`, if there is one."""
+    """Returns a user's value as an expression of the IR. A plain number takes `dtype`, if there is one."""
     if isinstance(value, SymbolicExpr):
         return value._ir
     if isinstance(value, SymbolicTensor):
@@ -222,13 +223,10 @@ def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
 def contexts_of(values: Iterable[object]) -> set[BuildContext]:
     found: set[BuildContext] = set()
     for value in values:
-        found.update(
-            [value._context]
-            if isinstance(value, SymbolicTensor)
-            else value._contexts
-            if isinstance(value, SymbolicExpr)
-            else ()
-        )
+        if isinstance(value, SymbolicTensor):
+            found.add(value._context)
+        elif isinstance(value, SymbolicExpr):
+            found.update(value._contexts)
     return found
 
 
@@ -245,7 +243,7 @@ def size_of(size: object) -> expr.Size:
 
 
 def listed(values: Any) -> list[Any]:
-    """The items of a tuple or list, where one item may also stand alone."""
+    """Returns the items of a tuple, a list or a range, or else a list of the one value."""
     return list(values) if isinstance(values, tuple | list | range) else [values]
 
 

@@ -21,6 +21,8 @@ from tilewright.schedule import schedule
 from tilewright.schedule.default import Scheduler
 from tilewright.schedule.trace import replay
 
+MAX_NAME_LENGTH = 40  # of a stage, whose name starts those of all its loops
+
 
 @known_as("Schedule")
 class GraphSchedule(schedule.Schedule):
@@ -62,7 +64,7 @@ class GraphSchedule(schedule.Schedule):
 
 
 def scheduled(s: GraphSchedule) -> tuple[Program, Scheduler]:
-    """The graph of `s` as a program of one kernel, and a scheduler that takes the steps that `s` has so far."""
+    """Returns the graph of `s` as a program of one kernel, and a scheduler that repeats the steps taken so far."""
     steps = list(s.steps)
     return s._program, lambda kernel, _: replay(kernel, steps)
 
@@ -90,13 +92,13 @@ def _as_one_kernel(program: Program) -> tuple[Program, Kernel, dict[ir.Tensor, B
 
 
 def _identifiers(tensors: Sequence[ir.Tensor], names: Mapping[ir.Tensor, str]) -> dict[ir.Tensor, str]:
-    """Distinct Python names, as a schedule prints as Python. Tensors that the user named have the first choice."""
+    """Returns a distinct identifier for each tensor, as a schedule prints as Python. Named tensors choose first."""
     found: dict[ir.Tensor, str] = {}
     taken = {"s", *keyword.kwlist}
     counts: dict[str, int] = {}
     for tensor in sorted(tensors, key=lambda t: t not in names):
         wanted = names.get(tensor) or (tensor.node.origins[0].name if tensor.node.origins else "")
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:40]
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:MAX_NAME_LENGTH]
         stem = re.sub(r"_(?=(i|r|f|in)\d)", "", stem)  # these endings are for a stage's axes and copies
         name = stem = stem if stem[:1].isalpha() else f"t{stem}"
         while name in taken:
