@@ -9,25 +9,76 @@ from tilewright.ir.intrinsics import Intrinsic, available_intrinsics
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """The vector instructions that generated code may assume."""
+
     name: str
     architecture: str
     baseline: str  # the LLVM processor that has just these instructions
     features: tuple[str, ...]  # what a processor needs to run them
     vector_bytes: int
-    registers: int
-    has_masked_memory: bool
+    registers: int  # for vectors
+    has_masked_memory: bool  # whether a load or a store can skip lanes
     has_fma: bool
     level: int = 1  # as the C runtime's tw_processor_level counts
 
 
+# The features of each level of x86-64, by LLVM's names.
 _V2 = ("sse4.2", "popcnt")
 _V3 = (*_V2, "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-AVX512 = InstructionSet("AVX-512", "x86_64", "x86-64-v4", _V4, 64, 32, True, True, 4)
-AVX2 = InstructionSet("AVX2", "x86_64", "x86-64-v3", _V3, 32, 16, True, True, 3)
-SSE4 = InstructionSet("SSE4.2", "x86_64", "x86-64-v2", _V2, 16, 16, False, False, 2)
-SSE2 = InstructionSet("SSE2", "x86_64", "x86-64", (), 16, 16, False, False)
-NEON = InstructionSet("NEON", "aarch64", "generic", (), 16, 32, False, True)
+AVX512 = InstructionSet(
+    name="AVX-512",
+    architecture="x86_64",
+    baseline="x86-64-v4",
+    features=_V4,
+    vector_bytes=64,
+    registers=32,
+    has_masked_memory=True,
+    has_fma=True,
+    level=4,
+)
+AVX2 = InstructionSet(
+    name="AVX2",
+    architecture="x86_64",
+    baseline="x86-64-v3",
+    features=_V3,
+    vector_bytes=32,
+    registers=16,
+    has_masked_memory=True,
+    has_fma=True,
+    level=3,
+)
+SSE4 = InstructionSet(
+    name="SSE4.2",
+    architecture="x86_64",
+    baseline="x86-64-v2",
+    features=_V2,
+    vector_bytes=16,
+    registers=16,
+    has_masked_memory=False,
+    has_fma=False,
+    level=2,
+)
+SSE2 = InstructionSet(
+    name="SSE2",
+    architecture="x86_64",
+    baseline="x86-64",
+    features=(),
+    vector_bytes=16,
+    registers=16,
+    has_masked_memory=False,
+    has_fma=False,
+)
+NEON = InstructionSet(
+    name="NEON",
+    architecture="aarch64",
+    baseline="generic",
+    features=(),
+    vector_bytes=16,
+    registers=32,
+    has_masked_memory=False,
+    has_fma=True,
+)
 INSTRUCTION_SETS = (AVX512, AVX2, SSE4, SSE2, NEON)
 
 # LLVM aborts on a processor that it does not know, so names are checked here first.
@@ -54,9 +105,13 @@ PROCESSORS_WITH = {
 }
 EXTENSIONS = tuple(PROCESSORS_WITH)
 
+_MIN_LANE_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Target:
+    """What a model is compiled for: a processor, and perhaps a GPU beside it."""
+
     triple: str
     processor: str  # only tunes the code: `isa` and `extensions` say which instructions it may use
     isa: InstructionSet
@@ -78,11 +133,12 @@ class Target:
         return platform_of(self.triple)[1]
 
     def lanes(self, element_bytes: int) -> int:
-        """The elements in a vector. Narrow ones are mostly widened to 32 bits, so they get no more than those."""
-        return self.isa.vector_bytes // max(element_bytes, 4)
+        """Returns the elements in a vector. Smaller types are mostly widened to 32 bits, so they count as that."""
+        return self.isa.vector_bytes // max(element_bytes, _MIN_LANE_BYTES)
 
 
 def platform_of(triple: str) -> tuple[str, str]:
+    """Returns the architecture and the operating system of an LLVM triple, each by its usual name."""
     architecture = triple.partition("-")[0]
     system = next((name for name in ("linux", "windows", "apple", "freebsd") if name in triple), "")
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(architecture, architecture), system
@@ -90,6 +146,8 @@ def platform_of(triple: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Gpu:
+    """The limits and features of a GPU that schedules and lowering depend on."""
+
     api: str  # "cuda" or "opencl"
     name: str  # as the driver gives it, or else the architecture's
     capability: int  # CUDA's, as in 90 for sm_90, and 0 for OpenCL
@@ -113,7 +171,7 @@ class Gpu:
 
     @property
     def copies_in_background(self) -> bool:
-        """From global to shared memory."""
+        """Whether it can copy from global to shared memory asynchronously, with `cp.async`."""
         return self.capability >= 80
 
     @property

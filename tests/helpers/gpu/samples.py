@@ -12,7 +12,7 @@ from tilewright.driver.build import Build
 from tilewright.driver.precision import Precision
 from tilewright.runtime.targets import parse_target
 from tilewright.schedule.default import default_schedule
-from tilewright.schedule.gpu.tiles import MatmulTile
+from tilewright.schedule.gpu.tiles import TILE_KNOBS
 from tilewright.schedule.knobs import Knobs
 
 
@@ -61,7 +61,7 @@ def _values(shape, seed):
 
 
 def _tile(*values):
-    return {name.replace("_", " "): value for name, value in zip(MatmulTile._fields, values, strict=True)}
+    return dict(zip(TILE_KNOBS, values, strict=True))
 
 
 def _dense(rows, length, columns, **options):

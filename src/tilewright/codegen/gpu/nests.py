@@ -15,7 +15,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer
 from tilewright.ir.reducer import Reducer
 from tilewright.schedule.bounds import Nest
-from tilewright.schedule.gpu.shared import pitched
+from tilewright.schedule.gpu.shared_memory import padded_shape
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
@@ -40,7 +40,7 @@ class GpuNests(Nests):
         around = self._bounds.loops_around(stage)
         if any(level.axis.kind == "thread" and level.stage is not stage and self._is_loop(level) for level in around):
             return self._registers(buffer)
-        return buffer._replace(shape=pitched(_fixed_shape(buffer), buffer.dtype), scope="shared")
+        return buffer._replace(shape=padded_shape(_fixed_shape(buffer), buffer.dtype), scope="shared")
 
     def _registers(self, buffer: Buffer) -> Buffer:
         check_private(buffer := buffer._replace(shape=_fixed_shape(buffer), scope="stack"))

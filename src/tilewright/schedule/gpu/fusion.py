@@ -1,8 +1,12 @@
-"""Which stages can share a launch, and how.
+"""Finds which stages can share a launch, and how.
 
-A light stage is computed as a product copies it to shared memory. Otherwise stages share a launch if the result can
-be cut so that one block holds all that its part needs, and no two blocks compute the same. That is what finds softmax,
-the norms and attention.
+A feeder is a light stage that a matmul computes as it copies its operand to shared memory. Other stages share a launch
+if the result has a block tile: a part for which one block can hold all that it needs, while other blocks repeat little
+of that work.
+
+Take a softmax over the rows of a matrix. If a block took one column, every block would compute every row's maximum. If
+it takes one row, nothing is repeated. So the tile is one row, which is then widened to a few rows to give the block
+enough work. The norms and attention are found in the same way.
 """
 
 from __future__ import annotations
@@ -10,50 +14,62 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.contraction import is_weight
 from tilewright.ir.cost import arithmetic
-from tilewright.ir.expr import FAILURE, Expr, Size
+from tilewright.ir.expr import FAILURE, Size
 from tilewright.ir.indexing import typical
+from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.bounds import Bounds
-from tilewright.schedule.gpu.matmul import roles_in
-from tilewright.schedule.gpu.shared import shared_bytes
-from tilewright.schedule.schedule import Axis, Schedule, Stage
+from tilewright.schedule.gpu.matmul import matmul_axes
+from tilewright.schedule.gpu.shared_memory import padded_bytes
+from tilewright.schedule.gpu.spreading import split_into_blocks
+from tilewright.schedule.schedule import Schedule
 from tilewright.target import Gpu
 
-MAX_FEEDER_COST = 2
-MAX_REPEATED = 1.25  # the work of all the blocks, against the kernel's
-WORKING_BYTES = 24 << 10  # of shared memory, left for products' operands and partial results
-MAX_HELD_BYTES = 96 << 10
-MAX_LONE_ELEMENTS = 1 << 13  # for a block, if there are too few blocks to fill the GPU
-MAX_BLOCK_ELEMENTS = 1 << 17
-FULL_BLOCK = 512  # elements
-PRODUCT_ROWS = 16
+MAX_FEEDER_COST = 2  # instructions for each element
+MAX_RECOMPUTATION = 1.25  # the elements of a stage that all the blocks compute, over the stage's size
+WORKING_BYTES = 24 << 10  # of shared memory, left for the operands and partial results of matmuls
+MAX_SHARED_BYTES = 96 << 10  # for the values that pass between stages
+MAX_WEIGHT_ELEMENTS = 1 << 13  # of a weight that a reduction reads, as every block may read all of it
+MAX_BLOCK_ELEMENTS = 1 << 17  # that a block goes through in one stage
+MAX_FEW_BLOCKS_ELEMENTS = 1 << 13  # the same, where most of the GPU would be idle
+FEW_BLOCKS = 0.25  # for each multiprocessor
+WANTED_BLOCK_ELEMENTS = 512
+MIN_LAST_AXIS_SIZE = 8  # so that a block's accesses cover whole 32-byte sectors of float32
+SMALLER_TILE_BIAS = 0.3  # in powers of two: a size between two others leans to the smaller
+WIDENED_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+MAX_OPTIONS = 4
+MATMUL_ROWS = (16, 8, 32, 4)  # of a block tile, from the best
+
+TileSizes: TypeAlias = tuple[int | None, ...]  # along each axis of the result, with None for one that stays whole
+Regions: TypeAlias = dict[Buffer, tuple[Size, ...]]
 
 
 class BlockTile(NamedTuple):
-    """A way to cut the result among blocks."""
+    """The part of a fused kernel that one block computes."""
 
-    sizes: tuple[int | None, ...]  # None for an axis that stays whole
-    regions: dict[Buffer, tuple[int, ...]]  # of each stage, at typical sizes
-    held_bytes: int
-    inlined: tuple[Buffer, ...]  # as their rows are too long to hold, or of open length
+    sizes: TileSizes
+    regions: dict[Buffer, tuple[int, ...]]  # the shape that it computes of each stage, at typical sizes
+    shared_bytes: int  # that those regions take
+    inlined: tuple[Buffer, ...]  # stages whose regions are dynamic, or too large to hold
 
 
 def feeders_in(kernel: Kernel) -> list[Buffer]:
-    """The light stages that one product alone reads."""
-    found, finishing = [], epilogues(kernel)
+    """Returns the light elementwise stages that are read by one matmul and nothing else."""
+    epilogue_stages = epilogues(kernel)
+    feeders = []
     for buffer, compute in kernel.stages:
         readers = [reader for _, reader in kernel.stages if buffer in reader.operands]
         is_light = not compute.reducer and arithmetic(compute.body) <= MAX_FEEDER_COST
-        is_free = buffer not in finishing and buffer not in kernel.results and FAILURE not in compute.body.sources
-        if is_light and is_free and len(readers) == 1 and roles_in(readers[0]):
-            found.append(buffer)
-    return found
+        must_stay = buffer in epilogue_stages or buffer in kernel.results or FAILURE in compute.body.sources
+        if is_light and not must_stay and len(readers) == 1 and matmul_axes(readers[0]):
+            feeders.append(buffer)
+    return feeders
 
 
 def stage_group_count(kernel: Kernel) -> int:
@@ -61,132 +77,171 @@ def stage_group_count(kernel: Kernel) -> int:
 
 
 def launches(kernel: Kernel, gpu: Gpu) -> float:
-    """The cost that grouping goes by: a kernel is of use only if it is one launch."""
+    """Returns the cost that grouping minimises. It is infinite unless the kernel can be one launch."""
     return 1 if stage_group_count(kernel) == 1 or block_tiles_of(kernel, gpu) else math.inf
-
-
-def cut(stage: Stage, sizes: Sequence[int | None]) -> tuple[list[Axis], list[Axis]]:
-    """Returns the loops over the blocks, and for each axis the loop within a block."""
-    blocks, inner = [], list(stage.axes)
-    for n, size in enumerate(sizes):
-        if size is not None:
-            outer, inner[n] = stage.split(inner[n], size)
-            blocks.append(outer)
-    if not blocks:  # there is one block, but other stages need a loop to be computed in
-        outer, inner[0] = stage.split(inner[0], max(typical(inner[0].extent), 1))
-        blocks.append(outer)
-    stage.reorder(*blocks, *inner)
-    return blocks, inner
 
 
 @functools.lru_cache(maxsize=1024)
 def block_tiles_of(kernel: Kernel, gpu: Gpu) -> list[BlockTile]:
-    """From the best."""
-    products = [compute for _, compute in kernel.stages if roles_in(compute)]
-    shape = kernel.stages[-1][0].shape
-    # Each block would read all of a product's weights.
-    if len(kernel.results) > 1 or not shape or any(is_weight(load) for product in products for load in product.loads):
+    """Returns the block tiles with which a kernel can be one launch, with the best first. There may be none."""
+    if len(kernel.results) > 1 or not _result_shape(kernel) or _rereads_weights(kernel):
         return []
-    if any(compute.reducer and any(map(_is_large_weight, compute.loads)) for _, compute in kernel.stages):
-        return []
-    sizes: list[int | None] = [None] * len(shape)
-    for n in range(len(shape)):
-        trial = [*sizes[:n], 1, *sizes[n + 1 :]]
-        sizes = trial if _is_disjoint(kernel, trial) else sizes
-    if any(size is None and not isinstance(whole, int) for size, whole in zip(sizes, shape, strict=True)) and products:
-        return []
-    options = _widened(kernel, sizes, bool(products))
-    for inlined in [(), *([] if products else [_inlinable(kernel)])]:
-        if block_tiles := [
-            block_tile for block_tile in (_block_tile(kernel, option, inlined, gpu) for option in options) if block_tile
-        ]:
-            return block_tiles
-    return []
+    smallest = _smallest_tile(kernel)
+    if any(matmul_axes(compute) for _, compute in kernel.stages):
+        return _fitting(kernel, _widened_for_matmuls(kernel, smallest), gpu)
+    options = _widened(kernel, smallest)
+    return _fitting(kernel, options, gpu) or _fitting(kernel, options, gpu, inlined=_inlinable(kernel))
 
 
-def _is_large_weight(load: Expr) -> bool:
-    return is_weight(load) and typical(load.value.size) > MAX_LONE_ELEMENTS
+def _rereads_weights(kernel: Kernel) -> bool:
+    """Whether each block would read all the weights of a matmul, or a large weight of another reduction."""
+    for _, compute in kernel.stages:
+        weights = [load.value for load in compute.loads if is_weight(load)]
+        if weights and matmul_axes(compute):
+            return True
+        if compute.reducer and any(typical(weight.size) > MAX_WEIGHT_ELEMENTS for weight in weights):
+            return True
+    return False
 
 
-def _widened(kernel: Kernel, sizes: list[int | None], has_products: bool) -> list[list[int | None]]:
-    """With several steps of one of the axes that are cut: the rows of products, or enough work for a block."""
-    shape = kernel.stages[-1][0].shape
-    for n in reversed([n for n, size in enumerate(sizes) if size is not None and shape[n] != 1]):
-
-        def wider(count: int, n: int = n) -> list[int | None]:
-            return [*sizes[:n], count, *sizes[n + 1 :]]
-
-        regions = _regions(kernel, wider(2 if has_products else 1), ())
-        if has_products:
-            roles = ((buffer, roles_in(compute)) for buffer, compute in kernel.stages)
-            tiled = ((regions[buffer], buffer.shape, found) for buffer, found in roles if found)
-            if all(part[at.row] == 2 and part[at.column] == whole[at.column] for part, whole, at in tiled):
-                return [
-                    wider(count) for count in (PRODUCT_ROWS, PRODUCT_ROWS // 2, 2 * PRODUCT_ROWS, PRODUCT_ROWS // 4)
-                ]
-            continue
-        wanted = max(FULL_BLOCK // max(_elements(kernel, regions), 1), 8 if n == len(shape) - 1 else 1)
-        counts = [count for count in (1 << k for k in range(10)) if count < 2 * typical(shape[n])]
-        return [wider(count) for count in sorted(counts, key=lambda count: abs(math.log2(count / wanted) + 0.3))[:4]]
-    return [] if has_products else [sizes]
+def _smallest_tile(kernel: Kernel) -> TileSizes:
+    """Cuts each axis in turn down to one step, unless that makes blocks repeat each other's work."""
+    sizes: TileSizes = (None,) * len(_result_shape(kernel))
+    for axis in range(len(sizes)):
+        trial = _resized(sizes, axis, 1)
+        if _recomputes_little(kernel, trial):
+            sizes = trial
+    return sizes
 
 
-def _block_tile(kernel: Kernel, sizes: list[int | None], inlined: tuple[Buffer, ...], gpu: Gpu) -> BlockTile | None:
-    regions = _regions(kernel, sizes, inlined)
-    last, compute = kernel.stages[-1]
-    absent = feeders_in(kernel) + [last] * (not compute.reducer)  # a reduction's results are held too
-    held = {buffer: region for buffer, region in regions.items() if buffer not in absent}
-    if not all(isinstance(size, int) and size for region in held.values() for size in region):
-        return None
-    # A product's rows are rounded up to its tiles, which the tile's own footprint allows for.
-    total = sum(shared_bytes([typical(size) for size in region], buffer.dtype) for buffer, region in held.items())
-    elements, blocks = _elements(kernel, regions), _block_count(kernel, sizes)
-    is_busy = elements <= (MAX_BLOCK_ELEMENTS if 4 * blocks >= gpu.multiprocessors else MAX_LONE_ELEMENTS)
-    if total > min(gpu.shared_bytes - WORKING_BYTES, MAX_HELD_BYTES) or not is_busy:
-        return None
-    return BlockTile(tuple(sizes), {b: tuple(map(typical, region)) for b, region in regions.items()}, total, inlined)
-
-
-def _inlinable(kernel: Kernel) -> tuple[Buffer, ...]:
-    """Copies of a product could round differently, as one reader may fuse it with an addition."""
-    kept = {*epilogues(kernel), *kernel.results}
-    return tuple(b for b, c in kernel.stages if not c.reducer and b not in kept and c.body.op != "mul")
-
-
-def _is_disjoint(kernel: Kernel, sizes: Sequence[int | None]) -> bool:
-    blocks, feeders = _block_count(kernel, sizes), feeders_in(kernel)
+def _recomputes_little(kernel: Kernel, sizes: TileSizes) -> bool:
+    blocks = _block_count(kernel, sizes)
+    feeders = feeders_in(kernel)
     return all(
-        blocks * math.prod(map(typical, region)) <= MAX_REPEATED * typical(buffer.size)
-        for buffer, region in _regions(kernel, sizes, ()).items()
+        blocks * math.prod(map(typical, region)) <= MAX_RECOMPUTATION * typical(buffer.size)
+        for buffer, region in _regions(kernel, sizes).items()
         if buffer not in feeders
     )
 
 
-def _block_count(kernel: Kernel, sizes: Sequence[int | None]) -> int:
-    whole = map(typical, kernel.stages[-1][0].shape)
-    return math.prod(-(-total // size) for total, size in zip(whole, sizes, strict=True) if size)
+def _widened(kernel: Kernel, smallest: TileSizes) -> list[TileSizes]:
+    """Returns tiles with enough steps of the innermost cut axis to keep a block busy, with the best first."""
+    shape = _result_shape(kernel)
+    cut_axes = _cut_axes(kernel, smallest)
+    if not cut_axes:
+        return [smallest]
+    axis = cut_axes[-1]
+    elements = max(_block_elements(kernel, _regions(kernel, smallest)), 1)
+    least = MIN_LAST_AXIS_SIZE if axis == len(shape) - 1 else 1
+    wanted = max(WANTED_BLOCK_ELEMENTS // elements, least)
+    sizes = [size for size in WIDENED_SIZES if size < 2 * typical(shape[axis])]
+    sizes.sort(key=lambda size: abs(math.log2(size / wanted) + SMALLER_TILE_BIAS))
+    return [_resized(smallest, axis, size) for size in sizes[:MAX_OPTIONS]]
 
 
-def _elements(kernel: Kernel, regions: dict[Buffer, tuple[Size, ...]]) -> int:
-    """The most that a block goes through in one stage, where a product counts for its results."""
-    return max(
-        math.prod(map(typical, regions[buffer] + (() if roles_in(compute) else compute.reduce_shape)))
+def _widened_for_matmuls(kernel: Kernel, smallest: TileSizes) -> list[TileSizes]:
+    """Returns tiles that give every matmul several whole rows, with the best first. There may be none."""
+    for size, extent in zip(smallest, _result_shape(kernel), strict=True):
+        if size is None and not isinstance(extent, int):
+            return []
+    for axis in reversed(_cut_axes(kernel, smallest)):
+        if _is_row_axis(kernel, smallest, axis):
+            return [_resized(smallest, axis, rows) for rows in MATMUL_ROWS]
+    return []
+
+
+def _is_row_axis(kernel: Kernel, smallest: TileSizes, axis: int) -> bool:
+    """Whether two steps of an axis of the result take two whole rows of every matmul."""
+    regions = _regions(kernel, _resized(smallest, axis, 2))
+    for buffer, compute in kernel.stages:
+        if axes := matmul_axes(compute):
+            region = regions[buffer]
+            if not (region[axes.row] == 2 and region[axes.column] == buffer.shape[axes.column]):
+                return False
+    return True
+
+
+def _fitting(
+    kernel: Kernel, options: Sequence[TileSizes], gpu: Gpu, inlined: tuple[Buffer, ...] = ()
+) -> list[BlockTile]:
+    block_tiles = [_block_tile(kernel, sizes, inlined, gpu) for sizes in options]
+    return [block_tile for block_tile in block_tiles if block_tile is not None]
+
+
+def _block_tile(kernel: Kernel, sizes: TileSizes, inlined: tuple[Buffer, ...], gpu: Gpu) -> BlockTile | None:
+    """Returns None if a block cannot hold its regions in shared memory, or would have too much to do."""
+    regions = _regions(kernel, sizes, inlined)
+    typical_regions = {buffer: tuple(map(typical, region)) for buffer, region in regions.items()}
+    not_held = feeders_in(kernel)
+    last, last_compute = kernel.stages[-1]
+    if not last_compute.reducer:  # it is written straight to global memory
+        not_held.append(last)
+    held = [buffer for buffer in regions if buffer not in not_held]
+    if not all(isinstance(size, int) and size > 0 for buffer in held for size in regions[buffer]):
+        return None
+
+    # A matmul's rows are rounded up to its tiles, which `tiles.footprint` allows for.
+    shared_bytes = sum(padded_bytes(typical_regions[buffer], buffer.dtype) for buffer in held)
+    if shared_bytes > min(gpu.shared_bytes - WORKING_BYTES, MAX_SHARED_BYTES):
+        return None
+    has_few_blocks = _block_count(kernel, sizes) < FEW_BLOCKS * gpu.multiprocessors
+    if _block_elements(kernel, regions) > (MAX_FEW_BLOCKS_ELEMENTS if has_few_blocks else MAX_BLOCK_ELEMENTS):
+        return None
+    return BlockTile(sizes, typical_regions, shared_bytes, inlined)
+
+
+def _inlinable(kernel: Kernel) -> tuple[Buffer, ...]:
+    """Returns the stages that each reader can compute again, rather than read from shared memory.
+
+    A multiplication is not one: its copies could round differently, as one reader may make an FMA of it.
+    """
+    kept = {*epilogues(kernel), *kernel.results}
+    return tuple(
+        buffer
         for buffer, compute in kernel.stages
-        if buffer in regions
+        if not compute.reducer and buffer not in kept and compute.body.op != "mul"
     )
 
 
-def _regions(kernel: Kernel, sizes: Sequence[int | None], inlined: Sequence[Buffer]) -> dict[Buffer, tuple[Size, ...]]:
-    """The largest part of each stage that a block computes, by the inference that lowering goes by."""
+def _regions(kernel: Kernel, sizes: TileSizes, inlined: Sequence[Buffer] = ()) -> Regions:
+    """Returns the largest part of each stage that a block computes, by bound inference on a trial schedule."""
     schedule = Schedule(kernel)
     for buffer in inlined:
         schedule[buffer.name].compute_inline()
-    *others, last = schedule.stages
-    (*_, level), inner = cut(last, sizes)
-    for stage in others:
-        stage.compute_at(last, level)
+    *producers, last = schedule.stages
+    block_loops, inner = split_into_blocks(last, sizes)
+    for stage in producers:
+        stage.compute_at(last, block_loops[-1])
     nests = Bounds(schedule).nests
-    return {
-        stage.buffer: tuple(nests[stage].bounds[axis] for axis in (inner if stage is last else stage.axes))
-        for stage in schedule.stages
-    }
+    regions = {stage.buffer: tuple(nests[stage].bounds[axis] for axis in stage.axes) for stage in producers}
+    regions[last.buffer] = tuple(nests[last].bounds[loop] for loop in inner)
+    return regions
+
+
+def _block_elements(kernel: Kernel, regions: Regions) -> int:
+    """Returns the most elements that a block goes through in one stage. A matmul counts for its results alone."""
+    counts = []
+    for buffer, compute in kernel.stages:
+        if buffer in regions:
+            extents = regions[buffer] if matmul_axes(compute) else regions[buffer] + compute.reduce_shape
+            counts.append(math.prod(map(typical, extents)))
+    return max(counts)
+
+
+def _block_count(kernel: Kernel, sizes: TileSizes) -> int:
+    shape = _result_shape(kernel)
+    return math.prod(ceil_div(typical(extent), size) for extent, size in zip(shape, sizes, strict=True) if size)
+
+
+def _cut_axes(kernel: Kernel, sizes: TileSizes) -> list[int]:
+    shape = _result_shape(kernel)
+    return [axis for axis, size in enumerate(sizes) if size is not None and shape[axis] != 1]
+
+
+def _resized(sizes: TileSizes, axis: int, size: int) -> TileSizes:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
+def _result_shape(kernel: Kernel) -> tuple[Size, ...]:
+    result, _ = kernel.stages[-1]
+    return result.shape

@@ -1,168 +1,330 @@
-"""The tiles that a product can have on a GPU, and an estimate of the time that each takes.
+"""The tiles that a matmul can have on a GPU, and an estimate of the time that each takes.
 
-Only those that fit the GPU's threads, registers and shared memory are offered, so every setting of the knobs runs.
+Take `MatmulTile(rows=64, columns=32, thread_rows=4, thread_columns=4, k_groups=2, k_block=16, pipeline_stages=3,
+split_k=1)`. A block computes 64 x 32 results, and a thread 4 x 4 of them, so 16 x 8 threads cover the tile. There are
+two such groups, or 256 threads. The block copies 16 steps of K at a time to shared memory, two K blocks ahead of the
+arithmetic, and each group takes 8 of those steps.
+
+Only tiles that fit the GPU's threads and shared memory are listed, so every setting of the knobs runs. To weigh them
+all at once, the functions here also take a `MatmulTile` whose fields are arrays, with an element for each tile.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.schedule.gpu.rates import PLAIN_RATES, TENSOR_CORE_RATES, Rates
-from tilewright.schedule.gpu.shared import BANK_GROUP
-from tilewright.schedule.gpu.spreading import power_above
+from tilewright.ir.integers import ceil_div, round_up
+from tilewright.schedule.gpu.rates import FMA_RATES, TENSOR_CORE_RATES, Rates
+from tilewright.schedule.gpu.shared_memory import BANK_GROUP_BYTES
+from tilewright.schedule.gpu.spreading import WARP_THREADS, next_power_of_two
 from tilewright.target import Gpu
 
-MAX_THREADS = 512
-MAX_PARTS = 32
-MAX_SPLIT_BLOCKS = 4  # for each multiprocessor; more are no reason to split a sum
-MAX_OFFERED = 30_000
+Tiles: TypeAlias = Any  # a MatmulTile of numbers, or of arrays
+PerTile: TypeAlias = Any  # a number, or an array with one for each tile
+
 LAUNCH_CYCLES = 4000
-REGISTERS, SCHEDULERS = 1 << 16, 4  # of a multiprocessor
+REGISTERS = 1 << 16  # of a multiprocessor
+REGISTER_BYTES = 4
+REGISTERS_PER_OPERAND = 4  # as a thread reads several steps of K at once
+SPARE_REGISTERS = 32  # of a thread, for addresses and counters
+WARP_SCHEDULERS = 4  # of a multiprocessor
+
+MAX_THREADS = 512
+MAX_ROWS = 128
+MIN_K_BLOCK, MAX_K_BLOCK = 8, 256
+K_GROUPS = (1, 2, 4, 8, 16)
+SPLIT_K = (1, 2, 4, 8, 16, 32, 3, 6, 12, 24, 9, 18)  # a split must divide K, which often has a factor of 3 or 9
+MAX_SPLIT_K_BLOCKS = 4  # for each multiprocessor; with more blocks than that, split-K gains nothing
+MAX_RANKED = 30_000  # tiles that the knobs can reach
 
 
 class MatmulTile(NamedTuple):
-    """For one block. Its `groups` of threads each take a share of every step."""
+    """The work of one block, and how its threads share it."""
 
     rows: int
     columns: int
     thread_rows: int
     thread_columns: int
-    groups: int
-    step: int  # of the sum, whose operands are in shared memory together
-    depth: int  # of the pipeline
-    parts: int  # of the sum, that different blocks take
+    k_groups: int  # sets of threads, each of which covers the whole tile for its share of every K block
+    k_block: int  # the steps of K whose operands are in shared memory together
+    pipeline_stages: int
+    split_k: int  # the number of blocks that share K
 
     @property
     def threads(self) -> int:
-        return self.groups * (self.rows // self.thread_rows) * (self.columns // self.thread_columns)
+        return self.k_groups * (self.rows // self.thread_rows) * (self.columns // self.thread_columns)
+
+
+# The knob that sets each field of a MatmulTile. Tuning records store these names.
+TILE_KNOBS = ("rows", "columns", "thread rows", "thread columns", "groups", "step", "depth", "parts")
 
 
 class MatmulProblem(NamedTuple):
-    """The sizes of a product, and what is settled about its tile."""
+    """The sizes of a matmul, and the limits on its tile."""
 
     batch: int
     rows: int
     columns: int
-    length: int
+    k_extent: int
     operand_bytes: int
-    sum_bytes: int
+    accumulator_bytes: int
     has_tensor_cores: bool
-    shared_bytes: int
-    may_split: bool = False
-    threads: int | None = None  # if it has a block with other stages, which then computes all these rows and columns
+    shared_bytes: int  # the most that it may use
+    may_split_k: bool = False
+    # Set if the matmul is fused with other stages. One block of this many threads then computes the whole problem.
+    fused_threads: int | None = None
 
 
-def choose_tile(product: MatmulProblem, gpu: Gpu, choice: Callable[[str, Sequence[int]], int]) -> MatmulTile | None:
-    """Settles one field after another, each among the tiles that are left, from the fastest."""
-    tiles = ranked_tiles(product, gpu)
-    for n, name in enumerate(MatmulTile._fields if len(tiles) else ()):
-        tiles = tiles[tiles[:, n] == choice(name.replace("_", " "), list(dict.fromkeys(tiles[:, n].tolist())))]
-    return MatmulTile(*tiles[0].tolist()) if len(tiles) else None
+class _TileSpace(NamedTuple):
+    """The values that the tiles of one kind of arithmetic are built from."""
+
+    threads_down: Sequence[int]
+    threads_across: Sequence[int]
+    thread_rows: Sequence[int]
+    thread_columns: Sequence[int]
+    k_per_group: Sequence[int]
+    max_unrolled: int  # products that one thread adds in a K block, all of which are unrolled
+    # However small the problem is, a tile may be this large.
+    min_rows: int
+    min_columns: int
+    min_k_block: int
+
+
+_FMA_SPACE = _TileSpace(
+    threads_down=(2, 4, 8, 16, 32),
+    threads_across=(2, 4, 6, 8, 12, 16, 32),
+    thread_rows=(1, 2, 3, 4, 5, 6, 7, 8),
+    thread_columns=(2, 4, 8),
+    k_per_group=(4, 8, 16, 32),
+    max_unrolled=1024,
+    min_rows=4,
+    min_columns=8,
+    min_k_block=8,
+)
+_TENSOR_CORE_SPACE = _TileSpace(
+    threads_down=(8, 16, 32),
+    threads_across=(4, 8, 12, 16, 32),
+    thread_rows=(2, 4, 6, 8),
+    thread_columns=(2, 4, 6, 8, 12, 16),
+    k_per_group=(16, 32, 64, 128),
+    max_unrolled=4096,
+    min_rows=16,
+    min_columns=16,
+    min_k_block=16,
+)
+
+
+def has_tile(problem: MatmulProblem, gpu: Gpu) -> bool:
+    return len(ranked_tiles(problem, gpu)) > 0
+
+
+def choose_tile(problem: MatmulProblem, gpu: Gpu, choice: Callable[[str, Sequence[int]], int]) -> MatmulTile:
+    """Asks `choice` for one field after another, of a problem that has a tile.
+
+    The options are that field's values in the tiles that remain, from the fastest. So the first options together give
+    the fastest tile, and any others give one that fits.
+    """
+    remaining = ranked_tiles(problem, gpu)
+    for field, knob in enumerate(TILE_KNOBS):
+        values = remaining[:, field]
+        options = list(dict.fromkeys(values.tolist()))
+        remaining = remaining[values == choice(knob, options)]
+    return MatmulTile(*remaining[0].tolist())
 
 
 @functools.lru_cache(maxsize=256)
-def ranked_tiles(product: MatmulProblem, gpu: Gpu) -> np.ndarray:
-    tiles = _all_tiles(product.has_tensor_cores, gpu.copies_in_background)
-    tile, p = _fields(tiles), product
-    least_rows, least_columns, least_step = (16, 16, 16) if p.has_tensor_cores else (4, 8, 8)
-    steps = -(-p.length // (tile.parts * tile.step))
-    may_split = p.may_split & (p.length % (tile.parts * tile.step) == 0)
-    fits = (
-        (tile.rows <= max(power_above(p.rows), least_rows))
-        & (tile.columns <= max(power_above(p.columns), least_columns))
-        & (tile.step <= max(power_above(p.length), least_step))
-        & (tile.threads <= min(p.threads or MAX_THREADS, gpu.max_threads))
-        & ((tile.depth > 1) == (steps > 1))
-        & (tile.depth <= steps + 1)
-        & (footprint(tile, p) <= p.shared_bytes)
-        & ((tile.parts == 1) | (may_split & (_block_count(tile, p) <= MAX_SPLIT_BLOCKS * gpu.multiprocessors)))
-    )
-    if p.threads:  # a tile that reached beyond the block's rows would compute other blocks' too
-        fits &= power_above(p.rows) % tile.rows == 0
-    tiles = tiles[fits]
-    fastest = np.argsort(cycles(_fields(tiles), p, gpu), kind="stable")[:MAX_OFFERED]
-    return np.take(tiles, fastest, 0).astype(np.int16)
+def ranked_tiles(problem: MatmulProblem, gpu: Gpu) -> np.ndarray:
+    """Returns a table with a row for each tile that fits, from the fastest."""
+    space = _TENSOR_CORE_SPACE if problem.has_tensor_cores else _FMA_SPACE
+    # Without copies in the background, a pipeline goes through registers, which hold one K block.
+    table = _all_tiles(space, max_pipeline_stages=4 if gpu.copies_in_background else 2)
+    table = table[_fits(as_tiles(table), problem, space, gpu)]
+    fastest = np.argsort(cycles(as_tiles(table), problem, gpu), kind="stable")[:MAX_RANKED]
+    return table[fastest].astype(np.int16)
 
 
-def footprint(tile: Any, p: MatmulProblem) -> Any:
-    """An upper bound on the bytes of shared memory, whichever way the operands lie."""
-    slack = 2 * BANK_GROUP
-    operands = sum(
-        n * tile.step * p.operand_bytes + np.maximum(n, tile.step) * slack for n in (tile.rows, tile.columns)
-    )
-    rows, columns = (_rounded(p.rows, tile.rows), _rounded(p.columns, tile.columns)) if p.threads else tile[:2]
-    parts = (tile.groups > 1) * tile.groups * tile.rows * tile.columns * p.sum_bytes
-    return rows * (columns * p.sum_bytes + slack) + np.maximum(operands * tile.depth, parts) + 4 * slack
-
-
-def cycles(tile: Any, p: MatmulProblem, gpu: Gpu, rates: Rates | None = None) -> Any:
-    """Of the busiest multiprocessor. In a step its arithmetic, shared memory and fetching overlap, but not wholly."""
-    r = rates or (TENSOR_CORE_RATES if p.has_tensor_cores else PLAIN_RATES)
-    count = _block_count(tile, p)
-    blocks = count if p.threads else -(-count // gpu.multiprocessors)
-    sums, warps = tile.thread_rows * tile.thread_columns, -(-tile.threads // 32)
-    operands, held = tile.thread_rows + tile.thread_columns, footprint(tile, p)
-    registers = sums * p.sum_bytes // 4 + 4 * operands + 32
-    room = np.minimum(gpu.shared_bytes // held, REGISTERS // (registers * 32 * warps))
-    together = 1 if p.threads else np.clip(room, 1, blocks)
-    rounds, steps, length = -(-blocks // together), -(-p.length // (tile.parts * tile.step)), tile.step // tile.groups
-    fetched = (tile.rows + tile.columns) * tile.step * p.operand_bytes
-    reads = warps * length * (r.row_read * tile.thread_rows + r.column_read * tile.thread_columns)
-    issued = warps * length * sums * r.multiply + reads * r.read_issue + fetched * r.copy_issue + warps * r.step
-    turns = -(-warps * together // SCHEDULERS)  # of the busiest scheduler
-    issued = issued * turns * SCHEDULERS / (warps * together) * (1 + r.stall / turns)
-    crowd = 1 if p.threads else np.minimum(count / gpu.multiprocessors / blocks, 1)
-    fetching, waiting = fetched * (r.fetch + r.crowded_fetch * crowd), r.latency / np.maximum(tile.depth - 1, 1)
-    step = _overlapped(issued * blocks, reads * blocks, fetching * blocks, waiting * rounds * (steps > 1))
-    results = tile.rows * tile.columns
-    finish = results * (r.result * blocks + r.result_turn * rounds / tile.threads + r.part * (tile.groups - 1) * blocks)
-    start = (r.start + fetching * together * (r.first_fetch + r.deep_fetch * (tile.depth - 1))) * rounds
-    # With room for a second block, the next kernel starts early.
-    crowding = r.crowding * np.minimum(held * together / gpu.shared_bytes, 1) + r.warp * warps * blocks
-    partial_bytes = tile.parts * p.batch * p.rows * p.columns * p.sum_bytes
-    gathering = (tile.parts > 1) * (r.launch + partial_bytes * r.gather / gpu.multiprocessors)
-    return start + steps * step + finish + crowding + gathering
-
-
-def _block_count(tile: Any, p: MatmulProblem) -> Any:
-    return p.batch * tile.parts * -(-p.rows // tile.rows) * -(-p.columns // tile.columns)
-
-
-def _overlapped(*times: Any) -> Any:
-    return np.cbrt(sum(time**3.0 for time in times))
-
-
-def _rounded(size: int, multiple: Any) -> Any:
-    return -(-size // multiple) * multiple
-
-
-def _fields(tiles: np.ndarray) -> Any:
-    """A tile of arrays, to weigh them all at once."""
-    return MatmulTile(*np.ascontiguousarray(tiles.T, np.int64))
+def as_tiles(table: np.ndarray) -> Tiles:
+    """Turns a table with a row for each tile into one `MatmulTile` of arrays."""
+    return MatmulTile(*np.ascontiguousarray(table.T, np.int64))
 
 
 @functools.cache
-def _all_tiles(has_tensor_cores: bool, is_deep: bool) -> np.ndarray:
-    def powers(first: int, last: int) -> list[int]:
-        return [1 << n for n in range(first.bit_length() - 1, last.bit_length())]
+def _all_tiles(space: _TileSpace, max_pipeline_stages: int) -> np.ndarray:
+    shapes = list(_block_shapes(space))
+    stages_and_splits = np.array(list(itertools.product(range(1, max_pipeline_stages + 1), SPLIT_K)))
+    # Every shape is paired with every number of pipeline stages and every split.
+    return np.hstack([np.repeat(shapes, len(stages_and_splits), 0), np.tile(stages_and_splits, (len(shapes), 1))])
 
-    if has_tensor_cores:
-        layouts = itertools.product((8, 16, 32), (4, 8, 12, 16, 32), (2, 4, 6, 8), (2, 4, 6, 8, 12, 16))
+
+def _block_shapes(space: _TileSpace) -> Iterator[tuple[int, ...]]:
+    """Yields the fields of a `MatmulTile` from `rows` to `k_block`."""
+    layouts = itertools.product(
+        space.threads_down, space.threads_across, space.thread_rows, space.thread_columns, K_GROUPS
+    )
+    for down, across, thread_rows, thread_columns, k_groups in layouts:
+        threads = k_groups * down * across
+        if threads % WARP_THREADS or threads > MAX_THREADS or down * thread_rows > MAX_ROWS:
+            continue
+        for k_per_group in space.k_per_group:
+            k_block = k_groups * k_per_group
+            unrolled = k_per_group * thread_rows * thread_columns
+            if MIN_K_BLOCK <= k_block <= MAX_K_BLOCK and unrolled <= space.max_unrolled:
+                yield down * thread_rows, across * thread_columns, thread_rows, thread_columns, k_groups, k_block
+
+
+def _fits(tile: Tiles, problem: MatmulProblem, space: _TileSpace, gpu: Gpu) -> PerTile:
+    suits_sizes = (
+        (tile.rows <= max(next_power_of_two(problem.rows), space.min_rows))
+        & (tile.columns <= max(next_power_of_two(problem.columns), space.min_columns))
+        & (tile.k_block <= max(next_power_of_two(problem.k_extent), space.min_k_block))
+    )
+    if problem.fused_threads:  # a tile that reached beyond the block's rows would compute other blocks' rows too
+        suits_sizes &= next_power_of_two(problem.rows) % tile.rows == 0
+
+    has_threads = tile.threads <= min(problem.fused_threads or MAX_THREADS, gpu.max_threads)
+    has_memory = footprint(tile, problem) <= problem.shared_bytes
+
+    k_blocks = _k_block_count(tile, problem)
+    suits_pipeline = ((tile.pipeline_stages > 1) == (k_blocks > 1)) & (tile.pipeline_stages <= k_blocks + 1)
+
+    divides_k = problem.k_extent % (tile.split_k * tile.k_block) == 0
+    has_few_blocks = _block_count(tile, problem) <= MAX_SPLIT_K_BLOCKS * gpu.multiprocessors
+    suits_split = (tile.split_k == 1) | (problem.may_split_k & divides_k & has_few_blocks)
+    return suits_sizes & has_threads & has_memory & suits_pipeline & suits_split
+
+
+def footprint(tile: Tiles, problem: MatmulProblem) -> PerTile:
+    """Returns an upper bound on a block's bytes of shared memory, whichever way round the operands are stored."""
+    row_padding = 2 * BANK_GROUP_BYTES
+    alignment = 4 * row_padding
+
+    def operand_bytes(size: PerTile) -> PerTile:
+        return size * tile.k_block * problem.operand_bytes + np.maximum(size, tile.k_block) * row_padding
+
+    if problem.fused_threads:
+        rows, columns = round_up(problem.rows, tile.rows), round_up(problem.columns, tile.columns)
     else:
-        layouts = itertools.product(powers(2, 32), (2, 4, 6, 8, 12, 16, 32), range(1, 9), (2, 4, 8))
-    shapes = [
-        (down * rows, across * columns, rows, columns, groups, groups * length)
-        for down, across, rows, columns in layouts
-        for groups in powers(1, 16)
-        if (threads := groups * down * across) % 32 == 0 and threads <= MAX_THREADS and down * rows <= 128
-        for length in (powers(16, 128) if has_tensor_cores else powers(4, 32))
-        if 8 <= groups * length <= 256 and length * rows * columns <= (4096 if has_tensor_cores else 1024)
-    ]
-    parts = [odd * n for odd in (1, 3, 9) for n in powers(1, MAX_PARTS) if odd * n <= MAX_PARTS]  # as lengths divide
-    rest = np.array(list(itertools.product((1, 2, 3, 4) if is_deep else (1, 2), parts)))
-    return np.hstack([np.repeat(shapes, len(rest), 0), np.tile(rest, (len(shapes), 1))])
+        rows, columns = tile.rows, tile.columns
+    results = rows * (columns * problem.accumulator_bytes + row_padding)
+    operands = (operand_bytes(tile.rows) + operand_bytes(tile.columns)) * tile.pipeline_stages
+    group_results = np.where(tile.k_groups > 1, tile.k_groups * tile.rows * tile.columns * problem.accumulator_bytes, 0)
+    # The K groups add up their results after the last operands have been read, in the same memory.
+    return results + np.maximum(operands, group_results) + alignment
+
+
+def cycles(tile: Tiles, problem: MatmulProblem, gpu: Gpu, rates: Rates | None = None) -> PerTile:
+    """Estimates the cycles that the busiest multiprocessor takes."""
+    if rates is None:
+        rates = TENSOR_CORE_RATES if problem.has_tensor_cores else FMA_RATES
+    cost = _TileCost(tile, problem, gpu, rates)
+    main_loop = _k_block_count(tile, problem) * cost.k_block()
+    return cost.prologue() + main_loop + cost.epilogue() + cost.occupancy() + cost.split_k()
+
+
+class _TileCost:
+    """The terms of `cycles`. Each is for all the blocks of the busiest multiprocessor, which run in waves."""
+
+    def __init__(self, tile: Tiles, problem: MatmulProblem, gpu: Gpu, rates: Rates) -> None:
+        self.tile = tile
+        self.problem = problem
+        self.gpu = gpu
+        self.rates = rates
+        self.warps: PerTile = ceil_div(tile.threads, WARP_THREADS)  # of a block
+        self.shared_bytes = footprint(tile, problem)
+        self.accumulators = tile.thread_rows * tile.thread_columns  # of a thread
+
+        all_blocks = _block_count(tile, problem)
+        if problem.fused_threads:  # one block takes the tiles in turn
+            self.blocks = all_blocks
+            self.resident_blocks: PerTile = 1
+            busy_share = 1
+        else:
+            self.blocks = ceil_div(all_blocks, gpu.multiprocessors)
+            self.resident_blocks = np.clip(self._blocks_that_fit(), 1, self.blocks)
+            busy_share = np.minimum(all_blocks / gpu.multiprocessors / self.blocks, 1)
+        self.waves: PerTile = ceil_div(self.blocks, self.resident_blocks)
+
+        self.fetched_bytes = (tile.rows + tile.columns) * tile.k_block * problem.operand_bytes  # for one K block
+        self.fetch_cycles = self.fetched_bytes * (rates.fetch + rates.contended_fetch * busy_share)
+
+    def _blocks_that_fit(self) -> PerTile:
+        thread_registers = (
+            self.accumulators * self.problem.accumulator_bytes // REGISTER_BYTES
+            + REGISTERS_PER_OPERAND * (self.tile.thread_rows + self.tile.thread_columns)
+            + SPARE_REGISTERS
+        )
+        block_registers = thread_registers * WARP_THREADS * self.warps
+        return np.minimum(self.gpu.shared_bytes // self.shared_bytes, REGISTERS // block_registers)
+
+    def prologue(self) -> PerTile:
+        """Each wave starts its blocks and fills their pipelines."""
+        rates = self.rates
+        exposed_share = rates.first_fetch_share + rates.prefetch_share * (self.tile.pipeline_stages - 1)
+        return (rates.block_start + self.fetch_cycles * self.resident_blocks * exposed_share) * self.waves
+
+    def k_block(self) -> PerTile:
+        """Issuing instructions, reading shared memory, fetching and waiting all overlap, but not wholly."""
+        tile, rates = self.tile, self.rates
+        warp_steps = self.warps * (tile.k_block // tile.k_groups)
+        reads = warp_steps * (rates.row_read * tile.thread_rows + rates.column_read * tile.thread_columns)
+        issue = (
+            warp_steps * self.accumulators * rates.fma
+            + reads * rates.read_issue_share
+            + self.fetched_bytes * rates.copy_issue
+            + self.warps * rates.barrier
+        )
+        latency = rates.fetch_latency / np.maximum(tile.pipeline_stages - 1, 1)
+        # The prologue has paid for the first K block's wait.
+        waiting = np.where(_k_block_count(tile, self.problem) > 1, latency * self.waves, 0)
+        return _soft_maximum(
+            self._on_busiest_scheduler(issue) * self.blocks,
+            reads * self.blocks,
+            self.fetch_cycles * self.blocks,
+            waiting,
+        )
+
+    def _on_busiest_scheduler(self, issue: PerTile) -> PerTile:
+        """Stretches the time to issue, as warps may not divide evenly among the schedulers, and few hide no stalls."""
+        resident_warps = self.warps * self.resident_blocks
+        busiest_warps = ceil_div(resident_warps, WARP_SCHEDULERS)
+        unbalanced = issue * busiest_warps * WARP_SCHEDULERS / resident_warps
+        return unbalanced * (1 + self.rates.stall_share / busiest_warps)
+
+    def epilogue(self) -> PerTile:
+        """The K groups' results are added up, finished and stored."""
+        tile, rates = self.tile, self.rates
+        throughput = rates.result * self.blocks
+        latency = rates.result_per_thread * self.waves / tile.threads
+        combining = rates.group_result * (tile.k_groups - 1) * self.blocks
+        return tile.rows * tile.columns * (throughput + latency + combining)
+
+    def occupancy(self) -> PerTile:
+        """Warps take time to start, and the next kernel can start early only in shared memory that is free."""
+        used_share = np.minimum(self.shared_bytes * self.resident_blocks / self.gpu.shared_bytes, 1)
+        return self.rates.full_shared_memory * used_share + self.rates.warp_start * self.warps * self.blocks
+
+    def split_k(self) -> PerTile:
+        """A second kernel adds up the partial results, if K is split."""
+        problem, splits = self.problem, self.tile.split_k
+        partial_bytes = splits * problem.batch * problem.rows * problem.columns * problem.accumulator_bytes
+        reading = partial_bytes * self.rates.split_k_byte / self.gpu.multiprocessors
+        return np.where(splits > 1, self.rates.split_k_launch + reading, 0)
+
+
+def _block_count(tile: Tiles, problem: MatmulProblem) -> PerTile:
+    return problem.batch * tile.split_k * ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns)
+
+
+def _k_block_count(tile: Tiles, problem: MatmulProblem) -> PerTile:
+    """Returns how many K blocks one block of threads goes through."""
+    return ceil_div(problem.k_extent, tile.split_k * tile.k_block)
+
+
+def _soft_maximum(*times: PerTile) -> PerTile:
+    """Returns the 3-norm, which lies between the longest of the times and their sum."""
+    return np.cbrt(sum(time**3.0 for time in times))
