@@ -1,23 +1,27 @@
-"""The instructions that loops for a GPU may hold, and the patterns that they stand for."""
+"""The instructions that loops for a GPU may hold, and the questions that the passes ask about those loops."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tilewright.ir import loops, polynomial, scalar
-from tilewright.ir.expr import ONE, TRUE, Expr, index
+from tilewright.ir.expr import FAILURE, ONE, TRUE, Expr, index
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Block, Buffer, For, Instruction, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, Store
 from tilewright.ir.rewrite import substitute
 
 BARRIER = Instruction("barrier")  # for all the threads of a block
-AWAIT_INPUTS = Instruction("await_inputs")  # until the kernels before this one have ended
+AWAIT_INPUTS = Instruction("await_inputs")  # waits until the kernels before this one have ended
 COMMIT = Instruction("commit")  # ends a group of background copies
-AWAIT_COPIES = "await_copies"  # (count): until no more than that many groups are unfinished
-# (target, source, condition, count): neighbouring elements in one aligned access, or zeros unless the condition holds
-COPY, BACKGROUND_COPY = "copy", "background_copy"
-# The name of a warp's `Intrinsic` is an instruction too. It takes a thread's sums, and its words of each operand.
-WIDEST_ACCESS = 16  # bytes
+AWAIT_COPIES = "await_copies"  # takes a count, and waits until no more than that many groups are unfinished
+# These two take (target, source, condition, count). They copy `count` neighbouring elements in one aligned access, or
+# write zeros where the condition is false.
+COPY = "copy"
+BACKGROUND_COPY = "background_copy"
+# The name of a warp's `Intrinsic` is an instruction too. It takes a thread's accumulators, and then its 32-bit words of
+# each operand.
+
+WIDEST_ACCESS_BYTES = 16
 
 
 def written(block: Block) -> Iterator[Buffer]:
@@ -29,18 +33,33 @@ def written(block: Block) -> Iterator[Buffer]:
 
 
 def touched(block: Block) -> set[Buffer]:
-    """Read or written."""
+    """Returns the buffers that are read or written."""
     return {source for e in loops.expressions(block) for source in index(e).sources if isinstance(source, Buffer)}
 
 
+def may_fail(block: Block) -> bool:
+    """Whether some statement can report a run-time error."""
+    return any(FAILURE in index(e).sources for e in loops.expressions(block))
+
+
+def thread_loops(block: Block) -> list[For]:
+    return [loop for loop in loops.statements(block) if isinstance(loop, For) and loop.kind == "thread"]
+
+
 def thread_variables(block: Block) -> list[Expr]:
-    """From the outermost. Within one stage's loops they are the digits of a thread's number."""
-    found = (s.variable for s in loops.statements(block) if isinstance(s, For) and s.kind == "thread")
-    return list(dict.fromkeys(found))
+    """Returns the thread loops' variables, from the outermost. In a nest, they are the digits of a thread's number."""
+    return list(dict.fromkeys(loop.variable for loop in thread_loops(block)))
+
+
+def with_allocations(buffers: Sequence[Buffer], block: Block) -> Block:
+    """Allocates buffers around a block, with the first outermost."""
+    for buffer in reversed(buffers):
+        block = (Allocate(buffer, block),)
+    return block
 
 
 def as_padded_load(value: Expr) -> tuple[Expr, Expr] | None:
-    """A load and a condition, if the value is the one where the other holds, and else zero."""
+    """Returns the load and the condition, if `value` amounts to `load if condition else 0`."""
     condition = TRUE
     while value.op != "load":
         if value.op == "guard" or (value.op == "select" and _is_zero(value.args[2])):
@@ -52,13 +71,19 @@ def as_padded_load(value: Expr) -> tuple[Expr, Expr] | None:
     return value, condition
 
 
+def lane_count(lane: Expr) -> int:
+    """Returns the most steps that the variable of a loop can take."""
+    return int(lane.hi) + 1
+
+
 def access_width(load: Expr, lane: Expr) -> int:
-    """How many steps of a loop one aligned access can take."""
-    offset, count = offset_of(load), int(lane.hi) + 1
+    """Returns how many steps of the loop over `lane` one aligned access can cover."""
+    offset = offset_of(load)
     if polynomial.coefficient_of(offset, lane) is not ONE:
         return 1
-    first, width = substitute(offset, {lane: 0}), WIDEST_ACCESS // load.dtype.bytes
-    while width > 1 and (count % width or polynomial.exact_quotient(first, index(width)) is None):
+    start = substitute(offset, {lane: 0})
+    width = WIDEST_ACCESS_BYTES // load.dtype.bytes
+    while width > 1 and (lane_count(lane) % width or polynomial.exact_quotient(start, index(width)) is None):
         width //= 2
     return width
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilewright.codegen.gpu.accumulators import ThreadAccumulators
 from tilewright.codegen.gpu.limits import check_bindings, check_private
-from tilewright.codegen.gpu.sums import Sums
 from tilewright.codegen.gpu.tensor_cores import tensorize_warp
 from tilewright.codegen.loops.nests import Nests
 from tilewright.codegen.loops.tensorize import Tensorized
@@ -33,7 +33,7 @@ class GpuNests(Nests):
         }
 
     def _is_loop(self, level: Level) -> bool:
-        """One of a single step leaves no trace."""
+        """Whether a level becomes a loop, which one of a single step does not."""
         return self._variable(level) is not ZERO
 
     def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
@@ -43,7 +43,8 @@ class GpuNests(Nests):
         return buffer._replace(shape=padded_shape(_fixed_shape(buffer), buffer.dtype), scope="shared")
 
     def _registers(self, buffer: Buffer) -> Buffer:
-        check_private(buffer := buffer._replace(shape=_fixed_shape(buffer), scope="stack"))
+        buffer = buffer._replace(shape=_fixed_shape(buffer), scope="stack")
+        check_private(buffer)
         return buffer
 
     def _spare_memory(self, buffer: Buffer) -> Buffer:
@@ -59,24 +60,24 @@ class GpuNests(Nests):
         return tensorize_warp(nest, cell, term, self.gpu.intrinsics)
 
     def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
-        """Where threads begin within a reduction, each keeps its sums in registers from one step to the next."""
+        """Lowers a reduction. If threads begin at or inside its first reduction loop, each has accumulators."""
         loops = nest.stage.loops
-        first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
-        if not any(loop.kind == "thread" for loop in loops[first:]):
+        first_reduction = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
+        if not any(loop.kind == "thread" for loop in loops[first_reduction:]):
             return super()._reduction(nest, target, value, reducer)
         start = next(n for n, loop in enumerate(loops) if loop.is_reduction or loop.kind == "thread")
         outer, inner = loops[:start], loops[start:]
-        sums = Sums(nest, start, self._registers, reducer, target.dtype)
-        update, remaining = self._update(nest, inner, sums.cell, value, reducer)
-        summed = self._summed(nest, remaining, sums.cleared(), self._loops(nest, remaining, outer, (update,)))
-        body = summed + sums.combined(target, self.gpu.warp)
-        return self._loops(nest, outer, (), (Allocate(sums.cell.value, body),))
+        accumulators = ThreadAccumulators(nest, start, self._registers, reducer, target.dtype)
+        update, remaining = self._update(nest, inner, accumulators.cell, value, reducer)
+        summed = self._summed(nest, remaining, accumulators.cleared(), self._loops(nest, remaining, outer, (update,)))
+        body = summed + accumulators.combined(target, self.gpu.warp)
+        return self._loops(nest, outer, (), (Allocate(accumulators.cell.value, body),))
 
 
 def _fixed_shape(buffer: Buffer) -> tuple[int, ...]:
     if not all(isinstance(size, int) for size in buffer.shape):
         raise ScheduleError(
-            f"{buffer} has the open shape {list(buffer.shape)}, and the memory of a block or a thread must be of fixed "
-            "size: split the open axes, and compute it inside their outer loops"
+            f"{buffer} has the dynamic shape {list(buffer.shape)}, and the memory of a block or a thread must be of "
+            "fixed size: split the dynamic axes, and compute it inside their outer loops"
         )
     return tuple(max(typical(size), 1) for size in buffer.shape)

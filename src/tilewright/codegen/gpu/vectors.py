@@ -1,11 +1,18 @@
-"""What a vector loop becomes: a thread has no vector arithmetic, but reads and writes up to 16 bytes at once."""
+"""Lowers vector loops. A thread has no vector arithmetic, but it reads and writes up to 16 bytes in one access.
+
+For example, where `x` and `y` are aligned:
+
+    for lane in 4 (vector):                  copy(read[0], x[i], count=4)
+        y[i + lane] = exp(x[i + lane])  ->   for lane in 4 (unrolled): result[lane] = exp(read[lane])
+                                             copy(y[i], result[0], count=4)
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
 
-from tilewright.codegen.gpu.instructions import COPY, access_width, as_padded_load
+from tilewright.codegen.gpu.instructions import COPY, access_width, as_padded_load, lane_count, with_allocations
 from tilewright.ir import loops, polynomial
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, index
@@ -15,86 +22,106 @@ from tilewright.ir.rewrite import Rewriter, expand, substitute
 
 
 def without_needless_guards(block: Block) -> Block:
-    """Packed weights and shared tiles have room for their padding, so they can be read whatever the condition."""
+    """Unguards the loads that are always in range, as those of packed weights and padded shared tiles are."""
 
-    def rule(e: Expr) -> Expr:
-        is_safe = e.op == "guard" and e.args[1].op == "load" and is_in_range(e.args[1])
-        return e.args[1] if is_safe else e
+    def unguard(e: Expr) -> Expr:
+        return e.args[1] if _is_guarded_load(e) and is_in_range(e.args[1]) else e
 
-    return loops.map_expressions(block, functools.partial(expand, rule=rule, done={}))
+    return loops.map_expressions(block, functools.partial(expand, rule=unguard, done={}))
 
 
 def with_wide_accesses(block: Block) -> Block:
-    return tuple(new for statement in block for new in _widened(statement))
+    """Replaces each vector loop by wide copies and an unrolled loop."""
+    return tuple(new for statement in block for new in _lower_statement(statement))
 
 
 def reads_in(value: Expr) -> Iterator[Expr]:
-    """The outermost loads, each with its guard."""
-    seen, waiting = set[Expr](), [value]
-    while waiting:
-        if (e := waiting.pop()).sources and e not in seen:
-            seen.add(e)
-            if e.op == "load" or (e.op == "guard" and e.args[1].op == "load"):
-                yield e
-            else:
-                waiting += e.args
+    """Yields the outermost loads of an expression, each with its guard."""
+    seen: set[Expr] = set()
+    pending = [value]
+    while pending:
+        e = pending.pop()
+        if not e.sources or e in seen:
+            continue
+        seen.add(e)
+        if e.op == "load" or _is_guarded_load(e):
+            yield e
+        else:
+            pending += e.args
 
 
-def _widened(statement: Statement) -> Block:
+def _is_guarded_load(e: Expr) -> bool:
+    return e.op == "guard" and e.args[1].op == "load"
+
+
+def _lower_statement(statement: Statement) -> Block:
     if not isinstance(statement, For) or statement.kind != "vector":
         return (loops.map_blocks(statement, with_wide_accesses),)
     lane, extent = statement.variable, statement.extent
-    plain = For(lane, extent, statement.body, "unrolled")
-    count, stores = index(int(lane.hi) + 1), [store for store in statement.body if isinstance(store, Store)]
+    lane_by_lane = For(lane, extent, statement.body, "unrolled")
+    stores = [store for store in statement.body if isinstance(store, Store)]
     if len(stores) < len(statement.body):
-        return (plain,)
+        return (lane_by_lane,)
+    lanes = index(lane_count(lane))
+    full_vector = tuple(new for store in stores for new in _lower_store(store, lane))
     limits = extent.args if extent.op == "min" else (extent,)
-    is_all_or_nothing = all(polynomial.exact_quotient(limit, count) is not None for limit in limits)
-    wide = tuple(new for store in stores for new in _whole(store, lane))
-    return (If(extent >= count, wide, () if is_all_or_nothing else (plain,)),)
+    is_full_or_empty = all(polynomial.exact_quotient(limit, lanes) is not None for limit in limits)
+    tail = () if is_full_or_empty else (lane_by_lane,)
+    return (If(extent >= lanes, full_vector, tail),)
 
 
-def _whole(store: Store, lane: Expr) -> Block:
-    """Reads into registers, works lane by lane, and writes from registers."""
-    target, count = store.target, int(lane.hi) + 1
+def _lower_store(store: Store, lane: Expr) -> Block:
+    """Lowers the store of a full vector: it reads into registers, works lane by lane, and writes from registers."""
+    target = store.target
     value = store.reducer.combine(target, store.value) if store.reducer else store.value
-    value = expand(value, functools.partial(_alike_in_all_lanes, lane=lane), {})
-    if access_width(target, lane) > 1 and (source := _wide_load(value, lane)):
-        return _copies(target, *source, lane)
-    is_wide = target.value.scope != "stack" and access_width(target, lane) > 1
-    registers: dict[Expr, Expr] = {}
+    value = expand(value, functools.partial(_compared_by_vector, lane=lane), {})
+    is_wide_target = access_width(target, lane) > 1
+    if is_wide_target and (wide_load := _as_wide_load(value, lane)):
+        return _copies(target, *wide_load, lane)
+
+    lanes = lane_count(lane)
+    cells: dict[Expr, Expr] = {}  # the register that holds each wide read
     body: Block = ()
     for read in reads_in(value):
-        if source := _wide_load(read, lane):
-            registers[read] = Buffer(f"read {len(registers)}", (count,), read.dtype, "stack").at(lane)
-            body += _copies(registers[read], *source, lane)
-    result = Buffer("the result", (count,), target.dtype, "stack").at(lane) if is_wide else target
-    body += (For(lane, index(count), (Store(result, Rewriter(registers)(value)),), "unrolled"),)
-    if is_wide:
-        body = (Allocate(result.value, body + _copies(target, result, TRUE, lane)),)
-    for register in registers.values():
-        body = (Allocate(register.value, body),)
-    return body
+        if wide_load := _as_wide_load(read, lane):
+            cells[read] = Buffer(f"read {len(cells)}", (lanes,), read.dtype, "stack").at(lane)
+            body += _copies(cells[read], *wide_load, lane)
+    value = Rewriter(cells)(value)
+
+    if is_wide_target and target.value.scope != "stack":
+        result = Buffer("the result", (lanes,), target.dtype, "stack")
+        arithmetic = For(lane, index(lanes), (Store(result.at(lane), value),), "unrolled")
+        body = (Allocate(result, (*body, arithmetic, *_copies(target, result.at(lane), TRUE, lane))),)
+    else:
+        body += (For(lane, index(lanes), (Store(target, value),), "unrolled"),)
+    return with_allocations([cell.value for cell in reversed(cells.values())], body)
 
 
-def _alike_in_all_lanes(e: Expr, lane: Expr) -> Expr:
-    """A comparison without the lane, if its bound lies between vectors."""
+def _compared_by_vector(e: Expr, lane: Expr) -> Expr:
+    """Drops the lane from a comparison whose bound falls between vectors: `4 * i + lane < 12` is `i < 3`."""
     if e.op != "lt" or e.args[0].dtype is not INDEX or lane not in e.variables or e.sources:
         return e
-    vectors = (e.args[0] - e.args[1]) // (int(lane.hi) + 1)
-    return e if lane in vectors.variables else vectors < 0
+    difference = (e.args[0] - e.args[1]) // lane_count(lane)
+    return e if lane in difference.variables else difference < 0
 
 
-def _wide_load(value: Expr, lane: Expr) -> tuple[Expr, Expr] | None:
-    found = as_padded_load(value)
-    if found is None or found[0].value.scope == "stack" or lane in found[1].variables:
+def _as_wide_load(value: Expr, lane: Expr) -> tuple[Expr, Expr] | None:
+    """Returns the load and its condition, if `value` can be read from memory several lanes at a time."""
+    padded_load = as_padded_load(value)
+    if padded_load is None:
         return None
-    return found if access_width(found[0], lane) > 1 else None
+    load, condition = padded_load
+    if load.value.scope == "stack" or lane in condition.variables or access_width(load, lane) <= 1:
+        return None
+    return load, condition
 
 
 def _copies(target: Expr, source: Expr, condition: Expr, lane: Expr) -> Block:
+    """Copies a vector in the widest accesses that both ends allow."""
     width = min(access_width(target, lane), access_width(source, lane))
-    return tuple(
-        Instruction(COPY, (*(substitute(end, {lane: first}) for end in (target, source)), condition, index(width)))
-        for first in range(0, int(lane.hi) + 1, width)
-    )
+    copies = []
+    for first in range(0, lane_count(lane), width):
+        at_first = {lane: first}
+        args = (substitute(target, at_first), substitute(source, at_first), condition, index(width))
+        copies.append(Instruction(COPY, args))
+    return tuple(copies)

@@ -1,11 +1,11 @@
 """The schedule of a matmul within one block: operands go through shared memory, and accumulators stay in registers.
 
-    for each tile of the block's results
-        for each K block
-            copy both operands to shared memory        (all the threads, and pipelined)
-            for each K group, row and column of threads    (thread loops)
-                for the group's steps of K, and the thread's rows and columns    (unrolled)
-                    accumulator += left * right
+for each tile of the block's results
+    for each K block
+        copy both operands to shared memory        (all the threads, and pipelined)
+        for each K group, row and column of threads    (thread loops)
+            for the group's steps of K, and the thread's rows and columns    (unrolled)
+                accumulator += left * right
 """
 
 from __future__ import annotations

@@ -145,7 +145,7 @@ def ranked_tiles(problem: MatmulProblem, gpu: Gpu) -> np.ndarray:
     table = _all_tiles(space, max_pipeline_stages=4 if gpu.copies_in_background else 2)
     table = table[_fits(as_tiles(table), problem, space, gpu)]
     fastest = np.argsort(cycles(as_tiles(table), problem, gpu), kind="stable")[:MAX_RANKED]
-    return table[fastest].astype(np.int16)
+    return np.take(table, fastest, axis=0).astype(np.int16)
 
 
 def as_tiles(table: np.ndarray) -> Tiles:
