@@ -12,27 +12,31 @@ from tilewright.ir.loops import LoopKind
 
 @dataclass(eq=False)
 class Axis:
-    """An axis of a stage, a part of one, or several fused. Those not split or fused further are the stage's loops."""
+    """An axis of a stage, a part of one, or several fused. Those not split or fused further are the stage's loops.
+
+    Splitting `c_i0` gives the parts `c_i0o` and `c_i0i`. The first fused axis of the stage `c` is `c_f0`.
+    """
 
     name: str
     extent: Size
     is_reduction: bool
     parent: Axis | None = None  # what it was split from
-    parts: tuple[Axis, Axis] | None = None
+    parts: tuple[Axis, Axis] | None = None  # what it was split into: the outer and the inner
     factor: int = 0  # the extent of the inner part
     members: tuple[Axis, ...] = ()  # what it was fused from
-    fusion: Axis | None = None  # what it was fused into
+    fused_into: Axis | None = None
     kind: LoopKind = "serial"
-    # Whether one matrix instruction is to take all its steps: where that fits, or else the schedule is refused.
+    # Set if one matrix instruction is to take all its steps. Where none fits, "required" refuses the schedule.
     tensorization: Literal["optional", "required"] | None = None
 
     def __repr__(self) -> str:
         return self.name
 
     def leaves(self, stride: int = 1) -> Iterator[tuple[Axis, int]]:
-        """The unsplit parts that make up this axis, each with how far a step of it moves the axis."""
+        """Yields the unsplit parts that make up this axis, each with how far a step of it moves the axis."""
         if self.parts is None:
             yield self, stride
         else:
-            yield from self.parts[0].leaves(stride * self.factor)
-            yield from self.parts[1].leaves(stride)
+            outer, inner = self.parts
+            yield from outer.leaves(stride * self.factor)
+            yield from inner.leaves(stride)

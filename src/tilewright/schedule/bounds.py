@@ -3,6 +3,10 @@
 Consumers come before producers. A producer computes the hull of what its consumers read within one step of its
 compute level, clipped to its shape. Loops are cut short at the end of that region, while buffers get the largest
 size that the region can have.
+
+Let `y[i] = x[i] + x[i + 2]` for 10 values of `i`, split `i` by 4, and compute `x` at the outer loop `io`. A step of
+`io` covers `min(4, 10 - 4 * io)` values of `y`, so `x` computes two more than that, starting at `4 * io`. That is 6, 6
+and then 4 values, and its buffer holds 6.
 """
 
 from __future__ import annotations
@@ -19,7 +23,8 @@ from tilewright.schedule.iteration import Iteration
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 
 Region = tuple[Interval, ...]
-MAX_FIXED_BOUND = 4096  # a larger one may be just the range of an index's type, and far above an open size
+MAX_FIXED_BOUND = 4096  # a larger one may be just the range of an index's type, and far above a dynamic size
+MAX_USEFUL_BOUND = 2**31  # from here on, a bound says nothing that the axis's own size does not
 
 
 class Nest(Iteration):
@@ -27,40 +32,57 @@ class Nest(Iteration):
 
     def __init__(self, stage: Stage, region: Region) -> None:
         self.stage = stage
-        self._roots = dict(
-            zip(stage.axes + stage.reduce_axes, (*region, *map(whole, stage.compute.reduce_shape)), strict=True)
-        )
-        super().__init__({root: (i.extent, largest(i.extent, root.extent)) for root, i in self._roots.items()})
+        intervals = (*region, *map(whole, stage.compute.reduce_shape))
+        self._intervals = dict(zip(stage.axes + stage.reduce_axes, intervals, strict=True))
+        extents = {
+            root: (interval.extent, largest(interval.extent, root.extent)) for root, interval in self._intervals.items()
+        }
+        super().__init__(extents)
 
     def position(self) -> list[Expr]:
-        """The value of each axis of the definition, spatial and then reduced, inside all the loops."""
-        return [interval.first + self.value(root) for root, interval in self._roots.items()]
+        """Returns the value of each axis of the definition, spatial and then reduced, inside all the loops."""
+        return [interval.first + self.value(root) for root, interval in self._intervals.items()]
 
     def ranges(self, outer: Collection[Axis]) -> dict[Expr, Interval]:
-        """What each axis of the definition covers during one step of the loops `outer`."""
-        compute, found = self.stage.compute, {}
-        for axis, (root, interval) in zip(compute.axes + compute.reduce_axes, self._roots.items(), strict=True):
+        """Returns what each axis of the definition covers during one step of the loops `outer`."""
+        compute = self.stage.compute
+        ranges = {}
+        for axis, root in zip(compute.axes + compute.reduce_axes, self._intervals, strict=True):
             if not axis.is_const:
+                start = self._intervals[root].first
                 first, last = self.covered(root, outer)
-                found[axis] = Interval(interval.first + first, interval.first + last)
-        return found
+                ranges[axis] = Interval(start + first, start + last)
+        return ranges
 
 
 def largest(extent: Expr, limit: Size) -> Size:
-    """A bound on an extent that is at most `limit`: a number if there is a modest one, and free of loop variables."""
+    """Returns a bound on an extent that is at most `limit`. It has no loop variables, and is a number if it can be."""
     most = min(polynomial.highest(extent), index(limit).hi)
     if most > MAX_FIXED_BOUND and polynomial.at_most(extent, index(MAX_FIXED_BOUND)):
         # The simplifier has dropped a tile's size from a minimum, by a proof that only it can repeat.
-        most = bisect.bisect(range(MAX_FIXED_BOUND), False, key=lambda n: polynomial.at_most(extent, index(n)))
+        most = _least_provable_bound(extent)
     if most <= MAX_FIXED_BOUND:
         return max(int(most), 0)
-    return as_size(scalar.minimum(int(most), limit)) if most < 2**31 else limit
+    return as_size(scalar.minimum(int(most), limit)) if most < MAX_USEFUL_BOUND else limit
+
+
+def _least_provable_bound(extent: Expr) -> int:
+    """Searches for the first number that the simplifier can prove to be at least an extent."""
+    return bisect.bisect_left(range(MAX_FIXED_BOUND), x=True, key=lambda n: polynomial.at_most(extent, index(n)))
 
 
 def _in_whole_tiles(needed: Interval, tile: int, size: Size) -> Interval:
+    """Widens an interval of a padded stage to whole tiles."""
+    if tile == 1:
+        return needed
     first = needed.first // tile * tile
     most = largest(needed.last - first + 1, size)
-    return needed if tile == 1 else Interval(first, first + scalar.ceildiv(most, tile) * tile - 1).clipped(size)
+    return Interval(first, first + scalar.ceildiv(most, tile) * tile - 1).clipped(size)
+
+
+def _stays_in_range(i: Expr, size: Size) -> bool:
+    """Returns whether an index is plainly within an axis, so that its interval needs no clipping."""
+    return (i.op == "var" and i.extent == size) or (i is ZERO and size == 1)
 
 
 class Bounds:
@@ -70,28 +92,27 @@ class Bounds:
         self._schedule = schedule
         self.nests: dict[Stage, Nest] = {}
         self.stored: dict[Stage, Region] = {}
-        self._paths: dict[Stage, list[Level]] = {}
+        self._paths: dict[Stage, list[Level]] = {}  # the loops of other stages around each stage, from the outermost
         for stage in reversed(schedule.stages):
-            self._paths[stage] = self._path_to(stage, stage.compute_level)
-            region = self.stored[stage] = self._needed(stage, self._paths[stage])
-            if stage.store_level is not None:
-                self.stored[stage] = self._needed(stage, self._store_path(stage, stage.store_level))
-            self.nests[stage] = Nest(stage, region)
+            self._paths[stage] = self._compute_path(stage)
+            computed = self._region_needed(stage, self._paths[stage])
+            if stage.store_level is None:
+                self.stored[stage] = computed
+            else:
+                self.stored[stage] = self._region_needed(stage, self._store_path(stage, stage.store_level))
+            self.nests[stage] = Nest(stage, computed)
 
     def loops_around(self, stage: Stage) -> list[Level]:
-        """Every loop around the body of a stage, from the outermost."""
+        """Returns every loop around the body of a stage, from the outermost."""
         return self._paths[stage] + [Level(stage, loop) for loop in stage.loops]
 
-    def _path_to(self, stage: Stage, level: Level | None) -> list[Level]:
+    def _compute_path(self, stage: Stage) -> list[Level]:
+        """Returns the loops from the top of the kernel down to a stage's compute level."""
+        level = stage.compute_level
         if level is None:
             return []
         consumers = self._schedule.consumers(stage)
-        around = [self.loops_around(consumer) for consumer in consumers]
-        legal = [
-            one
-            for one in (around[0] if around else ())
-            if all(one in others for others in around) and one.axis.kind != "vector"
-        ]
+        legal = [loop for loop in self._loops_around_all(consumers) if loop.axis.kind != "vector"]
         if level not in legal:
             raise ScheduleError(
                 f"{stage} cannot be computed at {level}, which must enclose all of its consumers "
@@ -99,35 +120,46 @@ class Bounds:
             )
         return legal[: legal.index(level) + 1]
 
+    def _loops_around_all(self, stages: Sequence[Stage]) -> list[Level]:
+        if not stages:
+            return []
+        first, *others = (self.loops_around(stage) for stage in stages)
+        return [loop for loop in first if all(loop in other for other in others)]
+
     def _store_path(self, stage: Stage, level: Level) -> list[Level]:
+        """Returns the loops from the top of the kernel down to a stage's store level."""
         path = self._paths[stage]
-        last_parallel = max((n for n, one in enumerate(path) if one.axis.kind in ("parallel", "thread")), default=0)
-        if level not in path[last_parallel:]:
+        last_parallel = max((n for n, loop in enumerate(path) if loop.axis.kind in ("parallel", "thread")), default=0)
+        legal = path[last_parallel:]
+        if level not in legal:
             raise ScheduleError(
                 f"{stage} cannot be stored at {level}, which must enclose where it is computed, with "
-                f"no parallel loop between; the legal levels are {path[last_parallel:]}"
+                f"no parallel loop between; the legal levels are {legal}"
             )
         return path[: path.index(level) + 1]
 
-    def _needed(self, stage: Stage, path: Sequence[Level]) -> Region:
+    def _region_needed(self, stage: Stage, path: Sequence[Level]) -> Region:
+        """Returns the part of a stage that its consumers read in one step of the last loop of `path`."""
         shape = stage.buffer.shape
         if not path:
             return tuple(map(whole, shape))
-        needs: list[dict[Interval, None]] = [{} for _ in shape]
-        exact = [True] * len(shape)
-        for consumer in self._schedule.consumers(stage):
-            ranges = self._ranges(consumer, path)
-            reads = [load.args for load in consumer.compute.loads if load.value == stage.buffer]
-            for n, size in enumerate(shape):
-                for i in dict.fromkeys(read[n] for read in reads):
-                    needs[n][interval_of(i, ranges) or whole(size)] = None
-                    exact[n] &= (i.op == "var" and i.extent == size) or (i is ZERO and size == 1)
-        hulls = [functools.reduce(Interval.hull, need) for need in needs]
-        region = [hull if fits else hull.clipped(size) for hull, fits, size in zip(hulls, exact, shape, strict=True)]
-        return tuple(map(_in_whole_tiles, region, stage.multiples, shape) if stage.multiples else region)
+        ranges_of = {consumer: self._ranges(consumer, path) for consumer in self._schedule.consumers(stage)}
+        region = []
+        for n, size in enumerate(shape):
+            intervals = []
+            needs_clipping = False
+            for consumer, ranges in ranges_of.items():
+                for i in dict.fromkeys(load.args[n] for load in consumer.compute.loads if load.value == stage.buffer):
+                    intervals.append(interval_of(i, ranges) or whole(size))
+                    needs_clipping |= not _stays_in_range(i, size)
+            hull = functools.reduce(Interval.hull, dict.fromkeys(intervals))
+            if needs_clipping:
+                hull = hull.clipped(size)
+            region.append(_in_whole_tiles(hull, stage.multiples[n], size) if stage.multiples else hull)
+        return tuple(region)
 
     def _ranges(self, consumer: Stage, path: Sequence[Level]) -> dict[Expr, Interval]:
-        """What a consumer covers in one step of the last loop of `path`."""
+        """Returns what each axis of a consumer covers in one step of the last loop of `path`."""
         if len(self._paths[consumer]) > len(path):  # it runs many times in that step
-            return Nest(consumer, self._needed(consumer, path)).ranges(())
+            return Nest(consumer, self._region_needed(consumer, path)).ranges(outer=())
         return self.nests[consumer].ranges([level.axis for level in path if level.stage is consumer])

@@ -16,11 +16,11 @@ from tilewright.schedule.iteration import Iteration
 
 
 def with_body(compute: Compute, body: Expr) -> Compute:
-    return _closed(compute.shape, body, compute.reduce_shape, compute.reducer)
+    return _compute(compute.shape, body, compute.reduce_shape, compute.reducer)
 
 
 def redirected(compute: Compute, source: Buffer, element: Expr) -> Compute:
-    """The compute with each load of `source` replaced by an expression of that buffer's axes."""
+    """Returns the compute with each load of `source` replaced by `element`, a formula in that buffer's axes."""
 
     def read(buffer: Buffer, indices: list[Expr]) -> Expr:
         if buffer != source:
@@ -31,25 +31,39 @@ def redirected(compute: Compute, source: Buffer, element: Expr) -> Compute:
 
 
 def copy_of(source: Buffer) -> Compute:
-    return _closed(source.shape, source.at(*axes_of(source.shape)))
+    return _compute(source.shape, source.at(*axes_of(source.shape)))
 
 
 def copy_of_load(compute: Compute, load: Expr) -> tuple[Compute, list[Expr]]:
-    """What a load takes, indexed by the axes that it uses, the reduced ones just before the last spatial one."""
+    """Returns a compute that copies what a load reads, and the axes of `compute` that index the copy.
+
+    The reduction axes go just before the last spatial one. So in a matmul over `i`, `j` and `k`, the copy of `b[j, k]`
+    is indexed by `[k, j]`.
+    """
     spatial = [axis for axis in compute.axes if axis in load.variables]
-    used = [*spatial[:-1], *(axis for axis in compute.reduce_axes if axis in load.variables), *spatial[-1:]]
-    shape = tuple(axis.extent for axis in used)
-    return _closed(shape, renaming(used, axes_of(shape))(load)), used
+    reduced = [axis for axis in compute.reduce_axes if axis in load.variables]
+    indices = [*spatial[:-1], *reduced, *spatial[-1:]]
+    shape = tuple(axis.extent for axis in indices)
+    return _compute(shape, renaming(indices, axes_of(shape))(load)), indices
 
 
 def with_padding(compute: Compute, load: Expr) -> Expr:
-    """The load, with the choice between it and a constant that stands directly around it, if one does."""
-    uses = [e for e in walk(compute.body) if load in e.args]
-    is_padded = len(uses) == 1 and uses[0].op == "select" and not uses[0].args[0].sources
-    return uses[0] if is_padded and any(arg.is_const for arg in uses[0].args[1:]) else load
+    """Returns `where(inside, load, constant)` if the body uses a load only in that way, and otherwise the load."""
+    users = [e for e in walk(compute.body) if load in e.args]
+    if len(users) != 1 or users[0].op != "select":
+        return load
+    condition, *branches = users[0].args
+    is_padding = not condition.sources and any(branch.is_const for branch in branches)
+    return users[0] if is_padding else load
+
+
+def is_conditional(body: Expr, load: Expr) -> bool:
+    """Returns whether a load stands in a branch of a `where`, which may be all that keeps it in range."""
+    return any(load in walk(*e.args[1:]) for e in walk(body) if e.op == "select")
 
 
 def rearranges_weights(compute: Compute) -> bool:
+    """Returns whether a compute only copies constants, into a static shape that is no larger than they are."""
     if compute.body.op != "load" or compute.reducer or FAILURE in compute.body.sources:
         return False
     if symbols_in([*compute.shape, compute.body]) or any(source.scope != "constant" for source in compute.operands):
@@ -58,44 +72,55 @@ def rearranges_weights(compute: Compute) -> bool:
 
 
 def padded(compute: Compute, multiples: Sequence[int]) -> Compute:
-    """A sum of products over axes that are rounded up, where each load gives zero beyond the old ends."""
-    old, rank = compute.shape + compute.reduce_shape, len(compute.shape)
-    sizes = tuple(as_size(scalar.ceildiv(size, n) * n) for size, n in zip(old, multiples, strict=True))
-    before, after = compute.axes + compute.reduce_axes, axes_of(sizes[:rank]) + axes_of(sizes[rank:], "r")
+    """Returns a sum of products with its axes rounded up, in which each load gives zero beyond the old ends."""
+    rank = len(compute.shape)
+    old_sizes = compute.shape + compute.reduce_shape
+    old_axes = compute.axes + compute.reduce_axes
+    sizes = tuple(as_size(scalar.ceildiv(size, n) * n) for size, n in zip(old_sizes, multiples, strict=True))
+    shape, reduce_shape = sizes[:rank], sizes[rank:]
+    axes = axes_of(shape) + axes_of(reduce_shape, "r")
 
-    def read(load: Expr) -> Expr:
-        # Both operands end with the sum, since zero times an infinity would spoil it.
-        ends = (n for n, axis in enumerate(before) if axis in load.variables or n >= rank)
-        return scalar.where(scalar.all_of(after[n] < old[n] for n in ends), renaming(before, after)(load), 0)
+    def guarded(load: Expr) -> Expr:
+        # Both operands are zero beyond the end of the sum, since zero times an infinity would spoil it.
+        checked = [n for n, axis in enumerate(old_axes) if axis in load.variables or n >= rank]
+        is_inside = scalar.all_of(axes[n] < old_sizes[n] for n in checked)
+        return scalar.where(is_inside, renaming(old_axes, axes)(load), 0)
 
-    body = Rewriter({load: read(load) for load in compute.loads})(compute.body)
-    return _closed(sizes[:rank], body, sizes[rank:], compute.reducer)
+    body = Rewriter({load: guarded(load) for load in compute.loads})(compute.body)
+    return _compute(shape, body, reduce_shape, compute.reducer)
 
 
 def partial_results(compute: Compute, roots: Sequence[Axis], kept: Axis, others: Sequence[Axis]) -> Compute:
-    """A reduction over the loops `others` alone, with a first axis for `kept`. All are made from the axes `roots`."""
+    """Returns a reduction over the loops `others` alone, with a new first axis for the loop `kept`.
+
+    All those loops are made from the reduction axes `roots`. If `k` is split by 4 and the outer part is kept,
+    `y[i] = sum of x[i, k]` gives `partial[ko, i] = sum of x[i, 4 * ko + ki]`.
+    """
     assert compute.reducer is not None
     iteration = Iteration({root: (index(root.extent), root.extent) for root in roots})
     loops = [kept, *others]
-    is_real = scalar.all_of(
+    is_in_range = scalar.all_of(
         (iteration.variables[loop] < iteration.extent(loop, loops[:n])) & iteration.guard(loop, loops[:n])
         for n, loop in enumerate(loops)
     )
     term = renaming(compute.reduce_axes, [iteration.value(root) for root in roots])(compute.body)
-    body = scalar.where(is_real, term, compute.reducer.identity(compute.dtype))
-    shape, reduce_shape = (iteration.bounds[kept], *compute.shape), tuple(iteration.bounds[loop] for loop in others)
-    first, *spatial = axes_of(shape)
-    renamed = renaming(
-        [*compute.axes, *(iteration.variables[loop] for loop in loops)], [*spatial, first, *axes_of(reduce_shape, "r")]
-    )
-    return _closed(shape, renamed(body), reduce_shape, compute.reducer if others else None)
+    body = scalar.where(is_in_range, term, compute.reducer.identity(compute.dtype))
+
+    shape = (iteration.bounds[kept], *compute.shape)
+    reduce_shape = tuple(iteration.bounds[loop] for loop in others)
+    kept_axis, *spatial_axes = axes_of(shape)
+    old_axes = [*compute.axes, *(iteration.variables[loop] for loop in loops)]
+    new_axes = [*spatial_axes, kept_axis, *axes_of(reduce_shape, "r")]
+    return _compute(shape, renaming(old_axes, new_axes)(body), reduce_shape, compute.reducer if others else None)
 
 
 def combination_of(partial: Buffer, reducer: Reducer | None) -> Compute:
-    """Reduces partial results along their first axis."""
-    count, shape = partial.shape[:1], partial.shape[1:]
-    return _closed(shape, partial.at(*axes_of(count, "r"), *axes_of(shape)), count, reducer)
+    """Returns the compute that reduces partial results along their first axis."""
+    reduce_shape, shape = partial.shape[:1], partial.shape[1:]
+    return _compute(shape, partial.at(*axes_of(reduce_shape, "r"), *axes_of(shape)), reduce_shape, reducer)
 
 
-def _closed(shape: Shape, body: Expr, reduce_shape: Shape = (), reducer: Reducer | None = None) -> Compute:
-    return Compute(tuple(dict.fromkeys(load.value for load in loads(body))), shape, body, reduce_shape, reducer)
+def _compute(shape: Shape, body: Expr, reduce_shape: Shape = (), reducer: Reducer | None = None) -> Compute:
+    """Returns a compute whose operands are whatever its body loads from."""
+    operands = tuple(dict.fromkeys(load.value for load in loads(body)))
+    return Compute(operands, shape, body, reduce_shape, reducer)

@@ -1,7 +1,15 @@
 """How a stage's loops step through its axes: how far each loop goes, and which part of an axis a step covers.
 
-A member of a fused loop counts as a loop of its own, entered once the whole of the fused loop is. It has a variable,
-whose tight range serves the simplifier until it is replaced by a digit of the fused loop's value.
+Split an axis `i` of extent 10 by 4, into `io` and `ii`. Then:
+
+    value(i)          = 4 * io + ii
+    extent(ii, [io])  = min(4, 10 - 4 * io), so the last tile is cut short
+    covered(i, [io])  = the interval of that length that starts at 4 * io
+
+Throughout, `outer` is the loops that have been entered.
+
+A member of a fused loop counts as a loop of its own, which is entered once the whole of the fused loop is. It has a
+variable, whose tight range serves the simplifier until it is replaced by a digit of the fused loop's value.
 """
 
 from __future__ import annotations
@@ -16,106 +24,135 @@ from tilewright.schedule.axes import Axis
 
 
 class Iteration:
-    """Given an extent for each axis, and a bound on it. Throughout, `outer` are the loops that have been entered."""
+    """The loops that were made from some axes. `roots` gives each of those its extent, and a bound on that extent."""
 
     def __init__(self, roots: Mapping[Axis, tuple[Expr, Size]]) -> None:
         self.bounds: dict[Axis, Size] = {}  # the most that each extent can be, in terms of sizes alone
         self.variables: dict[Axis, Expr] = {}
         self._extents: dict[Axis, Expr] = {}
-        self._fusions: list[Axis] = []  # each after those that it is made from
+        self._fused_axes: list[Axis] = []  # each after those that it is made from
         for root, (extent, bound) in roots.items():
-            self._measure(root, extent, bound)
-        digits: dict[Expr, Expr] = {}
-        for fusion in reversed(self._fusions):
-            value = Rewriter(digits)(self._reached(fusion, self.variables))
-            for member, digit in zip(fusion.members, self._digits(fusion, value), strict=True):
-                if self.variables[member] is not ZERO:
-                    digits[self.variables[member]] = digit
-        self._resolved = Rewriter(digits)
+            self._add_axis(root, extent, bound)
+        self._members_to_digits = Rewriter(self._digit_by_member())
 
     def value(self, axis: Axis) -> Expr:
-        """Inside all the loops."""
-        return self._resolved(self._reached(axis, self.variables))
+        """Returns the value of an axis inside all the loops."""
+        return self._members_to_digits(self._offset(axis, self.variables))
 
     def extent(self, loop: Axis, outer: Collection[Axis]) -> Expr:
-        """How many steps a loop takes: as many as keep each axis that it is part of in range."""
-        return self._resolved(self._steps(loop, self._entered(outer)))
+        """Returns how many steps a loop takes: as many as keep each axis that it is part of in range."""
+        return self._members_to_digits(self._steps(loop, self._with_members(outer)))
 
     def guard(self, loop: Axis, outer: Collection[Axis]) -> Expr:
-        """Whether a step of a loop is a real one. A fused loop cannot be cut short, so it skips the ends of tiles."""
-        entered, conditions = [*self._entered(outer), loop], []
-        for member in self._entered(entered)[len(entered) :]:
+        """Returns the condition for a step of a loop to run.
+
+        A fused loop cannot be cut short, so it skips the steps that lie past the end of a short tile.
+        """
+        entered = [*self._with_members(outer), loop]
+        conditions = []
+        for member in self._settled_members(entered):
             steps = self._steps(member, entered)
-            if steps is not self._extents[member] and not polynomial.at_most(self._radix(member), steps):
+            may_be_short = steps is not self._extents[member] and not polynomial.at_most(self._radix(member), steps)
+            if may_be_short:
                 conditions.append(self.variables[member] < steps)
             entered.append(member)
-        return self._resolved(scalar.all_of(conditions)) if conditions else TRUE
+        return self._members_to_digits(scalar.all_of(conditions)) if conditions else TRUE
 
     def covered(self, axis: Axis, outer: Collection[Axis]) -> Interval:
-        """A hull of the values that an axis takes during one step."""
-        return Interval(*map(self._resolved, self._covered(axis, self._entered(outer))))
+        """Returns a hull of the values that an axis takes during one step of the loops `outer`."""
+        first, last = self._covered(axis, self._with_members(outer))
+        return Interval(self._members_to_digits(first), self._members_to_digits(last))
 
-    def _measure(self, axis: Axis, extent: Expr, bound: Size) -> None:
-        self._extents[axis], self.bounds[axis] = extent, bound
+    def _add_axis(self, axis: Axis, extent: Expr, bound: Size) -> None:
+        """Notes the extent of an axis, and of all that is made from it."""
+        self._extents[axis] = extent
+        self.bounds[axis] = bound
         if axis.parts:
-            (outer, inner), factor = axis.parts, axis.factor
-            self._measure(outer, scalar.ceildiv(extent, factor), as_size(scalar.ceildiv(bound, factor)))
-            self._measure(inner, index(factor), min(factor, bound) if isinstance(bound, int) else factor)
+            outer, inner = axis.parts
+            factor = axis.factor
+            self._add_axis(outer, scalar.ceildiv(extent, factor), as_size(scalar.ceildiv(bound, factor)))
+            self._add_axis(inner, index(factor), min(factor, bound) if isinstance(bound, int) else factor)
             return
         self.variables[axis] = self._variable(axis)
-        if (fusion := axis.fusion) and all(member in self.bounds for member in fusion.members):
-            self._fusions.append(fusion)
-            steps = index(scalar.product(map(self._radix, fusion.members)))
-            self._measure(fusion, steps, scalar.product(self.bounds[member] for member in fusion.members))
+        fused = axis.fused_into
+        if fused is not None and all(member in self.bounds for member in fused.members):
+            self._fused_axes.append(fused)
+            steps = index(scalar.product(map(self._radix, fused.members)))
+            self._add_axis(fused, steps, scalar.product(self.bounds[member] for member in fused.members))
 
     def _variable(self, axis: Axis) -> Expr:
         return ZERO if self.bounds[axis] in (0, 1) else variable(axis.name, self.bounds[axis])
 
     def _radix(self, member: Axis) -> Expr:
-        """How many values a member has in its fused loop."""
-        extent, bound = scalar.maximum(self._extents[member], 0), self.bounds[member]
+        """Returns how many values a member has in its fused loop."""
+        extent = scalar.maximum(self._extents[member], 0)
+        bound = self.bounds[member]
         return scalar.minimum(extent, bound) if isinstance(bound, int) else extent
 
-    def _digits(self, fusion: Axis, value: Expr) -> list[Expr]:
-        return unflatten(value, [self._radix(member) for member in fusion.members])
+    def _digits(self, fused: Axis, value: Expr) -> list[Expr]:
+        """Returns the value of each member, given that of their fused axis."""
+        return unflatten(value, [self._radix(member) for member in fused.members])
 
-    def _entered(self, outer: Collection[Axis]) -> list[Axis]:
-        """The loops, followed by the members whose values they settle."""
-        entered = list(outer)
-        for fusion in reversed(self._fusions):
-            if all(leaf in entered for leaf, _ in fusion.leaves()):
-                entered += [member for member in fusion.members if member not in entered]
-        return entered
+    def _digit_by_member(self) -> dict[Expr, Expr]:
+        """Expresses each member's variable in the variables of real loops."""
+        digits: dict[Expr, Expr] = {}
+        for fused in reversed(self._fused_axes):
+            value = Rewriter(digits)(self._offset(fused, self.variables))
+            for member, digit in zip(fused.members, self._digits(fused, value), strict=True):
+                if self.variables[member] is not ZERO:
+                    digits[self.variables[member]] = digit
+        return digits
 
-    def _reached(self, axis: Axis, entered: Collection[Axis]) -> Expr:
+    def _settled_members(self, entered: Collection[Axis]) -> list[Axis]:
+        """Returns the further members of fused axes whose values are known, once some loops have been entered."""
+        settled: list[Axis] = []
+        for fused in reversed(self._fused_axes):
+            if all(leaf in entered or leaf in settled for leaf, _ in fused.leaves()):
+                settled += [member for member in fused.members if member not in entered]
+        return settled
+
+    def _with_members(self, outer: Collection[Axis]) -> list[Axis]:
+        return [*outer, *self._settled_members(outer)]
+
+    def _offset(self, axis: Axis, entered: Collection[Axis]) -> Expr:
+        """Returns how far the entered loops have moved an axis."""
         return sum((self.variables[leaf] * stride for leaf, stride in axis.leaves() if leaf in entered), ZERO)
 
     def _steps(self, leaf: Axis, entered: Collection[Axis]) -> Expr:
-        steps, axis, stride = self._extents[leaf], leaf, 1
+        """Returns the extent of a loop, cut to what is left of each axis that it was split from."""
+        steps = self._extents[leaf]
+        axis, stride = leaf, 1
         while axis.parent is not None and axis.parent.parts is not None:
-            stride *= axis.parent.factor if axis is axis.parent.parts[0] else 1
+            outer_part, _ = axis.parent.parts
+            if axis is outer_part:
+                stride *= axis.parent.factor
             axis = axis.parent
-            steps = scalar.minimum(steps, scalar.ceildiv(self._extents[axis] - self._reached(axis, entered), stride))
+            remaining = self._extents[axis] - self._offset(axis, entered)
+            steps = scalar.minimum(steps, scalar.ceildiv(remaining, stride))
         return steps
 
-    def _is_begun(self, axis: Axis, entered: Collection[Axis]) -> bool:
+    def _is_partly_entered(self, axis: Axis, entered: Collection[Axis]) -> bool:
         return any(
-            leaf in entered or (leaf.fusion is not None and self._is_begun(leaf.fusion, entered))
+            leaf in entered or (leaf.fused_into is not None and self._is_partly_entered(leaf.fused_into, entered))
             for leaf, _ in axis.leaves()
         )
 
     def _covered(self, axis: Axis, entered: Collection[Axis]) -> Interval:
-        everything = whole(self._extents[axis])
         if all(leaf in entered for leaf, _ in axis.leaves()):
-            return Interval(*[self._reached(axis, entered)] * 2)
-        if not self._is_begun(axis, entered):
+            value = self._offset(axis, entered)
+            return Interval(value, value)
+        everything = whole(self._extents[axis])
+        if not self._is_partly_entered(axis, entered):
             return everything
-        if fusion := axis.fusion:  # the level cuts through the fused loop
-            value = self._variable(fusion)
-            digit = self._digits(fusion, value)[fusion.members.index(axis)]
-            hull = interval_of(digit, {value: self._covered(fusion, entered)}) if value is not ZERO else None
-            return hull or everything
+        fused = axis.fused_into
+        if fused is not None:  # the level cuts through the fused loop
+            value = self._variable(fused)
+            if value is ZERO:
+                return everything
+            digit = self._digits(fused, value)[fused.members.index(axis)]
+            return interval_of(digit, {value: self._covered(fused, entered)}) or everything
         assert axis.parts is not None
         outer, inner = (self._covered(part, entered) for part in axis.parts)
-        first, spread = outer.first * axis.factor + inner.first, (outer.extent - 1) * axis.factor + inner.extent
-        return Interval(first, first + scalar.minimum(spread, self._extents[axis] - first) - 1)
+        first = outer.first * axis.factor + inner.first
+        length = (outer.extent - 1) * axis.factor + inner.extent
+        return Interval(first, first + scalar.minimum(length, self._extents[axis] - first) - 1)

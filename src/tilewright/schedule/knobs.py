@@ -11,14 +11,20 @@ T = TypeVar("T")
 
 
 class Knob(NamedTuple):
+    """A choice that was asked for: its distinct options, the default first, and the one that was given."""
+
     options: tuple[Any, ...]
     value: Any
 
 
 class Knobs:
-    """Gives the values in `chosen` where they are on offer, and else what `otherwise` picks, or the default.
+    """Answers the choices of one schedule, and remembers them in `asked`.
 
-    Each option gives a valid schedule whatever the others are, so every setting of the knobs is one.
+    Each option must give a valid schedule whatever the other knobs are, so that the tuner can try any setting.
+
+    Args:
+        chosen: Values by the names of their knobs. One that is not among its knob's options is ignored.
+        otherwise: Picks among the options of any other knob. Without it, those take their defaults.
     """
 
     def __init__(
@@ -29,17 +35,35 @@ class Knobs:
         self._otherwise = otherwise
 
     def choice(self, name: str, options: Iterable[T]) -> T:
-        """One of the options, of which the first is the default."""
+        """Asks for the value of a knob.
+
+        Args:
+            name: The knob's name, which tuning records store. Asking for it again gives the same value.
+            options: The values that it can take, of which the first is the default. Repeats are dropped.
+
+        Returns:
+            One of the options.
+
+        Example:
+            panels, columns = s[c].split(j, knobs.choice("width", [16, 8, 32]))
+        """
         if name not in self.asked:
-            offered: list[T] = []
-            for option in options:
-                offered += [] if option in offered else [option]
-            if not offered:
+            distinct = _without_repeats(options)
+            if not distinct:
                 raise ScheduleError(f"the knob {name!r} has no options")
-            if name in self._chosen and self._chosen[name] in offered:
-                value = offered[offered.index(self._chosen[name])]
-            else:
-                value = self._otherwise(tuple(offered)) if self._otherwise else offered[0]
-            self.asked[name] = Knob(tuple(offered), value)
-        found: T = self.asked[name].value
-        return found
+            self.asked[name] = Knob(distinct, self._pick(name, distinct))
+        value: T = self.asked[name].value
+        return value
+
+    def _pick(self, name: str, options: tuple[Any, ...]) -> Any:
+        if name in self._chosen and self._chosen[name] in options:
+            return options[options.index(self._chosen[name])]  # the option itself, as an equal value may differ in type
+        return self._otherwise(options) if self._otherwise else options[0]
+
+
+def _without_repeats(options: Iterable[T]) -> tuple[T, ...]:
+    distinct: list[T] = []  # not a set, as options need not be hashable
+    for option in options:
+        if option not in distinct:
+            distinct.append(option)
+    return tuple(distinct)

@@ -12,7 +12,7 @@ from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
 
 
 def intrinsic_for(compute: Compute, contraction: Contraction, available: Iterable[Intrinsic]) -> Intrinsic | None:
-    """The instruction for a contraction's types, if a schedule can lay its operands out to suit."""
+    """Returns the instruction for a contraction's types, if a schedule can lay its operands out to suit."""
     intrinsic = select_intrinsic(available, [contraction.left.dtype], [contraction.right.dtype])
     if intrinsic is None or intrinsic.accumulator is not compute.dtype:
         return None

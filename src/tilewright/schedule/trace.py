@@ -15,6 +15,7 @@ __all__ = ["Step", "replay"]
 
 MAX_STEPS = 20_000
 
+# The kinds of argument. An axis belongs to the last stage that the step has named, and a plural takes all the rest.
 _Parameter = Literal["stage", "axis", "axes", "number", "numbers", "source", "name"]
 _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "split": (Stage.split, ("axis", "number")),
@@ -40,13 +41,16 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
 
 
 def replay(kernel: Kernel, steps: Sequence[Sequence[object]]) -> Schedule:
-    """Takes lists for tuples, as JSON gives them. What shows only in the whole schedule is left to lowering."""
+    """Returns the schedule that some steps make for a kernel. They may be lists, as JSON gives them, or tuples.
+
+    Each step is checked as it is taken. A fault that shows only in the whole schedule is left to lowering.
+    """
     if not isinstance(steps, list | tuple) or len(steps) > MAX_STEPS:
         raise ScheduleError(f"a schedule must be a list of at most {MAX_STEPS} steps, but is {reprlib.repr(steps)}")
     schedule = Schedule(kernel)
     for n, step in enumerate(steps):
         try:
-            _take(schedule, step)
+            _take_step(schedule, step)
         except ScheduleError as error:
             raise ScheduleError(f"step {n}, {reprlib.repr(step)}: {error}") from None
     for stage in schedule.stages:
@@ -55,34 +59,46 @@ def replay(kernel: Kernel, steps: Sequence[Sequence[object]]) -> Schedule:
 
 
 def _sink_vector_loop(stage: Stage) -> None:
-    """A vector loop that holds only a reduction trades places with it, so that each lane takes its own sum."""
-    last = next((loop for loop in reversed(stage.loops) if not loop.is_reduction or loop.kind == "vector"), None)
-    if last is not None and last.kind == "vector" and not last.is_reduction:
-        stage.loops.remove(last)
-        stage.loops.append(last)
+    """Moves a spatial vector loop inside the plain reduction loops that it holds, so each lane takes its own sum."""
+    for loop in reversed(stage.loops):
+        if loop.kind == "vector" and not loop.is_reduction:
+            stage.loops.remove(loop)
+            stage.loops.append(loop)
+            return
+        if loop.kind == "vector" or not loop.is_reduction:
+            return
 
 
-def _take(schedule: Schedule, step: object) -> None:
+def _take_step(schedule: Schedule, step: object) -> None:
     if not isinstance(step, list | tuple) or len(step) < 2 or not all(type(part) in (str, int) for part in step):
         raise ScheduleError("a step must list a stage, a method and its arguments, as names and whole numbers")
-    name, method_name, *given = step
+    stage_name, method_name, *values = step
     if method_name not in _STEPS:
         raise ScheduleError(f"the methods are {list(_STEPS)}")
     method, parameters = _STEPS[method_name]
-    if parameters not in (("axes",), ("numbers",)) and len(given) != len(parameters):
+    is_variadic = parameters in (("axes",), ("numbers",))
+    if is_variadic:
+        parameters *= len(values)
+    elif len(values) != len(parameters):
         raise ScheduleError(f"the arguments of {method_name} are {list(parameters)}")
-    stage = owner = schedule[name]  # an axis belongs to the last stage that was named
+
+    stage = schedule[stage_name]
+    axis_owner = stage
     arguments: list[object] = []
-    for parameter, value in zip(parameters * len(given), given, strict=False):
+    for parameter, value in zip(parameters, values, strict=True):
         if parameter == "stage":
-            arguments.append(owner := schedule[value])
+            axis_owner = schedule[value]
+            arguments.append(axis_owner)
+        elif parameter in ("axis", "axes"):
+            arguments.append(_axis_named(axis_owner, value))
         else:
-            arguments.append(_axis(owner, value) if parameter in ("axis", "axes") else value)
+            arguments.append(value)
     method(stage, *arguments)
 
 
-def _axis(stage: Stage, name: object) -> Axis:
-    for axis in (*stage.loops, *(leaf for root in stage.axes for leaf, _ in root.leaves())):
+def _axis_named(stage: Stage, name: object) -> Axis:
+    leaves = [leaf for root in stage.axes for leaf, _ in root.leaves()]  # `store_as` names these, even once fused
+    for axis in (*stage.loops, *leaves):
         if axis.name == name:
             return axis
     raise ScheduleError(f"{reprlib.repr(name)} is not a loop of {stage}, whose loops are {stage.loops}")
