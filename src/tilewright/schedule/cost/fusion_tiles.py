@@ -1,7 +1,10 @@
-"""Chooses how to cut a kernel's result into bands, each of which one task takes through all the stages.
+"""Chooses a kernel's fusion tile: the part of its result that one task takes through all the stages.
 
-Small bands keep the stages' results in cache and the threads even. They also repeat the work on their borders, and
-read the weights again. The estimate of cycles that weighs these up also decides which stages share a kernel.
+Small tiles keep the stages' results in cache and the threads even. They also repeat the work on their borders, and
+read the weights again. Where a 3 x 3 window reads an earlier stage, a tile of 4 rows needs 6 rows of that stage, which
+is half as much work again, while a tile of 28 rows needs 30 but may not fit in L2.
+
+The estimate of cycles that weighs these up also decides which stages share a kernel.
 """
 
 from __future__ import annotations
@@ -13,99 +16,169 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.ir.expr import Shape
 from tilewright.ir.indexing import typical
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
-from tilewright.schedule.cost.register_tiles import Counts
-from tilewright.schedule.cost.stages import Region, Stages, cold_buffers, regions_of, stages_of, tile_alignments
+from tilewright.schedule.cost.register_tiles import L2_BYTES_PER_CYCLE, Counts
+from tilewright.schedule.cost.stages import (
+    Region,
+    StageModels,
+    cold_buffers,
+    region_bytes,
+    regions_of,
+    stage_models,
+    tile_alignments,
+)
 from tilewright.target import Target
 
-LAUNCH_CYCLES = 4000
-TASK_CYCLES = 60
-NEAR_BYTES_PER_CYCLE = 32  # for one core, from its second-level cache
-FAR_BYTES_PER_CYCLE = 8  # from the shared cache or another core
+LAUNCH_CYCLES = 4000  # to start a kernel's threads and wait for them
+STAGE_ENTRY_CYCLES = 60  # for each stage, in each tile
+LOAD_IMBALANCE = 0.25  # of a task: how long the other threads wait for the last
+
+L3_BYTES_PER_CYCLE = 8  # for one core, from the shared cache or another core
 MEMORY_BYTES_PER_CYCLE = 5
-SHARED_CACHE_BYTES = 8 << 20  # the largest tensor that is likely to stay in the shared cache, beside its neighbours
+L3_RESIDENT_BYTES = 8 << 20  # the largest tensor that is likely to stay in the shared cache, beside its neighbours
 SPILLED_BYTES_PER_CYCLE = 3  # for a larger one, which is written to memory too, and which nothing prefetches
 RUN_START_BYTES = 128  # what each run of a partial row wastes, before the processor sees where it is going
-CACHE_SHARE = 0.6
-UNEVENNESS = 0.25  # of a band: how long the other threads wait for the last
+
+CACHE_SHARE = 0.6  # of a cache, which can be filled before misses begin
+EXPOSED_INTERMEDIATE_SHARE = 0.3  # of the time to move an intermediate through L2, which arithmetic does not hide
+EXPOSED_PREFETCH_SHARE = 0.4  # of the shorter of arithmetic and loading weights, which the longer does not hide
+# The chance that a tile of an operand or of the result is in this core's L2. Neighbouring kernels mostly share out
+# whole rows, so those are likelier to be.
+WHOLE_ROW_HIT_RATE = 0.6
+PARTIAL_ROW_HIT_RATE = 0.3
+
 MAX_CANDIDATES = 4000
+MAX_EXHAUSTIVE_TILE_COUNT = 16  # along one axis; above this, the counts that are tried grow by a quarter each
 
 
 class FusionTile(NamedTuple):
     sizes: tuple[int, ...]  # along each axis of the result
-    options: tuple[tuple[int, ...], ...]  # the sizes that were weighed for each
+    options: tuple[tuple[int, ...], ...]  # for each axis, the sizes that were weighed
     alignments: tuple[int, ...]
     cycles: float  # for the whole kernel, on all threads
 
 
 @functools.lru_cache(maxsize=1024)
 def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
-    """Estimates every way of cutting at once, as arrays with a dimension for each axis of the result."""
-    stages, (result,) = stages_of(kernel, target), kernel.results
-    alignments = tile_alignments(stages)
-    choices = [_sizes(typical(size), alignment) for size, alignment in zip(result.shape, alignments, strict=True)]
-    for sizes, size in zip(choices[:-1], result.shape, strict=False):
-        if not isinstance(size, int) and len(sizes) > 1:  # an open size may be large, so count on cutting it
-            del sizes[0]
-    while math.prod(map(len, choices)) > MAX_CANDIDATES:
-        longest = max(choices, key=len)
-        del longest[1::2]
-    cycles = _cycles(kernel, stages, regions_of(stages, np.ix_(*choices)), target)
-    cycles = np.broadcast_to(cycles, tuple(map(len, choices)))
-    best = np.unravel_index(cycles.argmin(), cycles.shape)
-    chosen = tuple(sizes[at] for sizes, at in zip(choices, best, strict=True))
-    return FusionTile(chosen, tuple(map(tuple, choices)), tuple(alignments), float(cycles[best]))
-
-
-def _cycles(kernel: Kernel, stages: Stages, regions: Mapping[Buffer, Region], target: Target) -> Counts:
+    """Returns the fastest tile. All are estimated at once, as arrays with a dimension for each axis of the result."""
     (result,) = kernel.results
-    cuts = [max(typical(extent), 1) / size for extent, size in zip(result.shape, regions[result], strict=True)]
-    tasks, fusion_tiles = math.prod(map(np.ceil, cuts)), math.prod(cuts)  # the latter counts a short band as a fraction
-    uncached = {*epilogues(kernel).values(), *cold_buffers(stages)}
-    footprints = {b: math.prod(region) * b.dtype.bytes for b, region in regions.items() if b not in uncached}
-    cache = CACHE_SHARE * target.l2_bytes
-    inner = [buffer for buffer in footprints if buffer in stages and buffer != result]
-    # A stage's memory is in use only while it is written and read.
-    busiest = functools.reduce(
-        np.maximum,
-        (
-            sum(footprints.get(b, 0) for b in (buffer, *stage.reads) if b.scope != "constant")
-            for buffer, stage in stages.items()
-        ),
+    stages = stage_models(kernel, target)
+    alignments = tile_alignments(stages)
+    options = _candidate_sizes(result.shape, alignments)
+    cycles = _kernel_cycles(kernel, stages, regions_of(stages, np.ix_(*options)), target)
+    cycles = np.broadcast_to(cycles, [len(sizes) for sizes in options])
+    best = np.unravel_index(cycles.argmin(), cycles.shape)
+    return FusionTile(
+        sizes=tuple(sizes[at] for sizes, at in zip(options, best, strict=True)),
+        options=tuple(tuple(sizes) for sizes in options),
+        alignments=tuple(alignments),
+        cycles=float(cycles[best]),
     )
-    pressure = np.clip((busiest + sum(footprints[b] for b in inner)) / (2 * cache) - 0.5, 0, 1)
-    are_weights_kept = sum(footprints.values()) <= cache
+
+
+def _candidate_sizes(shape: Shape, alignments: list[int]) -> list[list[int]]:
+    """Returns the tile sizes to weigh along each axis, thinned out until their combinations are few enough."""
+    options = [_sizes_along(typical(extent), alignment) for extent, alignment in zip(shape, alignments, strict=True)]
+    for sizes, extent in zip(options[:-1], shape[:-1], strict=True):
+        if not isinstance(extent, int) and len(sizes) > 1:  # a dynamic axis may be long, so count on cutting it
+            del sizes[0]
+    while math.prod(map(len, options)) > MAX_CANDIDATES:
+        longest = max(options, key=len)
+        del longest[1::2]
+    return options
+
+
+def _sizes_along(extent: int, alignment: int) -> list[int]:
+    """Returns aligned sizes that cut an extent nearly evenly, from the whole extent down."""
+    sizes = [max(extent, 1)]
+    count = 2
+    while alignment < sizes[-1]:
+        size = round_up(ceil_div(extent, count), alignment)
+        if size < sizes[-1]:
+            sizes.append(size)
+        count += 1 if count < MAX_EXHAUSTIVE_TILE_COUNT else count // 4
+    return sizes
+
+
+def _kernel_cycles(kernel: Kernel, stages: StageModels, regions: Mapping[Buffer, Region], target: Target) -> Counts:
+    """Returns the time of one tile, times the rounds of tiles that the threads take."""
+    (result,) = kernel.results
+    tiles_along = [max(typical(extent), 1) / size for extent, size in zip(result.shape, regions[result], strict=True)]
+    tiles = math.prod(tiles_along)  # counts a short tile as a fraction
+    tasks = math.prod(map(np.ceil, tiles_along))
+
+    # A reduction that has an epilogue stays in registers.
+    uncached = {*epilogues(kernel).values(), *cold_buffers(stages)}
+    footprints = {buffer: region_bytes(buffer, region) for buffer, region in regions.items() if buffer not in uncached}
+    intermediates = [buffer for buffer in footprints if buffer in stages and buffer != result]
+    miss_rate = _l2_miss_rate(stages, footprints, intermediates, target)
+    all_fit = sum(footprints.values()) <= CACHE_SHARE * target.l2_bytes
+
     weights: Counts = 0.0
     traffic: Counts = 0.0
     for buffer, size in footprints.items():
-        total = typical(buffer.size) * buffer.dtype.bytes
-        if buffer.scope == "constant":  # read from memory once, and again from the shared cache if they were evicted
-            first = np.minimum(size, total / fusion_tiles)
-            again = np.where(are_weights_kept & (size == total), np.minimum(1, (target.threads - 1) / tasks), 1)
-            weights = weights + first / MEMORY_BYTES_PER_CYCLE + (size - first) * again / FAR_BYTES_PER_CYCLE
-        elif buffer in inner:
-            traffic = traffic + 2 * size * (0.3 / NEAR_BYTES_PER_CYCLE + pressure / FAR_BYTES_PER_CYCLE)
-        else:  # neighbouring kernels mostly share out whole rows, so only those are likely to be on the right core
-            is_whole_rows = regions[buffer][-1] == typical(buffer.shape[-1]) if buffer.shape else True
-            nearness = np.where(is_whole_rows, 0.6, 0.3) * (2 * total <= cache * target.threads)
-            run = np.maximum(regions[buffer][-1] * buffer.dtype.bytes, 1) if buffer.shape else 1
-            far = (1 - nearness) * np.where(is_whole_rows, 1, 1 + RUN_START_BYTES / run)
-            rate = FAR_BYTES_PER_CYCLE if total <= SHARED_CACHE_BYTES else SPILLED_BYTES_PER_CYCLE
-            traffic = traffic + size * (nearness / NEAR_BYTES_PER_CYCLE + far / rate)
-    work = sum(stage.cycles(regions[buffer]) + TASK_CYCLES for buffer, stage in stages.items())
-    per_tile = np.maximum(work, weights) + 0.4 * np.minimum(work, weights) + traffic  # prefetching is not free
-    rounds = np.maximum(fusion_tiles / target.threads, np.ceil(tasks / target.threads) - (tasks - fusion_tiles))
-    return per_tile * (np.maximum(rounds, 1) + UNEVENNESS * (target.threads > 1)) + LAUNCH_CYCLES
+        if buffer.scope == "constant":
+            # Weights come from memory once. After that they come from L3: once for each other thread if all of them
+            # stay in its L2, and otherwise for every tile.
+            total = _typical_bytes(buffer)
+            fresh = np.minimum(size, total / tiles)
+            reload_rate = np.where(all_fit & (size == total), np.minimum(1, (target.threads - 1) / tasks), 1)
+            weights = weights + fresh / MEMORY_BYTES_PER_CYCLE + (size - fresh) * reload_rate / L3_BYTES_PER_CYCLE
+        elif buffer in intermediates:
+            per_byte = EXPOSED_INTERMEDIATE_SHARE / L2_BYTES_PER_CYCLE + miss_rate / L3_BYTES_PER_CYCLE
+            traffic = traffic + 2 * size * per_byte  # written, and then read
+        else:
+            traffic = traffic + size * _external_cycles_per_byte(buffer, regions[buffer], target)
+
+    work = sum(stage.cycles(regions[buffer]) + STAGE_ENTRY_CYCLES for buffer, stage in stages.items())
+    per_tile = np.maximum(work, weights) + EXPOSED_PREFETCH_SHARE * np.minimum(work, weights) + traffic
+    return per_tile * _rounds(tiles, tasks, target.threads) + LAUNCH_CYCLES
 
 
-def _sizes(extent: int, alignment: int) -> list[int]:
-    """Band sizes from the whole extent down: every even cut into a few pieces, and fewer of the finer ones."""
-    sizes, count = [max(extent, 1)], 2
-    while alignment < sizes[-1]:
-        size = -(-extent // (count * alignment)) * alignment
-        sizes += [size] if size < sizes[-1] else []
-        count += 1 if count < 16 else count // 4
-    return sizes
+def _l2_miss_rate(
+    stages: StageModels, footprints: Mapping[Buffer, Counts], intermediates: list[Buffer], target: Target
+) -> Counts:
+    """Returns the share of the intermediates that leave L2 before they are read.
+
+    A stage's memory is in use only while it is written and read. So the working set is taken to be halfway between
+    that of the busiest stage and all the intermediates together.
+    """
+    working_sets = [
+        sum(footprints.get(used, 0) for used in (buffer, *stage.reads) if used.scope != "constant")
+        for buffer, stage in stages.items()
+    ]
+    busiest = functools.reduce(np.maximum, working_sets)
+    working_set = (busiest + sum(footprints[buffer] for buffer in intermediates)) / 2
+    # Misses begin when half of the usable cache is full.
+    return np.clip(working_set / (CACHE_SHARE * target.l2_bytes) - 0.5, 0, 1)
+
+
+def _external_cycles_per_byte(buffer: Buffer, region: Region, target: Target) -> Counts:
+    """Returns the cost of moving an operand or the result, which pass between this kernel and its neighbours."""
+    total = _typical_bytes(buffer)
+    if buffer.shape:
+        is_whole_rows = region[-1] == typical(buffer.shape[-1])
+        run_bytes = np.maximum(region[-1] * buffer.dtype.bytes, 1)
+    else:
+        is_whole_rows, run_bytes = True, 1
+    fits_in_l2 = 2 * total <= CACHE_SHARE * target.l2_bytes * target.threads  # beside another tensor of its size
+    hit_rate = np.where(is_whole_rows, WHOLE_ROW_HIT_RATE, PARTIAL_ROW_HIT_RATE) if fits_in_l2 else 0.0
+    missed = (1 - hit_rate) * np.where(is_whole_rows, 1, 1 + RUN_START_BYTES / run_bytes)
+    miss_bytes_per_cycle = L3_BYTES_PER_CYCLE if total <= L3_RESIDENT_BYTES else SPILLED_BYTES_PER_CYCLE
+    return hit_rate / L2_BYTES_PER_CYCLE + missed / miss_bytes_per_cycle
+
+
+def _rounds(tiles: Counts, tasks: Counts, threads: int) -> Counts:
+    """Returns how many whole tiles' time passes until the last thread has finished."""
+    saved_by_short_tiles = tasks - tiles
+    busiest_thread = np.maximum(tiles / threads, np.ceil(tasks / threads) - saved_by_short_tiles)
+    return np.maximum(busiest_thread, 1) + (LOAD_IMBALANCE if threads > 1 else 0)
+
+
+def _typical_bytes(buffer: Buffer) -> int:
+    return typical(buffer.size) * buffer.dtype.bytes

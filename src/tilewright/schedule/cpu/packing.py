@@ -1,60 +1,82 @@
-"""Copies of a contraction's right operand, in panels as wide as its register tile."""
+"""Packs a contraction's right operand into panels as wide as its register tile.
+
+With panels of 16 columns, `b[k, j]` is stored at `[j // 16, k, j % 16]`, so a register tile reads its panel straight
+through. For an instruction that sums 4 steps of K at once, it is stored at `[j // 16, k // 4, j % 16, k % 4]`.
+"""
 
 from __future__ import annotations
 
 from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
+from tilewright.schedule.cpu.elementwise import schedule_elementwise
 from tilewright.schedule.cpu.stage_groups import StageGroup
-from tilewright.schedule.cpu.vectors import schedule_elementwise
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
 
-MIN_SHARED_ELEMENTS = 1 << 14  # of a copy that is worth sharing among the threads
+MIN_PARALLEL_ELEMENTS = 1 << 14  # of a copy that is worth sharing among the threads
 
 
 def pack_panels(
     anchor: Stage,
     contraction: Contraction,
-    shape: tuple[int, int],
-    level: Level | None,
-    fusion_tile: int | None,
     target: Target,
+    *,
+    width: int,
+    k_group: int = 1,
+    level: Level | None = None,
+    fusion_tile_width: int | None = None,
 ) -> Stage:
-    """A copy in the order that it is read, each panel followed by the next, and starting afresh with each `fusion_tile` of
-    columns. Without a level it is made before all else: for weights, at compile time.
+    """Adds a stage that copies the right operand in the order that `anchor` reads it, and returns that stage.
 
-    `shape` is a panel's width, and how many steps of the sum are neighbours in each of its columns.
+    Args:
+        anchor: The stage that computes the contraction.
+        contraction: Its operands and axes.
+        target: The processor.
+        width: The columns in a panel.
+        k_group: How many steps of K lie side by side in each column.
+        level: Where the copy is made. Without one it is made before all else, which for weights is at compile time.
+        fusion_tile_width: The columns in a fusion tile, if each such tile is to start a new panel.
     """
-    width, neighbours = shape
     packed = anchor.cache_read(anchor.compute.loads.index(contraction.right))
     if level is not None:
         packed.compute_at(level.stage, level.axis)
-    *others, column = packed.axes
+
+    *rows, column = packed.axes  # the rows are any batch axes, and then those of K
     fusion_tiles: list[Axis] = []
-    if fusion_tile is not None:
-        *fusion_tiles, column = packed.split(column, fusion_tile)
+    if fusion_tile_width is not None:
+        tiles, column = packed.split(column, fusion_tile_width)
+        fusion_tiles = [tiles]
     panels, columns = packed.split(column, width)
-    steps: list[Axis] = []
-    if neighbours > 1:
-        others[-1], *steps = packed.split(others[-1], neighbours)
-    if level is not None or not contraction.has_weights:
+    k_steps: list[Axis] = []
+    if k_group > 1:
+        rows[-1], steps = packed.split(rows[-1], k_group)
+        k_steps = [steps]
+
+    is_copied_at_run_time = level is not None or not contraction.has_weights
+    if is_copied_at_run_time:
         # Several panels are best filled together, if that reads whole rows.
         is_by_rows = stride(contraction.right, anchor.compute.axes[-1]) is ONE and level is None
-        outer = [*others, *fusion_tiles, panels] if is_by_rows else [*fusion_tiles, panels, *others]
-        packed.reorder(*outer, *steps, columns)
-        if steps or is_by_rows:
+        across = [*fusion_tiles, panels]
+        outer, inner = (rows, across) if is_by_rows else (across, rows)
+        packed.reorder(*outer, *inner, *k_steps, columns)
+        if k_steps or is_by_rows:
             packed.vectorize(columns)
         else:
-            sizes = [*map(typical, packed.buffer.shape[:-1]), width]
-            schedule_elementwise(
-                StageGroup(packed, packed, [*others, columns], sizes, [True] * len(sizes), Knobs()), target
-            )
-        is_shared = level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_SHARED_ELEMENTS
-        for loop in (others if is_by_rows else (*fusion_tiles, panels)) if is_shared else ():
-            packed.parallel(loop)
-    batched = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
-    order = [*fusion_tiles, *others[:batched], panels, *others[batched:], columns, *steps]
-    packed.store_as(*(leaf for axis in order for leaf, _ in axis.leaves()))
+            _schedule_one_panel(packed, [*rows, columns], width, target)
+        if level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_PARALLEL_ELEMENTS:
+            for loop in outer:
+                packed.parallel(loop)
+
+    batch_rank = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
+    layout = [*fusion_tiles, *rows[:batch_rank], panels, *rows[batch_rank:], columns, *k_steps]
+    packed.store_as(*(leaf for axis in layout for leaf, _ in axis.leaves()))
     return packed
+
+
+def _schedule_one_panel(packed: Stage, loops: list[Axis], width: int, target: Target) -> None:
+    """Leaves the loops within a panel to the elementwise rule, which transposes in registers where that is needed."""
+    sizes = [*map(typical, packed.buffer.shape[:-1]), width]
+    group = StageGroup(packed, packed, loops, sizes, is_tiled=[True] * len(sizes), knobs=Knobs())
+    schedule_elementwise(group, target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.schedule.cpu import matmul, transposed_matmul, vectors
+from tilewright.schedule.cpu import elementwise, gated, matmul, row_reduction, transposed_matmul, window_reduction
 from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.target import Target
 
@@ -18,8 +18,8 @@ class Rule(NamedTuple):
 RULES = (
     Rule(transposed_matmul.is_transposed_a_matmul, transposed_matmul.schedule_transposed_a),
     Rule(matmul.is_matmul, matmul.schedule_matmul),
-    Rule(vectors.is_elementwise, vectors.schedule_elementwise),
-    Rule(vectors.is_gated, vectors.schedule_gated),
-    Rule(vectors.reduces_rows, vectors.schedule_row_reduction),
-    Rule(vectors.is_reduction, vectors.schedule_window_reduction),
+    Rule(elementwise.is_elementwise, elementwise.schedule_elementwise),
+    Rule(gated.is_gated, gated.schedule_gated),
+    Rule(row_reduction.reduces_rows, row_reduction.schedule_row_reduction),
+    Rule(window_reduction.is_reduction, window_reduction.schedule_window_reduction),
 )

@@ -1,0 +1,84 @@
+"""Fuses the stage groups of a kernel, by computing them all inside tiles of its result.
+
+    parallel for each fusion tile of the result:
+        the early groups compute what the tile needs, which stays in L2
+        for each L1 tile in it:
+            the last groups compute what that needs, which stays in L1
+
+The cost model proposes both sizes of tile. The loop over L1 tiles is left out where it would gain nothing.
+"""
+
+from __future__ import annotations
+
+from tilewright.ir.integers import round_up
+from tilewright.ir.kernel import Kernel
+from tilewright.schedule.cost.fusion_tiles import FusionTile, best_fusion_tile
+from tilewright.schedule.cost.l1_tiles import L1Tile, l1_tiles
+from tilewright.schedule.cost.stages import WHOLE_AXIS, regions_of, stage_models
+from tilewright.schedule.cpu.stage_groups import StageGroup
+from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.schedule import Axis, Level
+from tilewright.target import Target
+
+MAX_L1_TILE_OPTIONS = 12
+
+
+def fuse_groups(kernel: Kernel, groups: list[StageGroup], threads: int, target: Target, knobs: Knobs) -> bool:
+    """Tiles the last group, and computes the others inside its tiles.
+
+    Returns False, having taken no step, if the chosen fusion tile is the whole result.
+    """
+    root = groups[-1]
+    result = root.consumer
+    best = best_fusion_tile(kernel, target)
+    # "band0", "band1" and so on are the sizes of the fusion tile along each axis.
+    sizes = tuple(knobs.choice(f"band{n}", (size, *best.options[n])) for n, size in enumerate(best.sizes))
+    tiled_axes = _axes_to_tile(root, sizes, best)
+    if not tiled_axes:
+        return False
+
+    regions = regions_of(stage_models(kernel, target), sizes)
+    for group in groups:
+        group.restrict_to(regions[group.consumer.buffer])
+    fusion_loops = [_split_off_tiles(root, n, round_up(sizes[n], best.alignments[n])) for n in tiled_axes]
+    l1_tile = _choose_l1_tile(l1_tiles(kernel, sizes, best.alignments, target), knobs)
+    l1_loops = [] if l1_tile is None else [_split_off_tiles(root, l1_tile.axis, l1_tile.size)]
+    result.reorder(*fusion_loops, *l1_loops, *root.loops)
+    if threads > 1:
+        for loop in fusion_loops:
+            result.parallel(loop)
+
+    for group in groups:
+        level = fusion_loops[-1]
+        if l1_tile is not None and group.consumer.buffer in l1_tile.regions:
+            group.restrict_to(l1_tile.regions[group.consumer.buffer])
+            group.around_l1_tiles = Level(result, fusion_loops[-1])
+            group.in_l1_tiles = frozenset(l1_tile.regions)
+            level = l1_loops[-1]
+        if group is not root:
+            group.consumer.compute_at(result, level)
+    return True
+
+
+def _axes_to_tile(root: StageGroup, sizes: tuple[int, ...], best: FusionTile) -> list[int]:
+    axes = root.consumer.axes
+    tiled = []
+    for n, axis in enumerate(axes):
+        # A dynamic axis may turn out to be long, so it is tiled wherever it can be, unless the vectors run along it.
+        may_be_long = not isinstance(axis.extent, int) and best.alignments[n] != WHOLE_AXIS and axis is not axes[-1]
+        if sizes[n] < root.sizes[n] or may_be_long:
+            tiled.append(n)
+    return tiled
+
+
+def _split_off_tiles(group: StageGroup, axis: int, size: int) -> Axis:
+    """Returns a new loop over tiles of an axis, and leaves the group the loop within a tile."""
+    tiles, group.loops[axis] = group.consumer.split(group.loops[axis], size)
+    return tiles
+
+
+def _choose_l1_tile(candidates: list[L1Tile], knobs: Knobs) -> L1Tile | None:
+    by_shape = {(tile.axis, tile.size): tile for tile in candidates[:MAX_L1_TILE_OPTIONS]}
+    worthwhile = [shape for shape, tile in by_shape.items() if tile.saved_cycles > 0]
+    chosen = knobs.choice("strip", [*worthwhile, None, *by_shape])  # "strip" is the L1 tile, as its axis and size
+    return None if chosen is None else by_shape[chosen]
