@@ -19,7 +19,8 @@ from tilewright.ir.kernel import Kernel, reading
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.schedule.bounds import Bounds
-from tilewright.schedule.schedule import Schedule, is_conditional
+from tilewright.schedule.derived import is_conditional
+from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 
 SYMBOLS = symbol("n"), symbol("m")

@@ -9,10 +9,9 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
 from tilewright.schedule.axes import Axis
 from tilewright.schedule.calls import StageDeclaration, Step, StepCall, script
-from tilewright.schedule.derived import is_conditional
 from tilewright.schedule.stage import Level, Stage
 
-__all__ = ["Axis", "Level", "Schedule", "Stage", "is_conditional"]
+__all__ = ["Axis", "Level", "Schedule", "Stage"]
 
 
 class Schedule:

@@ -23,7 +23,7 @@ from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import is_exact, whole_rows
 from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, both_ways
 from tilewright.schedule.cost.fusion_tiles import MEMORY_BYTES_PER_CYCLE
-from tilewright.schedule.cost.register_tiles import in_steps, matmul_cycles
+from tilewright.schedule.cost.register_tiles import equivalent_float_matmul, matmul_cycles
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
@@ -111,7 +111,7 @@ def _cycles(
     """An estimate for one core, where a tile of 1 stands for the direct method."""
     batch, filters, height, width = map(typical, shape)
     points, patches = (tile + TAPS - 1) ** 2, batch * math.ceil(height / tile) * math.ceil(width / tile)
-    steps, like = in_steps(channels, intrinsic, target)
+    steps, like = equivalent_float_matmul(channels, intrinsic, target)
     products = points * float(matmul_cycles(patches, filters, steps, target.lanes(4), like))
     weight_bytes = (found.right if tile == 1 else found.left).dtype.bytes
     streaming = points * channels * filters * weight_bytes / MEMORY_BYTES_PER_CYCLE

@@ -38,7 +38,7 @@ class RegisterTile(NamedTuple):
     cycles: float  # for the whole matmul
 
 
-def in_steps(k: int, intrinsic: Intrinsic | None, target: Target) -> tuple[int, Target]:
+def equivalent_float_matmul(k: int, intrinsic: Intrinsic | None, target: Target) -> tuple[int, Target]:
     """Returns the K extent and the target of a float matmul that would take as long as one that uses `intrinsic`."""
     if intrinsic is None:
         return k, target

@@ -22,7 +22,7 @@ from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_row_reduction
-from tilewright.schedule.cost.register_tiles import Counts, in_steps, matmul_cycles
+from tilewright.schedule.cost.register_tiles import Counts, equivalent_float_matmul, matmul_cycles
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
@@ -69,7 +69,7 @@ class StageModel:
         rows = np.maximum(size_of[contraction.rows[-1]] if contraction.rows else 1, 1)
         columns = np.maximum(size_of[contraction.columns[-1]], 1)
         intrinsic = intrinsic_for(self.compute, contraction, self._target.intrinsics)
-        steps, target = in_steps(k, intrinsic, self._target)
+        steps, target = equivalent_float_matmul(k, intrinsic, self._target)
         per_element = matmul_cycles(rows, columns, steps, self.lanes, target) / (rows * columns)
         if with_packing and not contraction.has_weights:
             rows_served = np.maximum(math.prod(size_of[axis] for axis in contraction.rows), 1)

@@ -11,7 +11,7 @@ from tilewright.ir.dtypes import BFLOAT16
 from tilewright.ir.expr import TYPICAL_SIZE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
-from tilewright.schedule.cost.register_tiles import MAX_ROWS, RegisterTile, in_steps, register_tiles
+from tilewright.schedule.cost.register_tiles import MAX_ROWS, RegisterTile, equivalent_float_matmul, register_tiles
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
@@ -128,7 +128,7 @@ class MatmulPlan:
     def _choose_register_tile(self) -> RegisterTile:
         group = self._group
         lanes = self._target.lanes(group.anchor.compute.dtype.bytes)
-        k, target = in_steps(self._k, self.intrinsic, self._target)
+        k, target = equivalent_float_matmul(self._k, self.intrinsic, self._target)
         tiles = register_tiles(
             self.height, self._n, k, lanes, target, max_rows=self._max_tile_rows(), whole_panels=group.is_tiled[-1]
         )

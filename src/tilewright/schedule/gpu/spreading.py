@@ -19,7 +19,8 @@ from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.rewrite import substitute
 from tilewright.schedule import derived
-from tilewright.schedule.schedule import Axis, Stage, is_conditional
+from tilewright.schedule.derived import is_conditional
+from tilewright.schedule.schedule import Axis, Stage
 
 WARP_THREADS = 32
 VECTOR_BYTES = 16  # of a thread's widest access
