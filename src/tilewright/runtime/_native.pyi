@@ -1,8 +1,19 @@
 from collections.abc import Callable
 from typing import Any
 
+MIN_RECYCLED_BYTES: int
+
 def allocate(bytes: int, /) -> Any:
     """Aligned memory, on huge pages if it is large, as an object with the buffer protocol."""
+
+def allocate_result(bytes: int, /) -> Any:
+    """Like `allocate`, but the memory may be that of a dropped result, and is kept as a spare when it is dropped."""
+
+def spare_result_bytes() -> int:
+    """How much memory of dropped results is being kept for later ones."""
+
+def free_spare_results() -> None:
+    """Gives that memory back now, rather than when it has lain unused for a second."""
 
 def create_pool(threads: int, cores: tuple[int, ...], openmp: int, /) -> int:
     """The address of a pool that lasts as long as the process. Its threads start when first needed.

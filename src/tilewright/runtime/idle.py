@@ -2,6 +2,7 @@
 
 A *session* is the memory of one call at a time. It is *spare* if it is idle and another would be taken first, or if it
 is far larger than its last call needed. `interface.c` follows the same rule for exported models, but has no timer.
+The memory of dropped results is kept for the same time, by `runtime.c`.
 """
 
 from __future__ import annotations

@@ -19,13 +19,12 @@ from tilewright.runtime.executable import ENTRY, Executable, TensorKind
 from tilewright.runtime.feeds import check_names, dense_array
 from tilewright.runtime.idle import IdleSession, IdleSessions
 from tilewright.runtime.linker import Linked
-from tilewright.runtime.memory import aligned_array
+from tilewright.runtime.memory import result_array
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
 _OUT_OF_MEMORY, _WRONG_OUTPUT = -1, -3
-_LARGE = 1 << 18  # elements of an output that is worth aligning
 
 _native.find_signal_thread()
 if hasattr(os, "register_at_fork"):
@@ -41,8 +40,10 @@ class _Output(NamedTuple):
     @staticmethod
     def of(kind: TensorKind) -> _Output:
         sizes = [size for size in kind.shape if size is not None]
-        is_dynamic, is_large = len(sizes) < len(kind.shape), math.prod(sizes) >= _LARGE
-        return _Output(kind.shape, BY_NAME[kind.dtype].numpy, is_dynamic, aligned_array if is_large else np.empty)
+        dtype = BY_NAME[kind.dtype].numpy
+        is_dynamic = len(sizes) < len(kind.shape)
+        is_large = math.prod(sizes) * dtype.itemsize >= _native.MIN_RECYCLED_BYTES
+        return _Output(kind.shape, dtype, is_dynamic, result_array if is_large else np.empty)
 
 
 class Runner:

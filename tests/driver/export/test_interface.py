@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 from c_programs import build_with_export, run
+from reference import parse
+
+import tilewright as tw
 
 ADDRESSES = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 RACES = ("-g", "-fsanitize=thread")
@@ -31,3 +34,9 @@ def test_concurrent_calls_are_clean(net, tmp_path, flags):
 
 def test_memory_and_threads_are_flat(net, tmp_path):
     assert run_program(net, tmp_path, "flat_memory", "-O1") == ""
+
+
+@pytest.mark.parametrize("flags", [("-O1",), ADDRESSES, RACES], ids=["faults", "addresses", "races"])
+def test_deleted_outputs_are_recycled(tmp_path, flags):
+    tw.compile(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), threads=1).export(tmp_path / "net", name="net")
+    assert run_program(tmp_path / "net", tmp_path, "recycled_results", *flags) == ""

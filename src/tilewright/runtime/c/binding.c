@@ -1,11 +1,42 @@
 /* The runtime as a Python module, on the stable ABI. It is private: `_native.pyi` describes it. */
 #include "binding.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
+
+/* While there are spare results, a thread frees those that expire. It never touches Python, so it may start wherever an
+ * array is dropped, and may still be asleep at exit. A forked child lacks it, so these name a generation of forks. */
+static tw_thread *timer;
+static int timer_started_in;
+static atomic_int timer_running_in; /* 0 once it has decided to end */
+
+static int claim_timer(int generation) { return atomic_exchange(&timer_running_in, generation) != generation; }
+
+static void free_results_as_they_expire(void *unused) {
+    do {
+        tw_sleep(TW_SPARE_NANOSECONDS);
+        tw_free_expired_results();
+        timer_running_in = 0; /* before the last look, so that whoever drops a result after it starts a new thread */
+    } while (tw_spare_result_bytes() && claim_timer(tw_fork_count() + 1));
+}
+
+/* Needs the GIL, which guards `timer`. */
+static void drop_result(void *data) {
+    if (!tw_drop_result(data)) return;
+    int generation = tw_fork_count() + 1;
+    if (!claim_timer(generation)) return;
+    if (timer && timer_started_in == generation) tw_thread_join(timer);
+    timer = tw_thread_start(free_results_as_they_expire, 0);
+    timer_started_in = generation;
+    if (timer) return;
+    timer_running_in = 0;
+    tw_free_spare_results(); /* as nothing would free them later */
+}
 
 typedef struct {
     PyObject_HEAD
     tw_block block;
+    void (*release)(void *data);
 } Memory;
 
 static PyTypeObject *memory_type;
@@ -16,7 +47,8 @@ static int memory_buffer(PyObject *self, Py_buffer *view, int flags) {
 }
 
 static void memory_free(PyObject *self) {
-    tw_free(((Memory *)self)->block.data);
+    Memory *memory = (Memory *)self;
+    memory->release(memory->block.data);
     PyObject_Free(self);
     Py_DECREF(memory_type);
 }
@@ -25,20 +57,35 @@ static PyType_Slot memory_slots[] = {{Py_bf_getbuffer, memory_buffer}, {Py_tp_de
 static PyType_Spec memory_spec = {"tilewright.runtime._native.Memory", sizeof(Memory), 0,
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, memory_slots};
 
-/* An object that owns memory from tw_allocate. */
-static PyObject *own(void *data, int64_t bytes) {
+/* An object that owns some memory, and ends by passing it to `release`. */
+static PyObject *own(void *data, int64_t bytes, void (*release)(void *)) {
     Memory *memory = data ? PyObject_New(Memory, memory_type) : 0;
     if (!memory) {
-        tw_free(data);
+        release(data);
         return PyErr_NoMemory();
     }
     memory->block = (tw_block){data, bytes};
+    memory->release = release;
     return (PyObject *)memory;
 }
 
 static PyObject *allocate(PyObject *module, PyObject *argument) {
     int64_t bytes = PyLong_AsLongLong(argument);
-    return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes);
+    return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes, tw_free);
+}
+
+static PyObject *allocate_result(PyObject *module, PyObject *argument) {
+    int64_t bytes = PyLong_AsLongLong(argument);
+    return PyErr_Occurred() ? 0 : own(tw_allocate_result(bytes), bytes, drop_result);
+}
+
+static PyObject *spare_result_bytes(PyObject *module, PyObject *unused) {
+    return PyLong_FromLongLong(tw_spare_result_bytes());
+}
+
+static PyObject *free_spare_results(PyObject *module, PyObject *unused) {
+    tw_free_spare_results();
+    Py_RETURN_NONE;
 }
 
 /* An OpenMP runtime that Python has found. LLVM's and Intel's have GNU's entry point for a parallel region too. */
@@ -200,10 +247,10 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
         if (session->views[n].obj) {
             PyBuffer_Release(&session->views[n]);
         } else if (run->failure || PyErr_Occurred()) {
-            tw_free(tensor->data);
+            drop_result(tensor->data);
         } else {
             PyObject *shape = integers(tensor->shape, PyLong_AsSsize_t(PyList_GetItem(arrays, n)));
-            PyObject *result = Py_BuildValue("NN", own(tensor->data, tensor->bytes), shape);
+            PyObject *result = Py_BuildValue("NN", own(tensor->data, tensor->bytes, drop_result), shape);
             if (result) PyList_SetItem(arrays, n, result);
         }
     }
@@ -261,6 +308,9 @@ static PyObject *checksum(PyObject *module, PyObject *array) {
 
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, 0},
+    {"allocate_result", allocate_result, METH_O, 0},
+    {"spare_result_bytes", spare_result_bytes, METH_NOARGS, 0},
+    {"free_spare_results", free_spare_results, METH_NOARGS, 0},
     {"create_pool", create_pool, METH_VARARGS, 0},
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
@@ -283,5 +333,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", 0, -1,
 
 PyMODINIT_FUNC PyInit__native(void) {
     memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec);
-    return memory_type ? PyModule_Create(&definition) : 0;
+    PyObject *module = memory_type ? PyModule_Create(&definition) : 0;
+    if (module && PyModule_AddIntConstant(module, "MIN_RECYCLED_BYTES", TW_MIN_RECYCLED_BYTES)) Py_CLEAR(module);
+    if (module) tw_begin_recycling();
+    return module;
 }

@@ -13,9 +13,9 @@
 enum { MAX_IDLE_SESSIONS = 64 };
 
 /* A session is spare if it is idle and another would be taken first, or if it is far larger than its last call needed.
- * It is freed by the first call to end after this much time. All are freed sooner if one stays spare for a number of
- * calls. That number grows each time, so a load that keeps needing the memory soon stops paying to allocate it. */
-enum { SPARE_NANOSECONDS = 1000 * 1000 * 1000, FIRST_SPARE_CALLS = 16, SPARE_CALLS_GROWTH = 4 };
+ * It is freed by the first call to end after TW_SPARE_NANOSECONDS. All are freed sooner if one stays spare for a number
+ * of calls. That number grows each time, so a load that keeps needing the memory soon stops paying to allocate it. */
+enum { FIRST_SPARE_CALLS = 16, SPARE_CALLS_GROWTH = 4 };
 
 typedef struct {
     int64_t nanoseconds, calls;
@@ -193,6 +193,7 @@ tw_status tw_model_create(const tw_description *description, const char *weights
                        description->target);
     tw_model *model = calloc(1, sizeof *model);
     if (!model) return tw_fail(error, TW_NO_MEMORY, "cannot allocate the model");
+    tw_begin_recycling();
     model->description = description;
     model->spare_calls = FIRST_SPARE_CALLS;
     if (!options) options = &defaults;
@@ -217,6 +218,7 @@ void tw_model_destroy(tw_model *model) {
     if (model->pool) tw_pool_destroy(model->pool);
     tw_free(model->own_weights);
     free(model);
+    tw_end_recycling();
 }
 
 /* Calls */
@@ -262,7 +264,7 @@ static void free_spare_sessions(tw_model *model, moment now) {
         if (!slot->call) continue;
         if (!slot->nanoseconds) note_filled(slot, now);
         frees_all |= now.calls - slot->calls >= model->spare_calls;
-        if (now.nanoseconds - slot->nanoseconds >= SPARE_NANOSECONDS)
+        if (now.nanoseconds - slot->nanoseconds >= TW_SPARE_NANOSECONDS)
             destroy_session(model, atomic_exchange(&slot->call, 0));
     }
     if (!frees_all) return;
@@ -273,12 +275,13 @@ static void free_spare_sessions(tw_model *model, moment now) {
 static int has_been_oversized_too_long(tw_model *model, session *call, moment now) {
     if (!call->oversized_since.calls) call->oversized_since = now;
     if (now.calls - call->oversized_since.calls < model->spare_calls)
-        return now.nanoseconds - call->oversized_since.nanoseconds >= SPARE_NANOSECONDS;
+        return now.nanoseconds - call->oversized_since.nanoseconds >= TW_SPARE_NANOSECONDS;
     model->spare_calls *= SPARE_CALLS_GROWTH;
     return 1;
 }
 
 static void return_session(tw_model *model, session *call) {
+    tw_free_expired_results();
     int is_oversized = tw_run_is_oversized(call->run);
     if (!is_oversized) call->oversized_since = (moment){0};
     if (!is_oversized && model->session_count == 1) {
@@ -350,7 +353,7 @@ static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **
         if (!(outputs[n] = tw_hand_over(&signature->outputs[n], &results[n])))
             status = tw_fail(error, TW_NO_MEMORY, "cannot allocate an output");
     for (size_t n = 0; status && n < count; n++) {
-        tw_free(results[n].data);
+        tw_drop_result(results[n].data);
         free(outputs[n]);
         outputs[n] = 0;
     }

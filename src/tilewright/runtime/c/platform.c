@@ -219,6 +219,8 @@ void tw_thread_join(tw_thread *thread) {
 
 void tw_yield(void) { SwitchToThread(); }
 
+void tw_sleep(int64_t nanoseconds) { Sleep((DWORD)(nanoseconds / 1000000)); }
+
 int tw_fork_count(void) { return 0; }
 
 struct tw_signal {
@@ -412,6 +414,10 @@ void tw_thread_join(tw_thread *thread) {
 }
 
 void tw_yield(void) { sched_yield(); }
+
+void tw_sleep(int64_t nanoseconds) {
+    nanosleep(&(struct timespec){.tv_sec = nanoseconds / 1000000000, .tv_nsec = nanoseconds % 1000000000}, 0);
+}
 
 static int forks;
 static void count_fork(void) { forks++; }

@@ -1,6 +1,7 @@
-/* One call of a model: its memory, its kernel launches and its failures. */
+/* One call of a model: its memory, its results, its kernel launches and its failures. */
 #include "runtime.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +18,153 @@ static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
+/* Results
+ *
+ * The C library maps a large block anew each time, and the page faults of filling it can take longer than the model.
+ * So the block of a result that its owner drops becomes a *spare*, which a later result of about that size takes.
+ *
+ * The spares belong to no model, as a result may outlive its own. They lie in slots that need no lock: a thread owns a
+ * slot from when it marks it busy. A fork at that moment costs the child the use of that slot, and nothing worse. */
+
+enum { MAX_SPARES = 128, MAX_SPARE_BYTES = 256 << 20 };
+
+/* A spare serves a result that is up to this many times smaller. */
+enum { MAX_SPARE_RATIO = 2 };
+
+/* A new block has room for a result that is larger by one part in this many, as sizes often grow from call to call. */
+enum { HEADROOM_DIVISOR = 8 };
+
+/* A block starts with its capacity, which is its size in bytes with this header. The result's data follows. */
+enum { RESULT_HEADER_BYTES = 2 * TW_ALIGNMENT };
+
+enum { SLOT_EMPTY = 0, SLOT_BUSY = -1 };
+
+typedef struct {
+    _Atomic int64_t capacity; /* of the block, or else SLOT_EMPTY or SLOT_BUSY */
+    _Atomic int64_t dropped_at;
+    char *block;
+} spare_slot;
+
+static spare_slot spare_slots[MAX_SPARES];
+static _Atomic int64_t spare_bytes; /* a block counts from before it enters a slot until after it leaves */
+static atomic_int recycling_users;
+
+/* Returns null if the slot no longer holds a block of this capacity. */
+static char *take_from_slot(spare_slot *slot, int64_t capacity) {
+    if (capacity <= 0 || !atomic_compare_exchange_strong(&slot->capacity, &capacity, SLOT_BUSY)) return 0;
+    char *block = slot->block;
+    slot->capacity = SLOT_EMPTY;
+    spare_bytes -= capacity;
+    return block;
+}
+
+static void free_slot(spare_slot *slot) {
+    int64_t capacity = slot->capacity;
+    char *block = take_from_slot(slot, capacity);
+    if (block) tw_free_to_system(block, capacity);
+}
+
+static void free_spares_dropped_by(int64_t time) {
+    for (spare_slot *slot = spare_slots; slot < spare_slots + MAX_SPARES; slot++)
+        if (slot->capacity > 0 && slot->dropped_at <= time) free_slot(slot);
+}
+
+/* Returns whether there was one. */
+static int free_oldest_spare(void) {
+    spare_slot *oldest = 0;
+    for (spare_slot *slot = spare_slots; slot < spare_slots + MAX_SPARES; slot++)
+        if (slot->capacity > 0 && (!oldest || slot->dropped_at < oldest->dropped_at)) oldest = slot;
+    if (oldest) free_slot(oldest);
+    return oldest != 0;
+}
+
+/* The smallest spare that suits a block of this size, or null. */
+static char *take_spare(int64_t bytes) {
+    for (;;) {
+        spare_slot *best = 0;
+        int64_t best_capacity = MAX_SPARE_RATIO * bytes + 1;
+        for (spare_slot *slot = spare_slots; slot < spare_slots + MAX_SPARES; slot++) {
+            int64_t capacity = slot->capacity;
+            if (capacity < bytes || capacity >= best_capacity) continue;
+            best = slot;
+            best_capacity = capacity;
+        }
+        if (!best) return 0;
+        char *block = take_from_slot(best, best_capacity);
+        if (block) return block; /* or else another thread was first */
+    }
+}
+
+/* Makes a block a spare, if there is a slot for it and it stays within the bound. */
+static int keep_spare(char *block, int64_t capacity) {
+    if (atomic_fetch_add(&spare_bytes, capacity) + capacity <= MAX_SPARE_BYTES) {
+        for (spare_slot *slot = spare_slots; slot < spare_slots + MAX_SPARES; slot++) {
+            int64_t empty = SLOT_EMPTY;
+            if (slot->capacity || !atomic_compare_exchange_strong(&slot->capacity, &empty, SLOT_BUSY)) continue;
+            slot->block = block;
+            slot->dropped_at = tw_now();
+            slot->capacity = capacity;
+            return 1;
+        }
+    }
+    spare_bytes -= capacity;
+    return 0;
+}
+
+static int is_recyclable(int64_t capacity) { return TW_MIN_RECYCLED_BYTES <= capacity && capacity <= MAX_SPARE_BYTES; }
+
+/* Spares must never be why a call runs out of memory. */
+static void *allocate_or_reclaim(int64_t bytes) {
+    void *memory = tw_allocate(bytes);
+    if (memory || !spare_bytes) return memory;
+    tw_free_spare_results();
+    return tw_allocate(bytes);
+}
+
+void *tw_allocate_result(int64_t bytes) {
+    if (bytes < 0 || bytes > INT64_MAX - RESULT_HEADER_BYTES) return 0;
+    int64_t capacity = RESULT_HEADER_BYTES + bytes;
+    if (is_recyclable(capacity)) {
+        char *spare = take_spare(capacity);
+        if (spare) return spare + RESULT_HEADER_BYTES;
+        capacity = smaller(capacity + capacity / HEADROOM_DIVISOR, MAX_SPARE_BYTES);
+    }
+    char *block = allocate_or_reclaim(capacity);
+    if (!block) return 0;
+    *(int64_t *)block = capacity;
+    return block + RESULT_HEADER_BYTES;
+}
+
+int tw_drop_result(void *data) {
+    if (!data) return 0;
+    char *block = (char *)data - RESULT_HEADER_BYTES;
+    int64_t capacity = *(int64_t *)block;
+    int is_kept = 0;
+    if (is_recyclable(capacity) && recycling_users) {
+        do is_kept = keep_spare(block, capacity);
+        while (!is_kept && free_oldest_spare());
+    }
+    if (!is_kept) tw_free(block);
+    else if (!recycling_users) tw_free_spare_results(); /* the last user has just left, and may have missed this one */
+    return is_kept;
+}
+
+void tw_begin_recycling(void) { recycling_users++; }
+
+void tw_end_recycling(void) {
+    if (--recycling_users == 0) tw_free_spare_results();
+}
+
+int64_t tw_spare_result_bytes(void) { return spare_bytes; }
+
+void tw_free_expired_results(void) {
+    if (spare_bytes) free_spares_dropped_by(tw_now() - TW_SPARE_NANOSECONDS);
+}
+
+void tw_free_spare_results(void) { free_spares_dropped_by(INT64_MAX); }
+
+/* Calls */
+
 static int64_t fail(tw_run *run, int64_t site, int64_t failure, int64_t detail) {
     run->site = site;
     run->details[0] = detail;
@@ -32,7 +180,7 @@ static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
     } else if (bytes < 2 * block->bytes) {
         bytes = 2 * block->bytes;
     }
-    void *data = tw_allocate(bytes);
+    void *data = allocate_or_reclaim(bytes);
     if (!data) return 0;
     if (kept_bytes) memcpy(data, block->data, (size_t)kept_bytes);
     tw_free(block->data);
@@ -48,7 +196,7 @@ static int64_t reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, 
 
 static int64_t reserve_output(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes) {
     if (output->data) return output->bytes == bytes ? TW_OK : fail(run, site, TW_WRONG_OUTPUT, bytes);
-    output->data = tw_allocate(bytes);
+    output->data = tw_allocate_result(bytes);
     output->bytes = bytes;
     return output->data ? TW_OK : fail(run, site, TW_OUT_OF_MEMORY, bytes);
 }

@@ -14,6 +14,12 @@ enum { TW_MAX_RANK = 32, TW_MAX_DETAILS = 6, TW_ALIGNMENT = 64, TW_MAX_CORES = 1
 /* A positive failure is the number of a message, counted from the first of the site that failed. */
 enum { TW_OK = 0, TW_OUT_OF_MEMORY = -1, TW_INTERRUPTED = -2, TW_WRONG_OUTPUT = -3 };
 
+/* Memory that is kept in case a later call needs it goes back to the system after this long. */
+enum { TW_SPARE_NANOSECONDS = 1000 * 1000 * 1000 };
+
+/* The memory of a smaller result is not recycled, as the C library serves it from pages that are mapped already. */
+enum { TW_MIN_RECYCLED_BYTES = 120 << 10 };
+
 typedef struct tw_pool tw_pool;
 typedef struct tw_run tw_run;
 
@@ -25,7 +31,7 @@ typedef struct {
     int64_t bytes;
 } tw_block;
 
-/* A dense row-major array. An output whose data is null gets memory from tw_allocate, which its caller then owns. */
+/* A dense row-major array. An output whose data is null gets it from tw_allocate_result, and its caller owns it. */
 typedef struct {
     void *data;
     int64_t bytes;
@@ -80,6 +86,15 @@ TW_INTERNAL int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, c
                             tw_tensor *outputs);
 TW_INTERNAL uint64_t tw_checksum(const void *memory, int64_t bytes);
 
+/* runtime.c: the memory of results. Any thread may call these at any time. */
+TW_INTERNAL void *tw_allocate_result(int64_t bytes);
+TW_INTERNAL int tw_drop_result(void *data);  /* returns whether its memory is kept as a spare */
+TW_INTERNAL void tw_begin_recycling(void);   /* spares are kept until each call of this is matched... */
+TW_INTERNAL void tw_end_recycling(void);     /* ...by a call of this */
+TW_INTERNAL int64_t tw_spare_result_bytes(void);
+TW_INTERNAL void tw_free_expired_results(void); /* those that have been spare for TW_SPARE_NANOSECONDS */
+TW_INTERNAL void tw_free_spare_results(void);   /* all of them */
+
 /* platform.c */
 typedef struct tw_signal tw_signal;
 typedef struct tw_thread tw_thread;
@@ -106,6 +121,7 @@ TW_INTERNAL tw_thread *tw_thread_start(void (*function)(void *), void *argument)
 TW_INTERNAL void tw_thread_join(tw_thread *thread);
 TW_INTERNAL void tw_pause(void);
 TW_INTERNAL void tw_yield(void);
+TW_INTERNAL void tw_sleep(int64_t nanoseconds);
 TW_INTERNAL int tw_fork_count(void);
 TW_INTERNAL tw_signal *tw_signal_create(void);
 TW_INTERNAL void tw_signal_destroy(tw_signal *signal);

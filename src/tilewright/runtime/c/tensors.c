@@ -106,7 +106,7 @@ tw_status tw_borrow(const char *role, const tw_port *ports, size_t expected, con
 }
 
 static void delete_output(DLManagedTensor *output) {
-    tw_free(output->dl_tensor.data);
+    tw_drop_result(output->dl_tensor.data);
     free(output);
 }
 
