@@ -1,45 +1,51 @@
-"""Turns each stage at the top of a schedule into a nest of loops, with the stages computed inside it."""
+"""Turns each stage at the root of a schedule into a nest of loops, with the stages computed inside it.
+
+Take y[i, j] = sum of a[i, k] * b[k, j], with j split by 8, and the loops in the order i, j_outer, k, j_inner, of which
+the last is a vector. The loops from k inwards accumulate in a register tile:
+
+    for i in range(m):
+        for j_outer in range(n // 8):
+            allocate y_sums[8]
+            for j_inner in vector(8): y_sums[j_inner] = 0
+            for k in range(64):
+                for j_inner in vector(8): y_sums[j_inner] += a[i, k] * b[k, j_outer * 8 + j_inner]
+            for j_inner in vector(8): y[i, j_outer * 8 + j_inner] = y_sums[j_inner]
+
+A stage that is computed at one of those loops gets its own nest, at the start of that loop's body.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 from tilewright.codegen.loops import long_sums
 from tilewright.codegen.loops.guards import guarded
 from tilewright.codegen.loops.marks import check_marks
+from tilewright.codegen.loops.prefetches import place_prefetches
+from tilewright.codegen.loops.reductions import RegisterTile, first_in_registers, first_reduction, sequential_steps
 from tilewright.codegen.loops.storage import Storage, local_buffer
 from tilewright.codegen.loops.tensorize import NoIntrinsicError, Tensorized, tensorize_vector
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
-from tilewright.ir.expr import TRUE, ZERO, Expr, index, loads, variable
-from tilewright.ir.indexing import offset_of, typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Statement, Store
+from tilewright.ir.expr import TRUE, ZERO, Expr
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
 from tilewright.ir.reducer import Reducer
-from tilewright.ir.rewrite import Rewriter, substitute
+from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule.bounds import Bounds, Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
-CACHE_LINE = 64
-MAX_PREFETCHES = 8
-
-
-def _is_plain_spatial(loop: Axis) -> bool:
-    return not loop.is_reduction and loop.kind in ("serial", "parallel")
-
-
-def _steps(nest: Nest, loops: Sequence[Axis]) -> list[Expr]:
-    """The variables of those loops whose terms one accumulator takes in turn. Lanes and threads have one each."""
-    return [nest.variables[loop] for loop in loops if loop.is_reduction and loop.kind in ("serial", "unrolled")]
-
 
 class Nests:
+    """Builds the loops of a schedule for a CPU. `GpuNests` overrides the methods at the end, and `_reduction`."""
+
     def __init__(self, schedule: Schedule, target: Target, debug: bool = False) -> None:
-        self._schedule, self._target, self._debug = schedule, target, debug
+        self._schedule = schedule
+        self._target = target
+        self._debug = debug
         self._bounds = Bounds(schedule)
         self._refusals: dict[Axis, str | None] = {}  # why a marked loop is not tensorized, or None if it is
         self._gates: dict[Axis, Expr] = {}  # the condition under which the body of a loop is needed
@@ -51,14 +57,21 @@ class Nests:
 
     def build_loops(self, stage: Stage) -> Block:
         nest = self._bounds.nests[stage]
-        compute, position = stage.compute, nest.position()
+        compute = stage.compute
+        position = nest.position()
         axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
-        at_position = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)
+        in_loops = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)
+
         body = compute.body
-        if (gate := gate_of(compute)) is not None:
-            body = body.args[1]
-            self._place_gate(nest, at_position(gate))
-        value = at_position(guarded(body))
+        gate = gate_of(compute)
+        if gate is not None:
+            body = body.args[1]  # what the stage is where the gate holds; elsewhere it is undefined
+            loop_gate = in_loops(gate)
+            gated_loop = _loop_for_gate(nest, loop_gate)
+            if gated_loop is not None and not self._debug:  # debugging insists on every write
+                self._gates[gated_loop] = loop_gate
+
+        value = in_loops(guarded(body))
         target = self.storage[stage.buffer].load(position[: len(stage.axes)])
         if compute.reducer is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
@@ -66,125 +79,11 @@ class Nests:
         self._require_tensorized(stage)
         return block
 
-    def _place_gate(self, nest: Nest, gate: Expr) -> None:
-        """Finds the loop that a gated stage's test goes inside. Without one, the stage is computed everywhere."""
-        outer = list(itertools.takewhile(_is_plain_spatial, nest.stage.loops))
-        entered = {v for loop in outer for v in nest.variables[loop].variables}
-        own = {v for loop in nest.stage.loops for v in nest.variables[loop].variables}
-        if outer and (gate.variables & own) <= entered and not self._debug:  # debugging insists on every write
-            deciding = [loop for loop in outer if loop.kind == "parallel" or nest.variables[loop] in gate.variables]
-            self._gates[(deciding or outer[:1])[-1]] = gate
-
-    def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
-        return self._registers(buffer)
-
-    def _registers(self, buffer: Buffer) -> Buffer:
-        return local_buffer(buffer, self._target)
-
-    def _lanes(self, sums: Buffer) -> int:
-        return self._target.lanes(sums.dtype.bytes)
-
     def _read(self, source: Buffer, indices: list[Expr]) -> Expr:
         return self.storage[source].load(indices) if source in self.storage else scalar.load(source, indices)
 
-    def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
-        """The innermost loops that are reductions, or short and fixed, accumulate in registers."""
-        loops = nest.stage.loops
-        start = len(loops)
-        while start and (loops[start - 1].is_reduction or loops[start - 1].kind in ("unrolled", "vector")):
-            start -= 1
-        first = next((n for n, loop in enumerate(loops) if loop.is_reduction), len(loops))
-        start = next((n for n in range(start, len(loops)) if loops[n].is_reduction), len(loops))
-        identity = reducer.identity(target.dtype)
-        if start == len(loops):
-            update: Block = (Store(target, value, reducer),)
-        else:
-            update = self._accumulate(nest, start, target, value, reducer, is_first=start == first)
-        if start == first < len(loops):
-            return self._loops(nest, loops[:start], (), update)
-        spatial = [loop for loop in loops[first:] if not loop.is_reduction]
-        clear = self._loops(nest, spatial, loops[:first], (Store(target, identity),), attach=False)
-        update = self._loops(nest, loops[first:start], loops[:first], update)
-        return self._loops(nest, loops[:first], (), self._summed(nest, loops[first:start], clear, update))
-
-    def _summed(self, nest: Nest, loops: Sequence[Axis], clear: Block, update: Block) -> Block:
-        """Clears some accumulators, and runs the `loops` that update them."""
-        if self._may_drift(nest, loops):
-            return long_sums.compensated(clear, update, _steps(nest, loops), self._spare_memory)
-        return clear + update
-
-    def _may_drift(self, nest: Nest, loops: Sequence[Axis]) -> bool:
-        compute = nest.stage.compute
-        return long_sums.may_drift(compute.reducer, compute.dtype, _steps(nest, loops))
-
-    def _spare_memory(self, buffer: Buffer) -> Buffer:
-        """For a buffer that is seldom touched, and so should take no registers."""
-        return buffer._replace(scope="thread")
-
-    def _accumulate(self, nest: Nest, start: int, target: Expr, value: Expr, reducer: Reducer, is_first: bool) -> Block:
-        outer, block = nest.stage.loops[:start], nest.stage.loops[start:]
-        tile = [loop for loop in block if not loop.is_reduction]
-        partial = block[-1:] if block[-1].is_reduction and block[-1].kind == "vector" else []
-        # Even an empty reduction has one partial result to clear and fold.
-        shape = tuple(1 if nest.bounds[loop] == 0 else nest.bounds[loop] for loop in tile + partial)
-        sums = self._registers(Buffer(f"{nest.stage.name}_sums", shape, target.dtype))
-        at = [nest.variables[loop] for loop in tile + partial]
-        cell, identity = sums.at(*at), reducer.identity(target.dtype)
-        if partial:
-            every_lane = variable("partial", max(typical(sums.shape[-1]), 1))
-            clear: Block = (
-                For(every_lane, index(every_lane.extent), (Store(sums.at(*at[:-1], every_lane), identity),), "vector"),
-            )
-            start_afresh: Block = (Store(target, identity),) if is_first else ()
-            finish: Block = (*start_afresh, self._fold(sums, at[:-1], target, reducer))
-        elif is_first:
-            clear, finish = (Store(cell, identity),), (Store(target, cell),)
-        elif self._may_drift(nest, nest.stage.loops):  # these terms are summed apart from the large total so far
-            clear, finish = (Store(cell, identity),), (Store(target, cell, reducer),)
-        else:
-            clear, finish = (Store(cell, target),), (Store(target, cell),)
-        statement, remaining = self._update(nest, block, cell, value, reducer)
-        update = self._loops(nest, remaining, outer, (statement,), prefetches=self._prefetches(nest, value))
-        summed = self._summed(nest, remaining, self._loops(nest, tile, outer, clear, attach=False), update)
-        return (Allocate(sums, summed + self._loops(nest, tile, outer, finish, attach=False)),)
-
-    def _update(
-        self, nest: Nest, loops: Sequence[Axis], cell: Expr, term: Expr, reducer: Reducer
-    ) -> tuple[Statement, Sequence[Axis]]:
-        """The statement that takes a term into an accumulator, and those of `loops` that must still go around it."""
-        plain = Store(cell, reducer.combine(cell, term)), loops
-        marked = [loop for loop in loops if loop.tensorization]
-        if not marked:
-            return plain
-        try:
-            statement, replaced = self._tensorize(nest, cell, term)
-        except NoIntrinsicError as reason:
-            self._refusals.update(dict.fromkeys(marked, str(reason)))
-            return plain
-        self._refusals.update(dict.fromkeys(marked, None))
-        # Debugging keeps the loops, so as to check each read.
-        return plain if self._debug else (statement, [loop for loop in loops if loop not in replaced])
-
-    def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
-        return tensorize_vector(nest, cell, term, self._target.intrinsics)
-
-    def _require_tensorized(self, stage: Stage) -> None:
-        for loop in stage.loops:
-            reason = self._refusals.get(loop, "only unrolled, vector and reduction loops may be inside it")
-            if loop.tensorization == "required" and reason is not None:
-                raise ScheduleError(f"{loop} of {stage} cannot be tensorized, as {reason}")
-
-    def _fold(self, sums: Buffer, at: Sequence[Expr], target: Expr, reducer: Reducer) -> For:
-        """Combines the vectors of partial results, and then the lanes of the one that is left."""
-        count = max(typical(sums.shape[-1]), 1)
-        lane = variable("partial", min(count, self._lanes(sums)))
-        vectors = [sums.at(*at, lane + first) for first in range(0, count, typical(lane.extent))]
-        return For(
-            lane,
-            index(lane.extent),
-            (Store(target, functools.reduce(reducer.combine, vectors), reducer),),
-            "vector",
-        )
+    def _variable(self, level: Level) -> Expr:
+        return self._bounds.nests[level.stage].variables[level.axis]
 
     def _loops(
         self,
@@ -192,27 +91,20 @@ class Nests:
         loops: Sequence[Axis],
         outer: Sequence[Axis],
         body: Block,
+        *,
         attach: bool = True,
         prefetches: Callable[[Axis], Block] = lambda _: (),
     ) -> Block:
+        """Puts `body` inside `loops`, which will be inside `outer`. `attach` adds the stages computed at them."""
         for n, loop in reversed(list(enumerate(loops))):
             if loop in self._gates:
                 body = (If(self._gates[loop], body),)
             if attach:
-                body = self._attached(Level(nest.stage, loop), prefetches(loop) + body)
-            entered = [*outer, *loops[:n]]
-            i, extent = nest.variables[loop], nest.extent(loop, entered)
-            if (is_real := nest.guard(loop, entered)) is not TRUE:
-                body = (If(is_real, body),)
-            if extent.hi <= 0 or nest.bounds[loop] == 0:
-                body = ()
-            elif i is not ZERO:
-                body = (For(i, extent, body, loop.kind),)
-            elif not (is_entered := extent > 0).is_const:
-                body = (If(is_entered, body),)
+                body = self._with_stages_at(Level(nest.stage, loop), prefetches(loop) + body)
+            body = _one_loop(nest, loop, [*outer, *loops[:n]], body)
         return body
 
-    def _attached(self, level: Level, body: Block) -> Block:
+    def _with_stages_at(self, level: Level, body: Block) -> Block:
         for stage in reversed(self._schedule.stages):
             if stage.compute_level == level:
                 body = self.build_loops(stage) + body
@@ -220,33 +112,142 @@ class Nests:
                 body = (Allocate(self.storage[stage.buffer].buffer, body),)
         return body
 
-    def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
-        """Spreads each prefetch evenly over the steps of the innermost loop that stays a loop."""
-        around = self._bounds.loops_around(nest.stage)
-        rolled = [
-            level for level in around if level.axis.kind in ("serial", "parallel") and self._variable(level) is not ZERO
-        ]
-        found: list[Prefetch] = []
-        for source, level in nest.stage.prefetches:
-            buffer = self.storage[source.buffer].buffer
-            reads = [load for load in loads(value) if load.value == buffer]
-            if not reads or buffer.scope == "stack":  # simplified away, or as good as in registers
-                continue
-            inside = around[around.index(level) + 1 :]
-            offset = offset_of(reads[0])
-            first = substitute(offset, {v: 0 for v in map(self._variable, inside) if v is not ZERO})
-            span = (offset - first).hi + 1
-            step_number, steps = ZERO, 1
-            for inner in (one for one in inside if one in rolled):
-                count = typical(self._variable(inner).extent)
-                step_number, steps = step_number * count + self._variable(inner), steps * count
-            if math.isfinite(span) and steps > 1:
-                pace, line = math.ceil(span / steps), CACHE_LINE // buffer.dtype.bytes
-                found += [
-                    Prefetch(buffer, first + int(span) + step_number * pace + n * line)
-                    for n in range(min(math.ceil(pace / line), MAX_PREFETCHES))
-                ]
-        return lambda loop: tuple(found) if found and loop is rolled[-1].axis else ()
+    def _reduction(self, nest: Nest, target: Expr, value: Expr, reducer: Reducer) -> Block:
+        """Builds the nest that combines each `value` into `target`."""
+        loops = nest.stage.loops
+        first = first_reduction(loops)
+        tile_start = first_in_registers(loops)
+        outer = loops[:first]
+        if tile_start == len(loops):
+            update: Block = (Store(target, value, reducer),)
+        else:
+            is_whole = tile_start == first
+            update = self._accumulate_in_registers(nest, tile_start, target, value, reducer, is_whole=is_whole)
+            if is_whole:
+                return self._loops(nest, outer, (), update)
 
-    def _variable(self, level: Level) -> Expr:
-        return self._bounds.nests[level.stage].variables[level.axis]
+        # Some reduction loops accumulate in the stage's own memory, which must be cleared before them.
+        in_memory = loops[first:tile_start]
+        spatial = [loop for loop in loops[first:] if not loop.is_reduction]
+        clear = self._loops(nest, spatial, outer, (Store(target, reducer.identity(target.dtype)),), attach=False)
+        update = self._loops(nest, in_memory, outer, update)
+        return self._loops(nest, outer, (), self._summed(nest, in_memory, clear, update))
+
+    def _accumulate_in_registers(
+        self, nest: Nest, start: int, target: Expr, value: Expr, reducer: Reducer, *, is_whole: bool
+    ) -> Block:
+        """Builds the loops from `start` inwards. Unless they are the whole reduction, `target` has the total so far."""
+        outer, inner = nest.stage.loops[:start], nest.stage.loops[start:]
+        tile = RegisterTile(nest, inner, target.dtype, self._registers)
+        clear, finish = self._clear_and_finish(nest, tile, target, reducer, is_whole=is_whole)
+        statement, remaining = self._update(nest, inner, tile.accumulator, value, reducer)
+        update = self._loops(nest, remaining, outer, (statement,), prefetches=self._prefetches(nest, value))
+        clear = self._loops(nest, tile.spatial_loops, outer, clear, attach=False)
+        finish = self._loops(nest, tile.spatial_loops, outer, finish, attach=False)
+        return (Allocate(tile.buffer, self._summed(nest, remaining, clear, update) + finish),)
+
+    def _clear_and_finish(
+        self, nest: Nest, tile: RegisterTile, target: Expr, reducer: Reducer, *, is_whole: bool
+    ) -> tuple[Block, Block]:
+        """Returns what gives one accumulator its first value, and what takes its last value to `target`."""
+        accumulator = tile.accumulator
+        identity = reducer.identity(target.dtype)
+        if tile.has_partial_results:
+            finish: Block = (tile.combine_partial_results(target, reducer, self._lanes(tile.buffer)),)
+            if is_whole:
+                finish = (Store(target, identity), *finish)
+            return (tile.clear_partial_results(identity),), finish
+        if is_whole:
+            return (Store(accumulator, identity),), (Store(target, accumulator),)
+        if self._may_drift(nest, nest.stage.loops):  # these terms are summed apart from the large total so far
+            return (Store(accumulator, identity),), (Store(target, accumulator, reducer),)
+        return (Store(accumulator, target),), (Store(target, accumulator),)
+
+    def _summed(self, nest: Nest, loops: Sequence[Axis], clear: Block, update: Block) -> Block:
+        """Joins the clearing of accumulators to the `loops` that update them, compensating the sum if it is long."""
+        if self._may_drift(nest, loops):
+            return long_sums.compensated(clear, update, sequential_steps(nest, loops), self._spare_memory)
+        return clear + update
+
+    def _may_drift(self, nest: Nest, loops: Sequence[Axis]) -> bool:
+        compute = nest.stage.compute
+        return long_sums.may_drift(compute.reducer, compute.dtype, sequential_steps(nest, loops))
+
+    def _update(
+        self, nest: Nest, loops: Sequence[Axis], cell: Expr, term: Expr, reducer: Reducer
+    ) -> tuple[Statement, Sequence[Axis]]:
+        """Returns the statement that combines `term` into `cell`, and those of `loops` that must still go around it."""
+        plain = Store(cell, reducer.combine(cell, term))
+        marked = [loop for loop in loops if loop.tensorization]
+        if not marked:
+            return plain, loops
+        try:
+            tensorized, replaced = self._tensorize(nest, cell, term)
+        except NoIntrinsicError as reason:
+            self._refusals.update(dict.fromkeys(marked, str(reason)))
+            return plain, loops
+        self._refusals.update(dict.fromkeys(marked, None))
+        if self._debug:  # keeps the loops, so as to check each read
+            return plain, loops
+        return tensorized, [loop for loop in loops if loop not in replaced]
+
+    def _require_tensorized(self, stage: Stage) -> None:
+        for loop in stage.loops:
+            reason = self._refusals.get(loop, "only unrolled, vector and reduction loops may be inside it")
+            if loop.tensorization == "required" and reason is not None:
+                raise ScheduleError(f"{loop} of {stage} cannot be tensorized, as {reason}")
+
+    # What differs on a GPU.
+
+    def _memory_of(self, stage: Stage, buffer: Buffer) -> Buffer:
+        """Gives the buffer of a stage that is computed inside another its scope and padding."""
+        return self._registers(buffer)
+
+    def _registers(self, buffer: Buffer) -> Buffer:
+        return local_buffer(buffer, self._target)
+
+    def _spare_memory(self, buffer: Buffer) -> Buffer:
+        """Gives a scope to a buffer that is seldom touched, and so should take no registers."""
+        return buffer._replace(scope="thread")
+
+    def _lanes(self, sums: Buffer) -> int:
+        return self._target.lanes(sums.dtype.bytes)
+
+    def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
+        return tensorize_vector(nest, cell, term, self._target.intrinsics)
+
+    def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
+        by_loop = place_prefetches(nest.stage, value, self._bounds, self.storage)
+        return lambda loop: by_loop.get(loop, ())
+
+
+def _one_loop(nest: Nest, loop: Axis, outer: Sequence[Axis], body: Block) -> Block:
+    """Puts `body` inside one loop. A loop of at most one step has zero for its variable, and needs no `For`."""
+    variable = nest.variables[loop]
+    extent = nest.extent(loop, outer)
+    is_in_range = nest.guard(loop, outer)
+    if is_in_range is not TRUE:
+        body = (If(is_in_range, body),)
+    if extent.hi <= 0 or nest.bounds[loop] == 0:
+        return ()
+    if variable is not ZERO:
+        return (For(variable, extent, body, loop.kind),)
+    has_a_step = extent > 0
+    return body if has_a_step.is_const else (If(has_a_step, body),)
+
+
+def _loop_for_gate(nest: Nest, gate: Expr) -> Axis | None:
+    """Finds the loop that a gated stage's test goes inside. Without one, the stage is computed everywhere."""
+
+    def is_plain_spatial(loop: Axis) -> bool:
+        return not loop.is_reduction and loop.kind in ("serial", "parallel")
+
+    def variables_of(loops: Sequence[Axis]) -> set[Expr]:
+        return {variable for loop in loops for variable in nest.variables[loop].variables}
+
+    outer = list(itertools.takewhile(is_plain_spatial, nest.stage.loops))
+    needed = gate.variables & variables_of(nest.stage.loops)
+    if not outer or not needed <= variables_of(outer):
+        return None
+    must_enclose = [loop for loop in outer if loop.kind == "parallel" or nest.variables[loop] in gate.variables]
+    return must_enclose[-1] if must_enclose else outer[0]
