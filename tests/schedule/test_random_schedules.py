@@ -137,4 +137,4 @@ def test_a_gathered_region_is_no_larger_than_its_dynamic_size():
     schedule = Schedule(Kernel((at,), stages, (y,)))
     schedule["table"].compute_at(schedule["y"], *schedule["y"].axes)
     (function,) = lower_schedule(schedule, TARGET).functions
-    assert substitute(function.scratch[1], {n: 8}) is index(8 * INT64.bytes)
+    assert substitute(function.scratch.size, {n: 8}) is index(8 * INT64.bytes)

@@ -16,8 +16,13 @@ from tilewright.ir.loops import Buffer
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.schedule.schedule import Axis, Stage
 
-SLICE_BYTES = 16 << 20
-SLACK = 128  # a vector may be read from the last element
+CHUNK_BYTES = 16 << 20  # packed at a time, which bounds the memory that padding takes
+SLACK_BYTES = 128  # after the last weight, since a whole vector may be read from its last element
+
+
+def aligned(size: int) -> int:
+    """Rounds a number of bytes up to the alignment of every buffer."""
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -34,32 +39,40 @@ class Packing:
         axes: list[Axis] = list(stage.axes)
         splits = []
         layout = stage.storage or stage.axes
-        while (at := next((n for n, axis in enumerate(axes) if axis not in layout), None)) is not None:
-            splits.append((at, axes[at].factor))
-            axes[at : at + 1] = axes[at].parts or ()
-        return Packing(buffer, stage.compute, tuple(splits), tuple(map(axes.index, layout)))
+        position = 0
+        while position < len(axes):
+            axis = axes[position]
+            if axis in layout:
+                position += 1
+            else:
+                splits.append((position, axis.factor))
+                axes[position : position + 1] = axis.parts or ()
+        return Packing(buffer, stage.compute, tuple(splits), order=tuple(map(axes.index, layout)))
 
     def fill(self, target: np.ndarray, sources: Sequence[np.ndarray]) -> None:
-        """Works in slices along an axis that is not split, since padding copies what it pads."""
+        """Writes the packed weights, in chunks along an axis that is not split, since padding copies what it pads."""
         values = evaluate_compute(self.compute, list(sources), {})
         target = target.transpose(np.argsort(self.order))
-        whole = min([at for at, _ in self.splits], default=0)  # the axes before this one are not split
-        along = max(range(whole), key=values.shape.__getitem__, default=None)
-        if along is None:
+        first_split = min((axis for axis, _ in self.splits), default=0)
+        if first_split == 0:
             target[...] = self._split(values)
             return
-        step = max(SLICE_BYTES * values.shape[along] // max(values.nbytes, 1), 1)
-        for first in range(0, values.shape[along], step):
-            part = (slice(None),) * along + (slice(first, first + step),)
-            target[part] = self._split(values[part])
+        longest = max(range(first_split), key=lambda axis: values.shape[axis])
+        length = values.shape[longest]
+        chunk_length = max(CHUNK_BYTES * length // max(values.nbytes, 1), 1)
+        for start in range(0, length, chunk_length):
+            chunk = (slice(None),) * longest + (slice(start, start + chunk_length),)
+            target[chunk] = self._split(values[chunk])
 
     def _split(self, array: np.ndarray) -> np.ndarray:
-        for at, factor in self.splits:
-            tiles = math.ceil(array.shape[at] / factor)
-            if missing := tiles * factor - array.shape[at]:
-                padding = np.zeros_like(array, shape=(*array.shape[:at], missing, *array.shape[at + 1 :]))
-                array = np.concatenate([array, padding], at)
-            array = array.reshape(*array.shape[:at], tiles, factor, *array.shape[at + 1 :])
+        for axis, factor in self.splits:
+            before, after = array.shape[:axis], array.shape[axis + 1 :]
+            tiles = math.ceil(array.shape[axis] / factor)
+            missing = tiles * factor - array.shape[axis]
+            if missing:
+                padding = np.zeros_like(array, shape=(*before, missing, *after))
+                array = np.concatenate([array, padding], axis)
+            array = array.reshape(*before, tiles, factor, *after)
         return array
 
 
@@ -69,12 +82,12 @@ class WeightBlob:
         self._end = 0
 
     def place(self, sources: Sequence[np.ndarray], packing: Packing | None = None) -> int:
-        """The offset of an array, or of what a packing makes of some."""
+        """Returns the offset of an array, or of what a packing makes of some, and makes room for it if it is new."""
         key = (packing, *map(id, sources))
         if key not in self._entries:
             self._entries[key] = self._end, packing, sources
             shape, dtype = _layout(sources, packing)
-            self._end += math.ceil(math.prod(shape) * dtype.itemsize / ALIGNMENT) * ALIGNMENT
+            self._end += aligned(math.prod(shape) * dtype.itemsize)
         return self._entries[key][0]
 
     @property
@@ -83,10 +96,12 @@ class WeightBlob:
         return [(sources, packing) for _, packing, sources in self._entries.values()]
 
     def pack_weights(self) -> np.ndarray:
-        blob, end = aligned_bytes(self._end + SLACK, "the weights"), 0
+        blob = aligned_bytes(self._end + SLACK_BYTES, "the weights")
+        end = 0
         for start, packing, sources in self._entries.values():
             shape, dtype = _layout(sources, packing)
-            blob[end:start], end = 0, start + math.prod(shape) * dtype.itemsize
+            blob[end:start] = 0  # the padding after the previous entry
+            end = start + math.prod(shape) * dtype.itemsize
             target = blob[start:end].view(dtype).reshape(shape)
             if packing is None:
                 target[...] = sources[0]

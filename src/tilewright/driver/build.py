@@ -12,9 +12,10 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.codegen.gpu.source.dialects import DIALECTS
-from tilewright.codegen.host.lowering import HostProgram, lower_graph
+from tilewright.codegen.host.lowering import lower_graph
 from tilewright.codegen.host.offload import offloaded
 from tilewright.codegen.host.printer import program_text
+from tilewright.codegen.host.program import HostProgram
 from tilewright.codegen.kernels import Lowered, lower_routine, lower_schedule
 from tilewright.codegen.library import Library, LibraryEntry
 from tilewright.codegen.llvm.host import host_module

@@ -9,22 +9,22 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.host import steps
-from tilewright.codegen.host.lowering import HostProgram
-from tilewright.codegen.host.steps import Place, Step
+from tilewright.codegen.host.program import HostProgram
+from tilewright.codegen.host.steps import MAX_BYTES, NO_SITE, WORD_BYTES, Place, Step
 from tilewright.codegen.loops.function import Function
 from tilewright.ir.expr import Size, index
 from tilewright.runtime.gpu.operations import Operation, slot
 
 _FRAME = Place("arguments")
-_AFTER_TRANSFER = _FRAME._replace(offset=5 * 8)  # the first place in the frame that a transfer leaves free
-_MAX_BYTES = 2**63 - 1
+_AFTER_TRANSFER = _FRAME.word(5)  # the first place in the frame that a transfer leaves free
 
 
 def offloaded(program: HostProgram, kernels: Sequence[Function]) -> HostProgram:
     """`kernels` are the functions that run on the device, in the order of its code."""
-    arena = _call(0, Operation.RESERVE, slot("block", steps.ARENA), min(program.memory.arena_bytes, _MAX_BYTES), 0)
+    arena_bytes = min(program.memory.arena_bytes, MAX_BYTES)
+    reserve_arena = _call(NO_SITE, Operation.RESERVE, slot("block", steps.ARENA), arena_bytes, 0)
     rewritten = _block(program.steps, {function: n for n, function in enumerate(kernels)})
-    return dataclasses.replace(program, steps=[arena, *rewritten], memory=program.staging)
+    return dataclasses.replace(program, steps=[reserve_arena, *rewritten], memory=program.staging)
 
 
 def _block(block: Sequence[Step], kernels: dict[Function, int]) -> list[Step]:
@@ -44,14 +44,16 @@ def _step(step: Step, kernels: dict[Function, int]) -> Iterator[Step]:
         case steps.Reserve():
             yield dataclasses.replace(step, place=_on_host(step.place))
         case steps.Read(symbol, place, dtype) if _is_on_device(place):
-            yield _call(0, Operation.DOWNLOAD, 0, *_address(place), dtype.bytes, pointer=_FRAME)
+            yield _call(NO_SITE, Operation.DOWNLOAD, NO_SITE, *_address(place), dtype.bytes, pointer=_FRAME)
             yield steps.Read(symbol, _FRAME, dtype)
         case steps.Write(place, value) if _is_on_device(place):
-            yield _call(0, Operation.UPLOAD, 0, *_address(place), 8, value, pointer=_AFTER_TRANSFER)
+            yield _call(
+                NO_SITE, Operation.UPLOAD, NO_SITE, *_address(place), WORD_BYTES, value, pointer=_AFTER_TRANSFER
+            )
         case steps.Copy():
             yield _copy(step)
         case steps.Swap(first, second):
-            yield _call(0, Operation.SWAP, slot(first.area, first.number), slot(second.area, second.number))
+            yield _call(NO_SITE, Operation.SWAP, slot(first.area, first.number), slot(second.area, second.number))
         case steps.HostIf():
             yield steps.HostIf(step.condition, _block(step.then, kernels), _block(step.otherwise, kernels))
         case steps.HostWhile():
@@ -73,16 +75,18 @@ def _copy(step: steps.Copy) -> Step:
 
 
 def _call(site: int, operation: Operation, *frame: Size, pointer: Place | None = None) -> Step:
-    return steps.CallHost(site, int(operation), (_on_host(pointer),) if pointer else (), tuple(map(index, frame)))
+    """Returns a call of the GPU runtime, which gets `pointer`, if there is one, and then the `frame` of numbers."""
+    pointers = () if pointer is None else (_on_host(pointer),)
+    return steps.CallHost(site, int(operation), pointers, tuple(map(index, frame)))
 
 
 def _is_on_device(place: Place) -> bool:
-    """Rather than on the host. The weights are in both."""
+    """Says whether a place is in the GPU's memory alone. The weights are in both the GPU's and the CPU's."""
     return place.area in ("block", "input", "output")
 
 
-def _address(place: Place, further: Size = 0) -> tuple[int, Size]:
-    return slot(place.area, place.number), further + place.offset
+def _address(place: Place, extra_offset: Size = 0) -> tuple[int, Size]:
+    return slot(place.area, place.number), extra_offset + place.offset
 
 
 def _on_host(place: Place) -> Place:

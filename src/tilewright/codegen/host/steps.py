@@ -13,6 +13,9 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr
 
 ARENA, VARIABLES = 0, 1  # the blocks of fixed size; the others grow on demand
+NO_SITE = 0  # for a step that stands for no node
+WORD_BYTES = 8  # of a size, a variable or a pointer
+MAX_BYTES = 2**63 - 1  # the most that a word can ask for
 
 
 class Place(NamedTuple):
@@ -25,14 +28,17 @@ class Place(NamedTuple):
     number: int = 0
     offset: int = 0
 
+    def word(self, position: int) -> Place:
+        """Returns the place of an element of the array of 64-bit words that starts here."""
+        return self._replace(offset=self.offset + WORD_BYTES * position)
+
     def __str__(self) -> str:
-        name = (
-            "arena"
-            if self[:2] == ("block", ARENA)
-            else self.area
-            if self.area in ("weights", "arguments")
-            else f"{self.area} {self.number}"
-        )
+        if self.area == "block" and self.number == ARENA:
+            name = "arena"
+        elif self.area in ("weights", "arguments"):
+            name = self.area
+        else:
+            name = f"{self.area} {self.number}"
         return f"{name}+{self.offset}" if self.offset else name
 
 
@@ -64,6 +70,8 @@ class CallHost:
 
 @dataclass(frozen=True)
 class Require:
+    """Stops the run unless `condition` holds. The `details` fill the braces in `message`."""
+
     site: int
     condition: Expr
     message: str
@@ -93,7 +101,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Reserve:
-    """Makes a block or an output large enough, keeping the start of what it holds."""
+    """Makes a block or an output large enough for `size` bytes, keeping the first `kept` bytes that it holds."""
 
     site: int
     place: Place
@@ -103,11 +111,13 @@ class Reserve:
 
 @dataclass(frozen=True)
 class Copy:
+    """Copies `size` bytes from `source` to `offset` bytes past `target`."""
+
     target: Place
     offset: Expr
     source: Place
     size: Expr
-    site: int = 0
+    site: int = NO_SITE
 
 
 @dataclass(frozen=True)

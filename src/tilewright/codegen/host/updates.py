@@ -1,35 +1,67 @@
-"""Orders the nodes of a graph so that an update is the last reader of what it changes, and can work in place."""
+"""Decides which scatters and appends work in place, and orders the nodes of a graph so that more of them can."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from tilewright.codegen.host.memory import Memory
 from tilewright.ir.definitions import Append, Branch, Loop, Scatter
 from tilewright.ir.graph import Check, Node, Tensor
 from tilewright.ir.kernel import Alias
 
 
 def original(tensor: Tensor) -> Tensor:
-    """The tensor whose memory this one is a view of, or else itself."""
+    """Returns the tensor whose memory this one is a view of, or else itself."""
     while isinstance(tensor.node.definition, Alias):
         tensor = tensor.node.inputs[0]
     return tensor
 
 
+def can_update_in_place(
+    node: Node, expiring: Collection[Tensor], memory: Mapping[Tensor, Memory], targets: Mapping[Tensor, Memory]
+) -> bool:
+    """Says whether a node is a scatter or an append that should write into the memory of its first input.
+
+    The `expiring` tensors have private memory that no later node reads. `targets` has where outputs must end up.
+    """
+    definition = node.definition
+    if not isinstance(definition, Scatter | Append):
+        return False
+    base, *others = node.inputs
+    # Later readers of the base do not mind an append that leaves all of it as it is.
+    only_adds = isinstance(definition, Append) and definition.kept == base.shape[definition.axis]
+    is_available = base in expiring or (only_adds and base in memory and memory[base].is_private)
+    if not is_available or base in others:
+        return False
+    if node.output in targets and not (memory[base].is_block and targets[node.output].is_block):
+        return False  # the result would have to be copied anyway
+    if isinstance(definition, Append):
+        return memory[base].is_block
+    formulas = (*definition.indices, definition.value, definition.condition)
+    reads_base = any(definition.operands[0] in formula.sources for formula in formulas)
+    return not reads_base
+
+
 def readers_first(nodes: Sequence[Node], donated: Collection[Tensor]) -> list[Node]:
-    """The nodes, with each update of a `donated` input put off until the others have read the old value."""
-    order, updatable = list(nodes), set(donated)
-    for node in nodes if donated else ():
-        if changed := updatable.intersection(map(original, _bases(node))):
-            updatable.update(node.outputs)
-            first = order.index(node)
-            last = max(n for n in range(first, len(order)) if not changed.isdisjoint(map(original, order[n].inputs)))
-            order[first : last + 1] = _put_off(node, order[first + 1 : last + 1])
+    """Returns the nodes, with each update of a `donated` input put off until the others have read the old value."""
+    order = list(nodes)
+    if not donated:
+        return order
+    updatable = set(donated)
+    for node in nodes:
+        changed = updatable.intersection(map(original, _bases(node)))
+        if not changed:
+            continue
+        updatable.update(node.outputs)
+        first = order.index(node)
+        readers = [n for n in range(first, len(order)) if changed.intersection(map(original, order[n].inputs))]
+        end = readers[-1] + 1
+        order[first:end] = _put_off(node, order[first + 1 : end])
     return order
 
 
 def _bases(node: Node) -> Sequence[Tensor]:
-    """The inputs whose memory a node's results might take."""
+    """Returns the inputs whose memory a node's results might take."""
     match definition := node.definition:
         case Append() | Scatter():
             return node.inputs[:1]
@@ -41,9 +73,11 @@ def _bases(node: Node) -> Sequence[Tensor]:
 
 
 def _put_off(update: Node, following: Sequence[Node]) -> list[Node]:
-    """Those of the following nodes that can run before the update, then the update, and then the rest."""
-    before, after = [], [update]
-    tensors, symbols = set(update.outputs), set(update.definition.binds)
+    """Returns those of the following nodes that can run before the update, then the update, and then the rest."""
+    before = []
+    after = [update]
+    tensors = set(update.outputs)  # what the nodes in `after` define
+    symbols = set(update.definition.binds)
     for n, node in enumerate(following):
         if tensors.isdisjoint(node.inputs) and symbols.isdisjoint(node.symbols):
             before.append(node)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.codegen.host import steps
-from tilewright.codegen.host.lowering import HostProgram
+from tilewright.codegen.host.program import HostProgram
 from tilewright.codegen.host.steps import Place, Step
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import ExpressionWriter

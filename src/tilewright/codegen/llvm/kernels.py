@@ -41,7 +41,7 @@ def _function_text(
             writer.bases[parameter] = argument
         else:
             code.remember(parameter, argument)
-    for buffer, start in function.scratch[0].items():
+    for buffer, start in function.scratch.starts.items():
         writer.bases[buffer] = code.here(f"getelementptr i8, ptr %scratch, {writer.value(start)}", "ptr")
     with code.counting(Value("%begin", "i64"), Value("%end", "i64"), True, _written(function.body)) as task:
         for variable in reversed(function.grid):

@@ -5,11 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch
 from tilewright.runtime.memory import ALIGNMENT
+
+
+class ScratchLayout(NamedTuple):
+    """Where each buffer starts in a thread's scratch memory, and the size of all that, in bytes."""
+
+    starts: dict[Buffer, Expr]
+    size: Expr
 
 
 @dataclass(eq=False)
@@ -42,18 +50,17 @@ class Function:
         return scalar.product(i.extent for i in self.grid)
 
     @functools.cached_property
-    def scratch(self) -> tuple[dict[Buffer, Expr], Expr]:
-        """Where each buffer starts in a thread's scratch memory, and the size of all that, in bytes."""
-        starts, end = {}, index(0)
-        for statement in loops.statements(self.outline):
-            if (
-                isinstance(statement, Allocate)
-                and statement.buffer.scope == "thread"
-                and statement.buffer not in starts
-            ):
-                starts[statement.buffer] = end
-                end += scalar.ceildiv(statement.buffer.size * statement.buffer.dtype.bytes, ALIGNMENT) * ALIGNMENT
-        return starts, end
+    def scratch(self) -> ScratchLayout:
+        allocated = [
+            statement.buffer for statement in loops.statements(self.outline) if isinstance(statement, Allocate)
+        ]
+        starts = {}
+        end = index(0)
+        for buffer in dict.fromkeys(allocated):
+            if buffer.scope == "thread":
+                starts[buffer] = end
+                end += scalar.ceildiv(buffer.size * buffer.dtype.bytes, ALIGNMENT) * ALIGNMENT
+        return ScratchLayout(starts, end)
 
 
 @dataclass(eq=False)
@@ -66,22 +73,22 @@ class GpuFunction(Function):
 
 
 def as_tasks(body: Block) -> tuple[tuple[Expr, ...], Block]:
-    """The variables of the outermost parallel loops, and what one step of them does."""
+    """Returns the variables of the outermost parallel loops, and what one step of them does."""
     grid: list[Expr] = []
-    entered = []
+    conditions = []  # under which a point of the grid has work to do
     while len(body) == 1:
         (outer,) = body
-        if (
-            isinstance(outer, For)
-            and outer.kind == "parallel"
-            and not outer.extent.sources
-            and outer.variable.extent != loops.UNBOUNDED
-        ):
+        if isinstance(outer, For) and _can_be_grid_axis(outer):
             grid.append(outer.variable)
-            entered.append(outer.variable < outer.extent)
+            conditions.append(outer.variable < outer.extent)
         elif isinstance(outer, If) and not outer.otherwise and not outer.condition.sources:
-            entered.append(outer.condition)
+            conditions.append(outer.condition)
         else:
             break
         body = outer.body
-    return tuple(grid), (If(scalar.all_of(entered), body),)
+    return tuple(grid), (If(scalar.all_of(conditions), body),)
+
+
+def _can_be_grid_axis(loop: For) -> bool:
+    """The host program must be able to count the tasks from sizes alone."""
+    return loop.kind == "parallel" and not loop.extent.sources and loop.variable.extent != loops.UNBOUNDED
