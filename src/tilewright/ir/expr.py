@@ -20,7 +20,7 @@ Bound: TypeAlias = int | float  # an integer, or an infinity
 
 
 class Expr:
-    """An operation `op` on `args`. `value` holds whatever else it needs: a number, a name, the array that it reads."""
+    """An operation `op` on `args`. `value` holds whatever else it needs, as `operations.py` lists for each."""
 
     __slots__ = ("__weakref__", "args", "depth", "digest", "dtype", "hi", "lo", "op", "sources", "value", "variables")
     __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
@@ -144,7 +144,9 @@ Shape: TypeAlias = tuple[Size, ...]
 Value: TypeAlias = Expr | int | float | bool
 
 FAILURE = "failure"
-TYPICAL_SIZE = 96
+TYPICAL_SIZE = 96  # what schedules plan for where nothing is known of a dynamic size
+_DIGEST_MULTIPLIER = 0x100000001B3  # the 64-bit FNV prime
+_DIGEST_MODULUS = 2**61 - 1
 _NOTHING: frozenset[Any] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
@@ -163,7 +165,7 @@ if hasattr(os, "register_at_fork"):
 def intern(
     op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, lo: Bound = -math.inf, hi: Bound = math.inf
 ) -> Expr:
-    """The one expression with these parts."""
+    """Returns the one expression with these parts, without simplifying it."""
     key = (op, dtype, args, value.hex() if type(value) is float else value)  # tells -0.0 from 0.0, and finds NaN
     found = _interned.get(key)
     if found is not None:
@@ -171,22 +173,27 @@ def intern(
     new = Expr()
     new.op, new.dtype, new.args, new.value, new.lo, new.hi = op, dtype, args, value, lo, hi
     variables = frozenset((new,)) if op in ("var", "symbol") else _NOTHING
-    sources = frozenset((value,)) if op == "load" else frozenset((FAILURE,)) if op == "fail" else _NOTHING
-    depth, digest = 0, zlib.crc32(f"{op} {dtype.name} {value}".encode(errors="replace"))
-    for arg in args:
+    sources = _NOTHING
+    if op == "load":
+        sources = frozenset((value,))
+    elif op == "fail":
+        sources = frozenset((FAILURE,))
+    depth = 0
+    digest = zlib.crc32(f"{op} {dtype.name} {value}".encode(errors="replace"))
+    for arg in args:  # shares an operand's sets where it can, which saves time and memory
         if not arg.variables <= variables:
             variables = variables | arg.variables if variables else arg.variables
         if not arg.sources <= sources:
             sources = sources | arg.sources if sources else arg.sources
         depth = max(depth, arg.depth)
-        digest = (digest * 0x100000001B3 + arg.digest) % 0x1FFFFFFFFFFFFFFF
+        digest = (digest * _DIGEST_MULTIPLIER + arg.digest) % _DIGEST_MODULUS
     new.variables, new.sources, new.depth, new.digest = variables, sources, depth + 1, digest
     with _interning:
         return _interned.setdefault(key, new)
 
 
 def index(value: Size) -> Expr:
-    """A size or index as an expression."""
+    """Returns a size or index as an expression."""
     if isinstance(value, Expr):
         return value
     number = int(value)
@@ -194,25 +201,25 @@ def index(value: Size) -> Expr:
 
 
 def as_size(value: Size) -> Size:
-    """An int if the value is known, so that shapes compare with `==`."""
+    """Returns an int if the value is known, so that shapes compare with `==`."""
     if isinstance(value, Expr):
         return int(value.value) if value.is_const else value
     return int(value)
 
 
 def variable(name: str, extent: Size) -> Expr:
-    """A loop variable, from 0 up to `extent`."""
+    """Returns a loop variable, which runs from 0 up to `extent`."""
     extent = as_size(extent)
     return intern("var", INDEX, (), (name, extent), 0, max(index(extent).hi - 1, 0))
 
 
 def symbol(name: str, typical: int = TYPICAL_SIZE) -> Expr:
-    """A size that is bound at run time. It may be anything from zero up, but schedules plan for `typical`."""
+    """Returns a size that is bound at run time. It may be anything from zero up, but schedules plan for `typical`."""
     return intern("symbol", INDEX, (), (name, typical), 0, math.inf)
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
-    """Each distinct subexpression, operands before their users and left to right."""
+    """Yields each distinct subexpression, operands before their users and left to right."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -230,7 +237,7 @@ def loads(*roots: Expr) -> list[Expr]:
 
 
 def symbols_in(values: Iterable[Size]) -> list[Expr]:
-    """The size symbols in some expressions, in order of name."""
+    """Returns the size symbols in some expressions, in order of name."""
     found = {v for value in values if isinstance(value, Expr) for v in value.variables if v.op == "symbol"}
     return sorted(found, key=lambda v: v.name)
 

@@ -116,14 +116,19 @@ def over(axes: Sequence[Expr], body: Block) -> Block:
     return body
 
 
+def children(statement: Statement) -> Block:
+    """Returns the statements directly inside one, from both sides of an `If`."""
+    if isinstance(statement, If):
+        return statement.body + statement.otherwise
+    return () if isinstance(statement, Leaf) else statement.body
+
+
 def statements(block: Block) -> Iterator[Statement]:
     """Yields every statement of a block, at any depth, outer ones first."""
     for statement in block:
         yield statement
         if not isinstance(statement, Leaf):
-            yield from statements(statement.body)
-        if isinstance(statement, If):
-            yield from statements(statement.otherwise)
+            yield from statements(children(statement))
 
 
 def expressions(block: Block) -> Iterator[Size]:

@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterable
 from tilewright.ir import loops
 from tilewright.ir.definitions import Compute, Routine, Scatter
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.expr import Expr, Size, index, loads, symbols_in
+from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Block, Buffer
+from tilewright.ir.operations import OPERATIONS, MadeBy
 
 
 def verify_graph(graph: Graph, outer: Collection[Expr] = ()) -> None:
-    """Every tensor and symbol is defined before its use, and every definition is closed and fits its inputs."""
+    """Checks that tensors and symbols are defined before use, and that definitions are closed and fit their inputs."""
     defined = set(graph.inputs)
     bound = {*outer, *symbols_in(size for tensor in graph.inputs for size in tensor.shape)}
     for node in graph.nodes:
@@ -28,25 +29,44 @@ def verify_graph(graph: Graph, outer: Collection[Expr] = ()) -> None:
     assert defined.issuperset(graph.outputs), "an output is not defined"
 
 
-def verify_block(block: Block, buffers: Collection[Buffer], variables: Collection[Expr] = ()) -> None:
-    """Every variable and buffer is in scope, types agree, and a vector loop holds only stores."""
+def verify_block(
+    block: Block, buffers: Collection[Buffer], variables: Collection[Expr] = (), *, is_lowered: bool = True
+) -> None:
+    """Checks that every variable and buffer is in scope, that types agree, and that a vector loop holds only stores."""
+
+    def verify_values(*values: Expr) -> None:
+        _verify_closed(values, buffers, variables, is_lowered=is_lowered)
+
     for statement in block:
         match statement:
             case loops.For():
-                _verify_closed([statement.extent], buffers, variables)
-                assert statement.kind != "vector" or all(isinstance(s, loops.Store) for s in statement.body)
-                verify_block(statement.body, buffers, {*variables, statement.variable})
+                verify_values(statement.extent)
+                assert statement.kind != "vector" or all(isinstance(inner, loops.Store) for inner in statement.body)
+                verify_block(statement.body, buffers, {*variables, statement.variable}, is_lowered=is_lowered)
             case loops.While() | loops.If():
-                _verify_closed([statement.condition], buffers, variables)
+                verify_values(statement.condition)
                 assert statement.condition.dtype is BOOL
-                verify_block(statement.body + getattr(statement, "otherwise", ()), buffers, variables)
+                verify_block(loops.children(statement), buffers, variables, is_lowered=is_lowered)
             case loops.Allocate():
-                verify_block(statement.body, {*buffers, statement.buffer}, variables)
+                verify_block(statement.body, {*buffers, statement.buffer}, variables, is_lowered=is_lowered)
             case loops.Store():
-                _verify_closed([statement.target, statement.value], buffers, variables)
+                verify_values(statement.target, statement.value)
                 assert statement.target.dtype is statement.value.dtype, f"{statement} mixes types"
             case loops.Prefetch():
-                _verify_closed([statement.offset], buffers, variables)
+                verify_values(statement.offset)
+            case loops.Instruction():
+                for argument in statement.args:
+                    verify_expression(argument, is_lowered=is_lowered)
+
+
+def verify_expression(root: Expr, *, is_lowered: bool) -> None:
+    """Checks each part of an expression against the list of operations."""
+    for e in walk(root):
+        assert e.op in OPERATIONS, f"{e.op} is not listed in ir/operations.py"
+        operation = OPERATIONS[e.op]
+        assert operation.takes(len(e.args)), f"{e.op} takes {operation.operands}, not {len(e.args)} operands"
+        assert (e.value is None) == (operation.value is None), f"{e.op} holds {operation.value or 'no value'}"
+        assert is_lowered or operation.made_by is not MadeBy.LOWERING, f"only lowering may make {e.op}"
 
 
 def _verify_definition(node: Node) -> None:
@@ -55,7 +75,7 @@ def _verify_definition(node: Node) -> None:
         expected = [(buffer.shape, buffer.dtype) for buffer in definition.operands]
         assert expected == [tensor.type for tensor in node.inputs], f"{node.origins} expects {expected}"
     if isinstance(definition, Routine):
-        verify_block(definition.body, definition.operands + definition.results)
+        verify_block(definition.body, definition.operands + definition.results, is_lowered=False)
     elif isinstance(definition, Compute):
         _verify_closed([definition.body], definition.operands, definition.axes + definition.reduce_axes)
     elif isinstance(definition, Kernel):
@@ -65,8 +85,11 @@ def _verify_definition(node: Node) -> None:
             buffers.append(buffer)
 
 
-def _verify_closed(values: Iterable[Size], buffers: Collection[Buffer], variables: Collection[Expr]) -> None:
+def _verify_closed(
+    values: Iterable[Size], buffers: Collection[Buffer], variables: Collection[Expr], *, is_lowered: bool = False
+) -> None:
     for e in map(index, values):
+        verify_expression(e, is_lowered=is_lowered)
         assert all(v.op == "symbol" or v in variables for v in e.variables), f"{e} has a variable out of scope"
         for load in loads(e):
             assert load.value in buffers, f"{load} reads a buffer out of scope"
