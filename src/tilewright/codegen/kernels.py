@@ -33,14 +33,16 @@ class Lowered:
 
 
 def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> Lowered:
-    nests, kernel = (GpuNests if target.gpu else Nests)(schedule, target, debug), schedule.kernel
-    top = [stage for stage in schedule.stages if stage.compute_level is None]
+    kernel = schedule.kernel
+    nests = GpuNests(schedule, target, debug) if target.gpu else Nests(schedule, target, debug)
+    at_root = [stage for stage in schedule.stages if stage.compute_level is None]
     packings = []
-    for stage in (stage for stage in top if stage.is_packing):
-        storage = nests.storage[stage.buffer]
-        storage.buffer = storage.buffer._replace(scope="constant")
-        packings.append(Packing.of(stage, storage.buffer))
-    computed = [stage for stage in top if not stage.is_packing]
+    for stage in at_root:
+        if stage.is_packing:  # it is computed at compile time, and so is one more weight
+            storage = nests.storage[stage.buffer]
+            storage.buffer = storage.buffer._replace(scope="constant")
+            packings.append(Packing.of(stage, storage.buffer))
+    computed = [stage for stage in at_root if not stage.is_packing]
     temporaries = [nests.storage[stage.buffer].buffer for stage in computed if stage.buffer not in kernel.results]
     blocks = [run_pass(nests.build_loops, stage) for stage in computed]
     functions: tuple[Function, ...]
@@ -63,16 +65,16 @@ def check_schedule(schedule: Schedule, target: Target) -> None:
 
 
 def lower_routine(routine: Routine, target: Target, debug: bool = False, updates: bool = False) -> Lowered:
-    """With `updates`, the results hold values from the start."""
-    blocks, shadows = [loops.map_expressions(routine.body, guarded)], list[Buffer]()
+    """Lowers a routine. With `updates`, its results hold values from the start, as a scatter's do."""
+    blocks = [loops.map_expressions(routine.body, guarded)]
+    shadows: list[Buffer] = []
     if debug:
-        fresh = () if updates else routine.results
-        blocks, shadows = checked(blocks, fresh, ())
+        blocks, shadows = checked(blocks, written=() if updates else routine.results, results=())
     return Lowered(routine.operands, routine.results, tuple(shadows), (), _functions(blocks, target))
 
 
 def scatter_routine(scatter: Scatter) -> Routine:
-    """Applies the updates to a result that starts as a copy of the first operand."""
+    """Returns a routine that applies the updates to a result that starts as a copy of the first operand."""
     result = scatter.operands[0]._replace(name="y0", scope="global")
     body: Block = (If(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.reducer),)),)
     return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))

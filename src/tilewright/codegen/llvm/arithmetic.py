@@ -9,7 +9,10 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, DType
 
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "abs": "fabs"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_COMPARISONS = {"lt": ("olt", "slt", "ult"), "le": ("ole", "sle", "ule"), "eq": ("oeq", "eq", "eq")}
+_FLOAT_COMPARISONS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
+_SIGNED_COMPARISONS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"}
+_UNSIGNED_COMPARISONS = {"lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq"}
+_NAN_PREFIXES = ("0x7ff8", "0xfff8")  # of a constant, which LLVM writes as the bits of a double
 
 
 class ArithmeticWriter:
@@ -19,7 +22,7 @@ class ArithmeticWriter:
     def splat(self, value: Value, width: int) -> Value:
         if value.width == width:
             return value
-        if not value.name.startswith("%"):
+        if value.is_constant:
             return Value(f"splat ({value})", value.element, width)
         kind = vector_type(value.element, width)
         first = self.code.pure(f"insertelement {kind} poison, {value}, i64 0", value.element, width, value)
@@ -27,11 +30,12 @@ class ArithmeticWriter:
         return self.code.pure(text, value.element, width, value)
 
     def instruction(self, name: str, a: Value, b: Value, element: str | None = None) -> Value:
-        a, b = self._alike(a, b)
+        a, b = self._at_one_width(a, b)
         return self.code.pure(f"{name} {a}, {b.name}", element or a.element, a.width, a, b)
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        first, *_ = operands = self._alike(*operands)
+        operands = self._at_one_width(*operands)
+        first = operands[0]
         return self.code.pure(
             self.code.call(f"llvm.{name}.{mangled(first)}", first.type, *operands),
             first.element,
@@ -66,9 +70,9 @@ class ArithmeticWriter:
             result = x._replace(element=element)
             name = f"llvm.fpto{'s' if target.is_signed else 'u'}i.sat.{mangled(result)}.{mangled(x)}"
             return self.code.pure(self.code.call(name, result.type, x), element, x.width, x)
-        return self.convert(
-            "trunc" if target.bits < source.bits else "sext" if source.is_signed else "zext", x, element
-        )
+        if target.bits < source.bits:
+            return self.convert("trunc", x, element)
+        return self.convert("sext" if source.is_signed else "zext", x, element)
 
     def unary(self, op: str, dtype: DType, x: Value) -> Value:
         if op == "not":
@@ -81,32 +85,34 @@ class ArithmeticWriter:
         return self.intrinsic(_INTRINSICS[op], x) if op in _INTRINSICS else self._library(op, dtype, x)
 
     def binary(self, op: str, dtype: DType, a: Value, b: Value) -> Value:
-        if op in _COMPARISONS:
-            predicate = _COMPARISONS[op][0 if dtype.is_float else 1 if dtype.is_signed else 2]
-            return self.instruction(f"{'fcmp' if dtype.is_float else 'icmp'} {predicate}", a, b, "i1")
         if dtype.is_float:
+            if op in _FLOAT_COMPARISONS:
+                return self.instruction(_FLOAT_COMPARISONS[op], a, b, "i1")
             if op in ("min", "max"):
                 return self._float_extremum(op, a, b)
             if op in _FLOAT_INSTRUCTIONS:
                 return self.instruction(_FLOAT_INSTRUCTIONS[op], a, b)
             return self._library("fmod" if op == "rem" else op, dtype, a, b)
+        comparisons = _SIGNED_COMPARISONS if dtype.is_signed else _UNSIGNED_COMPARISONS
+        if op in comparisons:
+            return self.instruction(comparisons[op], a, b, "i1")
         if op in ("min", "max"):
             return self.intrinsic(f"{'s' if dtype.is_signed else 'u'}{op}", a, b)
         if op in ("div", "rem"):
             return self._integer_division(op, dtype, a, b)
         return self._shift(op, dtype, a, b) if op in ("shl", "shr") else self.instruction(op, a, b)
 
-    def floor_division(self, op: str, a: Value, d: Value, is_natural: bool) -> Value:
-        """The "floordiv" or "mod" of indices. `is_natural` says that `a` is not negative."""
-        if d.name.startswith("%"):
+    def floor_division(self, op: str, a: Value, d: Value, *, is_nonnegative: bool) -> Value:
+        """Returns the "floordiv" or "mod" of indices. `is_nonnegative` says that `a` is not negative."""
+        if not d.is_constant:
             d = self.intrinsic("smax", d, integer(1))
         elif int(d.name).bit_count() == 1:
             if op == "mod":
                 return self.instruction("and", a, integer(int(d.name) - 1))
             return self.instruction("ashr", a, integer(int(d.name).bit_length() - 1))
-        if is_natural:
+        if is_nonnegative:
             return self.instruction("urem" if op == "mod" else "udiv", a, d)
-        sign = self.instruction("ashr", a, integer(63))  # a // d is ~(~a // d)
+        sign = self.instruction("ashr", a, integer(63))  # for a negative a, a // d is ~(~a // d)
         quotient = self.instruction("xor", self.instruction("udiv", self.instruction("xor", a, sign), d), sign)
         return self.instruction("sub", a, self.instruction("mul", quotient, d)) if op == "mod" else quotient
 
@@ -132,14 +138,14 @@ class ArithmeticWriter:
             return self.shuffle(x, x, lanes)
         return x if x.width == 1 else self.code.pure(f"extractelement {x}, i64 {lanes[0]}", x.element, 1, x)
 
-    def _alike(self, *operands: Value) -> tuple[Value, ...]:
+    def _at_one_width(self, *operands: Value) -> tuple[Value, ...]:
         width = max(operand.width for operand in operands)
         return tuple([self.splat(operand, width) for operand in operands])
 
     def _float_extremum(self, op: str, a: Value, b: Value) -> Value:
         """A failed comparison keeps `a`, so a NaN in `b` alone needs more than the one instruction that x86 has."""
         best = self.select(self.instruction(f"fcmp {'olt' if op == 'min' else 'ogt'}", b, a, "i1"), b, a)
-        if not b.name.startswith("%") and not b.name.startswith(("0x7ff8", "0xfff8")):
+        if b.is_constant and not b.name.startswith(_NAN_PREFIXES):
             return best
         return self.select(self.instruction("fcmp uno", b, b, "i1"), b, best)
 
@@ -162,11 +168,13 @@ class ArithmeticWriter:
 
     def _library(self, name: str, dtype: DType, *operands: Value) -> Value:
         """Calls the C library, a lane at a time."""
-        first, *_ = operands = self._alike(*operands)
+        operands = self._at_one_width(*operands)
+        first = operands[0]
+        function = f"{name}f" if dtype is FLOAT32 else name
         result = Value("poison", first.element, first.width)
         for lane in range(first.width):
             scalars = [self.lanes(operand, range(lane, lane + 1)) for operand in operands]
-            call = self.code.call(name + "f" * (dtype is FLOAT32), first.element, *scalars)
+            call = self.code.call(function, first.element, *scalars)
             one = self.code.pure(f"{call} nounwind memory(none)", first.element, 1, *operands)
             if first.width == 1:
                 return one

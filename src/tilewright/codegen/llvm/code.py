@@ -1,4 +1,8 @@
-"""LLVM text under construction: typed values, and nested scopes that hoist each instruction as far out as it can go."""
+"""LLVM text under construction: typed values, and nested scopes that hoist each instruction as far out as it can go.
+
+Each value knows the depth of the scope that defines it, and a pure instruction goes in the scope of its deepest
+operand. So in loops over i and then j, the `i * 64` of `x[i * 64 + j]` is written before the loop over j, and once.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,12 @@ import numpy as np
 
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
+_ELEMENT_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+
 
 class Value(NamedTuple):
+    """An operand: a register such as `%v3`, or a constant. It is a vector if `width` is over one."""
+
     name: str
     element: str
     width: int = 1
@@ -23,6 +31,10 @@ class Value(NamedTuple):
     @property
     def type(self) -> str:
         return vector_type(self.element, self.width)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -33,16 +45,8 @@ def vector_type(element: str, width: int) -> str:
 
 
 def element_type(dtype: DType) -> str:
-    """Narrow floats are only bits by now."""
-    return (
-        "i1"
-        if dtype is BOOL
-        else "float"
-        if dtype is FLOAT32
-        else "double"
-        if dtype is FLOAT64
-        else f"i{8 * dtype.bytes}"
-    )
+    """Returns LLVM's name for a type. Floats of under 32 bits are only bit patterns by now, and so are integers."""
+    return _ELEMENT_TYPES.get(dtype) or f"i{8 * dtype.bytes}"
 
 
 def constant(number: float, dtype: DType) -> Value:
@@ -55,8 +59,12 @@ def constant(number: float, dtype: DType) -> Value:
 
 
 def integer(number: int, element: str = "i64") -> Value:
-    half = 1 << int(element[1:]) - 1
-    return Value(str(number if element == "i1" else (number + half) % (2 * half) - half), element)
+    """Returns an integer constant, wrapped into the signed range in which LLVM writes it."""
+    bits = int(element.removeprefix("i"))
+    if bits > 1:
+        lowest = -(1 << (bits - 1))
+        number = (number - lowest) % (1 << bits) + lowest
+    return Value(str(number), element)
 
 
 def integers(numbers: Collection[int], element: str) -> Value:
@@ -64,15 +72,17 @@ def integers(numbers: Collection[int], element: str) -> Value:
 
 
 def mangled(value: Value) -> str:
-    """The suffix by which an intrinsic names a type."""
+    """Returns the suffix by which an intrinsic names a type."""
     element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.element, value.element)
     return element if value.width == 1 else f"v{value.width}{element}"
 
 
 @dataclass
 class CodeScope:
-    is_certain: bool = False  # to run whenever its parent does
-    written: Collection[object] = ()
+    """The body of a function, a loop or a branch."""
+
+    is_certain: bool = False  # whether it runs whenever its parent does
+    written: Collection[object] = ()  # the buffers that it stores to
     lines: list[str] = field(default_factory=list)
     remembered: list[Hashable] = field(default_factory=list)
 
@@ -98,9 +108,10 @@ class Code:
         self.scopes[-1].lines += texts
 
     def pure(self, text: str, element: str, width: int, *operands: Value) -> Value:
-        """An instruction that depends on its operands alone and cannot trap. It is written once, and early."""
+        """Writes an instruction that depends on its operands alone and cannot trap, once, and as far out as it can."""
         if text not in self.known:
-            self.remember(text, self.at(max([operand.depth for operand in operands], default=0), text, element, width))
+            depth = max([operand.depth for operand in operands], default=0)
+            self.remember(text, self.at(depth, text, element, width))
         return self.known[text]
 
     def at(self, depth: int, text: str, element: str, width: int = 1) -> Value:
@@ -117,7 +128,7 @@ class Code:
         return value
 
     def call(self, name: str, result: str, *arguments: Value) -> str:
-        """The text of a call, with the function declared."""
+        """Declares a function, and returns the text of a call to it."""
         self.declarations[f"declare {result} @{name}({', '.join(argument.type for argument in arguments)})"] = None
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
@@ -127,7 +138,7 @@ class Code:
         return Value(name, "ptr")
 
     @contextlib.contextmanager
-    def nested(self, is_certain: bool = False, written: Collection[object] = ()) -> Iterator[list[str]]:
+    def nested(self, *, is_certain: bool = False, written: Collection[object] = ()) -> Iterator[list[str]]:
         """Collects lines for the caller to place."""
         self.scopes.append(scope := CodeScope(is_certain, written))
         yield scope.lines
@@ -148,9 +159,10 @@ class Code:
         )
 
     @contextlib.contextmanager
-    def counting(self, first: Value, end: Value, is_certain: bool, written: Collection[object]) -> Iterator[Value]:
+    def counting(self, first: Value, end: Value, *, is_certain: bool, written: Collection[object]) -> Iterator[Value]:
+        """Puts the lines written meanwhile in a loop, and yields its counter. `is_certain` says that first < end."""
         label = self.fresh("for")
-        with self.nested(is_certain, written) as body:
+        with self.nested(is_certain=is_certain, written=written) as body:
             yield Value(f"%{label}.i", "i64", 1, self.depth)
         self.line(
             f"br label %{label}.head",

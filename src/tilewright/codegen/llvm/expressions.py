@@ -13,6 +13,7 @@ from tilewright.ir.expr import ONE, Expr
 
 
 def lane_count(lane: Expr) -> int:
+    """Returns the width of the vectors of a loop, which is its extent rounded up to a power of two."""
     return 1 << int(lane.hi).bit_length()
 
 
@@ -30,18 +31,18 @@ class ExpressionWriter(ArithmeticWriter):
         return found or self.remember(e, self._value(e))
 
     def key(self, e: Expr) -> Hashable:
-        """What the value of an expression that reads memory is remembered under."""
+        """Returns what the value of an expression that reads memory is remembered under."""
         return e
 
     def remember(self, e: Expr, value: Value) -> Value:
         return self.code.remember(e, value)
 
     def leaf(self, e: Expr) -> Value:
-        """The value of a symbol, a guard, a failure, or what reads memory."""
+        """Returns the value of a symbol, a guard, a failure, or what reads memory."""
         raise NotImplementedError
 
     def terms_by_depth(self, e: Expr) -> tuple[list[Value], int]:
-        """A sum as one value for each scope that its terms come from, outermost first, and a constant."""
+        """Returns a sum as one value for each scope that its terms come from, outermost first, and a constant."""
         terms = polynomial.terms(e)
         offset = terms.pop(ONE, 0)
         groups: dict[tuple[int, int], list[Value]] = {}
@@ -49,9 +50,10 @@ class ExpressionWriter(ArithmeticWriter):
             term = self.value(monomial)
             term = term if coefficient == 1 else self.instruction("mul", term, integer(coefficient))
             groups.setdefault((term.width, term.depth), []).append(term)
-        return [
-            functools.reduce(functools.partial(self.instruction, "add"), groups[key]) for key in sorted(groups)
-        ], offset
+        return [self._fold("add", groups[key]) for key in sorted(groups)], offset
+
+    def _fold(self, instruction: str, operands: list[Value]) -> Value:
+        return functools.reduce(functools.partial(self.instruction, instruction), operands)
 
     def _value(self, e: Expr) -> Value:
         match e.op:
@@ -61,19 +63,18 @@ class ExpressionWriter(ArithmeticWriter):
                 return self.leaf(e)
             case "sum":
                 parts, offset = self.terms_by_depth(e)
-                parts[1:1] = [integer(offset)] if offset else []
-                return functools.reduce(functools.partial(self.instruction, "add"), parts)
-            case "add" | "sub" if (at := scalar.fused_product(e)) is not None:
-                return self._fused(e, at)
+                if offset:
+                    parts.insert(1, integer(offset))  # beside the outermost terms, so that it is hoisted with them
+                return self._fold("add", parts)
+            case "add" | "sub" if (position := scalar.fused_product(e)) is not None:
+                return self._multiply_add(e, position)
         args = [self.value(arg) for arg in e.args]
         dtype = e.args[0].dtype
         match e.op:
             case "product":
-                return functools.reduce(
-                    functools.partial(self.instruction, "mul"), sorted(args, key=lambda v: (v.width, v.depth))
-                )
+                return self._fold("mul", sorted(args, key=lambda factor: (factor.width, factor.depth)))
             case "floordiv" | "mod":
-                return self.floor_division(e.op, args[0], args[1], e.args[0].lo >= 0)
+                return self.floor_division(e.op, args[0], args[1], is_nonnegative=e.args[0].lo >= 0)
             case "select":
                 return self.select(*args)
             case "choose":
@@ -89,8 +90,12 @@ class ExpressionWriter(ArithmeticWriter):
             return self.unary(e.op, dtype, args[0])
         return functools.reduce(functools.partial(self.binary, e.op, dtype), args)
 
-    def _fused(self, e: Expr, at: int) -> Value:
-        c, a, b = map(self.value, (e.args[1 - at], *e.args[at].args))
-        if e.op == "sub":
-            b, c = (self.unary("neg", e.dtype, b), c) if at else (b, self.unary("neg", e.dtype, c))
-        return self.intrinsic("fmuladd", a, b, c)
+    def _multiply_add(self, e: Expr, position: int) -> Value:
+        """Writes an addition or subtraction as one FMA. Its operand at `position` is a multiplication."""
+        addend = self.value(e.args[1 - position])
+        a, b = map(self.value, e.args[position].args)
+        if e.op == "sub" and position == 1:
+            b = self.unary("neg", e.dtype, b)
+        elif e.op == "sub":
+            addend = self.unary("neg", e.dtype, addend)
+        return self.intrinsic("fmuladd", a, b, addend)

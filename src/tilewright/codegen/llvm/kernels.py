@@ -17,11 +17,12 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Statement, Store, While
 from tilewright.target import Target
 
-_SECOND_LEVEL_READ = (integer(0, "i32"), integer(2, "i32"), integer(1, "i32"))
+# The arguments of llvm.prefetch that ask to read, into L2, data rather than instructions.
+_READ_INTO_L2 = (integer(0, "i32"), integer(2, "i32"), integer(1, "i32"))
 
 
 def kernel_module(names: Mapping[Function, str], target: Target, message_number: Callable[[str], int]) -> LlvmModule:
-    """The functions of one kernel. `message_number` gives what a failure with some message reports."""
+    """Writes the functions of one kernel. `message_number` gives what a failure with some message reports."""
     declarations = dict.fromkeys([f"{ZEROS.name} = internal constant [128 x i8] zeroinitializer, align 64"])
     bodies = [_function_text(name, function, target, declarations, message_number) for function, name in names.items()]
     features = dict.fromkeys(feature for function in names for feature in function.features)
@@ -43,18 +44,21 @@ def _function_text(
             code.remember(parameter, argument)
     for buffer, start in function.scratch.starts.items():
         writer.bases[buffer] = code.here(f"getelementptr i8, ptr %scratch, {writer.value(start)}", "ptr")
-    with code.counting(Value("%begin", "i64"), Value("%end", "i64"), True, _written(function.body)) as task:
-        for variable in reversed(function.grid):
+    begin, end = Value("%begin", "i64"), Value("%end", "i64")
+    with code.counting(begin, end, is_certain=True, written=_written(function.body)) as task:
+        for variable in reversed(function.grid):  # the task's number is an offset in the grid, in row-major order
             extent = writer.value(index(variable.extent))
-            is_first = variable is function.grid[0]
-            code.remember(variable, task if is_first else writer.floor_division("mod", task, extent, True))
-            task = task if is_first else writer.floor_division("floordiv", task, extent, True)
+            if variable is function.grid[0]:
+                code.remember(variable, task)
+            else:
+                code.remember(variable, writer.floor_division("mod", task, extent, is_nonnegative=True))
+                task = writer.floor_division("floordiv", task, extent, is_nonnegative=True)
         writer.block(function.body)
     return code.text(f"define hidden void @{name}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch, ptr %run) #0")
 
 
 def _written(block: Block) -> dict[Buffer, None]:
-    return dict.fromkeys(s.buffer for s in loops.statements(block) if isinstance(s, Store))
+    return dict.fromkeys(store.buffer for store in loops.statements(block) if isinstance(store, Store))
 
 
 def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
@@ -70,12 +74,12 @@ class _KernelWriter(MemoryWriter):
                 self._statements(group)
                 continue
             vectors = [statement for statement in group if isinstance(statement, For)]
-            self.lane, self.active = lanes
-            if self.active.is_const and len(vectors) >= lane_count(self.lane):
+            self.lane, self.active_lanes = lanes
+            if self.active_lanes.is_const and len(vectors) >= lane_count(self.lane):
                 preload_squares(self, vectors)
             for vector in vectors:
                 self._statements(vector.body)
-            self.lane, self.active = None, ONE
+            self.lane, self.active_lanes = None, ONE
 
     def _statements(self, statements: Iterable[Statement]) -> None:
         code = self.code
@@ -84,19 +88,22 @@ class _KernelWriter(MemoryWriter):
                 case Store():
                     self.store(statement)
                 case For():
-                    end, written = self.value(statement.extent), _written(statement.body)
+                    end = self.value(statement.extent)
+                    written = _written(statement.body)
                     self.forget(written)
-                    with code.counting(integer(0), end, statement.extent.lo > 0, written) as i:
+                    with code.counting(integer(0), end, is_certain=statement.extent.lo > 0, written=written) as i:
                         code.remember(statement.variable, i)
                         self.block(statement.body)
                 case While():
                     self.forget(_written(statement.body))
                     with code.nested() as test:
                         condition = self.value(statement.condition)
-                    code.while_loop(test, condition, self._apart(statement.body))
+                    code.while_loop(test, condition, self._lines_of(statement.body))
                 case If():
                     code.if_else(
-                        self.value(statement.condition), self._apart(statement.body), self._apart(statement.otherwise)
+                        self.value(statement.condition),
+                        self._lines_of(statement.body),
+                        self._lines_of(statement.otherwise),
                     )
                 case Allocate(buffer):
                     if buffer.scope == "stack":
@@ -105,9 +112,9 @@ class _KernelWriter(MemoryWriter):
                     self.forget([buffer])
                 case Prefetch():
                     address = self.address(statement.buffer, statement.offset)
-                    code.line(code.call("llvm.prefetch.p0", "void", address, *_SECOND_LEVEL_READ))
+                    code.line(code.call("llvm.prefetch.p0", "void", address, *_READ_INTO_L2))
 
-    def _apart(self, block: Block) -> list[str]:
+    def _lines_of(self, block: Block) -> list[str]:
         with self.code.nested() as lines:
             self.block(block)
         return lines

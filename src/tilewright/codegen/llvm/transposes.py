@@ -33,10 +33,11 @@ def preload_squares(memory: MemoryWriter, vectors: Sequence[For]) -> None:
 
 
 def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr]]:
-    """The unconditional strided loads, by their buffer and offset but for its constant term, and then by that."""
+    """Groups the unguarded strided loads whose offsets differ only by a constant, which is the load's column."""
     lane = vectors[0].variable
-    stores = [s for s in loops.statements(tuple(vectors)) if isinstance(s, Store)]
-    written, found = {store.buffer for store in stores}, dict[tuple[Buffer, Expr], dict[int, Expr]]()
+    stores = [store for store in loops.statements(tuple(vectors)) if isinstance(store, Store)]
+    written = {store.buffer for store in stores}
+    found: dict[tuple[Buffer, Expr], dict[int, Expr]] = {}
     parts = list(walk(*(store.value for store in stores)))
     guarded = {e.args[1] for e in parts if e.op == "guard"}
     for load in parts:
@@ -49,6 +50,7 @@ def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr
 
 
 def _runs(columns: dict[int, Expr], width: int) -> Iterator[int]:
+    """Yields the start of each run of `width` consecutive columns. The runs do not overlap."""
     free = min(columns)
     for first in sorted(columns):
         if first >= free and all(first + n in columns for n in range(width)):

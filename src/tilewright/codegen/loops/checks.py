@@ -18,16 +18,16 @@ _SINK = Buffer("sink", (), BOOL, "stack")
 def checked(
     blocks: Sequence[Block], written: Sequence[Buffer], results: Sequence[Buffer]
 ) -> tuple[list[Block], list[Buffer]]:
-    """The blocks with checks, and the buffers that record which elements of `written` have been."""
+    """Returns the blocks with checks, and a shadow of each buffer in `written`, which flags the elements written."""
     tracked = {*written, *(s.buffer for block in blocks for s in loops.statements(block) if isinstance(s, Allocate))}
     checker = _Checker(tracked)
-    before = tuple(statement for buffer in written for statement in _forget(buffer))
-    after = tuple(statement for result in results for statement in _insist_written(result))
+    before = tuple(statement for buffer in written for statement in _mark_unwritten(buffer))
+    after = tuple(statement for result in results for statement in _require_written(result))
     return [before, *map(checker.block, blocks), after], list(map(_shadow, written))
 
 
 def with_ranges_checked(block: Block) -> Block:
-    """For a GPU, whose shared memory has no room to record what has been written."""
+    """Adds only the checks of range, for a GPU, whose shared memory has no room for shadows."""
     return _Checker(set()).block(block)
 
 
@@ -35,25 +35,27 @@ def _shadow(buffer: Buffer) -> Buffer:
     return buffer._replace(name=f"{buffer.name}_written", dtype=BOOL)
 
 
-def _every(buffer: Buffer, action: Callable[[Sequence[Expr]], Statement]) -> Block:
+def _for_each_element(buffer: Buffer, action: Callable[[Sequence[Expr]], Statement]) -> Block:
     axes = axes_of(buffer.shape, f"{buffer.name}_")
     return loops.over(axes, (action(axes),))
 
 
-def _forget(buffer: Buffer) -> Block:
-    return _every(buffer, lambda at: Store(scalar.load(_shadow(buffer), at), FALSE))
+def _mark_unwritten(buffer: Buffer) -> Block:
+    return _for_each_element(buffer, lambda at: Store(scalar.load(_shadow(buffer), at), FALSE))
 
 
-def _insist_written(result: Buffer) -> Block:
-    return _every(result, lambda at: _trap(~_shadow(result).at(*at), "an element of the result is never written"))
+def _require_written(result: Buffer) -> Block:
+    return _for_each_element(
+        result, lambda at: _trap(~_shadow(result).at(*at), "an element of the result is never written")
+    )
 
 
 def _trap(condition: Expr, message: str) -> Statement:
     return Allocate(_SINK, (Store(_SINK.at(), scalar.guard(condition, scalar.fail(message, BOOL))),))
 
 
-def _inside(load: Expr) -> Expr:
-    """Built without simplifying, since the ranges that the simplifier trusts are what is being checked."""
+def _is_in_range(load: Expr) -> Expr:
+    """Builds the test without simplifying, since the ranges that the simplifier trusts are what is being checked."""
     return scalar.all_of(
         scalar.binary("lt", index(-1), i) & scalar.binary("lt", i, index(size))
         for i, size in zip(load.args, load.value.shape, strict=True)
@@ -77,7 +79,7 @@ class _Checker:
             case loops.While() | If():
                 yield replace(statement, condition=self._value(statement.condition))
             case Allocate(buffer) if buffer in self._tracked:
-                yield Allocate(buffer, (Allocate(_shadow(buffer), _forget(buffer) + statement.body),))
+                yield Allocate(buffer, (Allocate(_shadow(buffer), _mark_unwritten(buffer) + statement.body),))
             case Allocate():
                 yield statement
             case Store():
@@ -85,11 +87,10 @@ class _Checker:
                 write: Block = (Store(target, self._value(statement.value), statement.reducer),)
                 if statement.buffer in self._tracked:
                     flag = scalar.load(_shadow(statement.buffer), target.args)
-                    unwritten = (
-                        (_trap(~flag, "an element is updated before it is written"),) if statement.reducer else ()
-                    )
-                    write = (*unwritten, *write, Store(flag, TRUE))
-                yield If(_inside(target), write, (_trap(TRUE, "a write is out of range"),))
+                    write = (*write, Store(flag, TRUE))
+                    if statement.reducer:
+                        write = (_trap(~flag, "an element is updated before it is written"), *write)
+                yield If(_is_in_range(target), write, (_trap(TRUE, "a write is out of range"),))
 
     def _value(self, e: Expr) -> Expr:
         if e.sources and e not in self._done:
@@ -101,7 +102,7 @@ class _Checker:
         return self._done.get(e, e)
 
     def _read(self, load: Expr, live: Expr) -> Expr:
-        inside = _inside(load)
+        inside = _is_in_range(load)
         faults = {"a read is out of range": live & ~inside}
         if load.value in self._tracked:
             is_written = scalar.guard(live & inside, scalar.load(_shadow(load.value), load.args))

@@ -1,7 +1,7 @@
 """Keeps a function small enough to compile in seconds.
 
 Unrolled loops multiply with those of the stages inside them, and with the versions for tails, which no schedule asks
-for and so cannot be refused for. Where the product is too much, the outermost of them stay loops.
+for and so cannot be refused for. Where that comes to too much, the outermost of them stay loops.
 """
 
 from __future__ import annotations
@@ -10,23 +10,23 @@ from dataclasses import replace
 
 from tilewright.codegen.loops.unroll import width_of
 from tilewright.ir import loops, polynomial
-from tilewright.ir.expr import ONE, ZERO, Expr, walk
+from tilewright.ir.expr import ONE, ZERO, Expr, index, walk
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Block, For, If, Statement, Store
+from tilewright.ir.loops import Block, For, Statement, Store
 from tilewright.target import Target
 
 MAX_COST = 64_000  # operations; the largest functions of the benchmark models have under half as many
 GATHER_COST = 100  # many processors take a branch for each lane
-MASK_COST = 20
-MAX_SHORT_VECTORS = 8
+MASK_COST = 20  # of a masked load or store
+MAX_SHORT_VECTORS = 8  # a vector loop of more vectors than this is long
 
 
 def is_affordable(code: Block) -> bool:
-    return _cost(code, None) <= MAX_COST
+    return _cost(code, vector=None) <= MAX_COST
 
 
 def rolled(block: Block, target: Target) -> Block:
-    """The block with its outermost unrolled loops, or long vector loops, made serial."""
+    """Returns the block with its outermost unrolled loops, or long vector loops, made serial."""
 
     def roll(statement: Statement) -> Statement:
         if isinstance(statement, For):
@@ -39,21 +39,33 @@ def rolled(block: Block, target: Target) -> Block:
 
 
 def _cost(block: Block, vector: For | None) -> int:
+    """Counts the operations of a block. `vector` is the vector loop whose body it is, if any."""
     total = 0
     for statement in block:
         if isinstance(statement, Store):
-            parts = list(walk(statement.target, statement.value))
-            in_words = {e.args[0] for e in parts if e.op == "word"}
-            total += sum(_weight(e, vector) if vector and e not in in_words else 1 for e in parts)
-        elif not isinstance(statement, loops.Leaf):
-            inner = statement if isinstance(statement, For) and statement.kind == "vector" else None
-            total += _cost(statement.body + (statement.otherwise if isinstance(statement, If) else ()), inner)
+            total += _store_cost(statement, vector)
+        elif isinstance(statement, For) and statement.kind == "vector":
+            total += _cost(statement.body, vector=statement)
+        else:
+            total += _cost(loops.children(statement), vector=None)
     return total
 
 
-def _weight(e: Expr, vector: For) -> int:
-    step = polynomial.coefficient_of(offset_of(e), vector.variable) if e.op == "load" else ZERO
-    is_half_word = e.op == "load" and e.dtype.bytes == 2 and e.value.scope == "constant" and step is ONE * 2
-    if step is not ZERO and step is not ONE and not is_half_word:
-        return GATHER_COST
-    return MASK_COST if e.op == "guard" or (step is ONE and not vector.extent.is_const) else 1
+def _store_cost(store: Store, vector: For | None) -> int:
+    parts = list(walk(store.target, store.value))
+    if vector is None:
+        return len(parts)
+    read_as_words = {e.args[0] for e in parts if e.op == "word"}  # which are contiguous, though they look strided
+    return sum(1 if e in read_as_words else _vector_cost(e, vector) for e in parts)
+
+
+def _vector_cost(e: Expr, vector: For) -> int:
+    if e.op == "guard":
+        return MASK_COST
+    if e.op != "load":
+        return 1
+    stride = polynomial.coefficient_of(offset_of(e), vector.variable)
+    if stride is ONE:
+        return 1 if vector.extent.is_const else MASK_COST
+    is_half_of_word = e.dtype.bytes == 2 and e.value.scope == "constant" and stride is index(2)
+    return 1 if stride is ZERO or is_half_of_word else GATHER_COST

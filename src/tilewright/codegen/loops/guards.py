@@ -1,4 +1,10 @@
-"""Makes selects safe to evaluate on both sides, by moving their conditions onto the loads and failures beneath."""
+"""Makes selects safe to evaluate on both sides, by moving their conditions onto the loads and failures beneath.
+
+    select(i < n, x[i] * 2, 0)    ->    select(i < n, guard(i < n, x[i]) * 2, 0)
+
+A vector computes both sides and blends them, and the guard becomes the mask of its load. A load that is always in
+range needs no guard.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +22,40 @@ def guarded(root: Expr) -> Expr:
 
     @functools.cache
     def is_risky(e: Expr) -> bool:
+        """Says whether evaluating `e` may fail, or read out of range."""
         return bool(e.sources) and (FAILURE in e.sources or not all(map(is_safe, loads(e))))
 
     @functools.cache
     def always_needed(e: Expr) -> frozenset[Expr]:
-        parts = [always_needed(arg) | {arg} if is_risky(arg) else frozenset() for arg in e.args]
-        return parts[0] | (parts[1] & parts[2]) if e.op == "select" else frozenset().union(*parts)
+        """Returns the risky parts of `e` that are evaluated whichever way its selects go."""
+        needed = [always_needed(arg) | {arg} if is_risky(arg) else frozenset() for arg in e.args]
+        if e.op == "select":
+            by_condition, by_then, by_otherwise = needed
+            return by_condition | (by_then & by_otherwise)
+        return frozenset().union(*needed)
 
     done: dict[tuple[Expr, Expr], Expr] = {}
 
-    # What a select needs whichever way it goes keeps the condition around it. Else a chain would double at each link.
     def visit(e: Expr, live: Expr, shared: Mapping[Expr, Expr]) -> Expr:
+        """`live` is the condition under which `e` is evaluated.
+
+        What both sides of a select need keeps the condition around that select, which `shared` records. Otherwise a
+        chain of selects would double in size at each link.
+        """
         if not is_risky(e):
             return e
         live = shared.get(e, live)
         if (e, live) not in done:
             if e.op == "select":
                 shared = {**dict.fromkeys(always_needed(e), live), **shared}
-                test = visit(e.args[0], live, shared)
-                args = [test, visit(e.args[1], live & test, shared), visit(e.args[2], live & ~test, shared)]
+                condition, then, otherwise = e.args
+                condition = visit(condition, live, shared)
+                args = [condition, visit(then, live & condition, shared), visit(otherwise, live & ~condition, shared)]
             else:
                 args = [visit(arg, live, shared) for arg in e.args]
-            new = rebuild(e, args) if args else e
+            rebuilt = rebuild(e, args) if args else e
             has_effect = e.op == "fail" or (e.op == "load" and not is_safe(e))
-            done[e, live] = scalar.guard(live, new) if has_effect else new
+            done[e, live] = scalar.guard(live, rebuilt) if has_effect else rebuilt
         return done[e, live]
 
     return visit(root, TRUE, {})

@@ -15,7 +15,7 @@ MAX_UNROLLED_ON_GPU = 4096  # where they are scalars
 def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
     for stage, nest in bounds.nests.items():
         _check_vectors(nest)
-        _check_threads(schedule, nest)
+        _check_parallel_loops(schedule, nest)
         _check_copies(stage, bounds, target)
         _check_prefetches(stage, bounds.loops_around(stage))
 
@@ -34,8 +34,8 @@ def _check_vectors(nest: Nest) -> None:
             )
 
 
-def _check_threads(schedule: Schedule, nest: Nest) -> None:
-    """A task is one step of the outermost loops of a stage at the top, and shares no memory with the others."""
+def _check_parallel_loops(schedule: Schedule, nest: Nest) -> None:
+    """A task is one step of the outermost loops of a stage at the root, and shares no memory with the others."""
     stage = nest.stage
     for n, loop in enumerate(stage.loops):
         if loop.kind != "parallel":
@@ -46,12 +46,14 @@ def _check_threads(schedule: Schedule, nest: Nest) -> None:
                 f"outermost loops around it parallel instead, or leave {stage} at the root"
             )
         outer = stage.loops[:n]
-        if serial := [a for a in outer if a.kind != "parallel" and (a.is_reduction or nest.bounds[a] != 1)]:
+        serial = [axis for axis in outer if axis.kind != "parallel" and (axis.is_reduction or nest.bounds[axis] != 1)]
+        if serial:
             raise ScheduleError(
                 f"{loop} cannot be parallel inside {serial}: reorder it to be outermost, or make those parallel too"
             )
         for other in schedule.stages:
-            if (level := other.store_level or other.compute_level) and level.axis in outer:
+            level = other.store_level or other.compute_level
+            if level and level.axis in outer:
                 raise ScheduleError(
                     f"{loop} cannot be parallel, as {other} is kept at {level}, outside it: move {other} to the "
                     f"root or to one of {stage.loops[n:]}, or leave {loop} serial"
@@ -59,10 +61,12 @@ def _check_threads(schedule: Schedule, nest: Nest) -> None:
 
 
 def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
-    """Counts through the loops of the stages around, too. `growth` counts again, with the versions for tails."""
-    copies, limit = 1.0, MAX_UNROLLED_ON_GPU if target.gpu else MAX_UNROLLED
+    """Counts through the loops of the stages around, too. `code_size.py` counts again, with tails."""
+    limit = MAX_UNROLLED_ON_GPU if target.gpu else MAX_UNROLLED
+    copies = 1.0
     for level in bounds.loops_around(stage):
-        loop, bound = level.axis, bounds.nests[level.stage].bounds[level.axis]
+        loop = level.axis
+        bound = bounds.nests[level.stage].bounds[loop]
         if loop.kind in ("vector", "unrolled"):
             lanes = target.lanes(stage.buffer.dtype.bytes) if loop.kind == "vector" and not target.gpu else 1
             copies *= max(index(bound).hi / lanes, 1)

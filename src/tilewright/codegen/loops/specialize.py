@@ -1,8 +1,18 @@
-"""Gives each register tile a version for every shape it can have, so that tails are exact and stay in registers."""
+"""Gives each register tile a version for every shape it can have, so that tails are exact and stay in registers.
+
+With 10 rows in tiles of 4, a tile has either 4 rows or 2:
+
+    for outer in range(3):                              for outer in range(3):
+        for i in unrolled(min(4, 10 - outer * 4)):  ->      if min(4, 10 - outer * 4) == 4:
+            ...                                                 for i in unrolled(4): ...
+                                                            else:
+                                                                for i in unrolled(2): ...
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,96 +23,120 @@ from tilewright.ir.kernel import is_flag
 from tilewright.ir.loops import Allocate, Block, For, If, Statement
 from tilewright.ir.rewrite import Rewriter
 
-MAX_ENUMERATED = 1 << 16
+MAX_ENUMERATED = 1 << 16  # steps of the enclosing loops that are tried, to find the values of an extent
 MAX_VECTOR_VERSIONS = 3
 MAX_UNROLLED_VERSIONS = 16
 MAX_STATEMENTS = 1 << 13  # once unrolled; beyond that, tails are masked or tested at run time
 
 
-def specialize(
-    block: Block, around: tuple[For, ...] = (), settled: frozenset[Expr] = frozenset(), room: int = MAX_STATEMENTS
-) -> Block:
-    """`room` is the share of `MAX_STATEMENTS` that the versions around leave to each statement."""
-    return tuple(new for statement in block for new in _specialize(statement, around, settled, room))
+@dataclass(frozen=True)
+class _Surroundings:
+    loops: tuple[For, ...] = ()  # outermost first
+    settled: frozenset[Expr] = frozenset()  # the extents that get no more versions
+    budget: int = MAX_STATEMENTS  # the share of them that the loops and versions around leave to a statement
 
 
-def _specialize(statement: Statement, around: tuple[For, ...], settled: frozenset[Expr], room: int) -> Block:
-    is_fixed_loop = isinstance(statement, For) and statement.kind in ("unrolled", "vector")
-    if is_fixed_loop or (isinstance(statement, Allocate) and statement.buffer.scope == "stack"):
-        inside = [inner for inner in loops.statements((statement,)) if isinstance(inner, For)]
-        unknown = {loop.variable for loop in inside}
-        for loop in inside:
-            extent = loop.extent
-            is_dynamic = not (extent.is_const or extent in settled or extent.sources) and unknown.isdisjoint(
-                extent.variables
-            )
-            if is_dynamic and loop.kind in ("unrolled", "vector"):
-                return _by_extent(statement, loop, around, settled, room)
-    if isinstance(statement, For) and statement.kind == "vector":
-        return _by_broadcast(statement)
-    inner = (*around, statement) if isinstance(statement, For) else around
-    return (loops.map_blocks(statement, lambda body: specialize(body, inner, settled, room // _steps(statement))),)
+def specialize(block: Block) -> Block:
+    return _specialize_block(block, _Surroundings())
 
 
-def _by_extent(statement: Statement, loop: For, around: tuple[For, ...], settled: frozenset[Expr], room: int) -> Block:
-    extent, most = loop.extent, int(min(loop.extent.hi, loop.variable.hi + 1))
-    values = _possible_values(extent, around, most)
-    are_few = len(values) <= (MAX_VECTOR_VERSIONS if loop.kind == "vector" else MAX_UNROLLED_VERSIONS)
-    share = room // max(len(values) if are_few else 2, 1)
-    if len(values) > 1 and _unrolled_size(statement) > share:
-        return _specialize(statement, around, settled | {extent}, room)
+def _specialize_block(block: Block, around: _Surroundings) -> Block:
+    return tuple(new for statement in block for new in _specialize(statement, around))
+
+
+def _specialize(statement: Statement, around: _Surroundings) -> Block:
+    is_register_tile = isinstance(statement, Allocate) and statement.buffer.scope == "stack"
+    if is_register_tile or _is_written_out(statement):
+        loop = _loop_with_tail(statement, around.settled)
+        if loop is not None:
+            return _versions_by_extent(statement, loop, around)
+    if isinstance(statement, For):
+        if statement.kind == "vector":
+            return _versions_by_broadcast(statement)
+        around = replace(around, loops=(*around.loops, statement), budget=around.budget // _copies(statement))
+    return (loops.map_blocks(statement, lambda body: _specialize_block(body, around)),)
+
+
+def _is_written_out(statement: Statement) -> bool:
+    return isinstance(statement, For) and statement.kind in ("unrolled", "vector")
+
+
+def _loop_with_tail(statement: Statement, settled: frozenset[Expr]) -> For | None:
+    """Finds the first unrolled or vector loop whose extent varies, but is known on entering the statement."""
+    inside = [inner for inner in loops.statements((statement,)) if isinstance(inner, For)]
+    inner_variables = {loop.variable for loop in inside}
+    for loop in filter(_is_written_out, inside):
+        extent = loop.extent
+        is_known_on_entry = not extent.sources and inner_variables.isdisjoint(extent.variables)
+        if is_known_on_entry and not extent.is_const and extent not in settled:
+            return loop
+    return None
+
+
+def _versions_by_extent(statement: Statement, loop: For, around: _Surroundings) -> Block:
+    extent = loop.extent
+    values = _possible_values(extent, around.loops, loop.max_steps)
+    has_few_values = len(values) <= (MAX_VECTOR_VERSIONS if loop.kind == "vector" else MAX_UNROLLED_VERSIONS)
+    version_count = max(len(values), 1) if has_few_values else 2
+    budget = around.budget // version_count
+    if len(values) > 1 and _unrolled_size(statement) > budget:
+        return _specialize(statement, replace(around, settled=around.settled | {extent}))
 
     def version(value: Expr) -> Block:
         block = loops.map_expressions((statement,), Rewriter({extent: value}))
-        return specialize(block, around, settled | {value}, share)
+        return _specialize_block(block, replace(around, settled=around.settled | {value}, budget=budget))
 
-    if are_few:
-        rest = version(index(values.pop(0))) if values else ()
-    else:  # one full version, and one that masks or counts
-        values, rest = [most], (If(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
-    for value in values:
-        rest = (If(scalar.eq(extent, value), version(index(value)), rest),)
-    return loops.without_dead_code(rest)
+    if has_few_values:
+        versions = version(index(values[0])) if values else ()
+        tested = values[1:]
+    else:  # one version for a full tile, and one that masks or counts
+        versions = (If(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
+        tested = [loop.max_steps]
+    for value in tested:
+        versions = (If(scalar.eq(extent, value), version(index(value)), versions),)
+    return loops.without_dead_code(versions)
 
 
-def _steps(statement: Statement) -> int:
-    """How many times a statement's body is written out, with a vector loop counted as one."""
+def _copies(statement: Statement) -> int:
+    """Returns how many times a statement's body is written out, with a vector loop counted as one."""
     if isinstance(statement, For) and statement.kind == "unrolled":
-        return max(int(min(statement.extent.hi, statement.variable.hi + 1)), 1)
+        return max(statement.max_steps, 1)
     return 1
 
 
 def _unrolled_size(statement: Statement) -> int:
     if isinstance(statement, loops.Leaf):
         return 1
-    inside = statement.body + (statement.otherwise if isinstance(statement, If) else ())
-    return _steps(statement) * sum(map(_unrolled_size, inside))
+    return _copies(statement) * sum(map(_unrolled_size, loops.children(statement)))
 
 
-def _possible_values(extent: Expr, around: tuple[For, ...], most: int) -> list[int]:
-    """In rising order, found by trying every step of the loops that the extent depends on."""
-    needed, used = set(extent.variables), []
-    for loop in reversed(around):
-        if loop.variable in needed:
-            used.append(loop)
-            needed |= loop.extent.variables
-    sizes = tuple(loop.variable.hi + 1 for loop in used)
-    if len(needed) > len(used) or math.prod(sizes) > MAX_ENUMERATED or any(loop.extent.sources for loop in used):
-        return list(range(int(max(extent.lo, 0)), most + 1))
-    at = Evaluator(grids(tuple(loop.variable for loop in used), tuple(map(int, sizes))))
-    values, reached = np.broadcast_arrays(at(extent), at(scalar.all_of(loop.variable < loop.extent for loop in used)))
+def _possible_values(extent: Expr, enclosing: tuple[For, ...], highest: int) -> list[int]:
+    """Returns the values of an extent in rising order, found by trying every step of the loops that it depends on."""
+    variables = set(extent.variables)
+    deciding = []
+    for loop in reversed(enclosing):
+        if loop.variable in variables:
+            deciding.append(loop)
+            variables |= loop.extent.variables
+    sizes = [loop.variable.hi + 1 for loop in deciding]
+    depends_on_run = len(variables) > len(deciding) or any(loop.extent.sources for loop in deciding)
+    if depends_on_run or math.prod(sizes) > MAX_ENUMERATED:
+        return list(range(int(max(extent.lo, 0)), highest + 1))
+    evaluate = Evaluator(grids(tuple(loop.variable for loop in deciding), tuple(map(int, sizes))))
+    is_reached = scalar.all_of(loop.variable < loop.extent for loop in deciding)
+    values, reached = np.broadcast_arrays(evaluate(extent), evaluate(is_reached))
     return [int(value) for value in np.unique(np.maximum(values[reached], 0))]
 
 
-def _by_broadcast(loop: For) -> Block:
-    """Sizes that may broadcast mostly do not, and then a vector loop reads contiguous memory."""
-    found = walk(*map(index, loops.expressions((loop,))))
-    flags = list(
-        dict.fromkeys(
-            f for e in found if e.op == "product" and loop.variable in e.variables for f in e.args if is_flag(f)
-        )
-    )
+def _versions_by_broadcast(loop: For) -> Block:
+    """Adds a version for when no dynamic size broadcasts, which is usual, and in which a vector reads contiguously.
+
+    An index into an axis that may broadcast is multiplied by a flag, which is one unless it does.
+    """
+    parts = walk(*map(index, loops.expressions((loop,))))
+    lane_terms = [e for e in parts if e.op == "product" and loop.variable in e.variables]
+    flags = {factor: ONE for term in lane_terms for factor in term.args if is_flag(factor)}
     if not flags:
         return (loop,)
-    plain = loops.map_expressions((loop,), Rewriter(dict.fromkeys(flags, ONE)))
-    return (If(scalar.all_of(flag.args[0] for flag in flags), plain, (loop,)),)
+    contiguous = loops.map_expressions((loop,), Rewriter(flags))
+    return (If(scalar.all_of(flag.args[0] for flag in flags), contiguous, (loop,)),)

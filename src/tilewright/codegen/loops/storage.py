@@ -11,7 +11,7 @@ from tilewright.schedule.bounds import Region, largest
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.target import Target
 
-MAX_STACK_BYTES = 2048
+MAX_STACK_BYTES = 2048  # a larger buffer goes in the thread's scratch memory
 
 
 class Storage:
@@ -45,22 +45,24 @@ class Storage:
             ZERO if size == 1 else i - first for i, first, size in zip(indices, self._corner, self._sizes, strict=True)
         ]
         if self._stage.storage is not None:
-            digits = {
-                leaf: digit
+            indices_by_axis = {
+                leaf: leaf_index
                 for axis, i in zip(self._stage.axes, inside, strict=True)
-                for leaf, digit in _digits(axis, i, self._stage.storage)
+                for leaf, leaf_index in _split_index(axis, i, self._stage.storage)
             }
-            inside = [digits[leaf] for leaf in self._stage.storage]
+            inside = [indices_by_axis[leaf] for leaf in self._stage.storage]
         return scalar.load(self.buffer, inside)
 
 
 def local_buffer(buffer: Buffer, target: Target) -> Buffer:
-    """A task's own buffer. Its rows are whole vectors, so that they are aligned, and small ones can be registers."""
+    """Makes a buffer a task's own. Rows are padded to whole vectors, so that they are aligned and can be registers."""
     shape = list(buffer.shape)
     if shape:
-        row, width = shape[-1], target.lanes(buffer.dtype.bytes)
+        row = shape[-1]
+        width = target.lanes(buffer.dtype.bytes)
         if isinstance(row, int):
-            width = min(width, 1 << (row - 1).bit_length())
+            next_power_of_two = 1 << (row - 1).bit_length()
+            width = min(width, next_power_of_two)
         shape[-1] = as_size(scalar.ceildiv(row, width) * width)
     size = scalar.product(shape)
     is_small = isinstance(size, int) and size * buffer.dtype.bytes <= MAX_STACK_BYTES
@@ -68,13 +70,16 @@ def local_buffer(buffer: Buffer, target: Target) -> Buffer:
 
 
 def _extents(axis: Axis, size: Size, layout: Collection[Axis]) -> list[tuple[Axis, Size]]:
+    """Returns the extent of each axis of the layout that `axis` was split into."""
     if axis in layout or axis.parts is None:
         return [(axis, size)]
     outer, inner = axis.parts
     return _extents(outer, as_size(scalar.ceildiv(size, axis.factor)), layout) + _extents(inner, axis.factor, layout)
 
 
-def _digits(axis: Axis, i: Expr, layout: Collection[Axis]) -> list[tuple[Axis, Expr]]:
+def _split_index(axis: Axis, i: Expr, layout: Collection[Axis]) -> list[tuple[Axis, Expr]]:
+    """Returns the index along each axis of the layout that `axis` was split into."""
     if axis in layout or axis.parts is None:
         return [(axis, i)]
-    return _digits(axis.parts[0], i // axis.factor, layout) + _digits(axis.parts[1], i % axis.factor, layout)
+    outer, inner = axis.parts
+    return _split_index(outer, i // axis.factor, layout) + _split_index(inner, i % axis.factor, layout)

@@ -48,7 +48,8 @@ def _assuming(statement: Statement, values: dict[Expr, Expr]) -> Block:
 def _rolled(block: Block) -> Block:
     def roll(statement: Statement) -> Statement:
         statement = loops.map_blocks(statement, _rolled)
-        is_unrolled = isinstance(statement, For) and statement.kind == "unrolled"
-        return replace(statement, kind="serial") if isinstance(statement, For) and is_unrolled else statement
+        if isinstance(statement, For) and statement.kind == "unrolled":
+            return replace(statement, kind="serial")
+        return statement
 
     return tuple(map(roll, block))
