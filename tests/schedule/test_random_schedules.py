@@ -1,14 +1,13 @@
 """Every schedule that is accepted computes the same values. Set RANDOM_SCHEDULES to try more seeds."""
 
-import json
 import os
-import pickle
 import random
 
 import numpy as np
 import pytest
 from compiled_graphs import RUNNABLE, compiled
 from random_kernels import RandomKernel, disturbed, random_schedule
+from replays import assert_replays
 from small_network import built, convolution_and_attention
 
 import tilewright as tw
@@ -27,20 +26,9 @@ from tilewright.ir.routine import RoutineBuilder
 from tilewright.runtime.targets import parse_target
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
-from tilewright.schedule.trace import replay
 
 SEEDS = range(int(os.environ.get("RANDOM_SCHEDULES", "48")))
 TARGET = parse_target("haswell", 2)
-
-
-def assert_replays(schedule, target):
-    """The printed schedule, run as Python, gives the same loops, as do its steps after a trip through JSON."""
-    printed = Schedule(schedule.kernel)
-    exec(str(schedule), {"s": printed})
-    replayed = replay(pickle.loads(pickle.dumps(schedule.kernel)), json.loads(json.dumps(schedule.steps)))
-    first, *others = ([f.outline for f in lower_schedule(s, target).functions] for s in (schedule, printed, replayed))
-    assert others == [first, first]
-    assert str(printed) == str(replayed) == str(schedule)
 
 
 def assert_parallel_loops_are_tasks(schedule, target):

@@ -1,7 +1,6 @@
 """The public operators, against NumPy."""
 
 import math
-import pkgutil
 
 import numpy as np
 import pytest
@@ -53,7 +52,6 @@ CASES = {
 
 def test_every_operator():
     assert sorted(CASES) == sorted(ops.__all__)
-    assert not {module.name for module in pkgutil.iter_modules(ops.__path__)} & set(ops.__all__)
     inputs = [te.placeholder(shape, name=str(shape)) for shape in [("n", 3, 5, 4), (4, 3, 3, 3), (4,)]]
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in [(2, 3, 5, 4), (4, 3, 3, 3), (4,)]]

@@ -4,8 +4,8 @@ import dataclasses
 import re
 
 import numpy as np
+import pitfalls
 import pytest
-import test_pitfalls
 from gpu import fuzz
 from gpu.samples import SAMPLES, Sample
 from onnx_cases import assert_same
@@ -66,11 +66,11 @@ def test_the_source_passes_nvrtc(name, capability):
     assert binary.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("name", list(test_pitfalls.CASES)[::2])
+@pytest.mark.parametrize("name", list(pitfalls.CASES)[::2])
 def test_a_pitfall(card, name):
-    model, given, want = test_pitfalls.CASES[name]
-    feeds = {info.name: test_pitfalls.typed(x, info) for info, x in zip(model.graph.input, given, strict=False)}
-    outputs = [test_pitfalls.typed(x, info) for info, x in zip(model.graph.output, want, strict=True)]
+    model, given, want = pitfalls.CASES[name]
+    feeds = {info.name: pitfalls.typed(x, info) for info, x in zip(model.graph.input, given, strict=False)}
+    outputs = [pitfalls.typed(x, info) for info, x in zip(model.graph.output, want, strict=True)]
     tolerance = 0 if outputs[0].dtype == np.float64 else 1e-5
     assert_same(tw.compile(model, target=card).run(feeds), outputs, tolerance, tolerance)
 

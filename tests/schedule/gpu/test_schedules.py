@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from gpu.samples import SAMPLES
 from paths import ROOT
+from replays import assert_replays
 from small_models import noise
-from test_random_schedules import assert_replays
 
 import tilewright as tw
 from tilewright import te

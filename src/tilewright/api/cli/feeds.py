@@ -121,7 +121,7 @@ def _random_feeds(ports: Sequence[Port], known: dict[str, int]) -> Feeds:
         note(f"{port.name!r} is random: {port.dtype}{shape}")
     if guessed:
         sizes = ", ".join(f"{name!r} as {size}" for name, size in guessed.items())
-        note(f"the model leaves sizes open; taking {sizes}. Choose others with --shape NAME=SIZE,SIZE,...")
+        note(f"the model has dynamic sizes; taking {sizes}. Choose others with --shape NAME=SIZE,SIZE,...")
     return feeds
 
 

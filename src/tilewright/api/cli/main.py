@@ -42,7 +42,7 @@ Inputs = Annotated[
 ]
 Shape = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's sizes; a word leaves one open. Repeatable."),
+    typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's sizes; a word makes one dynamic. Repeatable."),
 ]
 TARGETS = "'cpu' for this processor, a name such as 'haswell' or 'neoverse-n1', or 'cuda', 'cuda:sm_90' or 'opencl'."
 Target = Annotated[str, typer.Option(help=TARGETS)]
