@@ -139,7 +139,7 @@ def reduce_axis(extent: Size) -> Expr:
 
 
 def reduce(reducer: Reducer, value: Expr, axes: Sequence[Expr]) -> Expr:
-    """`value` combined over some `reduce_axis`. Narrow types accumulate widely."""
+    """Combines `value` over some `reduce_axis`. A low-precision type accumulates in its working type."""
     wide = scalar.cast(value, INT64 if value.dtype is INDEX else value.dtype.working)
     reducer.combine(wide, wide)  # refuses a type that cannot be combined
     return scalar.cast(intern("reduce", wide.dtype, (wide,), (reducer, tuple(axes))), value.dtype)

@@ -40,7 +40,7 @@ def is_weight(load: Expr) -> bool:
 
 
 def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
-    """The two loads of a product, each of which may be cast."""
+    """Returns the two loads of a multiplication, each of which may be cast."""
     if term.op != "mul":
         return None
     left, right = (factor.args[0] if factor.op == "cast" else factor for factor in term.args)
@@ -50,7 +50,7 @@ def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
 
 
 def contraction_of(compute: Compute) -> Contraction | None:
-    """The compute as a contraction, if it is one. Each pattern of reads is matched once, whatever it reads from."""
+    """Returns the compute as a contraction, if it is one. Each pattern of reads is matched only once."""
     factors = factors_of(compute.body) if compute.reducer is SUM and compute.reduce_shape else None
     if factors is None:
         return None
@@ -95,17 +95,22 @@ def match_contraction(axes: tuple[Expr, ...], first: _Read, second: _Read) -> _R
 
 
 def best_way_round(contraction: Contraction) -> Contraction:
-    """With the operand that acts as the weights on the right, though neither is stored: the one that no window slides
-    over, or else the one with fewer axes of its own."""
+    """Where neither operand is a weight, puts on the right the one that is best treated as the weights.
+
+    That is the one that no window slides over, or else the one with fewer axes of its own.
+    """
     if contraction.has_weights or max((typical(axis.extent) for axis in contraction.rows), default=0) < MIN_COLUMNS:
         return contraction
     return min(contraction, contraction.swapped, key=lambda way: (_is_read_again(way.right), len(way.columns)))
 
 
 def is_windowed(load: Expr, *taps: Expr) -> bool:
-    """Whether one of some axes of a sum slides along an index, as a convolution's taps do."""
-    steps = ([v for v in polynomial.terms(i) if v.op == "var"] for i in load.args)
-    return any(len(some) > 1 and not set(taps).isdisjoint(some) and _is_read_again(load) for some in steps)
+    """Says whether one of the reduction axes `taps` slides along an index of a load, as in x[i + tap]."""
+    for i in load.args:
+        variables = {term for term in polynomial.terms(i) if term.op == "var"}
+        if len(variables) > 1 and not variables.isdisjoint(taps):
+            return _is_read_again(load)
+    return False
 
 
 def _is_read_again(load: Expr) -> bool:
@@ -113,5 +118,5 @@ def _is_read_again(load: Expr) -> bool:
 
 
 def stride(load: Expr, axis: Expr) -> Expr | None:
-    """How far a load moves in memory for a step along an axis, or None if that varies."""
+    """Returns how far a load moves in memory for a step along an axis, or None if that varies."""
     return polynomial.coefficient_of(offset_of(load), axis)

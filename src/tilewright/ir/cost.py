@@ -11,12 +11,14 @@ from tilewright.ir.expr import Expr, index, walk
 from tilewright.ir.semantics import MATH
 
 _FREE = ("const", "var", "symbol", "load", "fail", "choose", "bitcast", "unlikely", "undefined")
-_INSTRUCTIONS = dict.fromkeys(MATH, 100) | {
+_LIBRARY_CALL = 100  # what a call to the C library for each lane is worth, in vector instructions
+_MAX_ALTERNATIVES = 8  # a selector with more values than this is not counted on to be unrolled
+_INSTRUCTIONS = dict.fromkeys(MATH, _LIBRARY_CALL) | {
     "exp": 12,
     "erf": 16,
     "tanh": 16,
     "log": 20,
-    "pow": 100,
+    "pow": _LIBRARY_CALL,
     "div": 6,
     "rem": 20,
     "sqrt": 8,
@@ -27,7 +29,7 @@ _INSTRUCTIONS = dict.fromkeys(MATH, 100) | {
 
 
 def arithmetic(body: Expr) -> int:
-    """About how many vector instructions an expression takes, leaving out loads and whatever indices alone decide."""
+    """Estimates the vector instructions of an expression, leaving out loads and whatever indices alone decide."""
     return sum(
         _INSTRUCTIONS.get(e.op, 1)
         for e in walk(body)
@@ -36,7 +38,7 @@ def arithmetic(body: Expr) -> int:
 
 
 def gate_of(compute: Compute) -> Expr | None:
-    """The condition of a gated compute: one that is `where(unlikely(gate), ..., undefined)`, and so is seldom run."""
+    """Returns the gate of a compute of the form `where(unlikely(gate), ..., undefined)`, which is seldom run."""
     body = compute.body
     if body.op == "select" and body.args[0].op == "unlikely" and body.args[2].op == "undefined":
         return body.args[0].args[0]
@@ -44,19 +46,21 @@ def gate_of(compute: Compute) -> Expr | None:
 
 
 def selectors(body: Expr) -> set[Expr]:
-    """The expressions that pick among alternatives. Unrolling them leaves one alternative in each copy."""
+    """Returns the expressions that pick among alternatives. Unrolling them leaves one alternative in each copy."""
     return {e.args[0] for e in walk(body) if e.op == "choose"}
 
 
 def alternatives(body: Expr) -> int:
-    """How many elements share the work of an expression, once its selectors are unrolled."""
-    return math.prod(int(e.hi - e.lo) + 1 for e in selectors(body) if e.hi - e.lo < 8)
+    """Returns how many elements share the work of an expression, once its selectors are unrolled."""
+    return math.prod(int(e.hi - e.lo) + 1 for e in selectors(body) if e.hi - e.lo < _MAX_ALTERNATIVES)
 
 
 def operations(compute: Compute) -> Expr:
-    """The arithmetic that a compute does, counting a function such as exp as one operation."""
+    """Counts the arithmetic that a compute does, with a function such as exp as one operation."""
     if gate_of(compute) is not None:
         return index(0)
-    each = sum(e.op not in _FREE and e.dtype is not INDEX and bool(e.sources) for e in walk(compute.body))
-    each = round(each / alternatives(compute.body)) + (compute.reducer is not None)
-    return index(scalar.product(compute.shape + compute.reduce_shape)) * each
+    per_point = sum(e.op not in _FREE and e.dtype is not INDEX and bool(e.sources) for e in walk(compute.body))
+    per_point = round(per_point / alternatives(compute.body))
+    if compute.reducer is not None:
+        per_point += 1
+    return index(scalar.product(compute.shape + compute.reduce_shape)) * per_point

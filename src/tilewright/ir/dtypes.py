@@ -45,7 +45,7 @@ class DType:
 
     @property
     def working(self) -> DType:
-        """The type that arithmetic is done in: narrow types only store values."""
+        """The type that arithmetic is done in: low-precision types only store values."""
         if self.is_float:
             return FLOAT32 if self.bits < 32 else self
         if self.is_integer and self.bits < 8:

@@ -1,4 +1,4 @@
-"""Between multi-dimensional indices and offsets in row-major memory, and the ranges that indices cover."""
+"""Converts between indices and offsets in row-major memory, and finds the intervals that indices cover."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Expr:
 
 
 def unflatten(offset: Size, shape: Sequence[Size]) -> list[Expr]:
-    """The indices of an offset that is known to lie inside `shape`."""
+    """Returns the indices of an offset that is known to lie inside `shape`."""
     indices, rest = [], index(offset)
     for size in reversed(shape[1:]):
         indices.append(rest % size)
@@ -39,12 +39,12 @@ def offset_of(load: Expr) -> Expr:
 
 
 def is_in_range(load: Expr) -> bool:
-    """Whether a load is safe wherever it stands."""
+    """Says whether a load is safe wherever it stands."""
     return all(scalar.within(i, size) is TRUE for i, size in zip(load.args, load.value.shape, strict=True))
 
 
 class Interval(NamedTuple):
-    """From `first` to `last`, both included. It is empty if `last` is the lower."""
+    """The indices from `first` to `last`, both included. It is empty if `last` is the lower."""
 
     first: Expr
     last: Expr
@@ -65,7 +65,7 @@ def whole(size: Size) -> Interval:
 
 
 def interval_of(e: Expr, ranges: Mapping[Expr, Interval]) -> Interval | None:
-    """An interval that holds `e` while its variables stay in `ranges`, or None if nothing is known."""
+    """Returns an interval that holds `e` while its variables stay in `ranges`, or None if nothing is known."""
     if e in ranges:
         return ranges[e]
     if not e.sources and e.variables.isdisjoint(ranges):
@@ -124,7 +124,7 @@ _INTERVAL_RULES = {
 
 
 def typical(size: Size) -> int:
-    """A size to plan for: exact if known, else with every symbol at a typical value and every loop at its start."""
+    """Returns a size to plan for, with every symbol at its typical value and every loop at its start."""
     if isinstance(size, int):
         return size
     guess = substitute(size, {v: v.typical if v.op == "symbol" else 0 for v in size.variables})

@@ -11,7 +11,7 @@ from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, Size, as_size, ind
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
-    """The operation of `e` on other operands."""
+    """Applies the operation of `e` to other operands."""
     op = e.op
     if op == "sum":
         total = {ONE: e.value[0]}
@@ -63,13 +63,14 @@ class Rewriter:
         self._done = dict(replace or {})
         self._read = read
         self._variables = frozenset(v for e in self._done for v in e.variables)
-        self._always = any(not e.variables for e in self._done)
+        self._replaces_closed_parts = any(not e.variables for e in self._done)
 
     def __call__(self, e: Expr) -> Expr:
         done = self._done.get(e)
         if done is not None:
             return done
-        if not (self._always or (self._read and e.sources) or not self._variables.isdisjoint(e.variables)):
+        is_reread = self._read and e.sources
+        if not is_reread and not self._replaces_closed_parts and self._variables.isdisjoint(e.variables):
             return e
         done = self._done[e] = self._visit(e)
         return done
@@ -85,8 +86,10 @@ class Rewriter:
             first = self(e.args[0])
             if e.op == "choose" and first.is_const:
                 return self(scalar.choose(first, e.args[1:]))
-            if first is TRUE or (first is FALSE and e.op == "select"):
-                return self(e.args[1 if first is TRUE else 2])
+            if first is TRUE:
+                return self(e.args[1])
+            if first is FALSE and e.op == "select":
+                return self(e.args[2])
         args = [self(arg) for arg in e.args]
         if e.op == "load" and self._read:
             return self._read(e.value, args)

@@ -1,7 +1,7 @@
 """Constructors of expressions. Each simplifies, but never so as to change a NaN, an infinity or a wrapped integer.
 
-A Python number takes the type of the expression beside it; a lone int is an index. Arithmetic on a narrow type is
-done in its working type and rounded back.
+A Python number takes the type of the expression beside it; a lone int is an index. Arithmetic on a low-precision type
+is done in its working type and rounded back. `operations.py` lists the operations that these build.
 """
 
 from __future__ import annotations
@@ -32,20 +32,18 @@ def const(value: Any, dtype: DType) -> Expr:
 
 
 def expression(value: Value, dtype: DType | None = None) -> Expr:
-    """`value` as an expression: of `dtype` if it is a plain number."""
+    """Returns `value` as an expression, which is of `dtype` if it is a plain number."""
     if isinstance(value, Expr):
         return value
     if dtype is None:
-        dtype = (
-            BOOL if isinstance(value, bool | np.bool_) else INDEX if isinstance(value, int | np.integer) else FLOAT32
-        )
+        dtype = _default_type(value)
     elif not dtype.is_float and isinstance(value, float | np.floating) and not float(value).is_integer():
         raise TypeError(f"{value} is not a value of {dtype}")
     return const(value, dtype)
 
 
 def load(source: Any, indices: Sequence[Expr]) -> Expr:
-    """An element of a tensor or buffer. It must be in range, unless a `where` around it discards it."""
+    """Reads an element of a tensor or buffer. It must be in range, unless a `where` around it discards it."""
     return intern("load", source.dtype, tuple(indices), source)
 
 
@@ -58,7 +56,9 @@ def add(a: Value, b: Value) -> Expr:
     a, b = _pair(a, b)
     if a.dtype is INDEX:
         return polynomial.add(a, b)
-    return a if _adds_nothing(b) else b if _adds_nothing(a) else binary("add", a, b)
+    if _adds_nothing(b):
+        return a
+    return b if _adds_nothing(a) else binary("add", a, b)
 
 
 def sub(a: Value, b: Value) -> Expr:
@@ -72,29 +72,31 @@ def mul(a: Value, b: Value) -> Expr:
     a, b = _pair(a, b)
     if a.dtype is INDEX:
         return polynomial.multiply(a, b)
-    return a if _is(b, 1) else b if _is(a, 1) else binary("mul", a, b)
+    if _is(b, 1):
+        return a
+    return b if _is(a, 1) else binary("mul", a, b)
 
 
 def div(a: Value, b: Value) -> Expr:
-    """Division, which for integers rounds toward zero."""
+    """Divides. A quotient of integers rounds toward zero."""
     a, b = _pair(a, b)
     if _is(b, 1):
         return a
     if a.dtype is INDEX and a.lo >= 0 and b.lo >= 0 and (b.lo > 0 or polynomial.exact_quotient(a, b) is not None):
         return polynomial.floordiv(a, b)
-    if a.dtype.is_float and a.dtype.bits >= 32 and b.is_const and math.frexp(b.value)[0] == 0.5 and b.value > 2**-64:
-        return mul(a, 1 / b.value)  # exact, for a power of two
+    if a.dtype.is_float and a.dtype.bits >= 32 and _has_exact_reciprocal(b):
+        return mul(a, 1 / b.value)
     return binary("div", a, b)
 
 
 def rem(a: Value, b: Value) -> Expr:
-    """The remainder of `div`, which has the sign of `a`."""
+    """Returns the remainder of `div`, which has the sign of `a`."""
     a, b = _pair(a, b)
     return polynomial.mod(a, b) if a.dtype is INDEX and a.lo >= 0 and b.lo > 0 else binary("rem", a, b)
 
 
 def floordiv(a: Size, d: Size) -> Expr:
-    """The quotient of two indices, rounded down. The divisor must be positive."""
+    """Returns the quotient of two indices, rounded down. The divisor must be positive."""
     return polynomial.floordiv(_index_only(a), _index_only(d))
 
 
@@ -114,7 +116,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def power(a: Value, b: Value) -> Expr:
-    """A float to the power of a float."""
+    """Raises a float to the power of a float."""
     a, b = _pair(a, b)
     if b.is_const and b.value in (1, 2, 3, 4):
         wide = cast(a, a.dtype.working)
@@ -147,7 +149,7 @@ def absolute(x: Expr) -> Expr:
 def lt(a: Value, b: Value) -> Expr:
     a, b = _pair(a, b)
     if a.dtype is INDEX:
-        if polynomial.at_most(a, b, 1):
+        if polynomial.at_most(a, b, margin=1):
             return TRUE
         if polynomial.at_most(b, a):
             return FALSE
@@ -160,11 +162,11 @@ def le(a: Value, b: Value) -> Expr:
 
 
 def eq(a: Value, b: Value) -> Expr:
-    """Equality of values. Python's `==` asks whether two expressions are the same."""
+    """Compares two values. Python's `==` asks whether two expressions are the same."""
     a, b = _pair(a, b)
     if a is b and not a.dtype.is_float and FAILURE not in a.sources:
         return TRUE
-    if a.dtype is INDEX and (polynomial.at_most(a, b, 1) or polynomial.at_most(b, a, 1)):
+    if a.dtype is INDEX and (polynomial.at_most(a, b, margin=1) or polynomial.at_most(b, a, margin=1)):
         return FALSE
     return binary("eq", a, b)
 
@@ -178,7 +180,7 @@ def is_nan(x: Expr) -> Expr:
 
 
 def within(i: Size, size: Size) -> Expr:
-    """0 <= i < size"""
+    """Returns the condition 0 <= i < size."""
     return le(0, i) & lt(i, size)
 
 
@@ -208,7 +210,7 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def where(condition: Value, then: Value, otherwise: Value) -> Expr:
-    """One of two values. The other is not evaluated, so it may read out of range or `fail`."""
+    """Selects one of two values. The other is not evaluated, so it may read out of range or `fail`."""
     condition = expression(condition, BOOL)
     if condition.dtype is not BOOL:
         raise TypeError(f"a condition must be bool, not {condition.dtype}")
@@ -219,11 +221,11 @@ def where(condition: Value, then: Value, otherwise: Value) -> Expr:
         condition, a, b = condition.args[0], b, a
     if (sizes := _as_sizes(a, b)) is not None:
         return cast(where(condition, *sizes), INT64)
-    return intern("select", a.dtype, (condition, a, b), None, min(a.lo, b.lo), max(a.hi, b.hi))
+    return intern("select", a.dtype, (condition, a, b), lo=min(a.lo, b.lo), hi=max(a.hi, b.hi))
 
 
 def choose(position: Size, options: Sequence[Expr]) -> Expr:
-    """options[position]. All the options may be evaluated; unrolling the position leaves just one."""
+    """Returns options[position]. All the options may be evaluated; unrolling the position leaves just one."""
     position = index(position)
     if position.is_const:
         return options[min(max(position.value, 0), len(options) - 1)]
@@ -233,41 +235,40 @@ def choose(position: Size, options: Sequence[Expr]) -> Expr:
         "choose",
         options[0].dtype,
         (position, *options),
-        None,
-        min(option.lo for option in options),
-        max(option.hi for option in options),
+        lo=min(option.lo for option in options),
+        hi=max(option.hi for option in options),
     )
 
 
 def unlikely(condition: Expr) -> Expr:
-    """The same condition, with a hint that it seldom holds. Lowering moves the code for that case out of the way."""
+    """Marks a condition as one that seldom holds. Lowering moves the code for that case out of the way."""
     return condition if condition.is_const else intern("unlikely", BOOL, (condition,))
 
 
 def undefined(dtype: DType) -> Expr:
-    """A value that nothing depends on, so that it need be neither computed nor stored."""
+    """Returns a value that nothing depends on, so that it need be neither computed nor stored."""
     return intern("undefined", dtype)
 
 
 def guard(condition: Expr, effect: Expr) -> Expr:
-    """A load or failure that happens only if `condition` holds, and is zero otherwise. Lowering puts these in."""
+    """Makes a load or failure happen only if `condition` holds, and give zero otherwise. Lowering puts these in."""
     if condition.is_const:
         return effect if condition is TRUE else const(0, effect.dtype)
     return intern("guard", effect.dtype, (condition, effect))
 
 
 def word(first: Expr, count: int) -> Expr:
-    """The bits of `count` neighbouring elements, from the one that a load reads. Lowering makes these for `dot`."""
+    """Reads the bits of `count` neighbouring elements, from the one that a load reads. It is an operand of `dot`."""
     return intern("word", INT16 if count * first.dtype.bytes == 2 else INT32, (first,), count)
 
 
 def dot(instruction: Intrinsic, total: Expr, left: Expr, right: Expr) -> Expr:
-    """`total` plus the products of the elements of two words."""
+    """Returns `total` plus the products of the elements of two words."""
     return intern("dot", total.dtype, (total, left, right), instruction)
 
 
 def shuffle(x: Expr, distance: int) -> Expr:
-    """What `x` is in the thread of a warp whose number differs by this bit. Lowering makes these for a GPU."""
+    """Reads `x` from the thread of a warp whose number differs by this bit. Lowering makes these for a GPU."""
     return intern("shuffle", x.dtype, (x, index(distance)))
 
 
@@ -281,7 +282,7 @@ def cast(x: Value, dtype: DType) -> Expr:
         raise TypeError("a cast gives numbers, not strings")
     if x.is_const:
         return _fold("cast", dtype, (x,))
-    if x.op == "cast" and _holds(source, x.args[0]) and x.args[0].dtype in (dtype, x.args[0].dtype.working):
+    if x.op == "cast" and _is_lossless(source, x.args[0]) and x.args[0].dtype in (dtype, x.args[0].dtype.working):
         return cast(x.args[0], dtype)
     if dtype is BOOL:
         return ne(x, 0)
@@ -292,12 +293,12 @@ def cast(x: Value, dtype: DType) -> Expr:
     if dtype.working not in (dtype, source):
         return intern("cast", dtype, (cast(x, dtype.working),))
     if dtype is INDEX and not source.is_float and source.bits < 64:
-        return intern("cast", dtype, (x,), None, source.lowest, source.highest)
+        return intern("cast", dtype, (x,), lo=source.lowest, hi=source.highest)
     return intern("cast", dtype, (x,))
 
 
 def bitcast(x: Expr, dtype: DType) -> Expr:
-    """The same bits as another type of the same width."""
+    """Reads the same bits as another type of the same width."""
     if x.dtype.bytes != dtype.bytes:
         raise TypeError(f"{x.dtype} and {dtype} differ in width")
     if x.op == "bitcast":
@@ -310,7 +311,7 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
 
 
 def unary(op: str, x: Expr) -> Expr:
-    """A function of one value: "neg", "abs", "not", or one of `semantics.MATH` on a float."""
+    """Applies a function of one value: "neg", "abs", "not", or one of `semantics.MATH` on a float."""
     if op in semantics.MATH and not x.dtype.is_float:
         raise TypeError(f"{op} takes a float, not {x.dtype}")
     if op == "not" and x.dtype.is_float:
@@ -322,7 +323,7 @@ def unary(op: str, x: Expr) -> Expr:
 
 
 def binary(op: str, a: Value, b: Value) -> Expr:
-    """Any operation on two values, with only the simplifications that all of them share."""
+    """Applies any operation to two values, with only the simplifications that all of them share."""
     a, b = _pair(a, b)
     compares = op in ("lt", "le", "eq")
     if op != "eq":
@@ -374,8 +375,11 @@ def round_even(x: Expr) -> Expr:
 
 
 def fused_product(e: Expr) -> int | None:
-    """Which operand of a sum of floats is a product that rounds with it, as one FMA. The form alone decides, so that
-    equal expressions round alike in every kernel; what reads no data is left alone, to agree with constant folding."""
+    """Returns the position of the operand of a float addition or subtraction that fuses with it into one FMA.
+
+    The form alone decides, so that equal expressions round alike in every kernel. A multiplication that reads no data
+    is left alone, to agree with constant folding.
+    """
     if e.op not in ("add", "sub") or not e.dtype.is_float:
         return None
     return next((at for at in (1, 0) if e.args[at].op == "mul" and e.args[at].sources), None)
@@ -395,9 +399,21 @@ BINARY = {
 }
 
 
+def _default_type(number: Value) -> DType:
+    if isinstance(number, bool | np.bool_):
+        return BOOL
+    return INDEX if isinstance(number, int | np.integer) else FLOAT32
+
+
 def _pair(a: Value, b: Value) -> tuple[Expr, Expr]:
+    """Returns two operands as expressions of one type."""
     if not isinstance(a, Expr):
-        a = expression(a, b.dtype if isinstance(b, Expr) else FLOAT32 if isinstance(b, float) else None)
+        if isinstance(b, Expr):
+            a = expression(a, b.dtype)
+        elif isinstance(b, float):
+            a = expression(a, FLOAT32)
+        else:
+            a = expression(a)
     if not isinstance(b, Expr):
         b = expression(b, a.dtype)
     if a.dtype is not b.dtype:
@@ -411,6 +427,11 @@ def _is(e: Expr, number: int) -> bool:
 
 def _adds_nothing(e: Expr) -> bool:
     return _is(e, 0) and (not e.dtype.is_float or math.copysign(1, e.value) < 0)  # -0.0 + 0.0 is 0.0
+
+
+def _has_exact_reciprocal(e: Expr) -> bool:
+    """Says whether a float is a constant power of two, and not so small that its reciprocal might overflow."""
+    return e.is_const and math.frexp(e.value)[0] == 0.5 and e.value > 2**-64
 
 
 def _index_only(value: Size) -> Expr:
@@ -448,20 +469,20 @@ def _wrapped(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def _holds(wide: DType, x: Expr) -> bool:
-    """Whether a cast of `x` to `wide` loses nothing."""
-    narrow = x.dtype
-    if narrow is BOOL:
+def _is_lossless(wide: DType, x: Expr) -> bool:
+    """Says whether a cast of `x` to `wide` loses nothing."""
+    source = x.dtype
+    if source is BOOL:
         return wide.working is wide
-    if narrow.is_float or wide.is_float:
-        return narrow.is_float and wide.is_float and wide.bits >= max(32, narrow.bits)
-    if narrow is INDEX and wide.lowest <= x.lo and x.hi <= wide.highest:
+    if source.is_float or wide.is_float:
+        return source.is_float and wide.is_float and wide.bits >= max(32, source.bits)
+    if source is INDEX and wide.lowest <= x.lo and x.hi <= wide.highest:
         return True
-    return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+    return wide.lowest <= source.lowest and source.highest <= wide.highest
 
 
 def _as_sizes(a: Expr, b: Expr) -> tuple[Expr, Expr] | None:
-    """Two int64 values as indices, if they come from sizes alone: so a model's own shape arithmetic stays canonical."""
+    """Returns two int64 values as indices if they come from sizes alone, to keep shape arithmetic canonical."""
     if a.dtype is not INT64 or a.sources or b.sources:
         return None
     if all(e.is_const or (e.op == "cast" and e.args[0].dtype is INDEX) for e in (a, b)):

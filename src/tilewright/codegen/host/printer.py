@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.codegen.host import steps
-from tilewright.codegen.host.lowering import HostProgram
+from tilewright.codegen.host.program import HostProgram
 from tilewright.codegen.kernels import Lowered
 from tilewright.codegen.loops.function import Function
 from tilewright.ir.graph import Type

@@ -1,4 +1,4 @@
-"""Writes a matrix instruction from its row in the table. Each operand is a word: k narrow elements in one integer."""
+"""Writes a matrix instruction from its row in the table. Each operand is a word: k small elements in one integer."""
 
 from __future__ import annotations
 

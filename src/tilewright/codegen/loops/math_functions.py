@@ -1,4 +1,4 @@
-"""Writes exp, log, erf and tanh of float32, and conversions of narrow types, as arithmetic that vectorises.
+"""Writes exp, log, erf and tanh of float32, and conversions of minifloats, as arithmetic that vectorises.
 
 The worst errors found, in units in the last place, with FMA and without: exp 0.96 and 1.24, log 0.96 and 0.97, erf 5.8
 and 6.6, tanh 3.3 for both. exp gives zero for results under 1.7e-38. erf and tanh never pass 1, and are exactly 1 from

@@ -1,4 +1,4 @@
-"""Conversions between the stored bits of a narrow type and its working type, in plain integer and float32 arithmetic.
+"""Conversions between the stored bits of a minifloat and its working type, in plain integer and float32 arithmetic.
 
 They agree with NumPy and ml_dtypes bit for bit, apart from the payloads of NaNs.
 """
@@ -66,7 +66,7 @@ _FORMATS = {
 
 
 def storage(dtype: DType) -> DType:
-    """The unsigned integer that holds a narrow type."""
+    """Returns the unsigned integer type that holds the bits of a minifloat."""
     return UINT16 if dtype.bytes == 2 else UINT8
 
 
