@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reducer:
-    """A way to combine two values. It is associative and commutative, so a schedule may take the terms in any order."""
+    """A way to combine two values. It is associative and commutative, so a schedule may take the terms in any order.
 
-    name: str  # of the constant below that holds it
-    operation: str  # the `Expr` operation that combines two values
-    neutral: Callable[[DType], int | float]  # the number that changes nothing when it is combined with another
+    Reducers are compared with `is`. So this is not a dataclass, which `instantiate` would copy with its definition.
+    """
+
+    def __init__(self, name: str, operation: str, neutral: Callable[[DType], int | float]) -> None:
+        self.name = name  # of the constant below that holds it
+        self.operation = operation  # the `Expr` operation that combines two values
+        self.neutral = neutral  # gives the number that changes nothing when it is combined with another
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> str:
-        """Pickles as a reference to the constant, since reducers are compared with `is`."""
+        """Pickles as a reference to the constant, and so stays the same object."""
         return self.name
 
     def identity(self, dtype: DType) -> Expr:
