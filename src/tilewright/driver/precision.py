@@ -7,6 +7,7 @@ import functools
 import math
 import pickle
 import random
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +23,7 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import run_passes
-from tilewright.passes.quantize.int8 import Quantizer, Statistics, with_statistics
+from tilewright.passes.quantize.int8 import ChannelStatistics, Quantizer, with_statistics
 from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
 from tilewright.passes.quantize.sensitivity import in_groups, sensitive_layers
 from tilewright.runtime.dlpack import readable_array
@@ -34,12 +35,15 @@ from tilewright.target import Target
 Feeds = Mapping[str, Any]
 NAMES = ("f32", "bf16", "f16", "int8")
 MAX_LISTED_LAYERS = 10
-PROBED_FEEDS = 4
-_GROUP = "the layers to round"  # the name of an input
+MAX_SENSITIVITY_FEEDS = 4  # each is run once for every group of layers
+_SELECTOR = "the layers to round"  # the name of the extra input that numbers the group of layers to round
+_NO_GROUP = -1
 
 
 @dataclass(frozen=True)
 class LayerError:
+    """The error that one node of the model causes by itself."""
+
     name: str
     operator: str
     error: float
@@ -47,9 +51,10 @@ class LayerError:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Each error is the distance from float32's result, over that result's length. It prints as a table.
+    """How far a model in low precision is from the same model in float32. It prints as a table.
 
-    `layers` has, from the worst, the error in the worst output when one layer alone is in the lower precision.
+    Each error is relative: the L2 norm of the difference, over that of the float32 result. `outputs` maps each output's
+    name to its error. `layers` lists, worst first, the largest such error when that layer alone is in low precision.
     """
 
     outputs: dict[str, float]
@@ -67,11 +72,14 @@ class Accuracy:
 
 @dataclass(frozen=True, eq=False)
 class Precision:
+    """A precision by name, with the feeds that calibrate it if it is int8."""
+
     name: str = "f32"
     calibration: tuple[Feeds, ...] = ()
 
     @staticmethod
     def of(name: object, calibration: object = None) -> Precision:
+        """Checks the `precision` and `calibration` arguments as a user gave them."""
         if not isinstance(name, str) or name not in NAMES:
             raise InputError(f"the precision must be one of {', '.join(NAMES)}, not {name!r}")
         if calibration is not None and name != "int8":
@@ -80,29 +88,33 @@ class Precision:
 
     @functools.cached_property
     def key(self) -> str:
-        """Stands for it in the cache."""
+        """A hash of the name and the calibration feeds, for the cache of compiled models."""
         digest = xxhash.xxh3_128(self.name.encode())
         for feeds in self.calibration:
             digest.update(pickle.dumps(feeds))
         return digest.hexdigest()
 
     def applied(self, program: Program, target: Target, pinned: Collection[str]) -> Program:
-        """The `pinned` inputs are compiled into the program already."""
+        """Returns the program with its layers rounded. The `pinned` inputs are compiled into it already."""
         if self.name == "f32":
             return program
         return _rounded(program, self._rounding(program, target, pinned))
 
     def accuracy(self, program: Program, target: Target, pinned: Collection[str], feeds: Sequence[Feeds]) -> Accuracy:
-        rule = self._rounding(program, target, pinned)
-        groups = [[layer] for layer in layers_in(program.graph)]
-        exact, alone = _probe(program, rule, groups, target, pinned, feeds)
-        errors = _errors(map(_runner(_rounded(program, rule), target, pinned), feeds), exact)
-        layers = []
-        for (layer,), error in zip(groups, alone, strict=True):
-            name, operator = layer.node.origins[-1][:2] if layer.node.origins else ("", "")
-            layers += [LayerError(name, operator, error)] if error else []
-        outputs = {program.outputs[n].name: error for n, error in errors.items()}
-        return Accuracy(outputs, tuple(sorted(layers, key=lambda layer: -layer.error)))
+        """Runs the feeds in float32, in this precision, and with each layer alone in this precision."""
+        rounding = self._rounding(program, target, pinned)
+        layers = list(layers_in(program.graph))
+        groups = [[layer] for layer in layers]
+        exact, errors_alone = _errors_by_group(program, rounding, groups, target, pinned, feeds)
+        run_rounded = _runner(_rounded(program, rounding), target, pinned)
+        errors = _relative_errors(map(run_rounded, feeds), exact)
+        layer_errors = []
+        for layer, error in zip(layers, errors_alone, strict=True):
+            if error != 0:
+                name, operator = layer.node.origins[-1][:2] if layer.node.origins else ("", "")
+                layer_errors.append(LayerError(name, operator, error))
+        outputs = {program.outputs[position].name: error for position, error in errors.items()}
+        return Accuracy(outputs, tuple(sorted(layer_errors, key=lambda layer: -layer.error)))
 
     def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> Rounding:
         if self.name == "f16" and not target.gpu:
@@ -113,11 +125,16 @@ class Precision:
         if not self.calibration:
             return quantize
         groups = in_groups(list(layers_in(program.graph)))
-        feeds = random.Random(0).sample(self.calibration, min(len(self.calibration), PROBED_FEEDS))
-        spared = sensitive_layers(groups, lambda: _probe(program, quantize, groups, target, pinned, feeds)[1])
-        return lambda layer, x, w: None if layer.node in spared else quantize(layer, x, w)
+        feeds = random.Random(0).sample(self.calibration, min(len(self.calibration), MAX_SENSITIVITY_FEEDS))
 
-    def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, Statistics]:
+        def measure() -> list[float]:
+            _, errors = _errors_by_group(program, quantize, groups, target, pinned, feeds)
+            return errors
+
+        sensitive = sensitive_layers(groups, measure)
+        return lambda layer, x, w: None if layer.node in sensitive else quantize(layer, x, w)
+
+    def _calibrate(self, program: Program, target: Target, pinned: Collection[str]) -> dict[Node, ChannelStatistics]:
         layers = list(layers_in(program.graph))
         if not self.calibration and any(layer.has_taps for layer in layers):
             notices.warn("convolutions stay in float32, as int8 needs calibration for them")
@@ -130,19 +147,24 @@ class Precision:
             runs = list(map(run, self.calibration))
         except InputError as error:
             raise InputError(f"in the calibration feeds: {error}") from None
-        found = {
-            layer.node: Statistics.over([run[3 * n : 3 * n + 3] for run in runs]) for n, layer in enumerate(layers)
-        }
-        for node, seen in found.items():
-            if not np.isfinite(seen).all():
-                where = ", ".join(map(str, node.origins))
+        statistics = {}
+        count = len(ChannelStatistics._fields)
+        for i, layer in enumerate(layers):
+            of_layer = ChannelStatistics.over([outputs[count * i : count * (i + 1)] for outputs in runs])
+            if not np.isfinite(of_layer).all():
+                where = ", ".join(map(str, layer.node.origins))
                 raise InputError(f"the calibration feeds give no finite range to the data of {where}")
-        return found
+            statistics[layer.node] = of_layer
+        return statistics
 
 
 def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
-    """Copies, which later changes to the caller's arrays cannot reach."""
-    listed = [given] if isinstance(given, Mapping) else list(given) if isinstance(given, Iterable) else []
+    """Returns copies of one dict of feeds or of several, so that later changes to the caller's arrays do not matter."""
+    listed = []
+    if isinstance(given, Mapping):
+        listed = [given]
+    elif isinstance(given, Iterable):
+        listed = list(given)
     if not listed or not all(isinstance(feeds, Mapping) for feeds in listed):
         raise InputError(f"{what} must be a list of one or more feeds, each a dict from input names to arrays")
 
@@ -159,46 +181,55 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
         raise InputError(f"an array in {what} cannot be read: {error}") from None
 
 
-def _rounded(program: Program, rule: Rounding) -> Program:
-    return replace(program, graph=run_passes(program.graph, [functools.partial(with_rounding, rounding=rule)]))
+def _rounded(program: Program, rounding: Rounding) -> Program:
+    return replace(program, graph=run_passes(program.graph, [functools.partial(with_rounding, rounding=rounding)]))
 
 
-def _probe(
+def _errors_by_group(
     program: Program,
-    rule: Rounding,
+    rounding: Rounding,
     groups: Sequence[Sequence[Layer]],
     target: Target,
     pinned: Collection[str],
     feeds: Sequence[Feeds],
 ) -> tuple[list[list[Any]], list[float]]:
-    """The outputs in float32, and for each group the error in the worst output when it alone is rounded."""
-    only = builder.placeholder(_GROUP, (), INT64)
-    switched = Graph((*program.graph.inputs, only), program.graph.outputs, program.graph.effects)
-    inputs = (*program.inputs, dense_port(_GROUP, only))
-    run = _runner(replace(program, graph=with_rounding(switched, rule, only, groups), inputs=inputs), target, pinned)
+    """Returns the outputs in float32, and for each group the error in the worst output when it alone is rounded.
 
-    def outputs(number: int) -> Iterator[list[Any]]:
-        return (run({**one, _GROUP: np.int64(number)}) for one in feeds)
+    One compiled model serves all the groups: an extra input selects the group on each run.
+    """
+    selector = builder.placeholder(_SELECTOR, (), INT64)
+    graph = Graph((*program.graph.inputs, selector), program.graph.outputs, program.graph.effects)
+    inputs = (*program.inputs, dense_port(_SELECTOR, selector))
+    selectable = replace(program, graph=with_rounding(graph, rounding, selector, groups), inputs=inputs)
+    run = _runner(selectable, target, pinned)
 
-    exact = list(outputs(-1))
-    return exact, [max(_errors(outputs(n), exact).values(), default=0.0) for n in range(len(groups))]
+    def outputs(group: int) -> Iterator[list[Any]]:
+        return (run({**one, _SELECTOR: np.int64(group)}) for one in feeds)
+
+    exact = list(outputs(_NO_GROUP))
+    errors = [max(_relative_errors(outputs(group), exact).values(), default=0.0) for group in range(len(groups))]
+    return exact, errors
 
 
 def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:
-    """On this processor, whatever the model is compiled for. Every run draws alike, so that runs can be compared."""
+    """Compiles for this CPU, whatever the target. Every run draws the same random numbers, so runs can be compared."""
     runner = Runner(Build(program, parse_target("cpu", target.threads)).executable(), random=RepeatingSource())
     return lambda feeds: runner.run({name: x for name, x in feeds.items() if name not in pinned})
 
 
-def _errors(found: Iterator[list[Any]], exact: Sequence[list[Any]]) -> dict[int, float]:
-    """For each output that is an array of numbers, over all the feeds together."""
-    squares: dict[int, np.ndarray] = {}
-    for outputs, references in zip(found, exact, strict=True):
-        for n, (got, want) in enumerate(zip(outputs, references, strict=True)):
-            if isinstance(want, np.ndarray) and want.dtype != object:
-                kept = want.astype(np.float64)[is_finite := np.isfinite(want.astype(np.float64))]
-                apart = (
-                    np.square(got.astype(np.float64)[is_finite] - kept).sum() if got.shape == want.shape else math.inf
-                )
-                squares[n] = squares.get(n, 0) + np.array([apart, np.square(kept).sum()])
-    return {n: math.sqrt(apart / (length or 1)) for n, (apart, length) in squares.items()}
+def _relative_errors(runs: Iterator[list[Any]], exact: Sequence[list[Any]]) -> dict[int, float]:
+    """Returns the error over all the runs of each output that is an array of numbers, by the output's position."""
+    squared_errors: dict[int, float] = defaultdict(float)
+    squared_norms: dict[int, float] = defaultdict(float)
+    for outputs, references in zip(runs, exact, strict=True):
+        for position, (output, reference) in enumerate(zip(outputs, references, strict=True)):
+            if not isinstance(reference, np.ndarray) or reference.dtype == object:
+                continue
+            expected = reference.astype(np.float64)
+            is_finite = np.isfinite(expected)
+            squared_norms[position] += np.square(expected[is_finite]).sum()
+            if output.shape == expected.shape:
+                squared_errors[position] += np.square(output.astype(np.float64)[is_finite] - expected[is_finite]).sum()
+            else:
+                squared_errors[position] += math.inf
+    return {position: math.sqrt(error / (squared_norms[position] or 1)) for position, error in squared_errors.items()}

@@ -1,4 +1,4 @@
-"""Linear quantisation, where a code stands for (code - zero point) * scale, and products of quantised operands."""
+"""Linear quantisation, where a value stands for (value - zero point) * scale, and integer contractions."""
 
 from __future__ import annotations
 
@@ -8,28 +8,32 @@ from typing import NamedTuple
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
-from tilewright.ir.dtypes import FLOAT32, INT32, UINT8, DType
+from tilewright.ir.dtypes import FLOAT32, UINT8, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
+from tilewright.ir.quantized import QuantizedOperand, difference_type, real_value
 from tilewright.ir.reducer import MAXIMUM, MINIMUM
 from tilewright.operators.conversion import saturated
 from tilewright.operators.convolution import conv
 from tilewright.operators.elementwise import cast, elementwise, onto
 from tilewright.operators.linalg import matmul
 from tilewright.operators.reduction import reduce
-from tilewright.operators.sizes import normalize_axis, require_rank, same_size
+from tilewright.operators.sizes import broadcast_read, normalize_axis, require_broadcasts_to, require_rank, same_size
 from tilewright.operators.views import reshape
 from tilewright.operators.windows import Window
 
 
 class Granularity(NamedTuple):
-    """What one scale or zero point serves, unless it serves all: a slice along `axis`, or a block of that length."""
+    """Which elements share a scale or zero point: those at one index of `axis`, or in one `block` of its indices.
+
+    A single scale or zero point serves the whole tensor, whatever the granularity.
+    """
 
     axis: int
     block: int = 0
 
     def spread(self, values: Tensor, x: Tensor) -> Tensor:
-        """The values arranged to broadcast to `x`."""
+        """Returns scales or zero points in a shape that broadcasts to `x`."""
         if values.size == 1:
             return reshape(values, ())
         if self.block:
@@ -48,24 +52,27 @@ class Granularity(NamedTuple):
         return compute(x.shape, lambda *i: values[list(map(scalar.floordiv, i, blocks))])
 
 
-FILTERS, CHANNELS, ROWS, COLUMNS = map(Granularity, (0, 1, -2, -1))
+FILTERS = Granularity(axis=0)
+CHANNELS = Granularity(axis=1)
+ROWS = Granularity(axis=-2)
+COLUMNS = Granularity(axis=-1)
 
 
 def quantize(
     x: Tensor, scale: Tensor, zero: Tensor | None, per: Granularity, dtype: DType, saturate: bool = True
 ) -> Tensor:
-    """Divides in the type of the scale. Integer codes always saturate."""
-    steps = onto(scalar.div, cast(x, scale.dtype), per.spread(scale, x), what="the scale")
-    return _encode(steps, zero, per, dtype, saturate)
+    """Returns x / scale + zero, rounded to `dtype`. It divides in the scale's type, and integers always saturate."""
+    scaled = onto(scalar.div, cast(x, scale.dtype), per.spread(scale, x), what="the scale")
+    return _rounded(scaled, zero, per, dtype, saturate=saturate)
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, per: Granularity, dtype: DType) -> Tensor:
-    steps, factor = cast(centered(x, zero, per), dtype.working), per.spread(cast(scale, dtype.working), x)
-    return cast(onto(scalar.mul, steps, factor, what="the scale"), dtype)
+    """Returns (x - zero) * scale as a `dtype`."""
+    return cast(_real_values(x, zero, scale, per, dtype.working), dtype)
 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Bytes that span the range of `x` and zero, with their scale and zero point."""
+    """Returns `x` as bytes that span its range and zero, and their scale and zero point."""
     low = scalar.minimum(reduce(MINIMUM, x, range(x.rank))[()], 0)
     span = scalar.maximum(reduce(MAXIMUM, x, range(x.rank))[()], 0) - low
     scale = compute((), lambda: scalar.where(scalar.eq(span, 0), 1, span / UINT8.highest))
@@ -74,11 +81,30 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def centered(x: Tensor, zero: Tensor | None, per: Granularity) -> Tensor:
-    """Codes less their zero point, in a type wide enough to accumulate their products."""
-    wide = cast(x, INT32 if x.dtype.is_integer else FLOAT32)
-    if zero is None:
-        return wide
-    return onto(scalar.sub, wide, per.spread(cast(zero, wide.dtype), x), what="the zero point")
+    """Returns x - zero, in a type wide enough to accumulate products of such differences."""
+    wide = difference_type(x.dtype)
+    if zero is None and x.dtype is wide:
+        return x
+    return _real_values(x, zero, scale=None, per=per, dtype=wide)
+
+
+def _real_values(x: Tensor, zero: Tensor | None, scale: Tensor | None, per: Granularity, dtype: DType) -> Tensor:
+    if zero is not None:
+        zero = per.spread(cast(zero, difference_type(x.dtype)), x)
+        require_broadcasts_to(zero, x.shape, "the zero point")
+    if scale is not None:
+        scale = per.spread(cast(scale, dtype), x)
+        require_broadcasts_to(scale, x.shape, "the scale")
+
+    def element(*indices: Expr) -> Expr:
+        operand = QuantizedOperand(
+            x[indices],
+            zero_point=None if zero is None else broadcast_read(zero, indices),
+            scale=None if scale is None else broadcast_read(scale, indices),
+        )
+        return real_value(operand, dtype)
+
+    return compute(x.shape, element)
 
 
 def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
@@ -99,19 +125,23 @@ def integer_conv(
 
 
 def requantize(sums: Tensor, scales: Sequence[tuple[Tensor, Granularity]], scale: Tensor, zero: Tensor) -> Tensor:
-    """Sums of products of codes, whose factors had `scales`, as codes with a new scale and zero point."""
-    first, second, wanted = (per.spread(cast(s, FLOAT32), sums) for s, per in (*scales, (scale, COLUMNS)))
-    factor = elementwise(lambda a, b, c: a * b / c, first, second, wanted)
-    return _encode(onto(scalar.mul, cast(sums, FLOAT32), factor, what="a scale"), zero, COLUMNS, zero.dtype, True)
+    """Quantises the sums of an integer contraction, whose two operands had `scales`, to a new scale and zero point."""
+    left_scale, right_scale = (per.spread(cast(values, FLOAT32), sums) for values, per in scales)
+    new_scale = COLUMNS.spread(cast(scale, FLOAT32), sums)
+    multiplier = elementwise(lambda left, right, new: left * right / new, left_scale, right_scale, new_scale)
+    scaled = onto(scalar.mul, cast(sums, FLOAT32), multiplier, what="a scale")
+    return _rounded(scaled, zero, COLUMNS, zero.dtype, saturate=True)
 
 
-def _encode(steps: Tensor, zero: Tensor | None, per: Granularity, dtype: DType, saturate: bool) -> Tensor:
-    def code(value: Expr) -> Expr:
+def _rounded(scaled: Tensor, zero: Tensor | None, per: Granularity, dtype: DType, *, saturate: bool) -> Tensor:
+    """Finishes quantising values that have been divided by their scale."""
+
+    def converted(value: Expr) -> Expr:
         return saturated(value, dtype) if saturate or dtype.is_integer else scalar.cast(value, dtype)
 
-    steps = cast(steps, steps.dtype.working)
+    values = cast(scaled, scaled.dtype.working)
     if dtype.is_integer:
-        steps = elementwise(scalar.round_even, steps)
+        values = elementwise(scalar.round_even, values)
     if zero is not None:
-        steps = onto(scalar.add, steps, per.spread(cast(zero, steps.dtype), steps), what="the zero point")
-    return elementwise(code, steps)
+        values = onto(scalar.add, values, per.spread(cast(zero, values.dtype), values), what="the zero point")
+    return elementwise(converted, values)

@@ -24,7 +24,7 @@ from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.rewrite import rebuild
 from tilewright.passes.reindex import contraction_in
-from tilewright.passes.simplify import is_fixed_in
+from tilewright.passes.simplify import constant_tensors
 from tilewright.target import Target
 
 
@@ -32,7 +32,7 @@ def keep_excess_precision(graph: Graph, target: Target) -> Graph:
     candidates = {node for node in graph.nodes if _may_stay_wide(node)}
     if not candidates:
         return graph
-    candidates -= {tensor.node for tensor in is_fixed_in(graph)}  # weights stay as small as they are stored
+    candidates -= {tensor.node for tensor in constant_tensors(graph)}  # weights stay as small as they are stored
     candidates -= _operands_of_narrow_products(graph, target)
     unrounded: dict[Tensor, Tensor] = {}
 

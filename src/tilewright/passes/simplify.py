@@ -53,7 +53,7 @@ def simplify(graph: Graph) -> Graph:
     return transform(graph, visit)
 
 
-def is_fixed_in(graph: Graph) -> set[Tensor]:
+def constant_tensors(graph: Graph) -> set[Tensor]:
     """The tensors that follow from the weights alone."""
     fixed: set[Tensor] = set()
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""Products that sum floats, but read narrow weights and widen them in registers."""
+"""Contractions that sum in float32, but read low-precision operands and widen them in registers."""
 
 from __future__ import annotations
 
@@ -10,50 +10,66 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.rewrite import Rewriter
-from tilewright.passes.quantize.factors import Factor, KAxis, centred, k_axis_of
+from tilewright.passes.quantize.factors import Factor, KAxis, centered_weights, k_axis_of
 from tilewright.target import Target
 
 MAX_ROWS = 64  # from here on, integer weights are best widened at compile time
 
 
 def half_precision_matmul(definition: Compute, x: Factor, w: Factor, target: Target) -> Expr | None:
-    """Of two operands of one 16-bit type, where there is an instruction for that."""
-    intrinsic = select_intrinsic(target.intrinsics, [x.quantized.code.dtype], [w.quantized.code.dtype])
-    if intrinsic is None or (depth := k_axis_of(definition, x.load, w.load, intrinsic.k_multiple)) is None:
+    """Multiplies two operands of one 16-bit type, if the target has an instruction for that."""
+    intrinsic = select_intrinsic(target.intrinsics, [x.dtype], [w.dtype])
+    if intrinsic is None:
         return None
-    return total(_widened(x, depth) * _widened(w, depth), depth.summed)
+    k = k_axis_of(definition, x.load, w.load, intrinsic.k_multiple)
+    if k is None:
+        return None
+    return total(_widened(x, k) * _widened(w, k), k.reduce_axes)
 
 
-def weight_only_matmul(definition: Compute, left: Expr, w: Factor) -> Expr | None:
-    """This only saves traffic, which matters little in a convolution."""
+def weight_only_matmul(definition: Compute, data: Expr, w: Factor) -> Expr | None:
+    """Multiplies float data by low-precision weights, and applies their scale to the sum, or to each block's sum.
+
+    This only saves memory traffic, so a convolution, which reads each weight many times, is left alone.
+    """
     axes = tuple(axis for axis in definition.reduce_axes if not axis.is_const)
-    if not axes or definition.dtype is not FLOAT32 or is_windowed(left, *axes):
+    if not axes or definition.dtype is not FLOAT32 or is_windowed(data, *axes):
         return None
-    scale, k = scalar.const(1, FLOAT32) if w.quantized.scale is None else w.at(w.quantized.scale), axes[-1]
-    block = None if scale.variables.isdisjoint(axes) else _block_length(scale, k)
-    if not scale.variables.isdisjoint(axes) and (block is None or len(axes) > 1):
-        return None
-    rows = scalar.product(axis.extent for axis in definition.axes if axis not in w.load.variables and not axis.is_const)
-    is_tall = isinstance(rows, int) and rows >= MAX_ROWS
-    if w.quantized.code.dtype.is_integer and (is_tall or (w := centred(w)).quantized.zero is not None):
-        return None
-    term = scalar.cast(left, FLOAT32) * _widened(w, KAxis(k, k, axes))
-    if block is None:
+    k = axes[-1]
+    scale = scalar.const(1, FLOAT32) if w.operand.scale is None else w.at_load(w.operand.scale)
+    block_size = None
+    if not scale.variables.isdisjoint(axes):
+        block_size = _block_size(scale, k)
+        if block_size is None or len(axes) > 1:
+            return None
+    if w.dtype.is_integer:
+        if _has_many_rows(definition, w):
+            return None
+        w = centered_weights(w)
+        if w.operand.zero_point is not None:
+            return None
+    term = scalar.cast(data, FLOAT32) * _widened(w, KAxis(original=k, padded=k, reduce_axes=axes))
+    if block_size is None:
         return total(term, axes) * scale
-    blocks, steps = reduce_axis(k.extent // block), reduce_axis(block)
-    sums = total(Rewriter({k: blocks * block + steps})(term), [steps])
-    return total(sums * Rewriter({k: blocks * block})(scale), [blocks])
+    block, offset = reduce_axis(k.extent // block_size), reduce_axis(block_size)
+    block_sum = total(Rewriter({k: block * block_size + offset})(term), [offset])
+    return total(block_sum * Rewriter({k: block * block_size})(scale), [block])
 
 
-def _block_length(scale: Expr, k: Expr) -> int | None:
-    """How many steps of a sum share each scale, if whole blocks of one length do."""
+def _has_many_rows(definition: Compute, w: Factor) -> bool:
+    rows = scalar.product(axis.extent for axis in definition.axes if axis not in w.load.variables and not axis.is_const)
+    return isinstance(rows, int) and rows >= MAX_ROWS
+
+
+def _block_size(scale: Expr, k: Expr) -> int | None:
+    """Returns the n of a scale that is indexed by `k // n`, if n divides the K extent."""
     uses = [e for e in walk(scale) if k in e.args]
     if len(uses) != 1 or uses[0].op != "floordiv" or not uses[0].args[1].is_const or not isinstance(k.extent, int):
         return None
-    length = int(uses[0].args[1].value)
-    return None if k.extent % length else length
+    size = int(uses[0].args[1].value)
+    return size if k.extent % size == 0 else None
 
 
-def _widened(factor: Factor, depth: KAxis) -> Expr:
-    code = factor.quantized.code
-    return scalar.cast(factor.stored(code, scalar.const(0, code.dtype), code.dtype, depth), FLOAT32)
+def _widened(factor: Factor, k: KAxis) -> Expr:
+    load = factor.stored_as(factor.operand.value, factor.dtype, k, padding=scalar.const(0, factor.dtype))
+    return scalar.cast(load, FLOAT32)

@@ -1,4 +1,4 @@
-"""The products of data and weights in a graph, and the graph with their operands rounded."""
+"""Finds the layers of a graph, its float32 contractions of data and weights, and rounds their operands."""
 
 from __future__ import annotations
 
@@ -11,74 +11,96 @@ from tilewright.ir.builder import compute, emit
 from tilewright.ir.contraction import contraction_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.intrinsics import select_intrinsic
+from tilewright.ir.quantized import quantized_form
 from tilewright.operators.elementwise import cast
-from tilewright.passes.quantize.operands import quantized_form
-from tilewright.passes.simplify import is_fixed_in
+from tilewright.passes.simplify import constant_tensors
 from tilewright.target import Target
 
-MIN_DEPTH = 16  # a shallower product, such as that of an image's three colours, gains little and loses much
+MIN_CHANNELS = 16  # a layer with fewer input channels, such as an image's three, gains little speed and loses accuracy
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A contraction of data and weights over input channels, and in a convolution over taps too."""
+
     node: Node
-    data: int  # operand positions
-    weights: int
-    channels: int  # the data's axis that is summed over
-    weights_channels: int
-    summed: tuple[int, ...]  # all the weights' axes that are
-    column: tuple[Expr, ...]  # an index of the weights for each of the result, with zeros along those
-    has_taps: bool  # whether the sum has other axes than the channels
+    data_position: int  # among the node's inputs
+    weights_position: int
+    data_channel_axis: int
+    weights_channel_axis: int
+    weights_reduce_axes: tuple[int, ...]  # the channels and the taps
+    output_channel: tuple[Expr, ...]  # the weights' indices over the result's axes, with zeros on the reduced axes
+    has_taps: bool
 
 
-class Rounded(NamedTuple):
+class RoundedOperands(NamedTuple):
+    """The float32 tensors that replace a layer's operands, and what to add to each of its output channels."""
+
     data: Tensor
     weights: Tensor
-    correction: Tensor | None = None  # to add to each column of the result
+    bias_correction: Tensor | None = None
 
 
-Rounding = Callable[[Layer, Tensor, Tensor], Rounded | None]  # None leaves a layer alone
+# Given a layer, its data and its weights, a rounding returns new operands, or None to leave the layer in float32.
+Rounding = Callable[[Layer, Tensor, Tensor], RoundedOperands | None]
 
 
 def layers_in(graph: Graph) -> Iterator[Layer]:
-    fixed = is_fixed_in(graph)
+    constants = constant_tensors(graph)
     for node in graph.nodes:
-        definition = node.definition
-        if not isinstance(definition, Compute) or (found := contraction_of(definition)) is None:
-            continue
-        tensors = dict(zip(definition.operands, node.inputs, strict=True))
-        data, weights = sorted((found.left, found.right), key=lambda load: tensors[load.value] in fixed)
-        x, w, over = tensors[data.value], tensors[weights.value], definition.reduce_axes
-        is_float32 = x.dtype is w.dtype is definition.dtype is FLOAT32
-        if x in fixed or w not in fixed or not is_float32:
-            continue
-        if (narrow := quantized_form(w[axes_of(w.shape)])) and narrow.code.dtype is not FLOAT16:
-            continue
-        depths = [axis for axis in over if axis in data.args and axis in weights.args and not axis.is_const]
-        if len(depths) != 1 or not isinstance(extent := depths[0].extent, int) or extent < MIN_DEPTH:
-            continue
-        channels, weights_channels = data.args.index(depths[0]), weights.args.index(depths[0])
-        if x.shape[channels] == w.shape[weights_channels]:  # calibration pairs them one to one
-            summed = tuple(n for n, i in enumerate(weights.args) if not i.variables.isdisjoint(over))
-            yield Layer(
-                node,
-                definition.operands.index(data.value),
-                definition.operands.index(weights.value),
-                channels,
-                weights_channels,
-                summed,
-                tuple(i * (n not in summed) for n, i in enumerate(weights.args)),
-                sum(not axis.is_const for axis in over) > 1,
-            )
+        if (layer := _as_layer(node, constants)) is not None:
+            yield layer
+
+
+def _as_layer(node: Node, constants: set[Tensor]) -> Layer | None:
+    definition = node.definition
+    if not isinstance(definition, Compute) or (contraction := contraction_of(definition)) is None:
+        return None
+    tensors = dict(zip(definition.operands, node.inputs, strict=True))
+    data, weights = contraction.left, contraction.right
+    if tensors[data.value] in constants:
+        data, weights = weights, data
+    x, w = tensors[data.value], tensors[weights.value]
+    is_float32 = x.dtype is w.dtype is definition.dtype is FLOAT32
+    if x in constants or w not in constants or not is_float32:
+        return None
+    stored = quantized_form(w[axes_of(w.shape)])
+    if stored is not None and stored.value.dtype is not FLOAT16:
+        return None  # The model has quantised this layer itself.
+
+    reduce_axes = [axis for axis in definition.reduce_axes if not axis.is_const]
+    channels = [axis for axis in reduce_axes if axis in data.args and axis in weights.args]
+    if len(channels) != 1:
+        return None
+    (channel,) = channels
+    if not isinstance(channel.extent, int) or channel.extent < MIN_CHANNELS:
+        return None
+    data_channel_axis, weights_channel_axis = data.args.index(channel), weights.args.index(channel)
+    if x.shape[data_channel_axis] != w.shape[weights_channel_axis]:
+        return None  # Calibration pairs the channels of the two one to one.
+    reduced = tuple(axis for axis, i in enumerate(weights.args) if not i.variables.isdisjoint(reduce_axes))
+    return Layer(
+        node,
+        data_position=definition.operands.index(data.value),
+        weights_position=definition.operands.index(weights.value),
+        data_channel_axis=data_channel_axis,
+        weights_channel_axis=weights_channel_axis,
+        weights_reduce_axes=reduced,
+        output_channel=tuple(ZERO if axis in reduced else i for axis, i in enumerate(weights.args)),
+        has_taps=len(reduce_axes) > 1,
+    )
 
 
 def with_rounding(
-    graph: Graph, rounding: Rounding, only: Tensor | None = None, groups: Sequence[Sequence[Layer]] = ()
+    graph: Graph, rounding: Rounding, selector: Tensor | None = None, groups: Sequence[Sequence[Layer]] = ()
 ) -> Graph:
-    """With `only`, an input, each run rounds just the group of that number."""
+    """Returns the graph with the operands of its layers rounded.
+
+    Given a `selector`, a scalar input of the graph, each run rounds only the one of the `groups` that it numbers.
+    """
     groups = groups or [list(layers_in(graph))]
     layers = {layer.node: (number, layer) for number, group in enumerate(groups) for layer in group}
 
@@ -87,35 +109,45 @@ def with_rounding(
             return None
         number, layer = layers[node]
         with builder.originating(*node.origins), builder.rounding_as_written():
-            if (found := rounding(layer, inputs[layer.data], inputs[layer.weights])) is None:
+            operands = rounding(layer, inputs[layer.data_position], inputs[layer.weights_position])
+            if operands is None:
                 return None
-            y = _product(layer, inputs, found)
-            if only is None:
+            y = _on_rounded_operands(layer, inputs, operands)
+            if selector is None:
                 return [y]
             exact = emit(node.definition, inputs).output
-            return [compute(y.shape, lambda *i: scalar.where(scalar.eq(only[()], number), y[i], exact[i]))]
+            return [compute(y.shape, lambda *i: scalar.where(scalar.eq(selector[()], number), y[i], exact[i]))]
 
     with builder.scope():
         return transform(graph, visit)
 
 
-def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor) -> Rounded | None:
-    """A convolution with taps reads each weight many times, and has Winograd's method, so only tensor cores gain."""
+def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor) -> RoundedOperands | None:
+    """Rounds the weights to `dtype`, and the data too if the target has an instruction that multiplies in it.
+
+    A convolution with taps reads each weight many times and can use Winograd's method, so only tensor cores gain there.
+    """
     has_instruction = select_intrinsic(target.intrinsics, [dtype], [dtype]) is not None
     if layer.has_taps and not (target.gpu and has_instruction):
         return None
-    return Rounded(_through(dtype, x) if has_instruction else x, _through(dtype, w))
+    data = _rounded_to(dtype, x) if has_instruction else x
+    return RoundedOperands(data, _rounded_to(dtype, w))
 
 
-def _through(dtype: DType, x: Tensor) -> Tensor:
-    """Rounds before any padding, so that what made the values can store them narrow."""
-    source = x.node.definition
-    if isinstance(source, Compute) and source.is_padding and scalar.const(0, FLOAT32) in source.body.args:
-        return emit(source, [_through(dtype, x.node.inputs[0])]).output
+def _rounded_to(dtype: DType, x: Tensor) -> Tensor:
+    """Rounds before any zero padding, so that the kernel that produces the values can store them in 16 bits."""
+    producer = x.node.definition
+    if isinstance(producer, Compute) and producer.is_padding and scalar.const(0, FLOAT32) in producer.body.args:
+        return emit(producer, [_rounded_to(dtype, x.node.inputs[0])]).output
     return cast(cast(x, dtype), FLOAT32)
 
 
-def _product(layer: Layer, inputs: Sequence[Tensor], rounded: Rounded) -> Tensor:
-    new, correction = {layer.data: rounded.data, layer.weights: rounded.weights}, rounded.correction
-    y = emit(layer.node.definition, [new.get(n, tensor) for n, tensor in enumerate(inputs)]).output
-    return y if correction is None else compute(y.shape, lambda *i: y[i] + correction[layer.column])
+def _on_rounded_operands(layer: Layer, inputs: Sequence[Tensor], rounded: RoundedOperands) -> Tensor:
+    operands = list(inputs)
+    operands[layer.data_position] = rounded.data
+    operands[layer.weights_position] = rounded.weights
+    y = emit(layer.node.definition, operands).output
+    correction = rounded.bias_correction
+    if correction is None:
+        return y
+    return compute(y.shape, lambda *i: y[i] + correction[layer.output_channel])

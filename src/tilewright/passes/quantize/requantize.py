@@ -1,7 +1,10 @@
-"""Shortens the arithmetic that follows a product of quantised operands.
+"""Shortens the arithmetic that follows an integer contraction.
 
-Its sums are scaled into floats, and often quantised again. Those floats are as good as a reordered sum of the widened
-operands would be, and no better, so the factors that follow may be gathered into one.
+Its sums are scaled into floats, and often quantised again. The division by the new scale is moved onto the constants:
+
+    max(float32(sum) * scale[j] + bias[j], 0) / 0.5    ->    max(float32(sum) * (scale[j] * 2) + bias[j] * 2, 0)
+
+This rounds differently, but by no more than reordering a float sum of the dequantised operands would.
 """
 
 from __future__ import annotations
@@ -19,40 +22,47 @@ from tilewright.ir.graph import Definition, Graph, Node, Tensor, transform
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import expand
 
-MAX_FACTOR = 2.0**60  # and its inverse: gathering stranger ones could overflow
+MAX_DIVISOR = 2.0**60  # folding a divisor above this, or below its inverse, could overflow
 
 
 def gather_factors(graph: Graph) -> Graph:
-    is_sum, shortened = functools.cache(_is_narrow_sum), functools.cache(_shortened)
+    is_integer_sum = functools.cache(_is_sum_of_bytes)
+    shortened = functools.cache(_shortened)
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        sums = tuple(is_sum(tensor.node.definition) for tensor in node.inputs)
-        if not isinstance(node.definition, Compute) or node.definition.reducer or not any(sums):
+        are_sums = tuple(is_integer_sum(tensor.node.definition) for tensor in node.inputs)
+        if not isinstance(node.definition, Compute) or node.definition.reducer or not any(are_sums):
             return None
-        return Node(shortened(node.definition, sums), inputs, node.origins).outputs
+        return Node(shortened(node.definition, are_sums), inputs, node.origins).outputs
 
-    return transform(graph, visit) if any(is_sum(node.definition) for node in graph.nodes) else graph
+    if not any(is_integer_sum(node.definition) for node in graph.nodes):
+        return graph
+    return transform(graph, visit)
 
 
-def _is_narrow_sum(definition: Definition) -> bool:
+def _is_sum_of_bytes(definition: Definition) -> bool:
     if not isinstance(definition, Compute) or definition.dtype is not INT32 or definition.reducer is not SUM:
         return False
-    return any(load.dtype.bytes == 1 for load in factors_of(definition.body) or ())
+    factors = factors_of(definition.body)
+    return factors is not None and any(load.dtype.bytes == 1 for load in factors)
 
 
 def _shortened(compute: Compute, are_sums: tuple[bool, ...]) -> Compute:
+    """Rewrites an epilogue. `are_sums` tells which of its operands are the results of integer contractions."""
     sums = {source for source, is_sum in zip(compute.operands, are_sums, strict=True) if is_sum}
 
-    def is_scaled(e: Expr) -> bool:
+    def has_scaled_sum(e: Expr) -> bool:
         return any(part.op == "mul" and part.dtype is FLOAT32 and not sums.isdisjoint(part.sources) for part in walk(e))
 
     def rule(e: Expr) -> Expr:
         match e.op, e.args:
-            case "div", (x, by) if by.is_const and 1 / MAX_FACTOR < by.value < MAX_FACTOR and is_scaled(x):
-                return _times(x, 1 / by.value)
-            case "cast", (x,) if e.dtype is FLOAT32 and is_scaled(x) and (steps := _steps_from_zero(x)) is not None:
-                return steps
-            case "add", (x, zero) if x.op == "round" and zero is scalar.const(0, e.dtype) and is_scaled(x):
+            case "div", (x, divisor) if divisor.is_const and has_scaled_sum(x):
+                if 1 / MAX_DIVISOR < divisor.value < MAX_DIVISOR:
+                    return _times(x, 1 / divisor.value)
+            case "cast", (x,) if e.dtype is FLOAT32 and has_scaled_sum(x):
+                if (clamped := _round_trip_as_clamp(x)) is not None:
+                    return clamped
+            case "add", (x, zero) if x.op == "round" and zero is scalar.const(0, e.dtype) and has_scaled_sum(x):
                 return x
         return e
 
@@ -62,35 +72,42 @@ def _shortened(compute: Compute, are_sums: tuple[bool, ...]) -> Compute:
 def _times(e: Expr, factor: float) -> Expr:
     """Moves a positive factor onto the weights and constants within `e`, where it costs nothing for each element."""
     match e.op, e.args:
-        case "add" | "max" | "min", (a, b) if all(map(_takes_factor, e.args)):
+        case "add" | "max" | "min", (a, b) if all(map(_absorbs_factor, e.args)):
             return scalar.BINARY[e.op](_times(a, factor), _times(b, factor))
-        case "mul", (a, b) if _is_fixed(a) or _is_fixed(b):
-            return a * (b * factor) if _is_fixed(b) else (a * factor) * b
+        case "mul", (a, b) if _is_constant(a) or _is_constant(b):
+            return a * (b * factor) if _is_constant(b) else (a * factor) * b
     return e * factor
 
 
-def _takes_factor(e: Expr) -> bool:
+def _absorbs_factor(e: Expr) -> bool:
     if e.op in ("add", "max", "min"):
-        return all(map(_takes_factor, e.args))
-    return _is_fixed(e) or (e.op == "mul" and any(map(_is_fixed, e.args)))
+        return all(map(_absorbs_factor, e.args))
+    return _is_constant(e) or (e.op == "mul" and any(map(_is_constant, e.args)))
 
 
-def _is_fixed(e: Expr) -> bool:
+def _is_constant(e: Expr) -> bool:
     return all(getattr(source, "scope", None) == "constant" for source in e.sources)
 
 
-def _steps_from_zero(difference: Expr) -> Expr | None:
-    """A code that has just been made, less its zero point, without leaving the floats."""
-    is_shifted = difference.op == "sub" and difference.dtype is INT32  # a difference of bytes would wrap
-    code, zero = difference.args if is_shifted else (difference, scalar.const(0, INT32))
-    code = code.args[0] if code.op == "cast" and code.dtype is INT32 else code
-    if not zero.is_const or code.op != "cast" or code.dtype not in (INT8, UINT8) or code.args[0].dtype is not FLOAT32:
+def _round_trip_as_clamp(centered: Expr) -> Expr | None:
+    """Computes in floats a value that is quantised only to be dequantised at once.
+
+    As a cast saturates, `int32(uint8(round(x) + 3)) - 3` is `clamp(round(x), -3, 252)`.
+    """
+    quantized, zero_point = centered, scalar.const(0, INT32)
+    if centered.op == "sub" and centered.dtype is INT32:  # A difference of bytes would wrap around.
+        quantized, zero_point = centered.args
+    if quantized.op == "cast" and quantized.dtype is INT32:
+        quantized = quantized.args[0]
+    if not zero_point.is_const or quantized.op != "cast" or quantized.dtype not in (INT8, UINT8):
         return None
-    (steps,) = code.args
-    if zero.value:
-        if steps.op != "add" or steps.args[1] is not scalar.const(zero.value, FLOAT32):
+    (rounded,) = quantized.args
+    if rounded.dtype is not FLOAT32:
+        return None
+    if zero_point.value != 0:
+        if rounded.op != "add" or rounded.args[1] is not scalar.const(zero_point.value, FLOAT32):
             return None
-        steps = steps.args[0]
-    if steps.op != "round":
+        rounded = rounded.args[0]
+    if rounded.op != "round":
         return None
-    return scalar.clamp(steps, code.dtype.lowest - zero.value, code.dtype.highest - zero.value)
+    return scalar.clamp(rounded, quantized.dtype.lowest - zero_point.value, quantized.dtype.highest - zero_point.value)
