@@ -48,7 +48,7 @@ def test_exact_with_every_read_checked():
 def test_winograd_at_the_edge_of_its_range(monkeypatch, tile, weight):
     """The data's signs follow the rows of its transform, and the depths lie on each side of the largest that fits."""
     monkeypatch.setattr(rewrite, "_cycles", lambda shape, channels, size, *_: 1 + (size != tile))
-    fits = (2**31 >> integers.whole_rows(tile).shift) // (255 * 9 * abs(weight)) // 2 * 2
+    fits = (2**31 >> integers.integer_filter_transform(tile).shift) // (255 * 9 * abs(weight)) // 2 * 2
     for channels, is_used in ((fits, True), (fits + 2, False)):
         model = parse(f"(uint8[2,{channels},6,6] x) => (int32[2,16,4,4] y) {{ y = ConvInteger(x, w) }}")
         with_weights(model, w=np.int8(np.full((16, channels, 3, 3), weight) * (np.arange(16) > 0)[:, None, None, None]))

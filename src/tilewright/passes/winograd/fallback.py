@@ -5,7 +5,7 @@ to within the rounding of the largest, and an infinity does not cancel at all. S
 of squares) of every 2x2 block of pixels:
 
     a a b b c c      The 6x6 patch of a 4x4 tile is nine blocks, and each 3x3 window holds one of them whole.
-    a a b b c c      If no block is far quieter than the patch, no output is far smaller than the tile's rounding error.
+    a a b b c c      If no block is far weaker than the patch, no output is far smaller than the tile's rounding error.
     d d e e f f      Any other tile, and any that holds an infinity or a NaN, is computed by the direct method.
     ...
 """
@@ -27,7 +27,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.passes.winograd.transforms import TAPS
 
 BLOCK = 2  # pixels on a side
-MAX_ENERGY_RATIO = 2.0**13  # of a patch to its quietest block; the error then stays near 1e-4 of a typical output
+MAX_ENERGY_RATIO = 2.0**13  # of a patch to its weakest block; the error then stays near 1e-4 of a typical output
 MAX_WEIGHT = 2.0**48  # times the largest pixel whose square is finite, this leaves the transforms room
 INTEGER_BITS = 12  # filters of whole numbers up to this long, times a power of two, count as small integers
 
@@ -43,18 +43,18 @@ def suits_winograd(weights: np.ndarray) -> bool:
     return not np.array_equal(scaled, np.rint(scaled))
 
 
-def are_unsuitable(weights: Tensor) -> Expr:
+def unsuitable_at_run_time(weights: Tensor) -> Expr:
     """Whether weights that are known only at run time are all whole numbers, or hold one that is huge or not finite."""
     axes = [reduce_axis(size) for size in weights.shape]
     weight = weights[axes]
     fraction = scalar.absolute(weight - scalar.round_even(weight))
     is_moderate = scalar.absolute(weight) < MAX_WEIGHT
     fractions = compute((), lambda: total(scalar.where(is_moderate, fraction, math.nan), axes))
-    return ~(fractions[()] > 0)
+    return ~(fractions[()] > 0)  # Unlike `<= 0`, this holds for a NaN.
 
 
 def channel_gains(filters: np.ndarray) -> Tensor:
-    """How much of each channel reaches the outputs, from filters of [3, 3, channels, filters].
+    """Returns the largest weight of each input channel, relative to the largest of all. `filters` is [3, 3, in, out].
 
     Without them, a channel of large numbers and small weights would hide an outlier in another channel.
     """
@@ -63,11 +63,15 @@ def channel_gains(filters: np.ndarray) -> Tensor:
 
 
 def unsafe_tiles(x: Tensor, gains: Tensor | None, shape: Shape, tile: int, always: Expr) -> Tensor:
-    """For each image, row and column of tiles, whether it needs the direct method. `shape` is the result's."""
+    """Returns whether each tile needs the direct method, as [image, tile row, tile column].
+
+    `shape` is that of the convolution's result. Every tile needs it on a run where `always` holds.
+    """
     batch, _, height, width = shape
     padded_height, padded_width = height + TAPS - 1, width + TAPS - 1
     rows, columns = (as_size(scalar.ceildiv(size, tile)) for size in (height, width))
-    blocks_per_tile, blocks_per_patch = tile // BLOCK, (tile + TAPS - 1) // BLOCK
+    blocks_per_tile = tile // BLOCK
+    blocks_per_patch = (tile + TAPS - 1) // BLOCK
 
     def block_energy(n: Expr, y: Expr, z: Expr) -> Expr:
         c = reduce_axis(x.shape[1])
@@ -96,7 +100,7 @@ def unsafe_tiles(x: Tensor, gains: Tensor | None, shape: Shape, tile: int, alway
 
 
 def direct_tiles(x: Tensor, weight: Filter, unsafe: Tensor, shape: Shape, tile: int) -> Tensor:
-    """The direct method's results, as [image, tile row, row, tile column, column, filter], for unsafe tiles alone."""
+    """Convolves the unsafe tiles directly, into [image, tile row, row, tile column, column, filter]."""
     batch, rows, columns = unsafe.shape
     _, filters, height, width = shape
     i, j, c = reduce_axis(TAPS), reduce_axis(TAPS), reduce_axis(x.shape[1])

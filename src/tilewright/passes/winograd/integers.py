@@ -1,7 +1,8 @@
-"""On quantised data the method is exact.
+"""Winograd's method on quantised data, where it is exact.
 
-The filters are transformed without its fractions, which are applied to the sums instead, as multiplications modulo
-2 ** 32 and a shift. That costs the top bits, so the true sums must be small.
+The filter transform has fractions, which are left out of it and applied to the sums instead. Dividing by an odd number
+is multiplying by its inverse modulo 2 ** 32, and dividing by a power of two is a shift. The shift loses the top bits,
+so the true sums must be small.
 """
 
 from __future__ import annotations
@@ -17,41 +18,11 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.passes.winograd.transforms import METHODS
 
-MAX_CODE = 255  # the largest difference of two bytes
+MAX_MAGNITUDE = 255  # the largest difference of two bytes
 
 
-def is_exact(data: Tensor, filters: np.ndarray, tile: int) -> bool:
-    """Whether the transforms fit 16 bits, and the sums of the filters, [3, 3, channels, filters], leave room."""
-    made = data.node.definition
-    if not isinstance(made, Compute) or made.reducer or _magnitude(made.body) > MAX_CODE:
-        return False
-    magnitudes = np.abs(filters.astype(np.int64))
-    largest_sum = MAX_CODE * int(magnitudes.sum((0, 1, 2)).max())
-    return bool(magnitudes.max() <= MAX_CODE) and largest_sum << whole_rows(tile).shift < 2**31
-
-
-def _magnitude(e: Expr) -> float:
-    """A bound on an integer, where it is a difference of bytes."""
-
-    def bounds(e: Expr) -> tuple[float, float]:
-        low, high = e.dtype.lowest, e.dtype.highest
-        if e.is_const:
-            return e.value, e.value
-        if e.op == "select":
-            (a, b), (c, d) = map(bounds, e.args[1:])
-            return min(a, c), max(b, d)
-        if e.op == "sub":
-            (a, b), (c, d) = map(bounds, e.args)
-            found = a - d, b - c
-        else:
-            found = bounds(e.args[0]) if e.op == "cast" and e.args[0].dtype.is_integer else (low, high)
-        return found if low <= found[0] and found[1] <= high else (low, high)
-
-    return max(map(abs, bounds(e)))
-
-
-class WholeRows(NamedTuple):
-    """The filters' matrix in whole numbers, and what then undoes that: a factor for each point, and a shift."""
+class IntegerFilterTransform(NamedTuple):
+    """The filter matrix scaled to integers. A factor for each point and a final right shift undo that scaling."""
 
     matrix: np.ndarray
     factors: np.ndarray
@@ -59,10 +30,47 @@ class WholeRows(NamedTuple):
 
 
 @functools.cache
-def whole_rows(tile: int) -> WholeRows:
-    matrix = METHODS[tile][1]
-    denominators = np.array([round(1 / row[np.flatnonzero(row)[0]]) for row in matrix])
+def integer_filter_transform(tile: int) -> IntegerFilterTransform:
+    matrix = METHODS[tile].filter_matrix
+    leading_entries = [row[np.flatnonzero(row)[0]] for row in matrix]
+    denominators = np.array([round(1 / entry) for entry in leading_entries])
     common = math.lcm(*denominators)
-    shift = (common**2 & -(common**2)).bit_length() - 1
-    factors = np.outer(common // denominators, common // denominators) * pow(common**2 >> shift, -1, 2**32)
-    return WholeRows(np.rint(matrix * denominators[:, None]), factors, shift)
+    odd_part, shift = common**2, 0  # Squared, as the transform is applied along both axes.
+    while odd_part % 2 == 0:
+        odd_part //= 2
+        shift += 1
+    factors = np.outer(common // denominators, common // denominators) * pow(odd_part, -1, 2**32)
+    return IntegerFilterTransform(np.rint(matrix * denominators[:, None]), factors, shift)
+
+
+def is_exact(data: Tensor, filters: np.ndarray, tile: int) -> bool:
+    """Whether the transforms fit 16 bits, and the sums leave room for the shift. `filters` is [3, 3, in, out]."""
+    producer = data.node.definition
+    if not isinstance(producer, Compute) or producer.reducer:
+        return False
+    low, high = _bounds(producer.body)
+    if max(abs(low), abs(high)) > MAX_MAGNITUDE:
+        return False
+    magnitudes = np.abs(filters.astype(np.int64))
+    largest_sum = MAX_MAGNITUDE * int(magnitudes.sum(axis=(0, 1, 2)).max())
+    return bool(magnitudes.max() <= MAX_MAGNITUDE) and (largest_sum << integer_filter_transform(tile).shift) < 2**31
+
+
+def _bounds(e: Expr) -> tuple[float, float]:
+    """Returns the least and greatest value of an integer. They are tight for a padded difference of bytes."""
+    if e.is_const:
+        return e.value, e.value
+    whole_range = e.dtype.lowest, e.dtype.highest
+    match e.op, e.args:
+        case "select", (_, then, otherwise):
+            (then_low, then_high), (otherwise_low, otherwise_high) = _bounds(then), _bounds(otherwise)
+            return min(then_low, otherwise_low), max(then_high, otherwise_high)
+        case "sub", (left, right):
+            (left_low, left_high), (right_low, right_high) = _bounds(left), _bounds(right)
+            low, high = left_low - right_high, left_high - right_low
+        case "cast", (x,) if x.dtype.is_integer:
+            low, high = _bounds(x)
+        case _:
+            return whole_range
+    may_wrap = low < e.dtype.lowest or high > e.dtype.highest
+    return whole_range if may_wrap else (low, high)

@@ -1,23 +1,39 @@
-"""The transforms of the input, the filters and the output, for each size of tile."""
+"""The transforms of the input, the filters and the output, for each size of tile.
+
+In one dimension, F(2, 3) takes four inputs d and three taps g to two outputs with four multiplications:
+
+    m = (d0 - d2, d1 + d2, d2 - d1, d3 - d1) * (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
+    y = (m0 + m1 + m2, m1 - m2 + m3)
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr
 
-TAPS = 3
+TAPS = 3  # on each side of a filter
 Row = Sequence[Expr]
+Transform = Callable[[Row], Row]
 
 
-def both_ways(step: Callable[[Row], Row], element: Callable[[int, int], Expr], side: int, a: Expr, b: Expr) -> Expr:
-    """Element (a, b) of a square that `step` has transformed along each of its axes."""
-    columns = [scalar.choose(a, step([element(i, j) for i in range(side)])) for j in range(side)]
-    return scalar.choose(b, step(columns))
+class WinogradMethod(NamedTuple):
+    """The three one-dimensional transforms of F(m, 3)."""
+
+    input_transform: Transform
+    filter_matrix: np.ndarray
+    output_transform: Transform
+
+
+def transform_2d(transform: Transform, element: Callable[[int, int], Expr], side: int, a: Expr, b: Expr) -> Expr:
+    """Applies a transform along both axes of a square of `element(i, j)`, and returns element (a, b) of the result."""
+    row = [scalar.choose(a, transform([element(i, j) for i in range(side)])) for j in range(side)]
+    return scalar.choose(b, transform(row))
 
 
 def _input_2(d: Row) -> Row:
@@ -41,16 +57,17 @@ def _output_4(m: Row) -> Row:
 
 def _filter_matrix(points: Sequence[int]) -> np.ndarray:
     """Evaluates a filter at each point and at infinity, over the denominators of Lagrange's interpolation."""
-    scales = [
-        abs(math.prod(p - q for q in points if q != p)) if p == 0 else math.prod(p - q for q in points if q != p)
-        for p in points
-    ]
-    return np.array(
-        [[p**k / scale for k in range(TAPS)] for p, scale in zip(points, scales, strict=True)] + [[0, 0, 1]]
-    )
+    rows: list[Sequence[float]] = []
+    for point in points:
+        denominator = math.prod(point - other for other in points if other != point)
+        if point == 0:
+            denominator = abs(denominator)  # The input transform carries this sign.
+        rows.append([point**power / denominator for power in range(TAPS)])
+    at_infinity = [0, 0, 1]
+    return np.array([*rows, at_infinity])
 
 
-METHODS = {
-    2: (_input_2, _filter_matrix((0, 1, -1)), _output_2),
-    4: (_input_4, _filter_matrix((0, 1, -1, 2, -2)), _output_4),
+METHODS = {  # by the side of the output tile
+    2: WinogradMethod(_input_2, _filter_matrix(points=(0, 1, -1)), _output_2),
+    4: WinogradMethod(_input_4, _filter_matrix(points=(0, 1, -1, 2, -2)), _output_4),
 }
