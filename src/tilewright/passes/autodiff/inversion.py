@@ -1,9 +1,14 @@
-"""Solves a read's indices for the loop variables: which steps of the loops reach a given element."""
+"""Solves a read's indices for the loop variables: which iterations of the loops read a given element.
+
+A window reads x[i + k], for i in range(8) and k in range(3). The element x[e] is read where i = e - k, for any k such
+that i is in range. So the inverse has the values {i: e - k, k: k}, and k is free: the gradient sums over it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import reduce_axis
@@ -13,16 +18,24 @@ from tilewright.ir.kernel import is_flag
 from tilewright.ir.rewrite import substitute
 
 
+class _LinearTerm(NamedTuple):
+    variable: Expr
+    stride: Expr
+
+
 @dataclass
 class Inverse:
-    """The steps are those where the variables have these `values`, for any values of the `free` ones, provided that
-    `condition` holds and each value is in its variable's range."""
+    """The iterations that read an element.
+
+    They are those where the variables have these `values`, for any values of the `free` ones, provided that `condition`
+    holds and each value is in its variable's range.
+    """
 
     values: dict[Expr, Expr]
     free: list[Expr]
     condition: Expr = TRUE
 
-    def set(self, variable: Expr, value: Expr, *new: Expr) -> None:
+    def assign(self, variable: Expr, value: Expr, *new: Expr) -> None:
         """Gives a free variable a value, in which some `new` ones are free instead."""
         at = self.free.index(variable)
         self.free[at : at + 1] = new
@@ -33,19 +46,26 @@ class Inverse:
 
 
 def invert(variables: Sequence[Expr], indices: Sequence[Expr], element: Sequence[Expr], shape: Shape) -> Inverse | None:
-    """None if the indices depend on data, or are beyond this solver. `element` shares no variable with the loops."""
+    """Solves `indices == element` for the variables, of which `element` must use none.
+
+    Returns None if the indices depend on data, or are beyond this solver.
+    """
     if any(i.sources for i in indices):
         return None
-    by_axis = list(zip(indices, element, strict=True))
-    as_offset = [(flatten(indices, shape), flatten(element, shape))]  # in which a reshape's divisions cancel
-    divides = any(e.op in ("floordiv", "mod") and not e.variables.isdisjoint(variables) for e in walk(*indices))
-    for equations in (as_offset, by_axis) if divides else (by_axis,):
-        inverse = Inverse({v: v for v in variables}, list(variables))
-        if equations is by_axis:
-            _split_divided(inverse, indices)
-        if all(_solve(inverse, substitute(i, inverse.values), wanted) for i, wanted in equations):
+    if any(e.op in ("floordiv", "mod") and not e.variables.isdisjoint(variables) for e in walk(*indices)):
+        inverse = _unsolved(variables)
+        if _solve(inverse, flatten(indices, shape), flatten(element, shape)):  # A reshape's divisions cancel here.
             return inverse
-    return None
+    inverse = _unsolved(variables)
+    _split_divided(inverse, indices)
+    for position, wanted in zip(indices, element, strict=True):
+        if not _solve(inverse, substitute(position, inverse.values), wanted):
+            return None
+    return inverse
+
+
+def _unsolved(variables: Sequence[Expr]) -> Inverse:
+    return Inverse(values={variable: variable for variable in variables}, free=list(variables))
 
 
 def _split_divided(inverse: Inverse, indices: Sequence[Expr]) -> None:
@@ -55,61 +75,69 @@ def _split_divided(inverse: Inverse, indices: Sequence[Expr]) -> None:
             variable, divisor = e.args
             if (count := polynomial.exact_quotient(index(variable.extent), divisor)) is not None:
                 quotient, remainder = reduce_axis(as_size(count)), reduce_axis(as_size(divisor))
-                inverse.set(variable, quotient * divisor + remainder, quotient, remainder)
+                inverse.assign(variable, quotient * divisor + remainder, quotient, remainder)
 
 
 def _solve(inverse: Inverse, position: Expr, wanted: Expr) -> bool:
-    """Makes `position` equal `wanted`, if it is linear in the free variables."""
-    terms: list[tuple[Expr, Expr]] = []
+    """Makes `position` equal `wanted`, if it is linear in the free variables. Returns whether it could."""
+    terms = []
     for variable in [v for v in inverse.free if v in position.variables]:
-        step = polynomial.coefficient_of(position, variable)
-        if step is None or any(v.op == "var" for v in step.variables):
+        stride = polynomial.coefficient_of(position, variable)
+        if stride is None or any(v.op == "var" for v in stride.variables):
             return False
-        if step.is_const and step.value < 0:
-            backwards = index(variable.extent) - 1 - (forwards := reduce_axis(variable.extent))
-            inverse.set(variable, backwards, forwards)
+        if stride.is_const and stride.value < 0:  # Count it from the other end, and start again.
+            forwards = reduce_axis(variable.extent)
+            backwards = index(variable.extent) - 1 - forwards
+            inverse.assign(variable, backwards, forwards)
             return _solve(inverse, substitute(position, {variable: backwards}), wanted)
-        terms.append((variable, step))
-    for variable, flag in terms:
-        if is_flag(flag) and position is variable * flag:  # an axis that is broadcast or not, as the sizes decide
-            copy = reduce_axis(as_size(scalar.where(flag.args[0], 1, index(variable.extent))))
-            inverse.set(variable, wanted + copy, copy)
+        terms.append(_LinearTerm(variable, stride))
+    for variable, stride in terms:
+        if is_flag(stride) and position is variable * stride:  # The axis is broadcast or not, as the sizes decide.
+            copy = reduce_axis(as_size(scalar.where(stride.args[0], 1, index(variable.extent))))
+            inverse.assign(variable, wanted + copy, copy)
             return True
-    terms.sort(key=lambda term: (typical(term[1]), typical(term[0].extent)))
-    if not all(step.is_const for _, step in terms) and not _is_dense(terms):
+    terms.sort(key=lambda term: (typical(term.stride), typical(term.variable.extent)))
+    if not all(term.stride.is_const for term in terms) and not _is_dense(terms):
         return False
-    rest = wanted - substitute(position, {variable: 0 for variable, _ in terms})
-    while terms:  # take digits from the top, for as long as the lower terms cannot reach the next
-        variable, step = terms[-1]
-        lower = sum(((index(v.extent) - 1) * c for v, c in terms[:-1]), ZERO)
-        if not _is_dense(terms) and (lower < step) is not TRUE:
-            _solve_window(inverse, terms, rest)
-            return True
-        inverse.set(variable, rest // step)
-        rest, terms = rest % step, terms[:-1]
-    inverse.condition &= scalar.eq(rest, 0)
+    offset = substitute(position, {term.variable: 0 for term in terms})
+    _solve_digits(inverse, terms, wanted - offset)
     return True
 
 
-def _is_dense(terms: Sequence[tuple[Expr, Expr]]) -> bool:
-    """Whether they are the digits of one number. A symbolic step is then zero only where there are no elements."""
+def _solve_digits(inverse: Inverse, terms: Sequence[_LinearTerm], wanted: Expr) -> None:
+    """Reads off variables as digits, from the largest stride, for as long as the lower terms add up to less than it."""
+    while terms:
+        *lower, top = terms
+        lower_reach = sum(((index(term.variable.extent) - 1) * term.stride for term in lower), ZERO)
+        if not _is_dense(terms) and (lower_reach < top.stride) is not TRUE:
+            _solve_window(inverse, terms, wanted)
+            return
+        inverse.assign(top.variable, wanted // top.stride)
+        wanted = wanted % top.stride
+        terms = lower
+    inverse.condition &= scalar.eq(wanted, 0)
+
+
+def _is_dense(terms: Sequence[_LinearTerm]) -> bool:
+    """Whether the terms are the digits of one number. A dynamic stride is then zero only if there are no elements."""
     expected = ONE
-    for variable, step in terms:
-        if step is not expected:
+    for variable, stride in terms:
+        if stride is not expected:
             return False
-        expected = step * variable.extent
+        expected = stride * variable.extent
     return True
 
 
-def _solve_window(inverse: Inverse, terms: Sequence[tuple[Expr, Expr]], wanted: Expr) -> None:
-    """Windows overlap, so several steps reach an element. The longest variable is solved for; the taps stay free."""
-    variable, stride = max(terms, key=lambda term: (typical(term[0].extent), typical(term[1])))
-    taps = [term for term in terms if term[0] is not variable]
-    if stride is not ONE and [step for _, step in taps] == [ONE]:  # only every stride-th tap can land on it
-        tap, count = taps[0][0], reduce_axis(as_size(scalar.ceildiv(taps[0][0].extent, stride)))
-        inverse.set(tap, count * stride + wanted % stride, count)
-        inverse.set(variable, wanted // stride - count)
+def _solve_window(inverse: Inverse, terms: Sequence[_LinearTerm], wanted: Expr) -> None:
+    """Solves for the longest variable and leaves the taps free, as several overlapping windows reach an element."""
+    variable, stride = max(terms, key=lambda term: (typical(term.variable.extent), typical(term.stride)))
+    taps = [term for term in terms if term.variable is not variable]
+    if stride is not ONE and len(taps) == 1 and taps[0].stride is ONE:  # Only every stride-th tap can land on it.
+        tap = taps[0].variable
+        count = reduce_axis(as_size(scalar.ceildiv(tap.extent, stride)))
+        inverse.assign(tap, count * stride + wanted % stride, count)
+        inverse.assign(variable, wanted // stride - count)
         return
-    rest = wanted - sum((tap * step for tap, step in taps), ZERO)
-    inverse.set(variable, rest // stride)
+    rest = wanted - sum((tap.variable * tap.stride for tap in taps), ZERO)
+    inverse.assign(variable, rest // stride)
     inverse.condition &= scalar.eq(rest % stride, 0)

@@ -19,8 +19,10 @@ from tilewright.operators.cumulative import cumulative
 from tilewright.passes.autodiff.reads import transposed_read
 from tilewright.passes.autodiff.scalars import Adjoint, pull_back
 
-OfTerm = Callable[[Expr, Sequence[Expr]], Expr]  # given a term's value, and the index of the result that it goes into
-Combine = Callable[[Reducer, OfTerm], Tensor]
+# Maps a term of a reduction, given its value and the index of the result that it goes into, to another value.
+TermFunction = Callable[[Expr, Sequence[Expr]], Expr]
+# Reduces a function of the terms, by another reducer, over the same loops as the reduction itself.
+Combine = Callable[[Reducer, TermFunction], Tensor]
 
 
 class GradientRule(NamedTuple):
@@ -31,34 +33,38 @@ class GradientRule(NamedTuple):
 def rule_of(
     definition: Compute | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]
 ) -> GradientRule:
-    """Where an input has a padding, its part is for the tensor inside that, so that no border is ever computed."""
+    """Builds the rule for the gradients of the inputs that are `active`.
+
+    Where `paddings` gives the compute that pads an input, its part is for the tensor inside that padding, so that the
+    gradient of the border is never computed.
+    """
     with builder.scope():
         inputs = [placeholder(buffer.name, buffer.shape, buffer.dtype) for buffer in definition.operands]
         result, seed = (placeholder(name, *definition.types[0]) for name in ("result", "seed"))
         opened = Rewriter(read=lambda source, at: inputs[definition.operands.index(source)][at])
         sources = [tensor for tensor, is_active in zip(inputs, active, strict=True) if is_active]
-        terms = (
-            _compute_terms(definition, opened, result, seed)
-            if isinstance(definition, Compute)
-            else _scatter_terms(definition, opened, inputs[0], result, seed)
-        )
+        if isinstance(definition, Compute):
+            terms = _compute_terms(definition, opened, result, seed)
+        else:
+            terms = _scatter_terms(definition, opened, inputs[0], result, seed)
         parts, positions = [], []
         for term in terms:
             for load, adjoint in pull_back(term.value, term.adjoint, sources).items():
-                positions.append(position := inputs.index(load.value))
-                adjoint = Adjoint(*map(term.reuse, adjoint))
+                position = inputs.index(load.value)
+                adjoint = Adjoint(term.reuse_result(adjoint.value), term.reuse_result(adjoint.condition))
                 parts.append(_part(load, adjoint, term.variables, paddings[position]))
+                positions.append(position)
     return GradientRule(Graph((*inputs, result, seed), tuple(parts)), tuple(positions))
 
 
 @dataclass(frozen=True)
 class _Term:
-    """A value that goes into the result at each step of some loops."""
+    """A value that goes into the result at each iteration of some loops."""
 
     value: Expr
     adjoint: Adjoint
     axes: Sequence[Expr]
-    reuse: Callable[[Expr], Expr] = lambda e: e
+    reuse_result: Callable[[Expr], Expr] = lambda e: e  # reads the stored result instead of computing it again
 
     @property
     def variables(self) -> list[Expr]:
@@ -68,42 +74,46 @@ class _Term:
 def _part(load: Expr, adjoint: Adjoint, variables: Sequence[Expr], padding: Compute | None) -> Tensor:
     if padding is not None:
         test, then, otherwise = padding.body.args
-        at = renaming(padding.axes, load.args)
-        load, adjoint = (
-            (at(otherwise), adjoint.only(~at(test))) if then.is_const else (at(then), adjoint.only(at(test)))
-        )
+        at_load = renaming(padding.axes, load.args)
+        if then.is_const:
+            load, is_inside = at_load(otherwise), ~at_load(test)
+        else:
+            load, is_inside = at_load(then), at_load(test)
+        adjoint = adjoint.only(is_inside)
     return transposed_read(Type(load.value.shape, load.dtype), load.args, adjoint, variables)
 
 
 def _compute_terms(definition: Compute, opened: Rewriter, result: Tensor, seed: Tensor) -> Iterator[_Term]:
-    body, axes, over = opened(definition.body), definition.axes, definition.reduce_axes
+    body = opened(definition.body)
+    axes, over = definition.axes, definition.reduce_axes
     summed = [axis for axis in over if not axis.is_const]
     if definition.reducer is None:
         is_worth_reusing = body.op not in ("load", "const")
         yield _Term(body, Adjoint(seed[axes]), axes, Rewriter({body: result[axes]} if is_worth_reusing else {}))
         return
 
-    def combined(reducer: Reducer, of: OfTerm) -> Tensor:
-        return compute(definition.shape, lambda *_: builder.reduce(reducer, of(body, axes), summed))
+    def combined(reducer: Reducer, function: TermFunction) -> Tensor:
+        return compute(definition.shape, lambda *_: builder.reduce(reducer, function(body, axes), summed))
 
     is_window = any(
         not i.variables.isdisjoint(axes) and not i.variables.isdisjoint(over) for e in definition.loads for i in e.args
     )
-    if definition.reducer in (MINIMUM, MAXIMUM) and is_window:  # as PyTorch's pools: all to the first of equals
+    if definition.reducer in (MINIMUM, MAXIMUM) and is_window:  # As in PyTorch's pools, the first of a tie gets all.
         position = flatten(over, definition.reduce_shape)
         counter = INT32 if position.hi < 2**31 - 1 else INT64
-        place, none = scalar.cast(position, counter), MINIMUM.identity(counter)
-        first = combined(MINIMUM, lambda v, at: scalar.where(_wins(v, result[at]), place, none))
+        place = scalar.cast(position, counter)
+        nowhere = MINIMUM.identity(counter)
+        first = combined(MINIMUM, lambda term, at: scalar.where(_wins(term, result[at]), place, nowhere))
         adjoint = Adjoint(seed[axes], scalar.eq(first[axes], place))
     elif definition.reducer is PRODUCT:
         adjoint = Adjoint(seed[axes] * _product_of_others(definition, body))
     else:
-        adjoint = _shares(definition.reducer, result, seed, combined)(body, axes)
+        adjoint = _adjoint_of_terms(definition.reducer, result, seed, combined)(body, axes)
     yield _Term(body, adjoint, axes + over)
 
 
 def _product_of_others(definition: Compute, term: Expr) -> Expr:
-    """The terms before this one times those after it. With no division, every order is right at any number of zeros."""
+    """Multiplies the terms before this one by those after it. With no division, zeros need no special case."""
     axes, over, lengths = definition.axes, definition.reduce_axes, definition.reduce_shape
 
     def term_at(*i: Expr) -> Expr:
@@ -119,48 +129,51 @@ def _product_of_others(definition: Compute, term: Expr) -> Expr:
 def _scatter_terms(
     definition: Scatter, opened: Rewriter, base: Tensor, result: Tensor, seed: Tensor
 ) -> Iterator[_Term]:
-    value, condition, at = (
-        opened(definition.value),
-        opened(definition.condition),
-        tuple(map(opened, definition.indices)),
-    )
-    steps, axes = axes_of(definition.domain), axes_of(base.shape)
+    value = opened(definition.value)
+    condition = opened(definition.condition)
+    at = tuple(map(opened, definition.indices))
+    loops, axes = axes_of(definition.domain), axes_of(base.shape)
 
-    def combined(reducer: Reducer, of: OfTerm) -> Tensor:
-        start = compute(base.shape, lambda *_: of(base[axes], axes))
-        return scatter(start, definition.domain, lambda *_: (at, of(value, at), condition), reducer)
+    def combined(reducer: Reducer, function: TermFunction) -> Tensor:
+        start = compute(base.shape, lambda *_: function(base[axes], axes))
+        return scatter(start, definition.domain, lambda *_: (at, function(value, at), condition), reducer)
 
     if definition.reducer is None:  # only the last update of an element counts
-        step = scalar.cast(flatten(steps, definition.domain), INT64)
+        iteration = scalar.cast(flatten(loops, definition.domain), INT64)
         untouched = compute(base.shape, lambda *_: scalar.const(-1, INT64))
-        last = scatter(untouched, definition.domain, lambda *_: (at, step, condition))
-        kept, update = Adjoint(seed[axes], last[axes] < 0), Adjoint(seed[at], scalar.eq(last[at], step))
+        last = scatter(untouched, definition.domain, lambda *_: (at, iteration, condition))
+        kept = Adjoint(seed[axes], last[axes] < 0)
+        update = Adjoint(seed[at], scalar.eq(last[at], iteration))
     else:
-        share = _shares(definition.reducer, result, seed, combined)
-        kept, update = share(base[axes], axes), share(value, at)
+        adjoint_of = _adjoint_of_terms(definition.reducer, result, seed, combined)
+        kept, update = adjoint_of(base[axes], axes), adjoint_of(value, at)
     yield _Term(base[axes], kept, axes)
-    yield _Term(value, Adjoint(update.value, condition).only(update.condition), steps)
+    yield _Term(value, Adjoint(update.value, condition).only(update.condition), loops)
 
 
-def _shares(
+def _adjoint_of_terms(
     reducer: Reducer, result: Tensor, seed: Tensor, combined: Combine
 ) -> Callable[[Expr, Sequence[Expr]], Adjoint]:
-    """The adjoint of a term, given its value and the index of the result that it is combined into."""
+    """Returns a function from a term's value, and the index of the result that it goes into, to its adjoint."""
     if reducer is SUM:
-        return lambda v, at: Adjoint(seed[at])
+        return lambda term, at: Adjoint(seed[at])
     if reducer is PRODUCT:
-        zero_count = combined(SUM, lambda v, at: scalar.cast(scalar.eq(v, 0), INT64))
-        nonzero = combined(PRODUCT, lambda v, at: scalar.where(scalar.eq(v, 0), 1, v))
-        zero_sum = combined(SUM, lambda v, at: scalar.where(scalar.eq(v, 0), v, 0))  # zero, but not its derivative
+        zero_count = combined(SUM, lambda term, at: scalar.cast(scalar.eq(term, 0), INT64))
+        nonzero = combined(PRODUCT, lambda term, at: scalar.where(scalar.eq(term, 0), 1, term))
+        zero_sum = combined(
+            SUM, lambda term, at: scalar.where(scalar.eq(term, 0), term, 0)
+        )  # zero, but not its derivative
 
-        def others(v: Expr, at: Sequence[Expr]) -> Expr:
-            other_zero = scalar.where(scalar.eq(zero_count[at], 2), zero_sum[at] - v, 0)
+        def others(term: Expr, at: Sequence[Expr]) -> Expr:
+            """Returns the product of the other terms, in a form whose own derivative is right too."""
+            other_zero = scalar.where(scalar.eq(zero_count[at], 2), zero_sum[at] - term, 0)
             beside_a_zero = nonzero[at] * scalar.where(scalar.eq(zero_count[at], 1), 1, other_zero)
-            return scalar.where(scalar.eq(v, 0), beside_a_zero, result[at] / v)
+            return scalar.where(scalar.eq(term, 0), beside_a_zero, result[at] / term)
 
-        return lambda v, at: Adjoint(seed[at] * others(v, at))
-    winners = combined(SUM, lambda v, at: scalar.cast(_wins(v, result[at]), INT64))
-    return lambda v, at: Adjoint(seed[at] / scalar.cast(winners[at], seed.dtype), _wins(v, result[at]))
+        return lambda term, at: Adjoint(seed[at] * others(term, at))
+    # The terms that tie for a minimum or maximum share its gradient equally.
+    winners = combined(SUM, lambda term, at: scalar.cast(_wins(term, result[at]), INT64))
+    return lambda term, at: Adjoint(seed[at] / scalar.cast(winners[at], seed.dtype), _wins(term, result[at]))
 
 
 def _wins(value: Expr, best: Expr) -> Expr:

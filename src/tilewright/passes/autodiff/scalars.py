@@ -1,4 +1,8 @@
-"""Reverse mode within one expression."""
+"""Reverse mode within one expression.
+
+Given the adjoint g of `where(c, x[i] * y[i], 0)`, the load x[i] gets `g * y[i]` and y[i] gets `g * x[i]`, both under
+the condition c. The condition stays apart from the value, as it may be what keeps those loads in range.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright.ir import scalar
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import TRUE, Expr, walk
+from tilewright.ir.expr import FALSE, TRUE, Expr, walk
 
 
 class Adjoint(NamedTuple):
@@ -18,9 +22,10 @@ class Adjoint(NamedTuple):
     condition: Expr = TRUE
 
     def only(self, condition: Expr) -> Adjoint:
-        is_risky = bool(condition.sources) and self.condition is not TRUE  # `&` would evaluate it everywhere
-        both = scalar.where(self.condition, condition, False) if is_risky else self.condition & condition
-        return Adjoint(self.value, both)
+        """Returns the adjoint under one more condition."""
+        if condition.sources and self.condition is not TRUE:  # `&` would evaluate the condition's loads everywhere.
+            return Adjoint(self.value, scalar.where(self.condition, condition, FALSE))
+        return Adjoint(self.value, self.condition & condition)
 
     @property
     def or_zero(self) -> Expr:
@@ -28,16 +33,17 @@ class Adjoint(NamedTuple):
 
 
 def pull_back(root: Expr, seed: Adjoint, active: Collection[object]) -> dict[Expr, Adjoint]:
-    """The adjoint of each load of an active source, given that of the root."""
-    pending, found = {root: [seed]}, {}
+    """Returns the adjoint of each load of an active source, given that of the root."""
+    pending = {root: [seed]}
+    of_loads = {}
     for e in reversed(list(walk(root))):
         if e in pending and e.dtype.is_float and not e.sources.isdisjoint(active):
             adjoint = _sum(pending.pop(e))
             if e.op == "load":
-                found[e] = adjoint
-            for operand, part in _parts(e, adjoint):
+                of_loads[e] = adjoint
+            for operand, part in _operand_adjoints(e, adjoint):
                 pending.setdefault(operand, []).append(part)
-    return found
+    return of_loads
 
 
 def _sum(parts: Sequence[Adjoint]) -> Adjoint:
@@ -52,8 +58,8 @@ def _sum(parts: Sequence[Adjoint]) -> Adjoint:
     return Adjoint(total, TRUE if is_certain else scalar.any_of(by_condition))
 
 
-def _parts(e: Expr, adjoint: Adjoint) -> Iterator[tuple[Expr, Adjoint]]:
-    """What each operand gets. The rules use `e` where they can, as a kernel's result may be stored already."""
+def _operand_adjoints(e: Expr, adjoint: Adjoint) -> Iterator[tuple[Expr, Adjoint]]:
+    """Yields each operand with its adjoint. The rules use `e` where they can, as it may be stored already."""
     g, condition = adjoint
     match e.op, e.args:
         case "select", (test, then, otherwise):
@@ -71,7 +77,7 @@ def _parts(e: Expr, adjoint: Adjoint) -> Iterator[tuple[Expr, Adjoint]]:
             shared = Adjoint(scalar.where(scalar.eq(a, b), g * 0.5, g), condition)
             a_loses, b_loses = (a < b, b < a) if e.op == "max" else (b < a, a < b)
             yield from ((a, shared.only(~a_loses)), (b, shared.only(~b_loses)))
-        case "div", _ if (exponent := _logistic(e)) is not None:  # step by step, an overflow would make it NaN
+        case "div", _ if (exponent := _logistic_exponent(e)) is not None:  # step by step, an overflow would make it NaN
             yield exponent, Adjoint(g * e * (e - 1), condition)
         case "cast", (x,):
             if x.dtype.is_float:
@@ -83,11 +89,12 @@ def _parts(e: Expr, adjoint: Adjoint) -> Iterator[tuple[Expr, Adjoint]]:
                 yield operand, Adjoint(value, condition)
 
 
-def _logistic(e: Expr) -> Expr | None:
-    """The x of 1 / (exp(x) + 1)."""
-    one, below = scalar.const(1, e.dtype), e.args[1]
-    terms = [term for term in below.args if term is not one]
-    is_match = e.args[0] is one and below.op == "add" and len(terms) == 1 and terms[0].op == "exp"
+def _logistic_exponent(e: Expr) -> Expr | None:
+    """Returns the x of a division that is 1 / (exp(x) + 1)."""
+    numerator, denominator = e.args
+    one = scalar.const(1, e.dtype)
+    terms = [term for term in denominator.args if term is not one]
+    is_match = numerator is one and denominator.op == "add" and len(terms) == 1 and terms[0].op == "exp"
     return terms[0].args[0] if is_match else None
 
 
@@ -96,6 +103,7 @@ def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return by_base, scalar.where(scalar.eq(a, 0) & (b >= 0), 0, g * y * scalar.log(a))
 
 
+# Each rule takes the adjoint g, the result y and the operands, and returns the adjoints of the operands.
 _RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
