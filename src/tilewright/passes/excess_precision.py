@@ -7,7 +7,7 @@ which the nodes after it read instead:
     v = float16(sum of float32(p))                   v = float16(sum of p_wide)
 
 So a square beyond 65,504 does not become an infinity on its way to a mean. The rounded results remain where something
-needs them: outputs, nodes other than computes, and products that the target multiplies in 16 bits.
+needs them: outputs, nodes other than computes, and contractions that the target multiplies in 16 bits.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def keep_excess_precision(graph: Graph, target: Target) -> Graph:
     if not candidates:
         return graph
     candidates -= {tensor.node for tensor in constant_tensors(graph)}  # weights stay as small as they are stored
-    candidates -= _operands_of_narrow_products(graph, target)
+    candidates -= _nodes_of_16_bit_contractions(graph, target)
     unrounded: dict[Tensor, Tensor] = {}
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
@@ -70,7 +70,7 @@ class _Widening:
         self._done: dict[Expr, Expr] = {}
 
     def rewritten(self, e: Expr) -> Expr:
-        """An expression of the same type."""
+        """Returns `e` in its own type, with the roundings to 16 bits taken out from under its casts."""
         if e not in self._done:
             if e.op == "cast" and e.args[0].dtype in HALVES:
                 self._done[e] = scalar.cast(self.wide(e.args[0]), e.dtype)
@@ -79,7 +79,7 @@ class _Widening:
         return self._done[e]
 
     def wide(self, half: Expr) -> Expr:
-        """What a 16-bit float was before its rounding, as a float32."""
+        """Returns what a 16-bit float was before its rounding, as a float32."""
         if half.op == "cast":
             return self.rewritten(half.args[0])
         if half.op == "select":
@@ -102,15 +102,17 @@ def _only_moves_data(definition: Compute) -> bool:
     return not definition.reducer and all(e.op in moves for e in walk(definition.body) if e.dtype.is_float)
 
 
-def _operands_of_narrow_products(graph: Graph, target: Target) -> set[Node]:
-    """The products that the target may take in 16 bits, with the casts and views that lead from such values to them."""
-    narrow_types = [dtype for dtype in HALVES if select_intrinsic(target.intrinsics, [dtype], [dtype])]
-    is_product = functools.cache(contraction_in)
+def _nodes_of_16_bit_contractions(graph: Graph, target: Target) -> set[Node]:
+    """Returns the contractions that the target may do in 16 bits, and the casts and views that widen their operands."""
+    native_types = [dtype for dtype in HALVES if select_intrinsic(target.intrinsics, [dtype], [dtype])]
+    if not native_types:
+        return set()
+    is_contraction = functools.cache(contraction_in)
     computes = {node: node.definition for node in graph.nodes if isinstance(node.definition, Compute)}
-    found = {node for node, definition in computes.items() if narrow_types and is_product(definition)}
+    nodes = {node for node, definition in computes.items() if is_contraction(definition)}
     for node in reversed(computes):
-        if node in found:
-            wide = [tensor.node for tensor in node.inputs if tensor.dtype is FLOAT32]
-            found.update(source for source in wide if source in computes and _only_moves_data(computes[source]))
-    other_types = set(HALVES) - set(narrow_types)
-    return {node for node in found if not any(tensor.dtype in other_types for tensor in node.inputs)}
+        if node in nodes:
+            producers = [tensor.node for tensor in node.inputs if tensor.dtype is FLOAT32]
+            nodes.update(source for source in producers if source in computes and _only_moves_data(computes[source]))
+    other_types = set(HALVES) - set(native_types)
+    return {node for node in nodes if not any(tensor.dtype in other_types for tensor in node.inputs)}

@@ -1,8 +1,12 @@
 """Groups computes into kernels, by structure alone.
 
-A reduction always goes with its epilogue. Such a unit may then join the kernel that holds all its readers,
-where the band model expects that to be faster. That is what finds softmax, the norms, attention,
-and runs of convolutions whose results would overflow the cache.
+A reduction and its epilogue always go together, as a stage group. A stage group may then join the kernel that holds all
+its readers, where the cost model expects that to be faster. Softmax, for example, is three stage groups:
+
+    m[i] = max of x[i, k]        s[i] = sum of exp(x[i, k] - m[i])        y[i, j] = exp(x[i, j] - m[i]) / s[i]
+
+Only y reads s, so s may join y's kernel. That kernel then holds both readers of m, so m may join it too. The same
+search finds the norms, attention, and runs of convolutions whose results would overflow the cache.
 """
 
 from __future__ import annotations
@@ -16,101 +20,117 @@ from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_epilogue
-from tilewright.passes.merging import Merged, with_merged_computes
+from tilewright.passes.merging import MergedNode, with_merged_computes
 from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.gpu.fusion import launches
 from tilewright.target import Target
 
-MAX_STAGES = 15
-HOPELESS = 1.15  # a kernel this much slower than its parts is not grown further
+MAX_STAGES = 15  # in one kernel
+MAX_SLOWDOWN = 1.15  # a kernel that costs this many times its stage groups run apart is not grown further
 
-# A kernel in brief: for each stage its compute, and what it reads, counting stages from 0 and operands from -1 down.
+# A cheap key that stands for a kernel: each stage's compute, and the sources that it reads. Sources number the stages
+# 0, 1, 2... and the kernel's inputs -1, -2, -3...
 _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
 
 
 def group_kernels(graph: Graph, target: Target) -> Graph:
     kernel_of = functools.cache(_kernel)
 
+    @functools.cache
     def cost(wiring: _Wiring) -> float:
-        return (
-            launches(kernel_of(wiring), target.gpu)
-            if target.gpu
-            else best_fusion_tile(kernel_of(wiring), target).cycles
-        )
+        if target.gpu:
+            return launches(kernel_of(wiring), target.gpu)
+        return best_fusion_tile(kernel_of(wiring), target).cycles
 
-    groups = _Grouping(graph, functools.cache(cost)).groups()
+    def merged(nodes: list[Node]) -> MergedNode:
+        wiring, inputs = _wire(nodes)
+        origins = dict.fromkeys(origin for node in nodes for origin in node.origins)
+        return MergedNode(kernel_of(wiring), inputs, tuple(origins))
 
-    def merged(group: list[Node]) -> Merged:
-        wiring, operands = _wire(group)
-        return kernel_of(wiring), operands, tuple(dict.fromkeys(origin for node in group for origin in node.origins))
-
-    return with_merged_computes(graph, {node: merged(group) for node, group in groups.items()})
+    kernels = _Grouping(graph, cost).kernels()
+    return with_merged_computes(graph, {last: merged(nodes) for last, nodes in kernels.items()})
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, cycles: Callable[[_Wiring], float]) -> None:
+    """Chooses the kernels by dynamic programming, which is optimal on a chain.
+
+    Going forwards finds the best kernel to end at each stage group, net of what the groups that it absorbs would have
+    cost otherwise. Going backwards then takes each such kernel whose last group no later kernel has absorbed.
+    """
+
+    def __init__(self, graph: Graph, cost: Callable[[_Wiring], float]) -> None:
         self._nodes = [node for node in graph.nodes if isinstance(node.definition, Compute)]
-        self._readers, self._outputs = graph.readers(), set(graph.outputs)
-        self._cycles = cycles
-        self._finishes = functools.cache(is_epilogue)
+        self._readers = graph.readers()
+        self._outputs = set(graph.outputs)
+        self._wiring_cost = cost
+        self._is_epilogue = functools.cache(is_epilogue)
         self._stage_groups: dict[Node, list[Node]] = {}  # by their last node
-        self._claims: dict[Node, float] = {}  # a unit's cycles alone, less what it can save as the end of a kernel
+        self._net_costs: dict[Node, float] = {}  # a stage group's cost alone, less what it saves by ending a kernel
 
-    def groups(self) -> dict[Node, list[Node]]:
-        """The kernels, by their last node. Going forwards finds the best to end at each unit, net of what its members
-        could have saved elsewhere; going backwards then takes those that remain. On a chain that is optimal."""
+    def kernels(self) -> dict[Node, list[Node]]:
+        """Returns the nodes of each kernel, by its last node."""
         for node in self._nodes:
-            self._stage_groups[node] = self._stage_group(node)
-            if len(self._stage_groups[node]) > 1:
-                del self._stage_groups[self._stage_groups[node][0]]
-        best = {node: self._best_group(node) for node in self._stage_groups}
-        groups, taken = dict[Node, list[Node]](), set[Node]()
-        for node in reversed(best):
-            if node not in taken:
-                groups[node] = best[node]
-                taken.update(best[node])
-        return groups
+            reduction = self._reduction_finished_by(node)
+            if reduction is None:
+                self._stage_groups[node] = [node]
+            else:
+                del self._stage_groups[reduction]
+                self._stage_groups[node] = [reduction, node]
+        best = {last: self._best_kernel_ending_at(last) for last in self._stage_groups}
+        kernels: dict[Node, list[Node]] = {}
+        taken: set[Node] = set()
+        for last in reversed(best):
+            if last not in taken:
+                kernels[last] = best[last]
+                taken.update(best[last])
+        return kernels
 
-    def _stage_group(self, node: Node) -> list[Node]:
-        for source, tensor in reversed(list(zip(_compute(node).operands, node.inputs, strict=True))):
+    def _reduction_finished_by(self, node: Node) -> Node | None:
+        """Returns the reduction whose epilogue and only reader is `node`, if there is one."""
+        for source, tensor in zip(reversed(_compute(node).operands), reversed(node.inputs), strict=True):
             producer = tensor.node.definition
             is_private = len(self._readers[tensor]) == 1 and tensor not in self._outputs
-            if is_private and isinstance(producer, Compute) and self._finishes(_compute(node), source, producer):
-                return [tensor.node, node]
-        return [node]
+            if is_private and isinstance(producer, Compute) and self._is_epilogue(_compute(node), source, producer):
+                return tensor.node
+        return None
 
-    def _best_group(self, last: Node) -> list[Node]:
-        best = group = self._stage_groups[last]
-        least = apart = self._cycles(_wire(group)[0])
-        credit = 0.0
-        while (producer := self._next_producer(group)) is not None:
-            group = sorted(self._stage_groups[producer] + group, key=lambda node: node.serial)
-            credit += self._claims[producer]
-            apart += self._cycles(_wire(self._stage_groups[producer])[0])
-            cycles = self._cycles(_wire(group)[0])
-            if cycles - credit < least:
-                best, least = group, cycles - credit
-            elif cycles > HOPELESS * apart:
+    def _best_kernel_ending_at(self, last: Node) -> list[Node]:
+        best = nodes = self._stage_groups[last]
+        best_net_cost = cost_apart = self._cost(nodes)
+        absorbed_cost = 0.0
+        while (producer := self._next_producer(nodes)) is not None:
+            nodes = sorted(self._stage_groups[producer] + nodes, key=lambda node: node.serial)
+            absorbed_cost += self._net_costs[producer]
+            cost_apart += self._cost(self._stage_groups[producer])
+            cost = self._cost(nodes)
+            if cost - absorbed_cost < best_net_cost:
+                best, best_net_cost = nodes, cost - absorbed_cost
+            elif cost > MAX_SLOWDOWN * cost_apart:
                 break
-        self._claims[last] = least
+        self._net_costs[last] = best_net_cost
         return best
 
-    def _next_producer(self, group: list[Node]) -> Node | None:
-        """The latest unit that only this group reads."""
-        producers = [
-            t.node
-            for node in group
-            for t in node.inputs
-            if t.node in self._stage_groups
-            and t.node not in group
-            and t not in self._outputs
-            and len(self._readers[t]) <= len(group)
-            and all(reader in group for reader in self._readers[t])
-            # A stage inside another computes only what is read, but one that can fail must look at every element.
-            and not any(FAILURE in _compute(member).body.sources for member in self._stage_groups[t.node])
-        ]
+    def _cost(self, nodes: Sequence[Node]) -> float:
+        wiring, _ = _wire(nodes)
+        return self._wiring_cost(wiring)
+
+    def _next_producer(self, nodes: list[Node]) -> Node | None:
+        """Returns the last node of the latest stage group that may join a kernel, if there is room for it."""
+        producers = [tensor.node for node in nodes for tensor in node.inputs if self._may_join(tensor, nodes)]
         latest = max(producers, key=lambda node: node.serial, default=None)
-        return latest if latest is not None and len(self._stage_groups[latest] + group) <= MAX_STAGES else None
+        if latest is None or len(self._stage_groups[latest]) + len(nodes) > MAX_STAGES:
+            return None
+        return latest
+
+    def _may_join(self, tensor: Tensor, nodes: list[Node]) -> bool:
+        """Whether the stage group that produces a tensor may join the kernel of `nodes`."""
+        if tensor.node not in self._stage_groups or tensor.node in nodes or tensor in self._outputs:
+            return False
+        readers = self._readers[tensor]
+        if len(readers) > len(nodes) or not all(reader in nodes for reader in readers):
+            return False
+        # A stage inside another computes only what is read, but one that can fail must look at every element.
+        return not any(FAILURE in _compute(member).body.sources for member in self._stage_groups[tensor.node])
 
 
 def _compute(node: Node) -> Compute:
@@ -119,19 +139,23 @@ def _compute(node: Node) -> Compute:
 
 
 def _wire(nodes: Sequence[Node]) -> tuple[_Wiring, list[Tensor]]:
-    numbers = {node.output: n for n, node in enumerate(nodes)}
-    operands = list(dict.fromkeys(t for node in nodes for t in node.inputs if t not in numbers))
-    numbers.update((tensor, -1 - n) for n, tensor in enumerate(operands))
-    return tuple([(_compute(node), tuple([numbers[t] for t in node.inputs])) for node in nodes]), operands
+    """Returns the wiring of a kernel of these nodes, and its inputs."""
+    numbers = {node.output: i for i, node in enumerate(nodes)}
+    inputs = list(dict.fromkeys(tensor for node in nodes for tensor in node.inputs if tensor not in numbers))
+    numbers.update((tensor, -1 - i) for i, tensor in enumerate(inputs))
+    wiring = [(_compute(node), tuple([numbers[tensor] for tensor in node.inputs])) for node in nodes]
+    return tuple(wiring), inputs
 
 
 def _kernel(wiring: _Wiring) -> Kernel:
-    buffers = {n: Buffer(f"t{n}", compute.shape, compute.dtype) for n, (compute, _) in enumerate(wiring)}
+    buffers = {i: Buffer(f"t{i}", compute.shape, compute.dtype) for i, (compute, _) in enumerate(wiring)}
     for compute, sources in wiring:
-        for operand, n in zip(compute.operands, sources, strict=True):
-            buffers.setdefault(n, operand._replace(name=f"a{-1 - n}"))
+        for operand, source in zip(compute.operands, sources, strict=True):
+            buffers.setdefault(source, operand._replace(name=f"a{-1 - source}"))
     stages = tuple(
-        (buffers[n], reading(compute, [buffers[source] for source in sources]))
-        for n, (compute, sources) in enumerate(wiring)
+        (buffers[i], reading(compute, [buffers[source] for source in sources]))
+        for i, (compute, sources) in enumerate(wiring)
     )
-    return pruned(Kernel(tuple(buffer for n, buffer in buffers.items() if n < 0), stages, (stages[-1][0],)))
+    inputs = tuple(buffer for source, buffer in buffers.items() if source < 0)
+    output = buffers[len(wiring) - 1]
+    return pruned(Kernel(inputs, stages, (output,)))

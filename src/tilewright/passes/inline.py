@@ -1,5 +1,9 @@
 """Substitutes computes into their readers, so that their results are never stored.
 
+    t[i, j] = x[j, i]                ->        y[i, j] = max(x[j, i] + b[j], 0)
+    u[i, j] = t[i, j] + b[j]
+    y[i, j] = max(u[i, j], 0)
+
 The graph is walked backwards. By the time a producer is reached, the paths from it have been inlined as far as they
 go, so a diamond shows as one reader, and a transpose knows the contraction that it will become a stride of.
 """
@@ -8,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir import scalar
@@ -21,18 +25,22 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.interpret import work_of
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
-from tilewright.passes.merging import with_merged_computes
+from tilewright.passes.merging import MergedNode, with_merged_computes
 from tilewright.passes.reindex import contraction_in, is_affine, undivided
 
-MAX_DEPTH = 64
+# Limits on a merged compute, which keep recursion shallow and compilation fast.
+MAX_EXPRESSION_DEPTH = 64
 MAX_OPERANDS = 24
-MAX_NODES = 600
+MAX_EXPRESSION_NODES = 600
 MAX_ORIGINS = 64
+
+MAX_READS_PER_ELEMENT = 1.05  # above this, inlining counts as repeating the producer's work
+MAX_GENERATOR_COST = 4  # instructions; a compute that reads nothing and is this cheap is always inlined
 
 
 @dataclass(eq=False)
-class _Consumer:
-    """A compute that stays, with what has been inlined into it so far."""
+class _Reader:
+    """A compute that stays in the graph, with what has been inlined into it so far."""
 
     compute: Compute
     inputs: list[Tensor]
@@ -40,55 +48,89 @@ class _Consumer:
 
 
 def inline(graph: Graph) -> Graph:
-    merged, is_worthwhile = functools.cache(_merged), functools.cache(_is_worthwhile)
-    epilogues = _epilogues(graph)
-    turned = set(_turned_products(graph))
-    stored = {*graph.outputs, *turned}
-    readers: dict[Tensor, dict[_Consumer, None]] = {}
-    kept: dict[Node, _Consumer] = {}
-    for node in reversed(graph.nodes):
-        producer = node.definition
-        if not isinstance(producer, Compute):
-            stored.update(node.inputs)
-            continue
-        tensor = node.output
-        waiting = [reader for reader in readers.pop(tensor, ()) if tensor in reader.inputs]
-        shared = len(waiting) > 1 or tensor in stored
-        for reader in waiting:
-            position, result = reader.inputs.index(tensor), None
-            if not shared and producer.reducer and _is_transpose(reader.compute):
-                inputs = list(dict.fromkeys(node.inputs))
-                reduction = _with_operands_merged(producer, list(map(inputs.index, node.inputs)))
-                result = _transposed(reduction, reader.compute), list(range(len(inputs)))
-            elif tensor not in turned and is_worthwhile(
-                reader.compute, position, producer, shared, tensor in epilogues
-            ):
-                inputs = list(dict.fromkeys([*reader.inputs, *node.inputs]))
-                result = merged(reader.compute, position, producer, tuple(map(inputs.index, node.inputs)))
-            if result is None:
-                stored.add(tensor)
+    return _Inliner(graph).run()
+
+
+class _Inliner:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._merged = functools.cache(_merged)
+        self._is_worthwhile = functools.cache(_is_worthwhile)
+        self._epilogues = _epilogues(graph)
+        self._kept_transposes = set(_transposes_of_batched_matmuls(graph))
+        self._stored = {*graph.outputs, *self._kept_transposes}
+        self._readers: dict[Tensor, dict[_Reader, None]] = {}  # Each value is an ordered set.
+
+    def run(self) -> Graph:
+        kept: dict[Node, _Reader] = {}
+        for node in reversed(self._graph.nodes):
+            if not isinstance(node.definition, Compute):
+                self._stored.update(node.inputs)
                 continue
-            reader.compute, reader.inputs = result[0], [inputs[n] for n in result[1]]
-            reader.origins = _joined(node.origins, reader.origins)
-            for source in node.inputs:
-                readers.setdefault(source, {})[reader] = None
-        if tensor in stored:
-            kept[node] = reader = _Consumer(producer, list(dict.fromkeys(node.inputs)), node.origins)
-            if len(reader.inputs) < len(node.inputs):
-                reader.compute = _with_operands_merged(producer, [reader.inputs.index(t) for t in node.inputs])
-            for source in node.inputs:
-                readers.setdefault(source, {})[reader] = None
-    return with_merged_computes(graph, {node: (one.compute, one.inputs, one.origins) for node, one in kept.items()})
+            self._inline_into_readers(node, node.definition)
+            if node.output in self._stored:
+                kept[node] = _as_reader(node, node.definition)
+                self._add_reader(kept[node], node.inputs)
+        merged = {node: MergedNode(reader.compute, reader.inputs, reader.origins) for node, reader in kept.items()}
+        return with_merged_computes(self._graph, merged)
+
+    def _inline_into_readers(self, node: Node, producer: Compute) -> None:
+        """Inlines a compute into each reader where that pays. If any is left out, its result is stored."""
+        tensor = node.output
+        readers = [reader for reader in self._readers.pop(tensor, ()) if tensor in reader.inputs]
+        is_shared = len(readers) > 1 or tensor in self._stored
+        for reader in readers:
+            inlined = self._inlined(reader, node, producer, is_shared=is_shared)
+            if inlined is None:
+                self._stored.add(tensor)
+                continue
+            reader.compute, reader.inputs = inlined
+            reader.origins = _joined_origins(node.origins, reader.origins)
+            self._add_reader(reader, node.inputs)
+
+    def _inlined(
+        self, reader: _Reader, node: Node, producer: Compute, *, is_shared: bool
+    ) -> tuple[Compute, list[Tensor]] | None:
+        """Returns a reader's compute and inputs with a producer inlined, or None if it had better not be."""
+        tensor = node.output
+        if not is_shared and producer.reducer and _is_transpose(reader.compute):
+            inputs = list(dict.fromkeys(node.inputs))
+            reduction = _with_operands_merged(producer, [inputs.index(source) for source in node.inputs])
+            return _transposed(reduction, reader.compute), inputs
+        if tensor in self._kept_transposes:
+            return None
+        position = reader.inputs.index(tensor)
+        is_epilogue = tensor in self._epilogues
+        if not self._is_worthwhile(reader.compute, position, producer, is_shared=is_shared, is_epilogue=is_epilogue):
+            return None
+        inputs = list(dict.fromkeys([*reader.inputs, *node.inputs]))
+        merged = self._merged(reader.compute, position, producer, tuple(map(inputs.index, node.inputs)))
+        if merged is None:
+            return None
+        compute, numbers = merged
+        return compute, [inputs[number] for number in numbers]
+
+    def _add_reader(self, reader: _Reader, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._readers.setdefault(tensor, {})[reader] = None
 
 
-def _joined(first: tuple[Origin, ...], second: tuple[Origin, ...]) -> tuple[Origin, ...]:
-    """Of a long chain of views, only the last are remembered."""
+def _as_reader(node: Node, compute: Compute) -> _Reader:
+    """Returns a node as a reader, in which a tensor that it takes twice is one operand."""
+    inputs = list(dict.fromkeys(node.inputs))
+    if len(inputs) < len(node.inputs):
+        compute = _with_operands_merged(compute, [inputs.index(tensor) for tensor in node.inputs])
+    return _Reader(compute, inputs, node.origins)
+
+
+def _joined_origins(first: tuple[Origin, ...], second: tuple[Origin, ...]) -> tuple[Origin, ...]:
+    """Keeps the last origins of a long chain, and any earlier one that an error message may need."""
     origins = list(dict.fromkeys(first + second))
     return (*(origin for origin in origins[:-MAX_ORIGINS] if origin.may_fail), *origins[-MAX_ORIGINS:])
 
 
 def _epilogues(graph: Graph) -> set[Tensor]:
-    """What follows element by element from a contraction: that work is best done as the contraction stores."""
+    """Returns the contractions and what follows element by element from them, which is best done as they store."""
     found: set[Tensor] = set()
     is_contraction = functools.cache(contraction_in)
     for node in graph.nodes:
@@ -99,37 +141,50 @@ def _epilogues(graph: Graph) -> set[Tensor]:
     return found
 
 
-def _turned_products(graph: Graph) -> Iterator[Tensor]:
-    """The transposes of batched products. Each product is to take its transpose in, and so put its columns where its
-    readers want them, as it has no weights to decide that."""
+def _transposes_of_batched_matmuls(graph: Graph) -> Iterator[Tensor]:
+    """Yields the transposes that move the last axis of a batched matmul without weights.
+
+    Such a transpose absorbs the matmul instead of being inlined into its own readers. The matmul has no weights to
+    decide which axis its columns are, so it may as well put them where those readers want them.
+    """
     readers = graph.readers()
     for node in graph.nodes:
-        if isinstance(node.definition, Compute) and len(node.inputs) == 1 and len(readers[node.inputs[0]]) == 1:
-            source, view = node.inputs[0].node.definition, node.definition
-            found = contraction_of(source) if isinstance(source, Compute) and _is_transpose(view) else None
-            if found and found.batch and not found.has_weights and view.body.args[-1] is not view.axes[-1]:
-                yield node.output
+        view = node.definition
+        if not isinstance(view, Compute) or len(node.inputs) != 1 or len(readers[node.inputs[0]]) != 1:
+            continue
+        source = node.inputs[0].node.definition
+        if not isinstance(source, Compute) or not _is_transpose(view):
+            continue
+        matmul = contraction_of(source)
+        if matmul and matmul.batch and not matmul.has_weights and view.body.args[-1] is not view.axes[-1]:
+            yield node.output
 
 
-def _is_worthwhile(reader: Compute, position: int, producer: Compute, shared: bool, is_epilogue: bool) -> bool:
+def _is_worthwhile(reader: Compute, position: int, producer: Compute, *, is_shared: bool, is_epilogue: bool) -> bool:
+    """Whether to inline a producer as the reader's operand at `position`. A shared one has other uses too."""
     if producer.reducer:
         return False
-    reads = [load for load in reader.loads if load.value == reader.operands[position]]
     if contraction_in(reader):
         return _is_view(producer) and _stays_affine(reader, position, producer)
     if _is_view(producer):
         return True
-    cost, size = arithmetic(producer.body), typical(scalar.product(producer.shape))
-    repeats = len(reads) * work_of(reader) > 1.05 * size
-    if FAILURE in producer.body.sources:  # every element must be checked, even one that is not read
-        return not shared and not repeats and work_of(reader) == size and not _is_conditional(reader, reads)
-    if producer.is_padding or (not producer.loads and cost <= 4):
+    reads = [load for load in reader.loads if load.value == reader.operands[position]]
+    cost = arithmetic(producer.body)
+    size = typical(scalar.product(producer.shape))
+    repeats_work = len(reads) * work_of(reader) > MAX_READS_PER_ELEMENT * size
+    if FAILURE in producer.body.sources:  # Every element must be checked, even one that is not read.
+        return not is_shared and not repeats_work and work_of(reader) == size and not _is_conditional(reader, reads)
+    if producer.is_padding or (not producer.loads and cost <= MAX_GENERATOR_COST):
         return True
-    if repeats or (is_epilogue and (shared or reader.reducer or work_of(reader) != size)):
+    if repeats_work:
         return False
+    if is_epilogue and (is_shared or reader.reducer or work_of(reader) != size):
+        return False
+    if not is_shared:
+        return True
     large_inputs = sum(typical(buffer.size) >= size for buffer in producer.operands)
-    # Copies of a product could round differently, as one reader may fuse it with an addition.
-    return not shared or (cost <= 1 and large_inputs <= 1 and producer.body.op != "mul")
+    # Copies of a multiplication could round differently, as one reader may fuse it with an addition.
+    return cost <= 1 and large_inputs <= 1 and producer.body.op != "mul"
 
 
 def _is_view(compute: Compute) -> bool:
@@ -144,11 +199,12 @@ def _is_transpose(compute: Compute) -> bool:
 
 
 def _transposed(reduction: Compute, transpose: Compute) -> Compute:
-    """The reduction with its results in the order that they are wanted."""
+    """Returns the reduction with its results in the order that they are wanted."""
     return replace(reduction, shape=transpose.shape, body=renaming(reduction.axes, transpose.body.args)(reduction.body))
 
 
 def _is_conditional(reader: Compute, reads: list[Expr]) -> bool:
+    """Whether a reader evaluates some of these loads only under a condition."""
     sources = {load.value for load in reads}
     return any(
         e.op in ("select", "choose") and not sources.isdisjoint(arg.sources)
@@ -159,8 +215,11 @@ def _is_conditional(reader: Compute, reads: list[Expr]) -> bool:
 
 def _stays_affine(reader: Compute, position: int, view: Compute) -> bool:
     count = len(reader.operands)
-    result = _merged(reader, position, view, tuple(range(count, count + len(view.operands))))
-    return result is not None and all(map(is_affine, undivided(result[0]).loads))
+    merged = _merged(reader, position, view, tuple(range(count, count + len(view.operands))))
+    if merged is None:
+        return False
+    compute, _ = merged
+    return all(map(is_affine, undivided(compute).loads))
 
 
 class _Renumbering:
@@ -169,17 +228,21 @@ class _Renumbering:
     def __init__(self) -> None:
         self.buffers: dict[int, Buffer] = {}
 
+    def buffer(self, number: int, source: Buffer) -> Buffer:
+        return self.buffers.setdefault(number, source._replace(name=f"a{len(self.buffers)}"))
+
     def load(self, number: int, source: Buffer, indices: list[Expr]) -> Expr:
-        return scalar.load(self.buffers.setdefault(number, source._replace(name=f"a{len(self.buffers)}")), indices)
+        return scalar.load(self.buffer(number, source), indices)
 
     def finish(self, like: Compute, body: Expr) -> Compute:
         return Compute(tuple(self.buffers.values()), like.shape, body, like.reduce_shape, like.reducer)
 
 
 def _with_operands_merged(compute: Compute, numbers: list[int]) -> Compute:
+    """Makes one operand of those that have the same number."""
     names = _Renumbering()
     for number, source in zip(numbers, compute.operands, strict=True):
-        names.load(number, source, [])
+        names.buffer(number, source)
     read = Rewriter(read=lambda source, at: names.load(numbers[compute.operands.index(source)], source, at))
     return names.finish(compute, read(compute.body))
 
@@ -187,9 +250,9 @@ def _with_operands_merged(compute: Compute, numbers: list[int]) -> Compute:
 def _merged(
     reader: Compute, position: int, producer: Compute, numbers: tuple[int, ...]
 ) -> tuple[Compute, list[int]] | None:
-    """The reader with the producer in place of an operand, and the number of each of its new operands.
+    """Returns the reader with the producer in place of an operand, and the number of each of its new operands.
 
-    The reader's operands are numbered by position, and the producer's by `numbers`. None if it grows too large.
+    The reader's operands are numbered by position, and the producer's by `numbers`. It is None if it grows too large.
     """
     names = _Renumbering()
     rename = Rewriter(read=lambda source, at: names.load(numbers[producer.operands.index(source)], source, at))
@@ -201,6 +264,8 @@ def _merged(
         return renaming(producer.axes, indices)(rename(producer.body))
 
     body = Rewriter(read=read)(reader.body)
-    if not _is_view(producer) and (len(names.buffers) > MAX_OPERANDS or sum(1 for _ in walk(body)) > MAX_NODES):
+    if body.depth > MAX_EXPRESSION_DEPTH:
         return None
-    return (names.finish(reader, body), list(names.buffers)) if body.depth <= MAX_DEPTH else None
+    if not _is_view(producer) and (len(names.buffers) > MAX_OPERANDS or len(list(walk(body))) > MAX_EXPRESSION_NODES):
+        return None
+    return names.finish(reader, body), list(names.buffers)

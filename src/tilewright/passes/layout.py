@@ -3,6 +3,9 @@
 A contraction puts its columns last, which makes convolutions channels-last, and joins the rows that it can walk as
 one. What follows it element by element takes its shape, and anything else the order of its largest input. So a
 transpose only renames axes, and data moves only where something other than a compute needs its declared order.
+
+For example, the result y[n, f, h, w] of a 1x1 convolution, declared as (1, 64, 8, 8), is stored as a (64, 64) matrix
+with that element at (h * 8 + w, f). The ReLU after it then runs over that matrix, and never sees the four axes.
 """
 
 from __future__ import annotations
@@ -22,46 +25,74 @@ from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
 from tilewright.ir.kernel import Alias
 from tilewright.ir.loops import Buffer
 from tilewright.ir.rewrite import Rewriter, renaming
-from tilewright.passes.reindex import Reindexed, contraction_in, refined, with_reduce_axes
+from tilewright.passes.reindex import Reindexed, contraction_in, split_divided_axes, with_reduce_axes
 
 SHORT_AXIS = 64  # an innermost axis below this is joined with the next, to fill vectors
+SHORT_COPY_AXIS = 2 * MIN_COLUMNS  # the same for a copy back into the declared order
+MAX_DOT_OPERAND_BYTES = 2  # dot-product instructions take elements of 8 or 16 bits
 
 
 class _Layout(NamedTuple):
+    """How a tensor is stored."""
+
     shape: Shape
-    position: tuple[Expr, ...]  # of an element in memory, over the tensor's declared axes
-    is_reduced: bool = False
+    position: tuple[Expr, ...]  # of an element in that shape, over the tensor's declared axes
+    is_reduced: bool = False  # whether a reduction stores it, so that an epilogue should take the same shape
 
 
-def choose_layouts(graph: Graph, as_matrices: bool = False) -> Graph:
-    """`as_matrices` joins a contraction's rows and the axes of its sum even where that takes divisions, as a GPU works
-    those out once, on the way into shared memory. A convolution is then a matrix product."""
-    plan, restore, for_dots = functools.cache(_plan), functools.cache(_restore), functools.cache(_for_dots)
-    placed = {tensor: (tensor, _as_declared(tensor)) for tensor in graph.inputs}
+class _OperandCopy(NamedTuple):
+    """A copy of one operand of a compute into another layout."""
+
+    position: int  # among the operands
+    compute: Compute
+    layout: _Layout
+
+
+def choose_layouts(graph: Graph, *, as_matrices: bool = False) -> Graph:
+    """Returns the graph with every compute rewritten over the shapes in which tensors are stored.
+
+    `as_matrices` joins a contraction's rows, and the axes of its sum, even where that takes divisions. A convolution is
+    then a matmul. This suits a GPU, which works the divisions out once, on the way into shared memory.
+    """
+    plan = functools.cache(_plan)
+    restoring_steps = functools.cache(_restoring_steps)
+    copy_for_dot_product = functools.cache(_copy_for_dot_product)
+    # For each tensor of the old graph: the new tensor that stores it, its layout there, and one in its declared order.
+    stored = {tensor: tensor for tensor in graph.inputs}
+    layout_of = {tensor: _as_declared(tensor) for tensor in graph.inputs}
     declared = {tensor: tensor for tensor in graph.inputs}
 
     def in_declared_order(tensor: Tensor) -> Tensor:
         if tensor not in declared:
-            stored, layout = placed[tensor]
-            for step in restore(tensor.type, layout):
-                stored = Node(step, [stored], stored.node.origins).output
-            declared[tensor] = stored
+            result = stored[tensor]
+            for step in restoring_steps(tensor.type, layout_of[tensor]):
+                result = Node(step, [result], result.node.origins).output
+            declared[tensor] = result
         return declared[tensor]
+
+    def place_compute(node: Node, definition: Compute) -> None:
+        inputs = [stored[tensor] for tensor in node.inputs]
+        layouts = [layout_of[tensor] for tensor in node.inputs]
+        operand_copy = None if as_matrices else copy_for_dot_product(definition, tuple(layouts))
+        if operand_copy is not None:
+            position = operand_copy.position
+            inputs[position] = Node(operand_copy.compute, [inputs[position]], node.origins).output
+            layouts[position] = operand_copy.layout
+        compute, layout = plan(definition, tuple(layouts), as_matrices=as_matrices)
+        stored[node.output] = inputs[0] if compute is None else Node(compute, inputs, node.origins).output
+        layout_of[node.output] = layout
 
     effects = []
     for node in graph.nodes:
         if isinstance(node.definition, Compute):
-            inputs, layouts = [placed[t][0] for t in node.inputs], [placed[t][1] for t in node.inputs]
-            if moved := not as_matrices and for_dots(node.definition, tuple(layouts)):
-                at, move, layouts[at] = moved
-                inputs[at] = Node(move, [inputs[at]], node.origins).output
-            compute, layout = plan(node.definition, tuple(layouts), as_matrices)
-            placed[node.output] = (Node(compute, inputs, node.origins).output if compute else inputs[0]), layout
-        else:
-            made = copy(node, [in_declared_order(t) for t in node.inputs])
-            effects += [made] if is_effect(made) else []
-            for old, new in zip(node.outputs, made.outputs, strict=True):
-                placed[old], declared[old] = (new, _as_declared(new)), new
+            place_compute(node, node.definition)
+            continue
+        new_node = copy(node, [in_declared_order(tensor) for tensor in node.inputs])
+        if is_effect(new_node):
+            effects.append(new_node)
+        for old, new in zip(node.outputs, new_node.outputs, strict=True):
+            stored[old] = declared[old] = new
+            layout_of[old] = _as_declared(new)
     return Graph(graph.inputs, tuple(map(in_declared_order, graph.outputs)), tuple(effects))
 
 
@@ -69,135 +100,171 @@ def _as_declared(tensor: Tensor) -> _Layout:
     return _Layout(tensor.shape, axes_of(tensor.shape))
 
 
-def _restore(kind: Type, layout: _Layout) -> tuple[Alias | Compute, ...]:
-    """The steps that put a tensor in its declared order."""
-    if flatten(layout.position, layout.shape) is flatten(axes_of(kind.shape), kind.shape):
-        return (Alias(kind),)
-    source = Buffer("a0", layout.shape, kind.dtype)
-    moved = Reindexed(Compute((source,), kind.shape, scalar.load(source, layout.position)), axes_of(kind.shape))
-    while (
-        len(shape := moved.compute.shape) > 1
-        and all(isinstance(size, int) and size for size in shape[-2:])
-        and typical(shape[-1]) < 2 * MIN_COLUMNS
-        and stride(moved.compute.body, moved.compute.axes[-2]) is not ONE
-    ):
-        moved = moved.merged(len(shape) - 2)
-    return (moved.compute,) if shape == kind.shape else (moved.compute, Alias(kind))
+def _restoring_steps(declared: Type, layout: _Layout) -> tuple[Alias | Compute, ...]:
+    """Returns the nodes' definitions that put a stored tensor back in its declared order and shape."""
+    axes = axes_of(declared.shape)
+    if flatten(layout.position, layout.shape) is flatten(axes, declared.shape):
+        return (Alias(declared),)
+    source = Buffer("a0", layout.shape, declared.dtype)
+    moved = Reindexed(Compute((source,), declared.shape, scalar.load(source, layout.position)), axes)
+    while _has_short_copy_axis(moved.compute):
+        moved = moved.merged(len(moved.compute.shape) - 2)
+    if moved.compute.shape == declared.shape:
+        return (moved.compute,)
+    return moved.compute, Alias(declared)
 
 
-def _for_dots(compute: Compute, layouts: tuple[_Layout, ...]) -> tuple[int, Compute, _Layout] | None:
-    """A dot product needs the last axis of its sum to be innermost in the narrow data. If it is not: that operand's
-    position, a copy in which it is, and the copy's layout."""
-    found = contraction_in(compute)
-    if found is None or found.left.dtype.bytes > 2 or found.right.dtype.bytes > 2:
+def _has_short_copy_axis(compute: Compute) -> bool:
+    """Whether a copy should join its last two axes. It keeps apart one that is contiguous in the source."""
+    shape = compute.shape
+    if len(shape) < 2 or not all(isinstance(size, int) and size > 0 for size in shape[-2:]):
+        return False
+    return typical(shape[-1]) < SHORT_COPY_AXIS and stride(compute.body, compute.axes[-2]) is not ONE
+
+
+def _copy_for_dot_product(compute: Compute, layouts: tuple[_Layout, ...]) -> _OperandCopy | None:
+    """Returns a copy that makes K innermost in low-precision data, as dot-product instructions need, if it is not."""
+    contraction = contraction_in(compute)
+    if contraction is None or max(contraction.left.dtype.bytes, contraction.right.dtype.bytes) > MAX_DOT_OPERAND_BYTES:
         return None
-    source = best_way_round(found).left.value
-    load, at = next(e for e in compute.loads if e.value == source), compute.operands.index(source)
-    axes, layout = axes_of(source.shape), layouts[at]
-    depth = [axis for axis, i in zip(axes, load.args, strict=True) if compute.reduce_axes[-1] in i.variables]
+    source = best_way_round(contraction).left.value
+    load = next(e for e in compute.loads if e.value == source)
+    position = compute.operands.index(source)
+    layout = layouts[position]
+    axes = axes_of(source.shape)
+    k_axes = [axis for axis, i in zip(axes, load.args, strict=True) if compute.reduce_axes[-1] in i.variables]
     stored = source._replace(name="a0", shape=layout.shape)
-    if len(depth) != 1 or stride(stored.at(*layout.position), depth[0]) is ONE:
+    if len(k_axes) != 1 or stride(stored.at(*layout.position), k_axes[0]) is ONE:
         return None
-    order = [axis for axis in axes if axis is not depth[0] and not axis.is_const] + depth
+    order = [axis for axis in axes if axis is not k_axes[0] and not axis.is_const] + k_axes
     moved = Reindexed(Compute((stored,), source.shape, stored.at(*layout.position)), axes).permuted(order)
-    return at, moved.compute, _Layout(moved.compute.shape, moved.position)
+    return _OperandCopy(position, moved.compute, _Layout(moved.compute.shape, moved.position))
 
 
-def _plan(compute: Compute, layouts: tuple[_Layout, ...], as_matrices: bool) -> tuple[Compute | None, _Layout]:
-    """The compute over its inputs as they are stored, and its own layout. None if it only renames its input."""
-    stored = {
-        old: (old._replace(shape=layout.shape), layout) for old, layout in zip(compute.operands, layouts, strict=True)
-    }
+def _plan(compute: Compute, layouts: tuple[_Layout, ...], *, as_matrices: bool) -> tuple[Compute | None, _Layout]:
+    """Returns the compute over its inputs as they are stored, and its own layout.
 
-    def read(source: Buffer, indices: list[Expr]) -> Expr:
-        buffer, layout = stored[source]
-        return scalar.load(buffer, list(map(renaming(axes_of(source.shape), indices), layout.position)))
-
-    body = Rewriter(read=read)(compute.body)
-    operands = tuple(buffer for buffer, _ in stored.values())
-    start = Reindexed(Compute(operands, compute.shape, body, compute.reduce_shape, compute.reducer), compute.axes)
-    if not compute.reducer:
-        if body.op == "load" and len(operands) == 1 and _adopt(start, body.value):
-            return None, layouts[0]._replace(position=body.args)
-        reduced = [buffer for buffer, layout in stored.values() if layout.is_reduced]
-        chosen = next(filter(None, (_adopt(start, buffer) for buffer in reduced)), None) or _follow_input(start)
+    The compute is None for a view that only renames the axes of its input.
+    """
+    start = Reindexed(_reading_stored(compute, layouts), compute.axes)
+    body = start.compute.body
+    if compute.reducer:
+        chosen = _arrange_reduction(start, as_matrices=as_matrices)
+    elif body.op == "load" and len(layouts) == 1 and _in_shape_of(body.value, start) is not None:
+        return None, layouts[0]._replace(position=body.args)
     else:
-        split = refined(start, lambda c: c.loads)
-        contraction = contraction_of(split.compute)
-        chosen = _arrange(split, best_way_round(contraction), as_matrices) if contraction else _follow_input(start)
+        chosen = _arrange_elementwise(start, layouts)
     is_reduced = compute.reducer is not None and gate_of(compute) is None
     return chosen.compute, _Layout(chosen.compute.shape, chosen.position, is_reduced)
 
 
-def _adopt(start: Reindexed, source: Buffer) -> Reindexed | None:
-    """The compute over the axes of `source`, if it reads each element of that exactly once."""
+def _reading_stored(compute: Compute, layouts: Sequence[_Layout]) -> Compute:
+    layout_of = dict(zip(compute.operands, layouts, strict=True))
+    buffers = {source: source._replace(shape=layout.shape) for source, layout in layout_of.items()}
+
+    def read(source: Buffer, indices: list[Expr]) -> Expr:
+        at_indices = renaming(axes_of(source.shape), indices)
+        return scalar.load(buffers[source], [at_indices(i) for i in layout_of[source].position])
+
+    body = Rewriter(read=read)(compute.body)
+    return Compute(tuple(buffers.values()), compute.shape, body, compute.reduce_shape, compute.reducer)
+
+
+def _arrange_reduction(start: Reindexed, *, as_matrices: bool) -> Reindexed:
+    split = split_divided_axes(start, lambda compute: compute.loads)
+    contraction = contraction_of(split.compute)
+    if contraction is None:
+        return _follow_input(start)
+    return _arrange_contraction(split, best_way_round(contraction), as_matrices=as_matrices)
+
+
+def _arrange_elementwise(start: Reindexed, layouts: Sequence[_Layout]) -> Reindexed:
+    """Takes the shape of a reduction whose epilogue the compute can be, or else the order of its largest input."""
+    for source, layout in zip(start.compute.operands, layouts, strict=True):
+        if layout.is_reduced and (epilogue := _in_shape_of(source, start)) is not None:
+            return epilogue
+    return _follow_input(start)
+
+
+def _in_shape_of(source: Buffer, start: Reindexed) -> Reindexed | None:
+    """Returns the compute over the axes of `source`, if it reads each element of that exactly once."""
 
     def reads(compute: Compute) -> list[Expr]:
         return [load for load in compute.loads if load.value == source]
 
     if len(reads(start.compute)) != 1 or scalar.product(start.compute.shape) != source.size or source.size == 0:
         return None
-    split = refined(start, reads)
+    split = split_divided_axes(start, reads)
     (load,) = reads(split.compute)
-    rest = [axis for axis in split.compute.axes if not axis.is_const]
-    digits: list[Expr] = []  # the axes, from the fastest in memory
-    while rest:
-        step = index(scalar.product(axis.extent for axis in digits))
-        following = [axis for axis in rest if stride(load, axis) is step]
-        if not following:
-            return None
-        digits.append(following[0])
-        rest.remove(following[0])
-    shape = [axis.extent for axis in reversed(digits)]
-    if offset_of(load) is not flatten(digits[::-1], shape):
+    order = _dense_order(split.compute.axes, load)
+    if order is None:
         return None
     axes = axes_of(source.shape)
-    old = dict(zip(reversed(digits), unflatten(flatten(axes, source.shape), shape), strict=True))
-    moved = split.over(source.shape, [old.get(axis, axis) for axis in split.compute.axes], load.args)
+    indices = unflatten(flatten(axes, source.shape), [axis.extent for axis in order])
+    old_from_new = dict(zip(order, indices, strict=True))
+    moved = split.over(source.shape, [old_from_new.get(axis, axis) for axis in split.compute.axes], load.args)
+    # The read of the source is now at the compute's own axes, though the simplifier may not see it.
     plain = Rewriter(read=lambda buffer, at: scalar.load(buffer, axes if buffer == source else at))
     return Reindexed(replace(moved.compute, body=plain(moved.compute.body)), reads(start.compute)[0].args)
 
 
-def _arrange(start: Reindexed, contraction: Contraction, as_matrices: bool) -> Reindexed:
+def _dense_order(axes: Sequence[Expr], load: Expr) -> list[Expr] | None:
+    """Returns the order of loops, outermost first, in which a load walks memory from its start without a gap."""
+    remaining = [axis for axis in axes if not axis.is_const]
+    order: list[Expr] = []
+    while remaining:
+        inner_size = index(scalar.product(axis.extent for axis in order))
+        outer = next((axis for axis in remaining if stride(load, axis) is inner_size), None)
+        if outer is None:
+            return None
+        order.insert(0, outer)
+        remaining.remove(outer)
+    return order if offset_of(load) is flatten(order, [axis.extent for axis in order]) else None
+
+
+def _arrange_contraction(start: Reindexed, contraction: Contraction, *, as_matrices: bool) -> Reindexed:
+    """Orders the batch axes and rows as the data has them, puts the columns last, and joins what it can."""
     outer = [axis for axis in start.compute.axes if axis in contraction.batch + contraction.rows]
     chosen = _order_reduction(start, contraction.left)
+    # Columns that can fill a vector go innermost.
     columns = sorted(contraction.columns, key=lambda axis: typical(axis.extent) >= MIN_COLUMNS)
     order = _in_memory_order(outer, contraction.left) + columns
     chosen = chosen.permuted(order)
-    for at in reversed(range(len(order) - 1)):  # from the last, so that a merge moves no axis that is still to come
+    for at in reversed(range(len(order) - 1)):  # From the last, so that a merge moves no axis that is still to come.
         pair = set(order[at : at + 2])
         is_alike = pair <= set(contraction.rows) or pair <= set(contraction.columns)
         if is_alike and (as_matrices or _can_merge(chosen.compute, at)):
             chosen = chosen.merged(at)
-    if as_matrices and len(lengths := chosen.compute.reduce_shape) > 1:
-        whole = (scalar.product(lengths),)
-        return replace(
-            chosen, compute=with_reduce_axes(chosen.compute, whole, unflatten(axes_of(whole, "r")[0], lengths))
-        )
+    reduce_shape = chosen.compute.reduce_shape
+    if as_matrices and len(reduce_shape) > 1:
+        flat_shape = (scalar.product(reduce_shape),)
+        (k,) = axes_of(flat_shape, "r")
+        return replace(chosen, compute=with_reduce_axes(chosen.compute, flat_shape, unflatten(k, reduce_shape)))
     return chosen
 
 
 def _follow_input(start: Reindexed) -> Reindexed:
+    """Orders the axes as the main input has them: the one that uses most of them, data before weights, the largest."""
     axes = [axis for axis in start.compute.axes if not axis.is_const]
+
+    def importance(load: Expr) -> tuple[int, bool, int]:
+        return sum(axis in load.variables for axis in axes), not is_weight(load), typical(load.value.size)
+
     if start.compute.loads:
-        main = max(
-            start.compute.loads,
-            key=lambda load: (
-                sum(axis in load.variables for axis in axes),
-                not is_weight(load),
-                typical(load.value.size),
-            ),
-        )
-        start, axes = _order_reduction(start, main), _in_memory_order(axes, main)
-    chosen = start.permuted(axes)
-    while (
-        not chosen.compute.reducer
-        and len(shape := chosen.compute.shape) > 1
-        and typical(shape[-1]) < SHORT_AXIS
-        and _can_merge(chosen.compute, len(shape) - 2)
-    ):
-        chosen = chosen.merged(len(shape) - 2)
+        main = max(start.compute.loads, key=importance)
+        chosen = _order_reduction(start, main).permuted(_in_memory_order(axes, main))
+    else:
+        chosen = start.permuted(axes)
+    while _has_short_mergeable_axis(chosen.compute):
+        chosen = chosen.merged(len(chosen.compute.shape) - 2)
     return chosen
+
+
+def _has_short_mergeable_axis(compute: Compute) -> bool:
+    shape = compute.shape
+    if compute.reducer or len(shape) < 2:
+        return False
+    return typical(shape[-1]) < SHORT_AXIS and _can_merge(compute, len(shape) - 2)
 
 
 def _order_reduction(start: Reindexed, load: Expr) -> Reindexed:
@@ -209,16 +276,16 @@ def _order_reduction(start: Reindexed, load: Expr) -> Reindexed:
 
 
 def _in_memory_order(axes: Sequence[Expr], load: Expr) -> list[Expr]:
-    """The axes from the slowest to the fastest in a load. Those that it does not use keep their places."""
+    """Returns the axes from the slowest to the fastest in a load. Those that it does not use keep their places."""
 
     def key(axis: Expr) -> tuple[int, int]:
-        dimension = max(n for n, i in enumerate(load.args) if axis in i.variables)
-        steps = [
-            abs(c) * typical(scalar.product(f for f in polynomial.factors(m) if axis not in f.variables))
-            for m, c in polynomial.terms(load.args[dimension]).items()
-            if axis in m.variables
-        ]
-        return dimension, -min(steps)
+        dimension = max(position for position, i in enumerate(load.args) if axis in i.variables)
+        strides = []
+        for monomial, coefficient in polynomial.terms(load.args[dimension]).items():
+            if axis in monomial.variables:
+                others = [factor for factor in polynomial.factors(monomial) if axis not in factor.variables]
+                strides.append(abs(coefficient) * typical(scalar.product(others)))
+        return dimension, -min(strides)
 
     used = iter(sorted((axis for axis in axes if axis in load.variables), key=key))
     return [next(used) if axis in load.variables else axis for axis in axes]
@@ -231,5 +298,5 @@ def _can_merge(compute: Compute, at: int) -> bool:
         step = stride(load, inner)
         if step is None or stride(load, outer) is not step * inner.extent:
             return False
-    blind = Rewriter(read=lambda source, _: scalar.load(source, ()))(compute.body)
-    return blind.variables.isdisjoint((outer, inner))
+    without_indices = Rewriter(read=lambda source, _: scalar.load(source, ()))(compute.body)
+    return without_indices.variables.isdisjoint((outer, inner))

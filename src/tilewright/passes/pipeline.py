@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilewright.ir.graph import Definition, Graph, Node, transform
+from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.instrument import run_in_order
 from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
@@ -25,6 +25,7 @@ Pass = Callable[[Graph], Graph]
 
 
 def graph_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
+    """Returns the passes for a target. `algorithms` holds the choices between ways to compute, such as Winograd's."""
     return _gpu_passes(target) if target.gpu else _cpu_passes(target, algorithms)
 
 
@@ -62,19 +63,19 @@ def _gpu_passes(target: Target) -> Sequence[Pass]:
     )
 
 
-def run_passes(graph: Graph, steps: Sequence[Pass]) -> Graph:
+def run_passes(graph: Graph, passes: Sequence[Pass]) -> Graph:
     """Runs the passes on a graph and on every graph nested in it."""
-    graph = _with_regions(graph, lambda region: run_passes(region, steps))
-    return run_in_order(steps, graph)
+    graph = _with_regions(graph, lambda region: run_passes(region, passes))
+    return run_in_order(passes, graph)
 
 
 def _with_regions(graph: Graph, change: Pass) -> Graph:
-    def definition(node: Node) -> Definition:
-        return node.definition.with_regions([change(region) for region in node.definition.regions])
+    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if not node.definition.regions:
+            return None
+        definition = node.definition.with_regions([change(region) for region in node.definition.regions])
+        return Node(definition, inputs, node.origins).outputs
 
     if not any(node.definition.regions for node in graph.nodes):
         return graph
-    return transform(
-        graph,
-        lambda node, inputs: Node(definition(node), inputs, node.origins).outputs if node.definition.regions else None,
-    )
+    return transform(graph, visit)

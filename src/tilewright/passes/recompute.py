@@ -1,6 +1,9 @@
 """Computes a cheap tensor again for its late readers, if what it comes from is kept until then anyway.
 
-That is mostly for gradients, which read the values of the forward pass long after it.
+That is mostly for gradients, which read the values of the forward pass long after it. If the backward pass reads
+both x and y = relu(x * a + b), then y is freed after its forward readers, and computed from x again when it is needed.
+
+Time is counted in reductions, as those do nearly all of a model's work.
 """
 
 from __future__ import annotations
@@ -19,76 +22,101 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 
 MIN_GAP = 16  # reductions between two reads, for the second to count as late
-MIN_ELEMENTS = 1 << 14
+MIN_ELEMENTS = 1 << 14  # a smaller tensor is not worth the work
 MAX_COST = 32  # instructions for each element, counting one more for each node
-SMALL = 1 / 8  # of a tensor's size: an input below this is not worth a thought
+NEGLIGIBLE_SHARE = 1 / 8  # of a tensor's size; keeping an input up to this large is taken to be free
 
 
 class _Chain(NamedTuple):
-    root: Tensor  # which is kept
+    """A way to compute a tensor again: from a `root` that is kept, at a `cost` for each element."""
+
+    root: Tensor
     cost: int
 
 
 def recompute(graph: Graph) -> Graph:
-    late, repeatable = _plan(graph)
-    if not late:
+    plan = _RecomputePlan(graph)
+    if not plan.late_readers:
         return graph
-    first_inputs: dict[Node, list[Tensor]] = {}
+    new_inputs: dict[Node, list[Tensor]] = {}
 
     @functools.cache
-    def again(tensor: Tensor) -> Tensor:  # MAX_COST bounds the recursion
-        pairs = zip(tensor.node.inputs, first_inputs[tensor.node], strict=True)
-        return copy(tensor.node, [again(old) if old in repeatable else new for old, new in pairs]).output
+    def second_copy(tensor: Tensor) -> Tensor:  # MAX_COST bounds the recursion.
+        pairs = zip(tensor.node.inputs, new_inputs[tensor.node], strict=True)
+        return copy(tensor.node, [second_copy(old) if old in plan.repeatable else new for old, new in pairs]).output
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        first_inputs[node] = inputs
-        given = [again(old) if node in late.get(old, ()) else new for old, new in zip(node.inputs, inputs, strict=True)]
-        return None if given == inputs else copy(node, given).outputs
+        new_inputs[node] = inputs
+        pairs = zip(node.inputs, inputs, strict=True)
+        operands = [second_copy(old) if node in plan.late_readers.get(old, ()) else new for old, new in pairs]
+        return None if operands == inputs else copy(node, operands).outputs
 
     return transform(graph, visit)
 
 
-def _plan(graph: Graph) -> tuple[dict[Tensor, set[Node]], set[Tensor]]:
-    """The readers that get a second copy of each tensor, and all the tensors that such a copy may repeat."""
-    ticks = (isinstance(node.definition, Compute) and bool(node.definition.reducer) for node in graph.nodes)
-    clock, readers = dict(zip(graph.nodes, itertools.accumulate(ticks), strict=True)), graph.readers()
-    lasting, cost_of, is_factor = {*graph.inputs, *graph.outputs}, functools.cache(_cost), functools.cache(_is_factor)
-    chains = {tensor: _Chain(tensor, 0) for tensor in graph.inputs}
-    late, repeatable = dict[Tensor, set[Node]](), set[Tensor]()
+class _RecomputePlan:
+    def __init__(self, graph: Graph) -> None:
+        self.late_readers: dict[Tensor, set[Node]] = {}  # These read a second copy of the tensor.
+        self.repeatable: set[Tensor] = set()  # the tensors that such a copy may compute again on its way
+        is_reduction = (isinstance(node.definition, Compute) and bool(node.definition.reducer) for node in graph.nodes)
+        self._time = dict(zip(graph.nodes, itertools.accumulate(is_reduction), strict=True))
+        self._readers = graph.readers()
+        self._always_kept = {*graph.inputs, *graph.outputs}
+        self._chains = {tensor: _Chain(tensor, cost=0) for tensor in graph.inputs}
+        self._cost = functools.cache(_cost)
+        self._is_factor = functools.cache(_is_factor)
+        for node in graph.nodes:
+            for tensor in node.outputs:
+                if self._readers[tensor]:
+                    self._decide(tensor)
 
-    def rounds_alike(tensor: Tensor, compute: Compute) -> bool:
-        """A product may be fused with a sum in just one of its copies, and the gradient of a maximum would miss it."""
-        return compute.body.op != "mul" or all(
-            is_factor(reader.definition, reader.definition.operands[reader.inputs.index(tensor)])
-            for reader in readers[tensor]
-            if isinstance(reader.definition, Compute)
-        )
-
-    def chain_to(tensor: Tensor) -> _Chain | None:
-        compute, size = tensor.node.definition, typical(tensor.size)
-        if not isinstance(compute, Compute) or tensor in lasting or size < MIN_ELEMENTS:
-            return None
-        large = [t for t in tensor.node.inputs if t.array is None and typical(t.size) > SMALL * size]
-        if not all(t in chains for t in large) or len(roots := {chains[t].root for t in large}) != 1:
-            return None
-        cost = cost_of(compute) + sum(chains[t].cost for t in large)
-        return _Chain(roots.pop(), int(cost)) if cost <= MAX_COST and rounds_alike(tensor, compute) else None
-
-    for tensor in (tensor for node in graph.nodes for tensor in node.outputs if readers[tensor]):
-        times = [clock[node] for node in (tensor.node, *readers[tensor])]
-        gap, first_late = max((later - earlier, n) for n, (earlier, later) in enumerate(itertools.pairwise(times)))
-        chain = chain_to(tensor)
-        if chain and gap >= MIN_GAP:
-            if chain.root in lasting or clock[readers[chain.root][-1]] + MIN_GAP > times[first_late + 1]:
-                late[tensor] = set(readers[tensor][first_late:])
+    def _decide(self, tensor: Tensor) -> None:
+        """Makes a tensor a link of a chain, or else a root if it is kept for long."""
+        readers = self._readers[tensor]
+        times = [self._time[node] for node in (tensor.node, *readers)]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]  # before each reader
+        longest_gap, first_late = max((gap, i) for i, gap in enumerate(gaps))
+        has_late_readers = longest_gap >= MIN_GAP
+        chain = self._chain_to(tensor)
+        if chain is not None and has_late_readers:
+            if self._is_kept_until(chain.root, readers[first_late]):
+                self.late_readers[tensor] = set(readers[first_late:])
             else:
                 chain = None
-        if chain:
-            chains[tensor] = chain
-            repeatable.add(tensor)
-        elif gap >= MIN_GAP or tensor in lasting:
-            chains[tensor] = _Chain(tensor, 0)
-    return late, repeatable
+        if chain is not None:
+            self._chains[tensor] = chain
+            self.repeatable.add(tensor)
+        elif has_late_readers or tensor in self._always_kept:
+            self._chains[tensor] = _Chain(tensor, cost=0)
+
+    def _is_kept_until(self, root: Tensor, reader: Node) -> bool:
+        """Whether a root lives until a reader runs anyway, or nearly."""
+        return root in self._always_kept or self._time[self._readers[root][-1]] + MIN_GAP > self._time[reader]
+
+    def _chain_to(self, tensor: Tensor) -> _Chain | None:
+        """Returns a cheap way to compute a tensor again, if all its large inputs come from one root."""
+        compute = tensor.node.definition
+        size = typical(tensor.size)
+        if not isinstance(compute, Compute) or tensor in self._always_kept or size < MIN_ELEMENTS:
+            return None
+        large = [x for x in tensor.node.inputs if x.array is None and typical(x.size) > NEGLIGIBLE_SHARE * size]
+        if not all(x in self._chains for x in large):
+            return None
+        roots = {self._chains[x].root for x in large}
+        if len(roots) != 1:
+            return None
+        cost = self._cost(compute) + sum(self._chains[x].cost for x in large)
+        if cost > MAX_COST or not self._copies_round_alike(tensor, compute):
+            return None
+        return _Chain(roots.pop(), int(cost))
+
+    def _copies_round_alike(self, tensor: Tensor, compute: Compute) -> bool:
+        """A multiplication could become an FMA in just one copy, and the gradient of a maximum would then miss it."""
+        return compute.body.op != "mul" or all(
+            self._is_factor(reader.definition, reader.definition.operands[reader.inputs.index(tensor)])
+            for reader in self._readers[tensor]
+            if isinstance(reader.definition, Compute)
+        )
 
 
 def _cost(compute: Compute) -> float:

@@ -1,4 +1,8 @@
-"""Folds a scale for each column, such as a batch norm's, into the weights of the contraction before it."""
+"""Folds a scale for each column, such as a batch norm's, into the weights of the contraction before it.
+
+s[i, j] = sum of x[i, k] * w[k, j]                  s[i, j] = sum of x[i, k] * w2[k, j]     (w2 = w * g)
+y[i, j] = max((s[i, j] - m[j]) * g[j], 0)    ->     y[i, j] = max(s[i, j] + b[j], 0)        (b = -m * g)
+"""
 
 from __future__ import annotations
 
@@ -21,94 +25,120 @@ from tilewright.ir.rewrite import Rewriter, renaming
 
 
 @dataclass(frozen=True)
-class _Affine:
-    """Part of a reader's body that is `scale * sum + shift`, and the only way in which it uses the sum."""
+class _AffineUse:
+    """The part of a reader's body that is `scale * sum + shift`, and the only way in which it uses the sum."""
 
-    whole: Expr
-    read: Expr
-    scale: Expr
+    expression: Expr
+    read: Expr  # the reader's load of the sum
+    scale: Expr  # over the contraction's axes, as is the shift
     shift: Expr
-    weights: Expr  # the load of the weights in the sum
-    axis: int | None  # of the sum, along which the scale and shift vary
+    weights: Expr  # the contraction's load of its weights
+    axis: int | None  # of the contraction, along which the scale and shift vary
 
 
 def fold_scales(graph: Graph) -> Graph:
-    readers, outputs, find = graph.readers(), set(graph.outputs), functools.cache(_find)
+    readers = graph.readers()
+    outputs = set(graph.outputs)
+    affine_use = functools.cache(_affine_use)
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if not isinstance(reader := node.definition, Compute) or reader.reducer:
+        reader = node.definition
+        if not isinstance(reader, Compute) or reader.reducer:
             return None
         for position, (old, new) in enumerate(zip(node.inputs, inputs, strict=True)):
-            summed = new.node.definition
-            if isinstance(summed, Compute) and summed.reducer is SUM and len(readers[old]) == 1:
-                affine = None if old in outputs else find(reader, position, summed)
-                if affine and (folded := _fold(node, reader, inputs, new.node, summed, affine)):
-                    return folded
+            contraction = new.node.definition
+            if not isinstance(contraction, Compute) or contraction.reducer is not SUM:
+                continue
+            if len(readers[old]) != 1 or old in outputs:
+                continue
+            use = affine_use(reader, position, contraction)
+            if use is not None and (folded := _fold(node, reader, inputs, new.node, contraction, use)) is not None:
+                return folded
         return None
 
     return transform(graph, visit)
 
 
-def _find(reader: Compute, position: int, summed: Compute) -> _Affine | None:
+def _affine_use(reader: Compute, position: int, contraction: Compute) -> _AffineUse | None:
+    """Returns how a reader scales its operand at `position`, if the weights of that contraction can take the scale."""
     reads = [load for load in reader.loads if load.value == reader.operands[position]]
-    weights = [e for e in summed.body.args if e.op == "load" and is_weight(e)] if summed.body.op == "mul" else []
-    is_permutation = len(reads) == 1 and Counter(reads[0].args) == Counter(reader.axes)
-    if not is_permutation or reads[0].value.size != scalar.product(reader.shape):
+    if len(reads) != 1:
         return None
-    if len(weights) != 1 or not summed.dtype.is_float:
+    (read,) = reads
+    if Counter(read.args) != Counter(reader.axes) or read.value.size != scalar.product(reader.shape):
         return None
-    read, nodes = reads[0], list(walk(reader.body))
-    whole, scale, shift = read, scalar.const(1, read.dtype), scalar.const(0, read.dtype)
-    while len(users := [e for e in nodes if whole in e.args]) == 1 and users[0].op in ("add", "sub", "mul", "div"):
-        (user,) = users
-        other = user.args[user.args[0] is whole]
-        if not (other.is_const or (other.op == "load" and is_weight(other) and len(other.sources) == 1)):
+    if contraction.body.op != "mul" or not contraction.dtype.is_float:
+        return None
+    weight_loads = [e for e in contraction.body.args if e.op == "load" and is_weight(e)]
+    if len(weight_loads) != 1:
+        return None
+    (weights,) = weight_loads
+    expression, scale, shift = _largest_affine_function(read, reader.body)
+    over_contraction = renaming(read.args, contraction.axes)
+    scale, shift = over_contraction(scale), over_contraction(shift)
+    varying = scale.variables | shift.variables
+    columns = {
+        i
+        for i, size in zip(weights.args, weights.value.shape, strict=True)
+        if i in contraction.axes and not i.is_const and i.extent == size and weights.args.count(i) == 1
+    }
+    if not scale.sources or len(varying) > 1 or not varying <= columns:
+        return None
+    axis = next((i for i, axis in enumerate(contraction.axes) if axis in varying), None)
+    return _AffineUse(expression, read, scale, shift, weights, axis)
+
+
+def _largest_affine_function(read: Expr, body: Expr) -> tuple[Expr, Expr, Expr]:
+    """Grows a read outwards through arithmetic with constants. Returns that expression, its scale and its shift."""
+    parts = list(walk(body))
+    expression = read
+    scale, shift = scalar.const(1, read.dtype), scalar.const(0, read.dtype)
+    while True:
+        users = [e for e in parts if expression in e.args]
+        if len(users) != 1 or users[0].op not in ("add", "sub", "mul", "div"):
             break
-        if user.op in ("sub", "div") and user.args[0] is not whole:
+        (user,) = users
+        left, right = user.args
+        other = right if left is expression else left
+        is_constant = other.is_const or (other.op == "load" and is_weight(other) and len(other.sources) == 1)
+        if not is_constant or (user.op in ("sub", "div") and left is not expression):
             break
         operation = scalar.BINARY[user.op]
-        whole, shift = user, operation(shift, other)
-        scale = operation(scale, other) if user.op in ("mul", "div") else scale
-    inward = renaming(read.args, summed.axes)
-    scale, shift = inward(scale), inward(shift)
-    varying = scale.variables | shift.variables
-    spanned = [
-        i
-        for i, size in zip(weights[0].args, weights[0].value.shape, strict=True)
-        if i in summed.axes and not i.is_const and i.extent == size and weights[0].args.count(i) == 1
-    ]
-    if not scale.sources or len(varying) > 1 or not varying <= set(spanned):
-        return None
-    axis = next((n for n, axis in enumerate(summed.axes) if axis in varying), None)
-    return _Affine(whole, read, scale, shift, weights[0], axis)
+        expression = user
+        shift = operation(shift, other)
+        if user.op in ("mul", "div"):
+            scale = operation(scale, other)
+    return expression, scale, shift
 
 
 def _fold(
-    node: Node, reader: Compute, inputs: list[Tensor], source: Node, summed: Compute, affine: _Affine
+    node: Node, reader: Compute, inputs: list[Tensor], source: Node, contraction: Compute, use: _AffineUse
 ) -> Sequence[Tensor] | None:
-    def values(e: Expr) -> np.ndarray:
-        shape = tuple(size if n == affine.axis else 1 for n, size in enumerate(summed.shape))
-        arrays = [np.zeros(0) if t.array is None else t.array for t in inputs]
+    """Rebuilds the reader `node` and its `source`, unless the scaled weights would not be finite."""
+
+    def for_each_column(e: Expr) -> np.ndarray:
+        shape = tuple(size if axis == use.axis else 1 for axis, size in enumerate(contraction.shape))
+        arrays = [np.zeros(0) if tensor.array is None else tensor.array for tensor in inputs]  # `e` reads only weights.
         return evaluate_compute(Compute(reader.operands, shape, e), arrays, {}).ravel()
 
-    position = summed.operands.index(affine.weights.value)
-    weights = source.inputs[position].array
+    weights_position = contraction.operands.index(use.weights.value)
+    weights = source.inputs[weights_position].array
     assert weights is not None
-    at = [] if affine.axis is None else [summed.axes[affine.axis]]
-    scale = values(affine.scale).reshape([-1 if i in at else 1 for i in affine.weights.args])
+    column = None if use.axis is None else contraction.axes[use.axis]
+    scale = for_each_column(use.scale).reshape([-1 if i is column else 1 for i in use.weights.args])
     with np.errstate(all="ignore"):
         scaled = weights * scale
     if not np.isfinite(scaled).all():
         return None
-    shift = constant(values(affine.shift))
-    operands = [constant(scaled) if n == position else tensor for n, tensor in enumerate(source.inputs)]
+    shift = constant(for_each_column(use.shift))
+    operands = list(source.inputs)
+    operands[weights_position] = constant(scaled)
+    sums = Node(contraction, operands, source.origins).output
+
     tensors = dict(zip(reader.operands, inputs, strict=True))
-    tensors[affine.read.value] = Node(summed, operands, source.origins).output
-    replacement = (
-        scalar.load(tensors[affine.read.value], affine.read.args)
-        + shift[0 if affine.axis is None else affine.read.args[affine.axis]]
-    )
-    opened = Rewriter({affine.whole: replacement}, lambda buffer, indices: scalar.load(tensors[buffer], indices))
+    tensors[use.read.value] = sums
+    shifted = scalar.load(sums, use.read.args) + shift[0 if use.axis is None else use.read.args[use.axis]]
+    opened = Rewriter({use.expression: shifted}, lambda buffer, indices: scalar.load(tensors[buffer], indices))
     closing = Operands()
     body = closing.close(opened(reader.body))
     return Node(Compute(closing.buffers, reader.shape, body), closing.tensors, node.origins).outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 
 import numpy as np
@@ -22,67 +23,80 @@ FREE_GROWTH = 1 << 18  # elements that a folded result may always have
 MAX_GROWTH = 8  # beyond that, how many times the size of its inputs
 FREE_TOTAL = 1 << 24  # the same two limits for all the results together, as a chain of folds could grow without end
 MAX_TOTAL_GROWTH = 48
+MAX_COMPARED_ELEMENTS = 64  # equal constants up to this size are shared
+
+
+class _Contents(enum.Enum):
+    """What is known at compile time of a tensor whose elements are not all one constant."""
+
+    UNKNOWN = enum.auto()
+    STORED = enum.auto()
 
 
 def simplify(graph: Graph) -> Graph:
     seen: dict[tuple[Definition, tuple[Tensor, ...]], Node] = {}
-    small: dict[tuple[object, Shape, bytes], tuple[Tensor, ...]] = {}
-    knowing, knowledge = functools.cache(_knowing), functools.cache(_knowledge)
-    stored = sum(node.definition.array.size for node in graph.nodes if isinstance(node.definition, Constant))
-    budget = FREE_TOTAL + MAX_TOTAL_GROWTH * stored
+    small_constants: dict[tuple[object, Shape, bytes], tuple[Tensor, ...]] = {}
+    specialized = functools.cache(_specialized)
+    contents_of = functools.cache(_contents_of)
+    stored_elements = sum(node.definition.array.size for node in graph.nodes if isinstance(node.definition, Constant))
+    budget = FREE_TOTAL + MAX_TOTAL_GROWTH * stored_elements
 
     def visit(node: Node, inputs: list[Tensor]) -> tuple[Tensor, ...] | None:
         nonlocal budget
         definition = node.definition
-        if isinstance(definition, Constant) and definition.array.size <= 64:
+        if isinstance(definition, Constant) and definition.array.size <= MAX_COMPARED_ELEMENTS:
             array = definition.array
-            return small.setdefault((definition.dtype, array.shape, array.tobytes()), copy(node, ()).outputs)
+            return small_constants.setdefault((definition.dtype, array.shape, array.tobytes()), copy(node, ()).outputs)
         if not isinstance(definition, Compute | Scatter | Routine):
             return None
         if isinstance(definition, Compute):
-            definition, kept = knowing(definition, tuple(map(knowledge, inputs)))
+            definition, kept = specialized(definition, tuple(map(contents_of, inputs)))
             inputs = [inputs[position] for position in kept]
         key = (definition, tuple(inputs))
         if key not in seen:
             new = Node(definition, inputs, node.origins)
-            folded = _folded(new, min(budget, max(FREE_GROWTH, MAX_GROWTH * stored)))
-            seen[key] = new if folded is None else constant(folded, new.output.dtype).node
-            budget -= 0 if folded is None else folded.size
+            folded = _folded(new, min(budget, max(FREE_GROWTH, MAX_GROWTH * stored_elements)))
+            if folded is None:
+                seen[key] = new
+            else:
+                seen[key] = constant(folded, new.output.dtype).node
+                budget -= folded.size
         return seen[key].outputs
 
     return transform(graph, visit)
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
-    """The tensors that follow from the weights alone."""
-    fixed: set[Tensor] = set()
+    """Returns the tensors that follow from the weights alone."""
+    constants: set[Tensor] = set()
     for node in graph.nodes:
-        if isinstance(node.definition, Constant | Compute) and fixed.issuperset(node.inputs) and not node.symbols:
-            fixed.add(node.output)
-    return fixed
+        if isinstance(node.definition, Constant | Compute) and constants.issuperset(node.inputs) and not node.symbols:
+            constants.add(node.output)
+    return constants
 
 
-def _knowledge(tensor: Tensor) -> Expr | bool:
-    """The value of every element, if that is one constant; otherwise whether the tensor is stored."""
+def _contents_of(tensor: Tensor) -> Expr | _Contents:
+    """Returns the value of every element, if that is one constant, and otherwise whether the tensor is stored."""
     array = tensor.array
     if array is None:
-        return False
-    bits = array.view(f"u{array.itemsize}")
-    if not bits.size or bits.flat[0] != bits.flat[-1] or bits.min() != bits.max():
-        return True
+        return _Contents.UNKNOWN
+    bits = array.view(f"u{array.itemsize}")  # Bits tell -0.0 from 0.0, and make a NaN equal to itself.
+    # Comparing the two ends first saves a scan of most weights.
+    if bits.size == 0 or bits.flat[0] != bits.flat[-1] or bits.min() != bits.max():
+        return _Contents.STORED
     return scalar.const(array.flat[0], tensor.dtype)
 
 
-def _knowing(compute: Compute, knowledge: tuple[Expr | bool, ...]) -> tuple[Compute, list[int]]:
-    """The compute with uniform operands as immediates and stored ones marked, and the operands that remain."""
-    known = dict(zip(compute.operands, knowledge, strict=True))
+def _specialized(compute: Compute, contents: tuple[Expr | _Contents, ...]) -> tuple[Compute, list[int]]:
+    """Makes uniform operands immediates, and marks stored ones. Also returns the positions of those that remain."""
+    known = dict(zip(compute.operands, contents, strict=True))
     kept: dict[Buffer, Buffer] = {}
 
     def read(source: Buffer, indices: list[Expr]) -> Expr:
         value = known[source]
         if isinstance(value, Expr) and not any(i.sources for i in indices):
             return value
-        new = source._replace(name=f"a{len(kept)}", scope="global" if value is False else "constant")
+        new = source._replace(name=f"a{len(kept)}", scope="global" if value is _Contents.UNKNOWN else "constant")
         return scalar.load(kept.setdefault(source, new), indices)
 
     body = Rewriter(read=read)(compute.body)
@@ -91,11 +105,13 @@ def _knowing(compute: Compute, knowledge: tuple[Expr | bool, ...]) -> tuple[Comp
 
 
 def _folded(node: Node, limit: int) -> np.ndarray | None:
-    compute, arrays = node.definition, [t.array for t in node.inputs if t.array is not None]
+    """Evaluates a compute of stored tensors, if that is quick and its result has at most `limit` elements."""
+    compute = node.definition
+    arrays = [tensor.array for tensor in node.inputs if tensor.array is not None]
     if not isinstance(compute, Compute) or len(arrays) < len(node.inputs) or node.symbols:
         return None
-    size, allowed = typical(node.output.size), max(FREE_GROWTH, MAX_GROWTH * sum(array.size for array in arrays))
-    if size > min(allowed, limit) or (compute.reducer and is_costly(node)):
+    allowed = max(FREE_GROWTH, MAX_GROWTH * sum(array.size for array in arrays))
+    if typical(node.output.size) > min(allowed, limit) or (compute.reducer and is_costly(node)):
         return None
     try:
         return evaluate_compute(compute, arrays, {})
