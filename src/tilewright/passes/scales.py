@@ -1,7 +1,9 @@
 """Folds a scale for each column, such as a batch norm's, into the weights of the contraction before it.
 
-s[i, j] = sum of x[i, k] * w[k, j]                  s[i, j] = sum of x[i, k] * w2[k, j]     (w2 = w * g)
-y[i, j] = max((s[i, j] - m[j]) * g[j], 0)    ->     y[i, j] = max(s[i, j] + b[j], 0)        (b = -m * g)
+With a mean m and a gain g for each column:
+
+    s[i, j] = sum of x[i, k] * w[k, j]                  s[i, j] = sum of x[i, k] * w2[k, j]     (w2 = w * g)
+    y[i, j] = max((s[i, j] - m[j]) * g[j], 0)    ->     y[i, j] = max(s[i, j] + b[j], 0)        (b = -m * g)
 """
 
 from __future__ import annotations

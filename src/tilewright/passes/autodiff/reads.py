@@ -1,7 +1,9 @@
 """The transpose of a read: adds up, for each element of a tensor, the adjoints of the iterations that read it.
 
-y[i, j] = x[j]           ->    dx[e] = sum over i of dy[i, e]      a compute, as the index can be inverted
-y[i] = x[index[i]]       ->    dx[index[i]] += dy[i]               a scatter, as it comes from data
+It takes one of two forms:
+
+    y[i, j] = x[j]           ->    dx[e] = sum over i of dy[i, e]      a compute, as the index can be inverted
+    y[i] = x[index[i]]       ->    dx[index[i]] += dy[i]               a scatter, as it comes from data
 """
 
 from __future__ import annotations

@@ -160,9 +160,8 @@ def _adjoint_of_terms(
     if reducer is PRODUCT:
         zero_count = combined(SUM, lambda term, at: scalar.cast(scalar.eq(term, 0), INT64))
         nonzero = combined(PRODUCT, lambda term, at: scalar.where(scalar.eq(term, 0), 1, term))
-        zero_sum = combined(
-            SUM, lambda term, at: scalar.where(scalar.eq(term, 0), term, 0)
-        )  # zero, but not its derivative
+        # This sum is zero, but its derivative is not.
+        zero_sum = combined(SUM, lambda term, at: scalar.where(scalar.eq(term, 0), term, 0))
 
         def others(term: Expr, at: Sequence[Expr]) -> Expr:
             """Returns the product of the other terms, in a form whose own derivative is right too."""

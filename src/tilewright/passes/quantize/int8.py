@@ -79,7 +79,7 @@ class Quantizer:
         if weights is None or not np.isfinite(weights).all() or (layer.has_taps and statistics is None):
             return None
         data = self._data(layer, x, statistics)
-        # A matmul gives up a bit where that keeps the instruction from saturating. A convolution is too sensitive to.
+        # A matmul gives up a bit where that keeps the instruction from saturating. Convolutions are too sensitive.
         is_matmul = layer.data_channel_axis == x.rank - 1 and not layer.has_taps
         largest = SMALL_INT8.highest if self._prefers_7_bit_weights and is_matmul else INT8.highest
         quantized, bias_correction = _quantize_weights(layer, weights, statistics, largest)

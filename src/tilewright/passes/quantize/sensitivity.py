@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir.cost import operations
 from tilewright.ir.definitions import Compute
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import typical
+from tilewright.ir.integers import ceil_div
 from tilewright.passes.quantize.layers import Layer
 
 MAX_GROUPS = 64  # each takes a few runs of the whole model to measure
@@ -19,7 +19,7 @@ OPERATIONS_PER_WEIGHT = 32  # the cost of fetching a weight from memory
 
 def in_groups(layers: Sequence[Layer]) -> list[Sequence[Layer]]:
     """Cuts the layers into at most `MAX_GROUPS` runs of neighbours."""
-    size = max(math.ceil(len(layers) / MAX_GROUPS), 1)
+    size = max(ceil_div(len(layers), MAX_GROUPS), 1)
     return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
