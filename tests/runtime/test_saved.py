@@ -16,9 +16,9 @@ from reference import parse
 from small_network import PIXELS, WEIGHTS, assert_dense, dense
 
 import tilewright as tw
-from tilewright import target, te
+from tilewright import te
 from tilewright.driver.build import Build
-from tilewright.runtime import saved
+from tilewright.runtime import host, saved
 from tilewright.target import AVX2, NEON, SSE2, SSE4
 
 FOREIGN = "haswell" if NEON in RUNNABLE else "neoverse-n1"
@@ -124,7 +124,7 @@ def test_the_widest_variant_that_runs_is_picked(tmp_path, monkeypatch):
         path := tmp_path / "m.twm", [FOREIGN, "nehalem", "haswell", "x86-64"]
     )
     for isa in (AVX2, SSE4, SSE2):
-        monkeypatch.setattr(target, "host_features", lambda isa=isa: frozenset(isa.features))
+        monkeypatch.setattr(host, "host_features", lambda isa=isa: frozenset(isa.features))
         model = tw.load(path)
         assert model._variants.usual.executable.instruction_set == isa.name
         assert_dense(model(PIXELS))

@@ -30,7 +30,7 @@ def edited_sample(folder, old, new):
 
 
 def test_loading_imports_no_module_that_the_file_names(tmp_path):
-    path = edited_sample(tmp_path, b'"tilewright.operators.text"', b'"wsgiref.handlers"   ')
+    path = edited_sample(tmp_path, b'"tilewright.ops.text"', b'"wsgiref.handlers"   ')
     assert tw.load(path).inputs and "wsgiref.handlers" not in sys.modules
 
 

@@ -9,7 +9,7 @@ from reference import Interpreted
 from small_network import IMAGE, built, convolution_and_attention
 
 import tilewright as tw
-from tilewright import target
+from tilewright.runtime import host
 from tilewright.runtime.targets import parse_target
 from tilewright.target import AVX2, AVX512, NEON, SSE2, SSE4
 
@@ -113,6 +113,6 @@ def test_a_foreign_target_compiles_but_does_not_run():
 
 @pytest.mark.skipif(SSE2 not in RUNNABLE, reason="this is not an x86-64 machine")
 def test_missing_instructions_are_named(monkeypatch):
-    monkeypatch.setattr(target, "host_features", lambda: frozenset(SSE4.features))
+    monkeypatch.setattr(host, "host_features", lambda: frozenset(SSE4.features))
     with pytest.raises(tw.ResourceError, match="AVX2, and this processor lacks avx2, fma"):
         tw.compile(convolution_and_attention(), target="haswell")(IMAGE)

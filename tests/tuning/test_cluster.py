@@ -25,7 +25,7 @@ from small_models import noise
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.api.cli import race, trial_runner
+from tilewright.api.cli import bench, race
 from tilewright.api.cli.main import app
 from tilewright.driver.records import Records
 from tilewright.runtime.targets import parse_target
@@ -230,7 +230,7 @@ def test_the_result_is_for_the_workers_target_and_a_misfit_is_left_out(cluster, 
     def join_a_misfit(_):
         if not late:
             late.append(stack.enter_context(serving(Pretender(misfit), cluster.address, cluster.tls)))
-            time.sleep(2 * connection.CENSUS_SECONDS)
+            time.sleep(2 * connection.POLL_SECONDS)
 
     info = WorkerInfo.of_device("far", FOREIGN, Threads(3))
     misfit, late = WorkerInfo.of_device("far", dataclasses.replace(FOREIGN, l2_bytes=1), Threads(3)), []
@@ -264,7 +264,7 @@ def test_the_command_line_tunes_and_times_there(cluster, tmp_path, monkeypatch):
         return result.stdout
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trial_runner, "ROUNDS", 1)
+    monkeypatch.setattr(bench, "ROUNDS", 1)
     monkeypatch.setattr(race, "TURN_SECONDS", 0.01)
     onnx.save(PRODUCT, "m.onnx")
     tw.compile(PRODUCT).save("m.twm")

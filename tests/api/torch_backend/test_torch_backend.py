@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.api import model as api_model
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 from torch_checks import assert_same, randn  # noqa: E402
@@ -18,8 +19,8 @@ nn, F = torch.nn, torch.nn.functional
 @pytest.fixture(autouse=True)
 def models(monkeypatch):
     """Those that the backend compiles. Unless a test says otherwise, it must leave nothing to PyTorch."""
-    found, original = [], tw.model.compile
-    monkeypatch.setattr(tw.model, "compile", lambda *a, **k: found.append(original(*a, **k)) or found[-1])
+    found, original = [], api_model.compile
+    monkeypatch.setattr(api_model, "compile", lambda *a, **k: found.append(original(*a, **k)) or found[-1])
     torch.compiler.reset()
     torch.manual_seed(0)
     with warnings.catch_warnings():

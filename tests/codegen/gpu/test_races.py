@@ -19,7 +19,7 @@ from tilewright.runtime.gpu.runner import GpuRunner
 WATCHED = ["tiles with groups", "a split sum", "softmax", "a layer norm", "attention", "a convolution", "a long sum"]
 SCRIPT = f"""
 import sys
-from gpu.test_races import SAMPLES, run_altered
+from test_races import SAMPLES, run_altered
 from tilewright.runtime.gpu.find import present
 
 assert "Oclgrind" in present("opencl").name
@@ -45,7 +45,8 @@ def test_oclgrind_finds_only_the_race_that_is_planted():
     pytest.importorskip("pyopencl")
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
-    paths = os.pathsep.join(filter(None, [str(TESTS / "helpers"), os.environ.get("PYTHONPATH")]))
+    folders = [str(TESTS / "helpers"), os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+    paths = os.pathsep.join(filter(None, folders))
     environment = {name: value for name, value in os.environ.items() if name != "PYOPENCL_CTX"} | {"PYTHONPATH": paths}
     command = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", sys.executable, "-c", SCRIPT]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

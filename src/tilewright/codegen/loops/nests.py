@@ -24,7 +24,7 @@ from tilewright.codegen.loops import long_sums
 from tilewright.codegen.loops.guards import guarded
 from tilewright.codegen.loops.marks import check_marks
 from tilewright.codegen.loops.prefetches import place_prefetches
-from tilewright.codegen.loops.reductions import RegisterTile, first_in_registers, first_reduction, sequential_steps
+from tilewright.codegen.loops.reductions import TileAccumulators, first_in_registers, first_reduction, sequential_steps
 from tilewright.codegen.loops.storage import Storage, local_buffer
 from tilewright.codegen.loops.tensorize import NoIntrinsicError, Tensorized, tensorize_vector
 from tilewright.errors import ScheduleError
@@ -138,7 +138,7 @@ class Nests:
     ) -> Block:
         """Builds the loops from `start` inwards. Unless they are the whole reduction, `target` has the total so far."""
         outer, inner = nest.stage.loops[:start], nest.stage.loops[start:]
-        tile = RegisterTile(nest, inner, target.dtype, self._registers)
+        tile = TileAccumulators(nest, inner, target.dtype, self._registers)
         clear, finish = self._clear_and_finish(nest, tile, target, reducer, is_whole=is_whole)
         statement, remaining = self._update(nest, inner, tile.accumulator, value, reducer)
         update = self._loops(nest, remaining, outer, (statement,), prefetches=self._prefetches(nest, value))
@@ -147,7 +147,7 @@ class Nests:
         return (Allocate(tile.buffer, self._summed(nest, remaining, clear, update) + finish),)
 
     def _clear_and_finish(
-        self, nest: Nest, tile: RegisterTile, target: Expr, reducer: Reducer, *, is_whole: bool
+        self, nest: Nest, tile: TileAccumulators, target: Expr, reducer: Reducer, *, is_whole: bool
     ) -> tuple[Block, Block]:
         """Returns what gives one accumulator its first value, and what takes its last value to `target`."""
         accumulator = tile.accumulator

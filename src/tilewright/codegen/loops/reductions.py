@@ -32,7 +32,7 @@ def sequential_steps(nest: Nest, loops: Sequence[Axis]) -> list[Expr]:
     return [nest.variables[loop] for loop in loops if loop.is_reduction and loop.kind in ("serial", "unrolled")]
 
 
-class RegisterTile:
+class TileAccumulators:
     """The accumulators of the innermost loops of a reduction: one for each step of the spatial loops among them.
 
     If the reduction itself is vectorised, each of those has a partial result for each lane, and they are combined last.
