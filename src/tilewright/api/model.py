@@ -24,6 +24,7 @@ from tilewright.errors import InputError, ScheduleError
 from tilewright.frontends.graph_source import GraphSource
 from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.opening import source_of
+from tilewright.frontends.typical_sizes import Typical, checked_typical, dynamic_sizes, require_known_names
 from tilewright.runtime import measure, saved
 from tilewright.runtime.files import path_of, refuse_overwriting
 from tilewright.runtime.randomness import checked_seed
@@ -224,6 +225,7 @@ def compile(
     model: ModelSource,
     shapes: Shapes | None = None,
     *,
+    typical: Typical | None = None,
     target: str = "cpu",
     threads: int | None = None,
     cores: Iterable[int] | None = None,
@@ -243,6 +245,7 @@ def compile(
         model: A `Graph`, ONNX as bytes or a `ModelProto`, or a path. The file may be ONNX, PyTorch's .pt2, an MXNet
             checkpoint, or in any format that `from_tensorflow` takes.
         shapes: The shapes of some inputs, by name. A number fixes a size, and a string names a dynamic one.
+        typical: The values to plan dynamic sizes for, such as `{"height": [320, 1280]}`. Every other value works too.
         target: "cpu" for this processor, the name of another, or "llvm -mtriple=... -mcpu=..."; "cuda" or "opencl" for
             this machine's GPU, or "cuda:sm_90" and the like for another.
         threads: How many threads to run on. The default is one for each of `cores`, or else `TILEWRIGHT_NUM_THREADS`,
@@ -273,6 +276,9 @@ def compile(
     compiler, request = prepare(
         model, shapes, target, checked_threads, outputs, debug, ops=ops, schedule=schedule, precision=checked_precision
     )
+    if typical and schedule is not None:
+        raise InputError("a schedule by hand leaves nothing for typical sizes to decide: give one or the other")
+    request = dataclasses.replace(request, typical=checked_typical(typical))
     return compiled(dataclasses.replace(compiler, seed=seed), request, records)
 
 
@@ -311,7 +317,9 @@ def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Mode
         compiler = compiler.with_records(records)
     elif records is not None:
         raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
-    return Model(Variants(compiler, request))
+    variants = Variants(compiler, request)
+    require_known_names(request.typical, dynamic_sizes(variants.inputs))
+    return Model(variants)
 
 
 def prepare(

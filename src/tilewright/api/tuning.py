@@ -17,6 +17,7 @@ from tilewright.driver.precision import Feeds, Precision
 from tilewright.driver.records import Records, records_path
 from tilewright.errors import InputError, ResourceError
 from tilewright.frontends.interface import Shapes
+from tilewright.frontends.typical_sizes import Typical
 from tilewright.runtime.files import refuse_overwriting
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
 from tilewright.tuning.device import Device, name_of
@@ -25,7 +26,7 @@ from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.measure import Limits, default_builders
 from tilewright.tuning.search import STRATEGIES
 from tilewright.tuning.targets import TuningTarget
-from tilewright.tuning.tasks import Task, Typical
+from tilewright.tuning.tasks import Task
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
 DEFAULT_SECONDS = 60

@@ -15,13 +15,14 @@ from tilewright.driver.records import Choices, Records, kernel_key
 from tilewright.driver.variants import Variants
 from tilewright.errors import ScheduleError
 from tilewright.frontends.interface import Request, Shapes
+from tilewright.frontends.typical_sizes import Typical
 from tilewright.runtime.executable import Executable
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.tuning.device import Device
 from tilewright.tuning.targets import TuningTarget
-from tilewright.tuning.tasks import Task, Typical
+from tilewright.tuning.tasks import Task
 
 
 def prepare_for(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.errors import InputError, ModelError
-from tilewright.frontends.interface import Request, batch_names, input_tensor, with_shapes, with_sizes
+from tilewright.frontends.interface import Request, input_tensor, with_shapes, with_sizes
 from tilewright.frontends.source import Imported, Interface, Source
+from tilewright.frontends.typical_sizes import planned_sizes
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.instantiate import instantiate
@@ -29,7 +30,9 @@ class GraphSource:
         if fed := [name for name in defaults if name in request.overridden]:
             program = program.with_weights_fed(fed)
         ports = tuple(with_sizes(with_shapes(program.inputs, request.shapes), request.sizes))
-        return Imported(program if ports == program.inputs else _resized(program, ports), defaults)
+        if ports != program.inputs or request.typical:
+            program = _resized(program, ports, planned_sizes(ports, request.typical))
+        return Imported(program, defaults)
 
     def interface(self, request: Request) -> Interface:
         program = self.load(request).program
@@ -58,10 +61,10 @@ def _cut(program: Program, names: Sequence[str]) -> Program:
     return replace(program, graph=cut, outputs=tuple(map(dense_port, names, outputs)))
 
 
-def _resized(program: Program, ports: tuple[Port, ...]) -> Program:
+def _resized(program: Program, ports: tuple[Port, ...], planned: Mapping[str, int]) -> Program:
     program.require_plain("given other shapes")
     with builder.scope() as scope:
-        inputs = {port.name: input_tensor(port, batch_names(ports)) for port in ports}
+        inputs = {port.name: input_tensor(port, planned) for port in ports}
         try:
             copies = instantiate(program.graph, dict(zip(program.graph.inputs, inputs.items(), strict=True)))
         except ModelError as error:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir.builder import placeholder
-from tilewright.ir.expr import TYPICAL_SIZE, symbol
+from tilewright.ir.expr import symbol
 from tilewright.ir.graph import Tensor
 from tilewright.ir.program import Port
 
@@ -26,6 +26,7 @@ class Request:
     overridden: Collection[str] = ()  # inputs with a stored default that are fed instead
     pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
     sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
+    typical: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the values to plan dynamic sizes for
     open_weights: bool = False  # folds no weight into a formula, so that any can be replaced later
 
 
@@ -35,7 +36,10 @@ def checked_request(shapes: Shapes | None, outputs: Sequence[str] | None = None)
         isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
     ):
         raise InputError(f"shapes must be a dict from input names to shapes, but is {shapes!r}")
-    return Request({name: tuple(shape) for name, shape in (shapes or {}).items()}, checked_names("outputs", outputs))
+    return Request(
+        shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
+        outputs=checked_names("outputs", outputs),
+    )
 
 
 def checked_names(option: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
@@ -113,21 +117,12 @@ def names_apart(ports: Sequence[Port], fed: Mapping[str, Sequence[int]]) -> Shap
     return {port: tuple(names.get(pair, pair[0]) for pair in pairs) for port, pairs in axes.items()}
 
 
-def batch_names(ports: Sequence[Port]) -> set[str]:
-    """The sizes that seem to count a batch: they lead a shape with other dynamic sizes or of an image, and no more."""
-    shapes = [port.shape for port in ports if port.shape]
-    leading = {shape[0] for shape in shapes if len(shape) > 2 or any(isinstance(size, str) for size in shape[1:])}
-    return {size for size in leading if isinstance(size, str) and all(size not in shape[1:] for shape in shapes)}
-
-
-def input_tensor(port: Port, batches: Container[str]) -> Tensor:
-    """The placeholder of a dense input whose rank is known. Schedules expect the sizes named in `batches` to be one."""
+def input_tensor(port: Port, planned: Mapping[str, int]) -> Tensor:
+    """The placeholder of a dense input whose rank is known. `planned` has a typical value for each dynamic size."""
     assert port.shape is not None
     # An absent optional has sizes of zero, so it cannot share them with other inputs.
     shape = [
-        symbol(f"{port.name}.{axis}" if port.optional else size, 1 if size in batches else TYPICAL_SIZE)
-        if isinstance(size, str)
-        else size
+        symbol(f"{port.name}.{axis}" if port.optional else size, planned[size]) if isinstance(size, str) else size
         for axis, size in enumerate(port.shape)
     ]
     return placeholder(port.name, shape, port.dtype)

@@ -20,6 +20,7 @@ from tilewright.ir.expr import (
     FAILURE,
     FALSE,
     TRUE,
+    TYPICAL_SIZE,
     Expr,
     Shape,
     Size,
@@ -201,8 +202,8 @@ def require(condition: Expr | bool, message: str, *sizes: Size) -> None:
         emit(Check(condition, message, sizes), ())
 
 
-def fresh_symbol() -> Expr:
-    return symbol(f"?{next(_scope.get().symbol_numbers)}")
+def fresh_symbol(typical_value: int = TYPICAL_SIZE) -> Expr:
+    return symbol(f"?{next(_scope.get().symbol_numbers)}", typical_value)
 
 
 def bind_size(value: Expr) -> Size:
@@ -213,7 +214,7 @@ def bind_size(value: Expr) -> Size:
         return as_size(size)
     known = _scope.get().known
     if value not in known:
-        known[value] = fresh_symbol()
+        known[value] = fresh_symbol(typical(value))
         emit(Bind(known[value]), [compute((), lambda: scalar.cast(value, INT64))])
     bound: Expr = known[value]
     return bound
@@ -228,7 +229,7 @@ def abbreviated(size: Size) -> Size:
         return size
     least, known = int(max(size.lo, 0)), _scope.get().known  # a symbol is known only to be at least zero
     if size not in known:
-        known[size] = symbol(fresh_symbol().name, typical(size - least))
+        known[size] = fresh_symbol(typical(size - least))
         emit(Let(known[size], size - least), ())
     name: Expr = known[size]
     return name + least

@@ -103,7 +103,7 @@ class _Resizer:
     def _expr(self, e: Expr, has_axes: bool) -> Expr:
         if e.op == "symbol":
             if e not in self._symbols:
-                self._symbols[e] = builder.fresh_symbol()
+                self._symbols[e] = builder.fresh_symbol(e.typical)
             return self._symbols[e]
         if e.op == "var":
             (extent,) = self.shape((e.extent,))

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.driver.records import Choices, Steps, algorithm_steps
 from tilewright.errors import InputError
+from tilewright.frontends.typical_sizes import Typical
 from tilewright.ir.dtypes import STRING
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
@@ -23,7 +24,7 @@ from tilewright.runtime.runners import runner_for
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.device import Device
 from tilewright.tuning.targets import TuningTarget
-from tilewright.tuning.tasks import MAX_CASES, Task, Typical, settings_of
+from tilewright.tuning.tasks import MAX_CASES, Task, settings_of
 from tilewright.tuning.tuner import MIN_GAIN_RATIO, TaskProgress
 
 MIN_SECONDS = 2.0  # for each comparison

@@ -15,11 +15,12 @@ from tilewright.driver.recorded import Recorded
 from tilewright.driver.records import Choices, Records, algorithms_in
 from tilewright.driver.variants import Variants, without_feeds
 from tilewright.frontends.interface import Request
+from tilewright.frontends.typical_sizes import Typical
 from tilewright.ir.program import Program
 from tilewright.runtime.executable import Executable
 from tilewright.schedule.knobs import Knob, Knobs
 from tilewright.tuning.device import Device
-from tilewright.tuning.tasks import Task, Typical, tasks_of
+from tilewright.tuning.tasks import Task, tasks_of
 
 
 @dataclass(eq=False)

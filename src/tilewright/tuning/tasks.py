@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.codegen.library import Library, flops_of
 from tilewright.driver.records import kernel_key
-from tilewright.errors import InputError
+from tilewright.frontends.typical_sizes import Typical, checked_typical, require_known_names
 from tilewright.ir.expr import Expr, symbols_in
 from tilewright.ir.graph import Graph
 from tilewright.ir.indexing import typical
@@ -26,7 +26,6 @@ from tilewright.tuning.workload import Workload
 
 MAX_CASES = 4  # settings of the dynamic sizes that a kernel is timed at
 FLOPS_PER_CYCLE = 128  # that a GPU's multiprocessor reaches
-Typical = Mapping[str, int | Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -96,15 +95,9 @@ def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target
 def settings_of(graph: Graph, typical_sizes: Typical) -> list[dict[Expr, int]]:
     """Returns each combination of the typical values of the inputs' dynamic sizes."""
     symbols = {s.name: s for s in symbols_in(size for tensor in graph.inputs for size in tensor.shape)}
-    values = {}
-    for name, given in typical_sizes.items():
-        if name not in symbols:
-            raise InputError(
-                f"typical values are given for {name!r}, but the model's dynamic sizes are {list(symbols)}"
-            )
-        values[symbols[name]] = list(given) if isinstance(given, Sequence) else [given]
-        if not values[symbols[name]] or not all(isinstance(n, int) and n > 0 for n in values[symbols[name]]):
-            raise InputError(f"the typical values of {name!r} must be positive whole numbers, but are {given!r}")
+    given = checked_typical(typical_sizes)
+    require_known_names(given, list(symbols))
+    values = {symbols[name]: sizes for name, sizes in given.items()}
     return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.faults import translating, unsupported
-from tilewright.frontends.interface import Shapes, batch_names, distinct_names, input_tensor
+from tilewright.frontends.interface import Shapes, distinct_names, input_tensor
 from tilewright.frontends.mxnet import operators  # noqa: F401  (importing the operators registers them)
 from tilewright.frontends.mxnet.arrays import read_arrays
 from tilewright.frontends.mxnet.call import HANDLERS, MxnetCall
 from tilewright.frontends.mxnet.symbol import SymbolNode, SymbolOutput, read_symbol
 from tilewright.frontends.mxnet.variables import input_ports
+from tilewright.frontends.typical_sizes import planned_sizes
 from tilewright.ir import builder
 from tilewright.ir.graph import Graph, Origin, Tensor
 from tilewright.ir.program import Program, dense_port
@@ -33,7 +34,8 @@ def read_checkpoint(symbol: Path, params: Path, shapes: Shapes, outputs: Sequenc
     arrays = read_arrays(params)
     ports = input_ports(model, nodes, arrays, shapes, params)
     with builder.scope() as scope:
-        inputs = {port.name: input_tensor(port, batch_names(ports)) for port in ports}
+        planned = planned_sizes(ports, typical={})
+        inputs = {port.name: input_tensor(port, planned) for port in ports}
         importer = _MxnetImporter(inputs, arrays, model.numpy_shapes)
         try:
             for node in nodes:

@@ -13,7 +13,7 @@ import onnx
 
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.faults import translating, unsupported
-from tilewright.frontends.interface import Request, batch_names, with_shapes, with_sizes
+from tilewright.frontends.interface import Request, with_shapes, with_sizes
 from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
 from tilewright.frontends.onnx.attributes import check_attribute_types
 from tilewright.frontends.onnx.call import HANDLERS, OnnxCall
@@ -23,6 +23,7 @@ from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, 
 from tilewright.frontends.onnx.reader import TensorReader
 from tilewright.frontends.onnx.survey import Survey, SurveyComplete
 from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.frontends.typical_sizes import planned_sizes
 from tilewright.ir import builder
 from tilewright.ir.dtypes import FLOAT32, STRING
 from tilewright.ir.expr import TRUE, Expr, symbols_in
@@ -114,7 +115,8 @@ def _translate_model(
         importer.refuse_unknown(model.graph, names, chosen=request.outputs is not None)
         if unranked := [port.name for port in ports if port.shape is None]:
             raise NeedsFeeds(ranks=unranked)
-        received = [values.receive(port, batch_names(ports)) for port in ports]
+        planned = planned_sizes(ports, request.typical)
+        received = [values.receive(port, planned) for port in ports]
         given = {port.name: value for port, (value, _) in zip(ports, received, strict=True)}
         given.update((name, importer.stored(array)) for name, array in request.pinned.items())
         stored = importer.initializers([proto for proto in model.graph.initializer if proto.name not in given], arrays)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -125,7 +125,7 @@ class Form:
         )
 
 
-def receive(port: Port, batches: Container[str]) -> tuple[OnnxValue, Sequence[Tensor]]:
+def receive(port: Port, planned: Mapping[str, int]) -> tuple[OnnxValue, Sequence[Tensor]]:
     """The value of an input whose rank is known, and the placeholders that carry it."""
     assert port.shape is not None
     name, tensors = port.name, [placeholder(port.name, (), BOOL)] if port.optional else []
@@ -133,7 +133,7 @@ def receive(port: Port, batches: Container[str]) -> tuple[OnnxValue, Sequence[Te
         tensors.append(placeholder(name, [symbol(f"{name}.elements")], port.dtype))
         tensors.append(placeholder(name, [symbol(f"{name}.length"), len(port.shape)], INT64))
     else:
-        tensors.append(input_tensor(port, batches))
+        tensors.append(input_tensor(port, planned))
     form = Form(Packed if port.sequence else Tensor, port.dtype, (outline(port.shape),), port.optional)
     return form.rebuild(iter(tensors)), tensors
 
