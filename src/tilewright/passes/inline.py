@@ -79,10 +79,13 @@ class _Inliner:
         tensor = node.output
         readers = [reader for reader in self._readers.pop(tensor, ()) if tensor in reader.inputs]
         is_shared = len(readers) > 1 or tensor in self._stored
-        for reader in readers:
-            inlined = self._inlined(reader, node, producer, is_shared=is_shared)
+        results = [self._inlined(reader, node, producer, is_shared=is_shared) for reader in readers]
+        if None in results:
+            self._stored.add(tensor)
+        if tensor in self._stored and _does_arithmetic(producer):
+            return  # reading the stored result costs less, and does not keep the producer's operands alive
+        for reader, inlined in zip(readers, results, strict=True):
             if inlined is None:
-                self._stored.add(tensor)
                 continue
             reader.compute, reader.inputs = inlined
             reader.origins = _joined_origins(node.origins, reader.origins)
@@ -190,6 +193,10 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, *, is_shar
 def _is_view(compute: Compute) -> bool:
     body = compute.body
     return body.is_const or (body.op == "load" and not any(i.sources for i in body.args))
+
+
+def _does_arithmetic(compute: Compute) -> bool:
+    return bool(compute.loads) and not _is_view(compute) and not compute.is_padding
 
 
 def _is_transpose(compute: Compute) -> bool:
