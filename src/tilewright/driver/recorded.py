@@ -8,6 +8,7 @@ from tilewright.driver.records import Choices, kernel_key
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
 from tilewright.schedule.default import default_schedule
+from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
 from tilewright.target import Target
@@ -27,6 +28,8 @@ class Recorded:
             try:
                 schedule = replay(kernel, steps)
                 check_schedule(schedule, target)
+                if repeats_work(schedule):
+                    raise ScheduleError("it repeats more and more work as the dynamic sizes grow")
                 return schedule
             except ScheduleError as error:
                 self.matched[-1] = False

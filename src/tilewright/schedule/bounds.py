@@ -19,6 +19,7 @@ from tilewright.errors import ScheduleError
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.expr import ZERO, Expr, Size, as_size, index
 from tilewright.ir.indexing import Interval, interval_of, whole
+from tilewright.ir.upper_bounds import upper_bound
 from tilewright.schedule.iteration import Iteration
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 
@@ -32,6 +33,7 @@ class Nest(Iteration):
 
     def __init__(self, stage: Stage, region: Region) -> None:
         self.stage = stage
+        self.region = region
         intervals = (*region, *map(whole, stage.compute.reduce_shape))
         self._intervals = dict(zip(stage.axes + stage.reduce_axes, intervals, strict=True))
         extents = {
@@ -63,7 +65,10 @@ def largest(extent: Expr, limit: Size) -> Size:
         most = _least_provable_bound(extent)
     if most <= MAX_FIXED_BOUND:
         return max(int(most), 0)
-    return as_size(scalar.minimum(int(most), limit)) if most < MAX_USEFUL_BOUND else limit
+    if most < MAX_USEFUL_BOUND:
+        return as_size(scalar.minimum(int(most), limit))
+    formula = None if extent is index(limit) else upper_bound(extent)
+    return limit if formula is None else as_size(scalar.minimum(scalar.maximum(formula, 0), limit))
 
 
 def _least_provable_bound(extent: Expr) -> int:

@@ -23,7 +23,9 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.cost.register_tiles import L2_BYTES_PER_CYCLE, Counts
+from tilewright.schedule.cost.repetition import tiling_repeats_work
 from tilewright.schedule.cost.stages import (
+    WHOLE_AXIS,
     Region,
     StageModels,
     cold_buffers,
@@ -69,6 +71,8 @@ def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
     (result,) = kernel.results
     stages = stage_models(kernel, target)
     alignments = tile_alignments(stages)
+    for n in _axes_to_keep_whole(kernel, alignments):
+        alignments[n] = WHOLE_AXIS
     options = _candidate_sizes(result.shape, alignments)
     cycles = _kernel_cycles(kernel, stages, regions_of(stages, np.ix_(*options)), target)
     cycles = np.broadcast_to(cycles, [len(sizes) for sizes in options])
@@ -79,6 +83,18 @@ def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
         alignments=tuple(alignments),
         cycles=float(cycles[best]),
     )
+
+
+def _axes_to_keep_whole(kernel: Kernel, alignments: list[int]) -> list[int]:
+    """Returns dynamic axes of the result, from the innermost, until tiles along the others repeat no growing work."""
+    (result,) = kernel.results
+    if len(kernel.stages) - len(epilogues(kernel)) == 1:
+        return []
+    tiled = [n for n, size in enumerate(result.shape) if alignments[n] != WHOLE_AXIS and not isinstance(size, int)]
+    whole = []
+    while tiling_repeats_work(kernel, tiled):
+        whole.append(tiled.pop())
+    return whole
 
 
 def _candidate_sizes(shape: Shape, alignments: list[int]) -> list[list[int]]:

@@ -22,6 +22,7 @@ from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import is_row_reduction
+from tilewright.schedule.cost.dot_products import dot_products_of
 from tilewright.schedule.cost.register_tiles import Counts, equivalent_float_matmul, matmul_cycles
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
@@ -29,6 +30,7 @@ from tilewright.target import Target
 INSTRUCTIONS_PER_CYCLE = 2
 STORE_CYCLES = 1  # for a vector
 HORIZONTAL_REDUCTION_CYCLES = 12  # to combine the lanes of a vector
+DOT_PRODUCT_CYCLES = 0.7  # for a vector of terms
 PACKING_CYCLES = 4  # for a vector of the right operand
 WHOLE_AXIS = 1 << 62  # the tile alignment of an axis that must not be cut
 UNBOUNDED = 1 << 30  # a span beyond any axis, yet small enough for sums of spans to fit in 64 bits
@@ -42,9 +44,10 @@ class StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute = compute
         self._target = target
-        self.contraction = contraction_of(compute)
+        self.is_dot_products = dot_products_of(compute) is not None
+        self.contraction = None if self.is_dot_products else contraction_of(compute)
         self.is_gated = gate_of(compute) is not None
-        self.reduces_rows = not self.contraction and is_row_reduction(compute)
+        self.reduces_rows = self.is_dot_products or (not self.contraction and is_row_reduction(compute))
         self.lanes = target.lanes(compute.dtype.bytes)
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
@@ -59,6 +62,8 @@ class StageModel:
         k = math.prod(self.reduce_sizes)
         if self.contraction is not None:
             return self._contraction_cycles(self.contraction, region, k, with_packing=with_packing)
+        if self.is_dot_products:
+            return math.prod(region) * (k * DOT_PRODUCT_CYCLES / self.lanes + HORIZONTAL_REDUCTION_CYCLES)
         if self.reduces_rows or not region:
             return math.prod(region) * (k * self._cycles_per_vector / self.lanes + HORIZONTAL_REDUCTION_CYCLES)
         vectors = math.prod(region[:-1]) * ceil_div(region[-1], self.lanes)

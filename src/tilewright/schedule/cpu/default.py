@@ -22,6 +22,7 @@ from tilewright.schedule.cpu.rules import RULES
 from tilewright.schedule.cpu.stage_groups import HEAVY_BODY, StageGroup
 from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a
 from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule, Stage
 from tilewright.target import Target
 
@@ -33,6 +34,13 @@ VECTORS_PER_TASK = 8  # about what one task of a reduction keeps in registers
 
 
 def cpu_schedule(kernel: Kernel, target: Target, knobs: Knobs) -> Schedule:
+    schedule = _apply_rules(kernel, target, knobs, may_fuse=True)
+    if repeats_work(schedule):  # which the choice of fusion tile avoids, in all the cases that it knows of
+        return _apply_rules(kernel, target, Knobs(), may_fuse=False)
+    return schedule
+
+
+def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool) -> Schedule:
     schedule = Schedule(kernel)
     if _inline_one_stage(schedule, knobs):
         kernel = _current_kernel(schedule)
@@ -42,8 +50,8 @@ def cpu_schedule(kernel: Kernel, target: Target, knobs: Knobs) -> Schedule:
         kernel = _current_kernel(schedule)
 
     groups = _stage_groups(schedule, kernel, knobs)
-    may_fuse = len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k
-    is_fused = may_fuse and fuse_groups(kernel, groups, threads, target, knobs)
+    can_fuse = len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k
+    is_fused = may_fuse and can_fuse and fuse_groups(kernel, groups, threads, target, knobs)
     for group in groups:
         group.threads = 1 if is_fused else threads  # a fusion tile is already one thread's task
         rule = next(rule for rule in RULES if rule.applies(group))

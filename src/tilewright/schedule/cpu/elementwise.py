@@ -102,11 +102,10 @@ def _transpose_block(compute: Compute, sizes: list[int], lanes: int) -> UnrollFa
     """
     if arithmetic(compute.body) > LIGHT_BODY:
         return {}
-    static_axes = [(n, axis) for n, axis in enumerate(compute.axes[:-1]) if isinstance(compute.shape[n], int)]
     for load in compute.loads:
         if not is_gathered(compute, load):
             continue
-        position_by_stride = {stride(load, axis): n for n, axis in static_axes}
+        position_by_stride = {stride(load, axis): n for n, axis in enumerate(compute.axes[:-1])}
         block: UnrollFactors = {}
         contiguous = 1  # elements of the load that the block covers so far
         while index(contiguous) in position_by_stride:
@@ -115,4 +114,6 @@ def _transpose_block(compute: Compute, sizes: list[int], lanes: int) -> UnrollFa
             contiguous *= block[n]
             if contiguous >= lanes:
                 return block
+            if not isinstance(compute.shape[n], int):
+                break
     return {}

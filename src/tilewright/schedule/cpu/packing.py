@@ -65,7 +65,8 @@ def pack_panels(
             packed.vectorize(columns)
         else:
             _schedule_one_panel(packed, [*rows, columns], width, target)
-        if level is None and target.threads > 1 and typical(packed.buffer.size) >= MIN_PARALLEL_ELEMENTS:
+        may_be_large = not isinstance(packed.buffer.size, int) or packed.buffer.size >= MIN_PARALLEL_ELEMENTS
+        if level is None and target.threads > 1 and may_be_large:
             for loop in outer:
                 packed.parallel(loop)
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.schedule.cpu import elementwise, gated, matmul, row_reduction, transposed_matmul, window_reduction
+from tilewright.schedule.cpu import (
+    dot_products,
+    elementwise,
+    gated,
+    matmul,
+    row_reduction,
+    transposed_matmul,
+    window_reduction,
+)
 from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.target import Target
 
@@ -17,6 +25,7 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule(transposed_matmul.is_transposed_a_matmul, transposed_matmul.schedule_transposed_a),
+    Rule(dot_products.is_dot_products, dot_products.schedule_dot_products),
     Rule(matmul.is_matmul, matmul.schedule_matmul),
     Rule(elementwise.is_elementwise, elementwise.schedule_elementwise),
     Rule(gated.is_gated, gated.schedule_gated),

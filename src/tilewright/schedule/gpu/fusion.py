@@ -25,6 +25,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.bounds import Bounds
+from tilewright.schedule.cost.repetition import tiling_repeats_work
 from tilewright.schedule.gpu.matmul import matmul_axes
 from tilewright.schedule.gpu.shared_memory import padded_bytes
 from tilewright.schedule.gpu.spreading import split_into_blocks
@@ -109,7 +110,7 @@ def _smallest_tile(kernel: Kernel) -> TileSizes:
     sizes: TileSizes = (None,) * len(_result_shape(kernel))
     for axis in range(len(sizes)):
         trial = _resized(sizes, axis, 1)
-        if _recomputes_little(kernel, trial):
+        if _recomputes_little(kernel, trial) and not tiling_repeats_work(kernel, _cut_axes(kernel, trial)):
             sizes = trial
     return sizes
 
