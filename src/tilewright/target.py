@@ -19,6 +19,7 @@ class InstructionSet:
     registers: int  # for vectors
     has_masked_memory: bool  # whether a load or a store can skip lanes
     has_fma: bool
+    has_fast_masked_stores: bool = False  # AVX2's take dozens of cycles on AMD's processors
     level: int = 1  # as the C runtime's tw_processor_level counts
 
 
@@ -35,6 +36,7 @@ AVX512 = InstructionSet(
     registers=32,
     has_masked_memory=True,
     has_fma=True,
+    has_fast_masked_stores=True,
     level=4,
 )
 AVX2 = InstructionSet(

@@ -23,6 +23,7 @@ from tilewright.ir.loops import Buffer, For, statements
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.routine import RoutineBuilder
+from tilewright.runtime.memory import ALIGNMENT
 from tilewright.runtime.targets import parse_target
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.schedule import Schedule
@@ -125,4 +126,4 @@ def test_a_gathered_region_is_no_larger_than_its_dynamic_size():
     schedule = Schedule(Kernel((at,), stages, (y,)))
     schedule["table"].compute_at(schedule["y"], *schedule["y"].axes)
     (function,) = lower_schedule(schedule, TARGET).functions
-    assert substitute(function.scratch.size, {n: 8}) is index(8 * INT64.bytes)
+    assert substitute(function.scratch.size, {n: 8}) is index(8 * INT64.bytes + ALIGNMENT)  # with its slack

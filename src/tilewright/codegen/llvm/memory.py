@@ -101,10 +101,21 @@ class MemoryWriter(ExpressionWriter):
         elif value.width == 1:
             self.code.if_else(mask, then=[f"store {value}, {address}, align {alignment}"], otherwise=[])
         elif buffer.scope == "stack" and self._has_room(buffer, offset):
-            old = self.code.here(f"load {value.type}, {address}, align {alignment}", value.element, value.width)
-            self.code.line(f"store {self.select(mask, value, old)}, {address}, align {alignment}")
+            self._store_blended(value, address, mask, alignment)
+        elif (
+            buffer.scope == "thread" and not self.active_lanes.is_const and not self._target.isa.has_fast_masked_stores
+        ):
+            # No other thread has this memory, and there is slack after it. An empty vector may start anywhere, though.
+            has_lanes = self._mask(TRUE, per_lane=False)
+            address = self.select(has_lanes, address, self.bases[buffer]) if has_lanes else address
+            self._store_blended(value, address, mask, alignment)
         else:
             self._masked("store", value, address, mask, alignment)
+
+    def _store_blended(self, value: Value, address: Value, mask: Value, alignment: int) -> None:
+        """Stores a whole vector, in which the lanes outside the mask are what they were."""
+        old = self.code.here(f"load {value.type}, {address}, align {alignment}", value.element, value.width)
+        self.code.line(f"store {self.select(mask, value, old)}, {address}, align {alignment}")
 
     def address(self, buffer: Buffer, offset: Expr) -> Value:
         """Adds the terms of outer loops first and the constant last, so that unrolled copies share the rest."""

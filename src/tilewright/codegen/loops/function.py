@@ -60,7 +60,8 @@ class Function:
             if buffer.scope == "thread":
                 starts[buffer] = end
                 end += scalar.ceildiv(buffer.size * buffer.dtype.bytes, ALIGNMENT) * ALIGNMENT
-        return ScratchLayout(starts, end)
+        slack = ALIGNMENT if starts else 0  # so that a whole vector fits at the last element
+        return ScratchLayout(starts, end + slack)
 
 
 @dataclass(eq=False)

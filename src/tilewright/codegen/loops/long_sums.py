@@ -22,7 +22,7 @@ from dataclasses import replace
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.dtypes import FLOAT32, DType
-from tilewright.ir.expr import ZERO, Expr, as_size, variable
+from tilewright.ir.expr import ZERO, Expr, as_size, index, variable
 from tilewright.ir.indexing import flatten
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
 from tilewright.ir.reducer import SUM, Reducer
@@ -67,9 +67,11 @@ def compensated(clear: Block, update: Block, steps: Sequence[Expr], local: Calla
             entered = entered | {statement.variable}
         return loops.map_blocks(statement, lambda body: rewrite(body, entered))
 
-    start = _for_each_cell(clear, (), (stores[0], Store(high, scalar.const(0, FLOAT32))))
-    finish = _for_each_cell(clear, (), (Store(cell, cell + high),))
-    return (Allocate(buffer, start + rewrite(update, frozenset()) + finish),)
+    # A dynamic sum is mostly shorter than one block, and then leaves the second accumulators alone.
+    may_carry = index(scalar.product(step.extent for step in steps[: position + 1])) >= length
+    start = If(may_carry, _for_each_cell(clear, (), (Store(high, scalar.const(0, FLOAT32)),)))
+    finish = If(may_carry, _for_each_cell(clear, (), (Store(cell, cell + high),)))
+    return (Allocate(buffer, loops.without_dead_code((*clear, start, *rewrite(update, frozenset()), finish))),)
 
 
 def _most_steps(steps: Sequence[Expr]) -> float:

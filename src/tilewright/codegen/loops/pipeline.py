@@ -7,7 +7,9 @@ from functools import partial
 
 from tilewright.codegen.loops.code_size import is_affordable, rolled
 from tilewright.codegen.loops.function import Function, as_tasks
+from tilewright.codegen.loops.interior import version_interior
 from tilewright.codegen.loops.math_functions import with_plain_arithmetic
+from tilewright.codegen.loops.partition import partition
 from tilewright.codegen.loops.specialize import specialize
 from tilewright.codegen.loops.unroll import unroll
 from tilewright.codegen.loops.unswitch import unswitch
@@ -20,9 +22,11 @@ from tilewright.target import Target
 def loop_passes(target: Target) -> Sequence[Callable[[Block], Block]]:
     return (
         unswitch,  # moves what seldom happens out of the inner loops
+        partition,  # settles the conditions along a row of vectors, such as a Concat's
         specialize,  # gives each shape of tail a version of its own
         with_plain_arithmetic,  # writes exp, log and the conversions of minifloats as arithmetic
         partial(unroll, target=target),  # writes out unrolled loops, and cuts vectors to the target's width
+        version_interior,  # drops the tests for padding away from an image's borders
     )
 
 

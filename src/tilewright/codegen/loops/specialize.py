@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.evaluate import Evaluator, grids
-from tilewright.ir.expr import ONE, Expr, index, walk
+from tilewright.ir.expr import ONE, Expr, index, loads, walk
 from tilewright.ir.kernel import is_flag
 from tilewright.ir.loops import Allocate, Block, For, If, Statement
 from tilewright.ir.rewrite import Rewriter
@@ -45,9 +45,11 @@ def _specialize_block(block: Block, around: _Surroundings) -> Block:
 
 
 def _specialize(statement: Statement, around: _Surroundings) -> Block:
-    is_register_tile = isinstance(statement, Allocate) and statement.buffer.scope == "stack"
+    is_register_tile = _is_register_tile(statement)
     if is_register_tile or _is_written_out(statement):
         loop = _loop_with_tail(statement, around.settled)
+        if loop is not None and not is_register_tile and _has_dynamic_tail(loop):
+            return _full_or_partial(statement, around)
         if loop is not None:
             return _versions_by_extent(statement, loop, around)
     if isinstance(statement, For):
@@ -55,6 +57,16 @@ def _specialize(statement: Statement, around: _Surroundings) -> Block:
             return _versions_by_broadcast(statement)
         around = replace(around, loops=(*around.loops, statement), budget=around.budget // _copies(statement))
     return (loops.map_blocks(statement, lambda body: _specialize_block(body, around)),)
+
+
+def _is_register_tile(statement: Statement) -> bool:
+    """Whether a statement allocates a buffer that can stay in registers, as no loop is left in any of its indices."""
+    if not isinstance(statement, Allocate) or statement.buffer.scope != "stack":
+        return False
+    inside = loops.statements(statement.body)
+    counters = {loop.variable for loop in inside if isinstance(loop, For) and not _is_written_out(loop)}
+    accesses = loads(*map(index, loops.expressions(statement.body)))
+    return all(counters.isdisjoint(access.variables) for access in accesses if access.value == statement.buffer)
 
 
 def _is_written_out(statement: Statement) -> bool:
@@ -71,6 +83,24 @@ def _loop_with_tail(statement: Statement, settled: frozenset[Expr]) -> For | Non
         if is_known_on_entry and not extent.is_const and extent not in settled:
             return loop
     return None
+
+
+def _has_dynamic_tail(loop: For) -> bool:
+    return loop.kind == "unrolled" and any(v.op == "symbol" for v in loop.extent.variables)
+
+
+def _full_or_partial(statement: Statement, around: _Surroundings) -> Block:
+    """Gives unrolled loops with dynamic tails two versions in all: a full tile, and one that tests each step.
+
+    Such a tail can have any length. Unless sums must stay in registers, a version for each is not worth its code.
+    """
+    full_extents: dict[Expr, Expr] = {}
+    while (loop := _loop_with_tail(statement, around.settled | set(full_extents))) and _has_dynamic_tail(loop):
+        full_extents[loop.extent] = index(loop.max_steps)
+    inside = replace(around, settled=around.settled | set(full_extents), budget=around.budget // 2)
+    full = loops.map_expressions((statement,), Rewriter(full_extents))
+    is_full = scalar.all_of(scalar.eq(extent, steps) for extent, steps in full_extents.items())
+    return (If(is_full, _specialize_block(full, inside), _specialize(statement, inside)),)
 
 
 def _versions_by_extent(statement: Statement, loop: For, around: _Surroundings) -> Block:
