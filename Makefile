@@ -12,7 +12,7 @@ demo: .venv/installed-demo
 	@$(BIN)/tilewright demo
 
 test: .venv/installed-dev
-	@$(BIN)/pytest -q -n auto $(PYTEST_ARGS)
+	@$(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
