@@ -30,7 +30,6 @@ TOLERANCE = 3e-4  # of the largest error, over the reference's largest magnitude
 QUANTISED_TOLERANCE = 5e-2  # a rounding that goes the other way grows from layer to layer, and the peers' sums saturate
 SHIPPED_TOLERANCE = 5e-3  # steep sigmoids and long chains of normalisations magnify rounding
 FLOAT16_TOLERANCE = 5e-2  # each engine chooses where it rounds to float16
-LOUDNESS_TOLERANCE = 0.2
 LOUDNESS_SAMPLES = 2400  # a tenth of a second of Kokoro's speech
 
 
@@ -60,9 +59,15 @@ def error_of(name, outputs, reference):
     return relative_error(outputs, reference)
 
 
-def tolerance_of(name):
-    if name.startswith("kokoro"):
-        return LOUDNESS_TOLERANCE
+def reference_of(name):
+    """Kokoro takes the phase of bins whose imaginary part is exactly zero. ONNX Runtime's STFT leaves rounding noise
+    there, which turns some phases from -pi to pi and changes the sound."""
+    return "openvino" if name.startswith("kokoro") else "onnxruntime"
+
+
+def tolerance_of(name, errors):
+    if name.startswith("kokoro"):  # the phases of its silences are rounding noise, so it may differ as the peers do
+        return max(errors[peer] for peer in PEERS)
     if name.endswith("int8"):
         return QUANTISED_TOLERANCE
     if name.endswith("f16"):
@@ -83,14 +88,15 @@ def ratios(name, options):
         engines["torch.compile"] = functools.partial(torch_compile, name, options.threads)
     results = race(engines, feeds, options.rounds)
     times = {engine: result.latency.median for engine, result in results.items()}
-    errors = {engine: error_of(name, r.outputs, results["onnxruntime"].outputs) for engine, r in results.items()}
+    reference = results[reference_of(name)].outputs
+    errors = {engine: error_of(name, r.outputs, reference) for engine, r in results.items()}
     cells = (
         f"{engine} {times[engine] * 1e3:7.2f} ms (ready {r.ready:4.1f} s, error {errors[engine]:.0e})"
         for engine, r in results.items()
     )
     gflop = sum(kernel.gflops * kernel.seconds for kernel in jobs["tilewright"].compile().profile(feeds))
     print(f"{name:16}", " | ".join(cells), f"| {gflop / times['tilewright']:.0f} GFLOP/s untuned", flush=True)
-    if (error := max(errors[engine] for engine in jobs)) > tolerance_of(name):
+    if (error := max(errors[engine] for engine in jobs)) > tolerance_of(name, errors):
         sys.exit(f"{name}: wrong result, error {error:.1e}")
     return {engine: min(times[peer] for peer in PEERS) / times[engine] for engine in jobs}
 
