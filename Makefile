@@ -6,13 +6,16 @@ PYTHON ?= $(or $(shell for python in python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tilewright/runtime/c/*)
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-long lint gpu-check
 
 demo: .venv/installed-demo
 	@$(BIN)/tilewright demo
 
 test: .venv/installed-dev
-	@$(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_ARGS)
+	@$(BIN)/pytest -q -n auto -m 'not long' $(PYTEST_ARGS)
+
+test-long: .venv/installed-dev
+	@$(BIN)/pytest -q -n auto -m long $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ from reference import parse
 
 import tilewright as tw
 
+pytestmark = pytest.mark.long
+
 NODES = 10_000
 STACK_BYTES = 256 * 1024
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(1, 2, 3, 4)

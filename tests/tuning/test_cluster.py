@@ -43,6 +43,8 @@ from tilewright.tuning.cluster.access import Access  # noqa: E402
 from tilewright.tuning.cluster.device_worker import DeviceWorker  # noqa: E402
 from tilewright.tuning.cluster.worker_info import WorkerInfo, chosen  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 PRODUCT = parse("(float[20,32] a) => (float[20,48] y) { y = MatMul(a, w) }")
 PRODUCT.graph.initializer.append(onnx.numpy_helper.from_array(W := noise(32, 48), "w"))
 HERE = parse_target("cpu", 1)

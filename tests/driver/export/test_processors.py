@@ -11,7 +11,10 @@ from small_network import IMAGE, convolution_and_attention
 
 import tilewright as tw
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="this is not an x86-64 machine")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="this is not an x86-64 machine"),
+]
 
 
 def assert_right(command, folder):

@@ -16,6 +16,8 @@ import tilewright as tw
 from tilewright.codegen.llvm.machine import object_to_export
 from tilewright.runtime.targets import parse_target
 
+pytestmark = pytest.mark.long
+
 CROSS = "x86_64-w64-mingw32-"
 
 

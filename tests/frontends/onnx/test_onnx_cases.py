@@ -5,6 +5,8 @@ import pytest
 
 import tilewright as tw
 
+pytestmark = pytest.mark.long
+
 ROUNDING_NOISE = "the expected value is rounding noise"
 FAILURES = {
     "test_dft_inverse": ROUNDING_NOISE,

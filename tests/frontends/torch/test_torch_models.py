@@ -8,6 +8,8 @@ torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs transformers, from the dev extra")
 from torch_checks import assert_same, randn  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 IMAGE = {"pixel_values": randn(1, 3, 32, 32)}
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 STAGES = {"depths": [1, 1], "hidden_sizes": [8, 16]}
