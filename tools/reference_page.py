@@ -39,7 +39,7 @@ Every public function and class, as `help()` describes it. The examples assume t
 RESULTS = [ValueInfo, Tuned, Benchmark, Profile, KernelProfile, Accuracy, Task, Trial, Result]
 # The other methods of a stage are for the compiler's own use.
 STEPS = [
-    *("split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "tensorize", "dot"),
+    *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "tensorize", "dot"),
     *("compute_at", "store_at", "compute_inline", "cache_read", "cache_write", "store_as", "rfactor"),
     *("pad", "prefetch", "pipeline"),
 ]
@@ -78,7 +78,7 @@ def members(value):
         for name, member in vars(value).items()
         if isinstance(member, property) or inspect.isfunction(member)
         if name == "__call__" or not name.startswith("_")
-        if name != "name_of"  # which `te.Schedule` overrides for the compiler's own use
+        if name not in ("name_of", "axis_of")  # which `te.Schedule` overrides for the compiler's own use
     }
 
 

@@ -17,9 +17,8 @@ class InstructionSet:
     features: tuple[str, ...]  # what a processor needs to run them
     vector_bytes: int
     registers: int  # for vectors
-    has_masked_memory: bool  # whether a load or a store can skip lanes
     has_fma: bool
-    has_fast_masked_stores: bool = False  # AVX2's take dozens of cycles on AMD's processors
+    has_mask_registers: bool = False  # which make it cheap for a load or a store to skip lanes
     level: int = 1  # as the C runtime's tw_processor_level counts
 
 
@@ -34,9 +33,8 @@ AVX512 = InstructionSet(
     features=_V4,
     vector_bytes=64,
     registers=32,
-    has_masked_memory=True,
     has_fma=True,
-    has_fast_masked_stores=True,
+    has_mask_registers=True,
     level=4,
 )
 AVX2 = InstructionSet(
@@ -46,7 +44,6 @@ AVX2 = InstructionSet(
     features=_V3,
     vector_bytes=32,
     registers=16,
-    has_masked_memory=True,
     has_fma=True,
     level=3,
 )
@@ -57,7 +54,6 @@ SSE4 = InstructionSet(
     features=_V2,
     vector_bytes=16,
     registers=16,
-    has_masked_memory=False,
     has_fma=False,
     level=2,
 )
@@ -68,7 +64,6 @@ SSE2 = InstructionSet(
     features=(),
     vector_bytes=16,
     registers=16,
-    has_masked_memory=False,
     has_fma=False,
 )
 NEON = InstructionSet(
@@ -78,7 +73,6 @@ NEON = InstructionSet(
     features=(),
     vector_bytes=16,
     registers=32,
-    has_masked_memory=False,
     has_fma=True,
 )
 INSTRUCTION_SETS = (AVX512, AVX2, SSE4, SSE2, NEON)

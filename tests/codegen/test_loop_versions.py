@@ -11,7 +11,7 @@ from small_network import with_weights
 
 import tilewright as tw
 
-SIZES = [(1, 1), (3, 5), (4, 8), (13, 22)]
+SIZES = [(1, 1), (3, 5), (4, 8), (13, 42)]
 
 
 def compare(nodes, channels, *, debug=False, **weights):
@@ -50,3 +50,33 @@ def test_a_concat_along_the_vector_axis(widths):
 
 def test_winograd_on_channels_first_data_at_the_borders_and_inside():
     compare("a = Conv<pads=[1,1,1,1]>(x, A)  y = Relu(a)", 32, A=(40, 32, 3, 3))
+
+
+@pytest.mark.parametrize("first", ["Identity(x)", "Conv(x, A)"], ids=["channels first", "channels last"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_large_depthwise_window_at_the_borders_and_inside(first, stride):
+    nodes = f"a = {first}  y = Conv<pads=[2,3,2,3], group=16, strides=[{stride},{stride}]>(a, B)"
+    compare(nodes, 16, A=(16, 16, 1, 1), B=(16, 1, 5, 7))
+
+
+def test_attention_has_a_version_for_a_few_queries():
+    model = parse("""(float[2,t,24] q, float[2,n,24] k, float[2,n,24] v) => (float[2,t,24] y)
+        { a = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, a)  p = Softmax(s)  y = MatMul(p, v) }""")
+    compiled, session = tw.compile(model, threads=2), ort.InferenceSession(model.SerializeToString())
+    kernels = {}
+    for queries, keys in [(0, 9), (1, 1), (1, 77), (3, 20), (4, 130), (5, 33), (40, 61)]:
+        feeds = {"q": noise(2, queries, 24), "k": noise(2, keys, 24), "v": noise(2, keys, 24) + 1}
+        want = session.run(None, feeds)[0] if queries else np.zeros((2, 0, 24))
+        np.testing.assert_allclose(compiled(**feeds), want, atol=1e-4)
+        if keys in (77, 61):
+            kernels[queries] = {kernel.name for kernel in compiled.profile(feeds)}
+    assert kernels[1] != kernels[40]
+    assert {task.name for task in tw.tasks(model, threads=2)} == kernels[1] | kernels[40]
+
+
+def test_a_transposed_result_with_every_length_of_tail():
+    model = parse("(float[n,w,16] x) => (float[n,16,w] y) { y = Transpose<perm=[0,2,1]>(x) }")
+    compiled = tw.compile(model)
+    for width in range(35):
+        x = noise(2, width, 16)
+        np.testing.assert_array_equal(compiled(x), x.transpose(0, 2, 1))

@@ -1,4 +1,4 @@
-"""exp, log, erf and tanh, as compiled, keep to the errors that `lower.functions` states."""
+"""exp, log, erf and tanh, as compiled, keep to the errors that `codegen/loops/math_functions.py` states."""
 
 import functools
 import math
@@ -72,3 +72,15 @@ def test_saturation_is_exact(name, start, isa):
     beyond = np.concatenate([floats(start, 12, 2_000_000), floats(12, LARGEST, 10_000)])
     assert (f(beyond) == 1).all() and (f(-beyond) == -1).all()
     assert f(floats(3, start, 2_000_000)).max() == 1
+
+
+@pytest.mark.parametrize("exponent", [0.25, 0.5, 0.75, -0.5, -0.75])
+def test_a_power_by_square_roots(exponent, isa):
+    text = f"(float[n] x) => (float[n] y) <float e = {{{exponent}}}> {{ y = Pow(x, e) }}"
+    model = tw.compile(parse(text), target=isa.baseline)
+    assert "powf" not in model.source("llvm")
+    x = np.concatenate([floats(1e-45, LARGEST, 10_000), np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, -1])])
+    with np.errstate(all="ignore"):
+        want = np.float32([math.nan if -math.inf < v < 0 else abs(np.float64(v)) ** exponent for v in x])
+    np.testing.assert_allclose(model(x), want, rtol=3 * 2.0**-23)
+    assert not np.signbit(model(np.float32([-0.0, -np.inf]))).any()

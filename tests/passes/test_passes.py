@@ -202,3 +202,28 @@ def test_a_product_that_is_sliced_far_apart_is_not_repeated_for_each_head():
     build.text("schedule")
     kernels = [entry.definition for entry in build.library.entries]
     assert [len(kernel.stages) for kernel in kernels if kernel.stages[0][0].shape == (32, 2304)] == [1]
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("attributes", "passes"),
+    [
+        ("kernel_shape=[5,7,6], pads=[2,3,0,1,3,2]", [(6,), (7,), (5,)]),
+        ("kernel_shape=[1,9,9], strides=[1,2,2], dilations=[1,1,2]", [(9,), (9,)]),
+        ("kernel_shape=[1,3,3]", [(3, 3)]),
+        ("kernel_shape=[1,6,6], strides=[1,6,6]", [(6, 6)]),
+    ],
+)
+def test_a_large_window_that_overlaps_its_neighbours_is_taken_an_axis_at_a_time(pool, attributes, passes):
+    model = parse(f"(float[1,2,12,30,40] x) => (float[] y) {{ y = {pool}<{attributes}>(x) }}", 19)
+    assert [compute.reduce_shape for compute in stages(model) if compute.reducer and compute.loads] == passes
+    feeds = {"x": noise(1, 2, 12, 30, 40)}
+    feeds["x"][0, 1, 5, 6, 8] = np.nan
+    assert_same(tw.compile(model).run(feeds), Interpreted(model).run(feeds), 1e-4, 1e-5)
+
+
+def test_points_that_data_picks_are_read_with_their_channels_innermost():
+    model = parse("(float[1,12,9,11] x, float[1,10,13,2] g) => (float[] y) { y = GridSample(x, g) }")
+    assert (10, 13, 12) in [compute.shape for compute in stages(model)]
+    feeds = {"x": noise(1, 12, 9, 11), "g": noise(1, 10, 13, 2)}
+    assert_same(tw.compile(model).run(feeds), Interpreted(model).run(feeds), 1e-4, 1e-5)

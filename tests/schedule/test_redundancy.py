@@ -155,3 +155,9 @@ def test_typical_sizes_change_the_plan_and_not_the_values():
     small, large = (tw.compile(model, typical={"h": side, "w": [side, 2 * side]}) for side in (4, 2000))
     assert small.source("schedule") != large.source("schedule")
     np.testing.assert_allclose(small(x), large(x), atol=1e-4)
+
+
+def test_a_size_that_went_through_int32_keeps_its_fusion():
+    model = parse("""(float[n,t,32] x) => (float[?,?,32] y) <int64[1] two = {2}>
+        { s = Shape(x)  i = Cast<to=6>(s)  j = Cast<to=7>(i)  r = Reshape(x, j)  y = Softmax(r) }""")
+    assert "compute_at(t" in built(model, "haswell").text("schedule")

@@ -40,6 +40,9 @@ def diamond():
     [
         ("s['e']", r"only \[a, b, c, d\]"),
         ("d.split(a_i0, 2)", r"loops are \[d_i0, d_i1\]"),
+        ("d.split(0, 2)", r"0 is not a loop of d"),
+        ("d.split(d_i0, 2, nparts=2)", "either a factor or a positive nparts"),
+        ("d.split(d_i0)", "positive whole number"),
         ("d.split(d_i0, 0)", "positive whole number"),
         ("d.split(d_i0, 2); d.unroll(d_i0)", r"loops are \[d_i0o, d_i0i, d_i1\]"),
         ("d.parallel(d_i0); d.split(d_i0, 2)", "split it first"),
@@ -50,8 +53,11 @@ def diamond():
         ("c.compute_inline()", "cannot be inlined"),
         ("d.compute_inline()", "is an output"),
         ("d.compute_at(c, c_i0)", "is an output"),
-        ("a.compute_at(b, b_i0)", r"legal levels are \[\] and the root"),
-        ("b.compute_at(d, d_i1); c.compute_at(d, d_i0); a.compute_at(d, d_i1)", r"legal levels are \[d_i0\]"),
+        ("a.compute_at(b, b_i0)", "as c reads it too, .* at the root: leave a at the root"),
+        (
+            "b.compute_at(d, d_i1); c.compute_at(d, d_i0); a.compute_at(d, d_i1)",
+            r"as c reads it too, .* at d_i0: call c.compute_at\(d, d_i1\) as well, or .* \[d_i0\]",
+        ),
         ("b.compute_at(b, b_i0)", r"legal levels are \[d_i0, d_i1\]"),
         ("b.compute_at(d, d_i0); b.store_at(d, d_i1)", r"legal levels are \[d_i0\]"),
         ("d.parallel(d_i1); b.compute_at(d, d_i1); b.store_at(d, d_i0)", r"legal levels are \[d_i1\]"),

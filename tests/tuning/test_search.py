@@ -58,10 +58,20 @@ def test_any_setting_of_the_knobs_gives_the_same_values(seed):
     assert_same(Runner(build.executable()).run(feeds), Interpreted(model).run(feeds), 1e-3, 1e-4)
 
 
+def matmul_rule(task):
+    """The part of a product's space that the matmul rule spans."""
+
+    def space(knobs):
+        knobs.choice("t0.rule", ["matmul"])
+        return task._space(knobs)
+
+    return space
+
+
 def searched(strategy, count):
     """Searches a product's space, whose time is made up from each tile's shape. Returns each trial's."""
     (task,) = tw.tasks(parse(PRODUCT), target="skylake-avx512", threads=2)
-    search, model, trials = Search(task._space, task._target, strategy, random.Random(1)), CostModel(0), []
+    search, model, trials = Search(matmul_rule(task), task._target, strategy, random.Random(1)), CostModel(0), []
     while len(trials) < count and (batch := search.propose(8, trials, model)):
         for candidate in batch:
             rows, columns = candidate.values["t0.tile"]
@@ -130,7 +140,7 @@ def test_an_interrupted_run_keeps_its_trials_and_the_next_goes_on_from_them(tmp_
     assert result.invalid == 0
     assert 0 < result.after <= result.before < math.inf
     tuned = result.compile()
-    assert tuned.tuned == (1, 1)
+    assert tuned.tuned == (1, 2)  # the version for a few rows got no trial
     assert (tuned(np.ones((7, 64), np.float32), np.ones((64, 80), np.float32)) == 64).all()
 
 
@@ -182,13 +192,31 @@ def test_a_recorded_algorithm_is_applied_and_not_tried_again(tmp_path):
     model = parse("(float[1,32,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(noise(32, 32, 3, 3), "w"))
     tuning_target = TuningTarget(*prepare(model, None, "cpu", 1, None, False))
-    ((name, knob),) = tuning_target.algorithms.items()
+    name, knob = next(iter(tuning_target.algorithms.items()))
+    others = dict.fromkeys(list(tuning_target.algorithms)[1:])
     whole = WholeModel(tuning_target, LocalDevice("cpu", tuning_target.compiler.threads), {}, 0)
-    assert list(whole.choose_algorithms({}, math.inf)) == [name]
-    assert whole.choose_algorithms({name: None}, math.inf) == {}
+    assert list(whole.choose_algorithms(others, math.inf)) == [name]
+    assert whole.choose_algorithms({name: None, **others}, math.inf) == {}
     Records(path := tmp_path / "r.jsonl", tuning_target.compiler.target).add(
         "choice", name, algorithm_steps(knob.options[1])
     )
     usual, recorded = tw.compile(model, threads=1), tw.tune(model, threads=1, records=path, trials=1).compile()
     assert usual.source("graph") != recorded.source("graph")
     assert_same([recorded(x := noise(1, 32, 8, 8))], [usual(x)], 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["layout", "grouping"])
+def test_each_option_of_a_graph_pass_changes_the_kernels_and_keeps_the_values(kind):
+    model = parse("""(float[1,8,40,48] x) => (float[1,24,40,48] y)
+        { p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)  c = Conv<pads=[1,1,1,1]>(p, w)  y = Relu(c) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(noise(24, 8, 3, 3), "w"))
+    compiler, request = prepare(model, None, "haswell", 2, None, False)
+    usual = Build(compiler.program(request), compiler.target)
+    graphs = {usual.text("graph")}
+    name, knob = next((n, k) for n, k in usual.algorithms.asked.items() if n.startswith(kind) and len(k.options) > 1)
+    feeds = {"x": noise(1, 8, 40, 48)}
+    for option in knob.options[1:]:
+        graphs.add(Build(compiler.program(request), compiler.target, algorithms=Knobs({name: option})).text("graph"))
+        here = Build(compiler.program(request), parse_target("cpu", 2), algorithms=Knobs({name: option}))
+        assert_same(Runner(here.executable()).run(feeds), Interpreted(model).run(feeds), 1e-3, 1e-3)
+    assert len(graphs) == len(knob.options)

@@ -14,6 +14,7 @@ from tilewright.api.graph import ModelGraph, by_name, described
 from tilewright.api.symbolic.custom import custom_operators
 from tilewright.api.te.schedule import GraphSchedule, scheduled
 from tilewright.driver.build import Progress
+from tilewright.driver.by_hand import ByHand
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.export.folder import export
 from tilewright.driver.loaded import Loaded
@@ -30,6 +31,7 @@ from tilewright.runtime.files import path_of, refuse_overwriting
 from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
+from tilewright.tuning.tasks import TaskSchedule
 
 OnnxModel = str | os.PathLike[str] | bytes | onnx.ModelProto
 ModelSource = OnnxModel | ModelGraph
@@ -236,7 +238,7 @@ def compile(
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
     records: RecordsPath = None,
-    schedule: GraphSchedule | None = None,
+    schedule: GraphSchedule | Sequence[TaskSchedule] | None = None,
     seed: int | None = None,
 ) -> Model:
     """Compiles a model to native code, or takes the result from the cache.
@@ -259,7 +261,8 @@ def compile(
             products and convolutions; see `Model.accuracy`.
         calibration: Typical feeds, from which "int8" finds the scales for the inputs of convolutions.
         records: A file of tuning records, to apply instead of the user's own.
-        schedule: A `te.Schedule` of the graph, to use in place of the default.
+        schedule: A `te.Schedule` of the whole graph, to use in place of the default. Or a list of schedules from
+            `Task.schedule`: every kernel like one of those takes it, and the others keep their defaults.
         seed: Makes the random operators that have no seed of their own repeat from process to process. Each run still
             draws new values.
 
@@ -273,12 +276,15 @@ def compile(
     checked_threads = Threads.of(threads, cores, threading)
     checked_precision = Precision.of(precision, calibration)
     seed = checked_seed(seed)
+    whole, of_kernels = _sorted_schedules(schedule)
     compiler, request = prepare(
-        model, shapes, target, checked_threads, outputs, debug, ops=ops, schedule=schedule, precision=checked_precision
+        model, shapes, target, checked_threads, outputs, debug, ops=ops, schedule=whole, precision=checked_precision
     )
-    if typical and schedule is not None:
+    if typical and whole is not None:
         raise InputError("a schedule by hand leaves nothing for typical sizes to decide: give one or the other")
     request = dataclasses.replace(request, typical=checked_typical(typical))
+    if of_kernels:
+        compiler = dataclasses.replace(compiler, by_hand=ByHand.of(of_kernels, request, compiler.target))
     return compiled(dataclasses.replace(compiler, seed=seed), request, records)
 
 
@@ -309,6 +315,16 @@ def load(
         model = tw.load("resnet50.twm", threads=2)
     """
     return Model(Loaded(path_of(path), threads, cores, threading, mapped=bool(mmap), seed=checked_seed(seed)))
+
+
+def _sorted_schedules(schedule: object) -> tuple[GraphSchedule | None, Sequence[TaskSchedule]]:
+    """Returns what `schedule=` gives: a schedule of the whole graph, or those of some kernels."""
+    if schedule is None or isinstance(schedule, GraphSchedule):
+        return schedule, []
+    listed: Sequence[Any] = schedule if isinstance(schedule, list | tuple) else [schedule]
+    if strays := [type(one).__name__ for one in listed if not isinstance(one, TaskSchedule)]:
+        raise InputError(f"schedule must be a te.Schedule, or a list of those from Task.schedule, not {strays[0]}")
+    return None, listed
 
 
 def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Model:
@@ -347,8 +363,6 @@ def prepare(
             GraphSource(model._program) if isinstance(model, ModelGraph) else source_of(model, custom_operators(ops))
         )
         return Compiler(source, *options, precision=precision or Precision()), request
-    if not isinstance(schedule, GraphSchedule):
-        raise InputError(f"schedule must be a te.Schedule, not {type(schedule).__name__}")
     if schedule.graph is not model:
         raise ScheduleError("the schedule was made for another graph")
     if request != Request() or (precision and precision.name != "f32"):

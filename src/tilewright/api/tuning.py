@@ -7,17 +7,18 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.api.model import Model, ModelSource, Operators, prepare
+from tilewright.api.te.schedule import GraphSchedule
 from tilewright.api.te.templates import Template
-from tilewright.api.tuning_targets import TemplateTuningTarget, prepare_for
+from tilewright.api.tuning_targets import TemplateTuningTarget, prepare_for, with_template
 from tilewright.driver.precision import Feeds, Precision
 from tilewright.driver.records import Records, records_path
 from tilewright.errors import InputError, ResourceError
 from tilewright.frontends.interface import Shapes
-from tilewright.frontends.typical_sizes import Typical
+from tilewright.frontends.typical_sizes import Typical, checked_typical
 from tilewright.runtime.files import refuse_overwriting
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
 from tilewright.tuning.device import Device, name_of
@@ -26,7 +27,7 @@ from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.measure import Limits, default_builders
 from tilewright.tuning.search import STRATEGIES
 from tilewright.tuning.targets import TuningTarget
-from tilewright.tuning.tasks import Task
+from tilewright.tuning.tasks import Task, TaskSchedule
 from tilewright.tuning.tuner import Budget, Trial, Tuner
 
 DEFAULT_SECONDS = 60
@@ -71,6 +72,7 @@ def tasks(
     model: ModelSource,
     shapes: Shapes | None = None,
     *,
+    typical: Typical | None = None,
     target: str = "cpu",
     threads: int | None = None,
     outputs: Sequence[str] | None = None,
@@ -89,8 +91,10 @@ def tasks(
         [196608]
     """
     checked_precision = Precision.of(precision, calibration)
-    prepared = prepare(model, shapes, target, threads, outputs, debug=False, ops=ops, precision=checked_precision)
-    return TuningTarget(*prepared).tasks(typical={})
+    compiler, request = prepare(
+        model, shapes, target, threads, outputs, debug=False, ops=ops, precision=checked_precision
+    )
+    return TuningTarget(compiler, replace(request, typical=checked_typical(typical))).tasks(typical or {})
 
 
 def tune(
@@ -161,7 +165,9 @@ def tune(
         raise InputError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, but is {callbacks!r}")
-    given: Any = [model] if isinstance(model, Task) else model
+    first = model() if isinstance(model, Template) else None
+    given: Any = first.task if isinstance(first, TaskSchedule) else model
+    given = [given] if isinstance(given, Task) else given
     is_model = not isinstance(given, list | tuple | Template)
     checked_precision = Precision.of(precision, calibration)
     if not is_model and (shapes or outputs or ops or checked_precision.name != "f32"):
@@ -181,11 +187,11 @@ def tune(
             place = LocalDevice(name_of(owner.compiler.target), place.threads, owner.compiler.target)
         if owner:
             tuning_target = owner.on(place)
-        elif is_model:
+        elif isinstance(first, GraphSchedule):
+            tuning_target = TemplateTuningTarget(given, first, place)
+        else:
             prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=checked_precision)
             tuning_target = TuningTarget(*prepared)
-        else:
-            tuning_target = TemplateTuningTarget(given, place)
         refuse_overwriting("the records", records_path(records), tuning_target.compiler.source.files)
         log = Records(records, place.target)
         log.check_writable()
@@ -200,6 +206,8 @@ def tune(
         to_tune = whole.tuning_target.tasks(typical or {})
         if given_tasks is not None:
             to_tune = _among(to_tune, given_tasks, place)
+            if isinstance(model, Template):
+                to_tune = [with_template(task, model) for task in to_tune]
         deadline = math.inf
         if seconds:
             confirming_seconds = CONFIRMING_CHALLENGES * whole.challenge_seconds

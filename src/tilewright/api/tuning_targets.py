@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.model import ModelSource, prepare
+from tilewright.api.te.schedule import GraphSchedule
 from tilewright.api.te.templates import Template
 from tilewright.codegen.kernels import check_schedule
 from tilewright.driver.compiler import Compiler
@@ -18,8 +19,10 @@ from tilewright.frontends.interface import Request, Shapes
 from tilewright.frontends.typical_sizes import Typical
 from tilewright.runtime.executable import Executable
 from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
+from tilewright.target import Target
 from tilewright.tuning.device import Device
 from tilewright.tuning.targets import TuningTarget
 from tilewright.tuning.tasks import Task
@@ -40,8 +43,8 @@ def prepare_for(
 class TemplateTuningTarget(TuningTarget):
     """One kernel, whose baseline is the template's first options."""
 
-    def __init__(self, template: Template, device: Device) -> None:
-        self._template, self._first = template, template()
+    def __init__(self, template: Template, first: GraphSchedule, device: Device) -> None:
+        self._template, self._first = template, first
         super().__init__(*prepare_for(device, self._first.graph, schedule=self._first))
         # Times are recorded against the baseline, so templates that start from different ones must not share them.
         self._key = hashlib.sha256(f"{kernel_key(self._first.kernel)} {self._first.steps}".encode()).hexdigest()[:32]
@@ -65,12 +68,33 @@ class TemplateTuningTarget(TuningTarget):
         return dataclasses.replace(self.compiler, scheduler=lambda kernel, _: replay(kernel, steps))
 
     def _schedule(self, knobs: Knobs) -> Schedule:
-        """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
-        try:
-            schedule = self._template(knobs)
-            check_schedule(replay(schedule.kernel, schedule.steps), self.compiler.target)
-        except ScheduleError:
-            return self._first
-        if kernel_key(schedule.kernel) != kernel_key(self._first.kernel):
-            raise ScheduleError("a template must schedule the same graph whatever its knobs are")
-        return schedule
+        return _legal_schedule(self._template, knobs, self._first, self.compiler.target)
+
+
+def with_template(task: Task, template: Template) -> Task:
+    """Returns a task whose search covers a template's schedules.
+
+    Its baseline stays the default schedule. The records then mean the same as any others of that kernel, and a model
+    takes the template's best only if that is faster than what it would have had.
+    """
+    default = task._space(Knobs())
+
+    def space(knobs: Knobs) -> Schedule:
+        if not knobs.choice("by the template", (False, True)):
+            return default
+        schedule = _legal_schedule(template, knobs, default, task._target)
+        return default if repeats_work(schedule) else schedule
+
+    return dataclasses.replace(task, _space=space)
+
+
+def _legal_schedule(template: Template, knobs: Knobs, baseline: Schedule, target: Target) -> Schedule:
+    """A setting that the template finds illegal is no candidate: it stands for the baseline, which is known."""
+    try:
+        schedule = template(knobs)
+        check_schedule(replay(schedule.kernel, schedule.steps), target)
+    except ScheduleError:
+        return baseline
+    if kernel_key(schedule.kernel) != kernel_key(baseline.kernel):
+        raise ScheduleError("a template must schedule the same graph whatever its knobs are")
+    return schedule

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tilewright.codegen.kernels import scatter_routine
 from tilewright.ir.cost import operations
@@ -12,6 +11,8 @@ from tilewright.ir.definitions import Routine, Scatter
 from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.graph import Definition, Graph, Node
 from tilewright.ir.kernel import Kernel, SizeParameters
+from tilewright.schedule.cpu.few_rows import MAX_FEW_ROWS, few_rows_version
+from tilewright.target import Target
 
 Launchable = Kernel | Routine | Scatter
 
@@ -24,18 +25,28 @@ class LibraryEntry:
     nodes: list[Node] = field(default_factory=list)  # that use it
 
 
-class KernelUse(NamedTuple):
+@dataclass(frozen=True)
+class KernelUse:
     entry: LibraryEntry
     arguments: Mapping[Expr, Expr]  # the graph's size for each of the entry's parameters
+    few_rows: tuple[Expr, KernelUse] | None = (
+        None  # a condition on the graph's sizes, and the version to use if it holds
+    )
+
+    @property
+    def versions(self) -> list[KernelUse]:
+        return [self] if self.few_rows is None else [self, self.few_rows[1]]
 
 
 class Library:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._has_versions = target.gpu is None
         self._entries: dict[tuple[Kernel | Routine, bool], LibraryEntry] = {}
         self.uses: dict[Definition, KernelUse] = {}
         for node in _all_nodes(graph):
             if isinstance(node.definition, Launchable):
-                self._use_of(node.definition).entry.nodes.append(node)
+                for use in self._use_of(node.definition).versions:
+                    use.entry.nodes.append(node)
 
     @property
     def entries(self) -> list[LibraryEntry]:
@@ -47,10 +58,21 @@ class Library:
             parameters = SizeParameters()
             plain = scatter_routine(definition) if isinstance(definition, Scatter) else definition
             general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
-            new = LibraryEntry(f"kernel{len(self._entries)}", general, updates=isinstance(definition, Scatter))
-            entry = self._entries.setdefault((general, new.updates), new)
-            use = self.uses[definition] = KernelUse(entry, parameters.arguments)
+            entry = self._entry_for(general, updates=isinstance(definition, Scatter))
+            few_rows = self._few_rows(general, parameters.arguments) if isinstance(general, Kernel) else None
+            use = self.uses[definition] = KernelUse(entry, parameters.arguments, few_rows)
         return use
+
+    def _entry_for(self, definition: Kernel | Routine, *, updates: bool = False) -> LibraryEntry:
+        new = LibraryEntry(f"kernel{len(self._entries)}", definition, updates)
+        return self._entries.setdefault((definition, updates), new)
+
+    def _few_rows(self, kernel: Kernel, arguments: Mapping[Expr, Expr]) -> tuple[Expr, KernelUse] | None:
+        version = few_rows_version(kernel) if self._has_versions else None
+        if version is None:
+            return None
+        renamed = {version.parameter if name is version.rows else name: size for name, size in arguments.items()}
+        return arguments[version.rows] <= MAX_FEW_ROWS, KernelUse(self._entry_for(version.kernel), renamed)
 
 
 def flops_of(kernel: Kernel) -> Expr:

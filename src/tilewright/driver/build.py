@@ -76,7 +76,7 @@ class Build:
 
     @functools.cached_property
     def library(self) -> Library:
-        return Library(self.graph)
+        return Library(self.graph, self._target)
 
     @functools.cached_property
     def schedules(self) -> dict[str, Schedule]:
@@ -163,7 +163,9 @@ class Build:
             case "graph":
                 return graph_text(self.graph)
             case "schedule":
-                return "\n\n".join(f"# {name}\n{schedule}" for name, schedule in self.schedules.items())
+                return "\n\n".join(
+                    f"# {name}: for s = task.schedule()\n{schedule}" for name, schedule in self.schedules.items()
+                )
             case "loops":
                 return program_text(self.host, self.kernels)
             case "llvm":

@@ -11,6 +11,7 @@ from pathlib import Path
 from tilewright.driver import cache, notices
 from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build, Progress
+from tilewright.driver.by_hand import ByHand
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.records import Choices, RecordsPath, algorithms_in, records_path
@@ -33,7 +34,8 @@ class Compiler:
     threads: Threads
     debug: bool
     progress: Progress
-    scheduler: Scheduler | None = None  # by hand, and only for a graph, which is never cached
+    scheduler: Scheduler | None = None  # for a whole graph as one kernel, which is never cached
+    by_hand: ByHand | None = None
     choices: Choices = field(default_factory=dict)  # from tuning records
     records: RecordsFile | None = None  # the file of those
     precision: Precision = field(default_factory=Precision)
@@ -91,8 +93,12 @@ class Compiler:
         try:
             with notices.collecting() as messages:
                 program, defaults, external = self._load(request)
-                recorded = Recorded(self.choices)
-                built = self._build(program, recorded).executable()
+                recorded = self._recorded()
+                build = self._build(program, recorded)
+                if self.by_hand:
+                    build.schedules  # noqa: B018  (this meets every kernel)
+                    self.by_hand.require_used(recorded.kernels, request, self.target)
+                built = build.executable()
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
         built = dataclasses.replace(
@@ -110,11 +116,11 @@ class Compiler:
         return executables
 
     def build(self, request: Request) -> Build:
-        return self._build(self.program(request), Recorded(self.choices))
+        return self._build(self.program(request), self._recorded())
 
     def build_for_export(self, request: Request, name: str) -> Build:
         """Returns a build that is lowered already, and whose symbols start with `name`."""
-        recorded = Recorded(self.choices)
+        recorded = self._recorded()
         build = self._build(self.program(request), recorded, exported_as=name)
         build.host  # noqa: B018  (lowering consults the records)
         self.warn_of_unused_records(recorded.matched)
@@ -129,7 +135,11 @@ class Compiler:
             return None
         pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
         plain = dataclasses.replace(request, pinned={})
-        return cache.key(self.source.key, self.target, self.debug, self.precision.key, self.choices, plain, pinned)
+        schedules = (self.choices, self.by_hand and self.by_hand.steps)
+        return cache.key(self.source.key, self.target, self.debug, self.precision.key, schedules, plain, pinned)
+
+    def _recorded(self) -> Recorded:
+        return Recorded(self.choices, self.by_hand.steps if self.by_hand else None)
 
     def _load(self, request: Request) -> Imported:
         self.progress("reading the model")

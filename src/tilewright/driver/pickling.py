@@ -42,7 +42,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _all_nodes(program: Program) -> list[Node]:
     """Returns every node that the program refers to, each after those that it reads or contains."""
     found: set[Node] = set()
-    stack = [*_nodes_of(program.graph), *(tensor.node for tensor in (*program.names, *program.weights))]
+    stack = [
+        *_nodes_of(program.graph),
+        *(tensor.node for tensor in (*program.names, *program.weights, *program.reduce_axes)),
+    ]
     while stack:
         if (node := stack.pop()) not in found:
             found.add(node)

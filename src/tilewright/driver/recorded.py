@@ -1,10 +1,12 @@
-"""Applies tuning records to a model's kernels."""
+"""Applies tuning records, and schedules by hand, to a model's kernels."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tilewright.codegen.kernels import check_schedule
 from tilewright.driver import notices
-from tilewright.driver.records import Choices, kernel_key
+from tilewright.driver.records import Choices, Steps, kernel_key
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
 from tilewright.schedule.default import default_schedule
@@ -15,15 +17,19 @@ from tilewright.target import Target
 
 
 class Recorded:
-    """Schedules each kernel as chosen, or else by default, and notes which of them the records know."""
+    """Schedules each kernel as written by hand, as the records chose, or else by default, and notes which it met."""
 
-    def __init__(self, choices: Choices) -> None:
-        self._choices = choices
-        self.matched: list[bool] = []
+    def __init__(self, choices: Choices, by_hand: Mapping[str, Steps] | None = None) -> None:
+        self._choices, self._by_hand = choices, by_hand or {}
+        self.kernels: set[str] = set()  # their keys
+        self.matched: list[bool] = []  # whether the records know each
 
     def __call__(self, kernel: Kernel, target: Target) -> Schedule:
-        key = kernel_key(kernel) if self._choices else ""
+        key = kernel_key(kernel) if self._choices or self._by_hand else ""
+        self.kernels.add(key)
         self.matched.append(key in self._choices)
+        if key in self._by_hand:
+            return replay(kernel, self._by_hand[key])
         if (steps := self._choices.get(key)) is not None:
             try:
                 schedule = replay(kernel, steps)

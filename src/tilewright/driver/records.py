@@ -28,6 +28,7 @@ from tilewright.target import Target
 VERSION = 1
 CLEAR_GAIN = 0.96  # a schedule that no model has confirmed must beat its baseline by this much
 PRIOR_TRIALS = 0.5  # a schedule is ranked as if it had also tied with its baseline in this many trials
+MAX_LUCK = 1.15  # the factor by which noise may change one trial's ratio
 _RECORD_START = '{"version"'
 Steps = tuple[tuple[Any, ...], ...]
 RecordsPath = str | os.PathLike[str] | None
@@ -97,8 +98,10 @@ def standings(records: Iterable[Record]) -> list[Standing]:
 
 
 def _pooled(ratios: Sequence[float]) -> float:
-    """Returns the median, drawn toward 1 while the trials are few."""
-    return math.pow(statistics.median(ratios), len(ratios) / (len(ratios) + PRIOR_TRIALS))
+    """Returns the median, drawn toward 1 while the trials are few, but by no more than luck could explain."""
+    median = statistics.median(ratios)
+    luck = min(max(median, 1 / MAX_LUCK), MAX_LUCK)
+    return median / math.pow(luck, PRIOR_TRIALS / (len(ratios) + PRIOR_TRIALS))
 
 
 def choices_in(records: Iterable[Record]) -> dict[str, Steps | None]:

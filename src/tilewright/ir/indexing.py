@@ -125,7 +125,10 @@ _INTERVAL_RULES = {
 
 def typical(size: Size) -> int:
     """Returns a size to plan for, with every symbol at its typical value and every loop at its start."""
-    if isinstance(size, int):
-        return size
+    return size if isinstance(size, int) else _typical_value(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _typical_value(size: Expr) -> int:
     guess = substitute(size, {v: v.typical if v.op == "symbol" else 0 for v in size.variables})
     return max(int(guess.value), 1) if guess.is_const else TYPICAL_SIZE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir import loops, scalar
@@ -62,11 +62,11 @@ def reading(compute: Compute, buffers: Sequence[Buffer]) -> Compute:
     return Compute(tuple(dict.fromkeys(buffers)), compute.shape, body, compute.reduce_shape, compute.reducer)
 
 
-class SizeParameters:
-    """Renames the sizes in a definition to s0, s1 and so on, so that kernels alike but for their symbols share code."""
+class SizeRewriter:
+    """Replaces sizes throughout a definition: in its expressions, in its shapes, and in the extents of its axes."""
 
-    def __init__(self) -> None:
-        self.arguments: dict[Expr, Expr] = {}  # by parameter
+    def __init__(self, replacement_for: Callable[[Expr], Expr | None]) -> None:
+        self._replacement_for = replacement_for
         self._done: dict[Expr, Expr] = {}
 
     def kernel(self, kernel: Kernel) -> Kernel:
@@ -121,14 +121,27 @@ class SizeParameters:
     def _rename(self, e: Expr) -> Expr:
         if e.op == "var":
             return variable(e.name, *self._shape((e.extent,)))
-        if _is_opaque_size(e):
-            parameter = symbol(f"s{len(self.arguments)}", typical(e - int(e.lo)))
-            self.arguments[parameter] = e - int(e.lo)  # a symbol is known only to be at least zero
-            return parameter + int(e.lo)
+        if (replacement := self._replacement_for(e)) is not None:
+            return replacement
         args = [self._expr(arg) for arg in e.args]
         if e.op == "load":
             return scalar.load(self._buffer(e.value), args)
         return rebuild(e, args) if args else e
+
+
+class SizeParameters(SizeRewriter):
+    """Renames the sizes in a definition to s0, s1 and so on, so that kernels alike but for their symbols share code."""
+
+    def __init__(self) -> None:
+        super().__init__(self._parameter_for)
+        self.arguments: dict[Expr, Expr] = {}  # by parameter
+
+    def _parameter_for(self, e: Expr) -> Expr | None:
+        if not _is_opaque_size(e):
+            return None
+        parameter = symbol(f"s{len(self.arguments)}", typical(e - int(e.lo)))
+        self.arguments[parameter] = e - int(e.lo)  # a symbol is known only to be at least zero
+        return parameter + int(e.lo)
 
 
 def _is_opaque_size(e: Expr) -> bool:

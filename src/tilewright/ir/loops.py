@@ -27,6 +27,7 @@ class Buffer(NamedTuple):
     shape: Shape
     dtype: DType
     scope: Scope = "global"
+    has_spare_lanes: bool = False  # whether its rows are padded to whole vectors, which are written whole
 
     def __repr__(self) -> str:
         return self.name

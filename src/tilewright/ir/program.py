@@ -51,6 +51,7 @@ class Program:
     strings: tuple[str, ...] = ("",)  # the start of each run's string table
     names: Mapping[Tensor, str] = field(default_factory=dict)  # that its user gave to tensors
     weights: Mapping[Tensor, str] = field(default_factory=dict)  # the constants that may be replaced, by name
+    reduce_axes: Mapping[Tensor, tuple[str, ...]] = field(default_factory=dict)  # by the names of its user's axes
     defaults: tuple[str, ...] = ()  # the weights that may be fed to the compiled model
     is_grouped: bool = False  # into kernels already, so that no pass is to run
 

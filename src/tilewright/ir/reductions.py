@@ -13,7 +13,7 @@ from tilewright.ir.loops import Buffer
 def is_epilogue(reader: Compute, source: Buffer, producer: Compute) -> bool:
     """Whether a compute takes each result of a reduction at its own index, so that it can finish it in registers."""
     return (
-        producer.reducer is not None
+        bool(producer.reduce_shape)
         and reader.reducer is None
         and reader.shape == producer.shape
         and [load.args for load in reader.loads if load.value == source] == [reader.axes]

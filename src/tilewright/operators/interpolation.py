@@ -46,6 +46,7 @@ class Taps:
 
     indices: Tensor
     weights: Tensor
+    length: Size  # of the axis
 
     @staticmethod
     def tabulate(shape: Sequence[Size], length: Size, dtype: DType, tap: Callable[..., tuple[Expr, Expr]]) -> Taps:
@@ -53,13 +54,18 @@ class Taps:
         return Taps(
             compute(shape, lambda *i: clamped_index(tap(*i)[0], length)),
             compute(shape, lambda *i: scalar.cast(tap(*i)[1], dtype)),
+            length,
         )
 
     def at(self, *point: Size) -> list[tuple[Expr, Expr]]:
         """The index and weight of each tap of a point."""
         count = self.indices.shape[-1]
         assert isinstance(count, int)
-        return [(self.indices[[*point, tap]], self.weights[[*point, tap]]) for tap in range(count)]
+        # The table is in range already. Clamping again lets the compiler see that, so the reads need no masks.
+        indices = [
+            scalar.clamp(scalar.cast(self.indices[[*point, tap]], INDEX), 0, self.length - 1) for tap in range(count)
+        ]
+        return [(i, self.weights[[*point, tap]]) for tap, i in enumerate(indices)]
 
 
 def weighted(value: Expr, weight: Expr) -> Expr:

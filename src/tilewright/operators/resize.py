@@ -201,7 +201,7 @@ def _taps(
     shares = compute(
         taps.weights.shape, lambda i, t: taps.weights[i, t] / scalar.where(scalar.eq(sums[i], 0), 1, sums[i])
     )
-    return Taps(taps.indices, shares)
+    return Taps(taps.indices, shares, taps.length)
 
 
 def _filter_axis(x: Tensor, axis: int, taps: Taps) -> Tensor:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, host_call, require
+from tilewright.ir.builder import compute, host_call, reduce, reduce_axis, require
 from tilewright.ir.dtypes import INDEX, INT32, INT64, STRING, UINT64, DType
-from tilewright.ir.expr import Expr, Size, index
+from tilewright.ir.expr import Expr, Size, as_size, index
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MINIMUM
 from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators.elementwise import elementwise
 from tilewright.operators.sizes import normalize_axis, replaced
@@ -14,6 +15,7 @@ from tilewright.operators.views import flatten_at, move_axis, reshape
 from tilewright.runtime.text_functions import alphabetical_ranks
 
 SPARE_CANDIDATES = 16  # so that a tiny k does not sort after every find
+BLOCK_LENGTH = 16  # keys that a search for the lowest can pass over at once
 
 
 class Sorter:
@@ -105,10 +107,12 @@ def lexical_order(keys: Tensor) -> Tensor:
 def _lowest_positions(keys: Tensor, k: Size) -> Tensor:
     """Collects what beats the k-th best so far; whenever the list is full, sorts it and keeps the best k.
 
-    That takes n log k steps at worst, about n if k is small, and just one sort if k is large.
+    That takes n log k steps at worst, and just one sort if k is large. If k is small, the least key of each block,
+    which vectors find, shows that most blocks hold nothing to collect.
     """
     rows, length = keys.shape
     capacity = scalar.minimum(index(length), 2 * k + SPARE_CANDIDATES)
+    least = _block_minima(keys)
     r = RoutineBuilder()
     positions = r.result([rows, k], INT64)
     with r.loop(rows, parallel=True) as row:
@@ -116,15 +120,28 @@ def _lowest_positions(keys: Tensor, k: Size) -> Tensor:
         cursor, bar = r.variable(0), r.variable(scalar.const(0, keys.dtype))
         with r.repeat_while(cursor.value < length):
             with r.repeat_while((cursor.value < length) & (best.length.value < capacity)):
-                with r.when((cursor.value < capacity) | (keys[row, cursor.value] < bar.value)):
+                is_first_pass, block = cursor.value < capacity, cursor.value // BLOCK_LENGTH
+                is_promising = r.let(is_first_pass | (least[row, block] < bar.value))
+                with r.when(is_promising & (is_first_pass | (keys[row, cursor.value] < bar.value))):
                     best.append(keys[row, cursor.value], cursor.value)
-                cursor.set(cursor.value + 1)
+                cursor.set(scalar.where(is_promising, cursor.value + 1, (block + 1) * BLOCK_LENGTH))
             best.sort()
             best.length.set(k)
             bar.set(best.key(scalar.maximum(index(k) - 1, 0)))
         with r.loop(k) as n:
             positions[row, n] = best.position(n)
     return r.finish()[0]
+
+
+def _block_minima(keys: Tensor) -> Tensor:
+    rows, length = keys.shape
+    step = reduce_axis(BLOCK_LENGTH)
+
+    def least(row: Expr, block: Expr) -> Expr:
+        at = block * BLOCK_LENGTH + step
+        return reduce(MINIMUM, scalar.where(at < length, keys[row, at], keys.dtype.highest), [step])
+
+    return compute((rows, as_size(scalar.ceildiv(length, BLOCK_LENGTH))), least)
 
 
 def _key(value: Expr) -> Expr:

@@ -7,33 +7,40 @@ its readers, where the cost model expects that to be faster. Softmax, for exampl
 
 Only y reads s, so s may join y's kernel. That kernel then holds both readers of m, so m may join it too. The same
 search finds the norms, attention, and runs of convolutions whose results would overflow the cache.
+
+Where the estimates with and without a stage group are close, the choice is a knob, which the tuner tries.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import xxhash
 
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FAILURE
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
+from tilewright.ir.printer import formula
 from tilewright.ir.reductions import is_epilogue
 from tilewright.passes.merging import MergedNode, with_merged_computes
 from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.gpu.fusion import launches
+from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
 MAX_STAGES = 15  # in one kernel
 MAX_SLOWDOWN = 1.15  # a kernel that costs this many times its stage groups run apart is not grown further
+LEEWAY = 0.1  # of a kernel's time; another grouping that is expected to lose less is offered to the tuner
 
 # A cheap key that stands for a kernel: each stage's compute, and the sources that it reads. Sources number the stages
 # 0, 1, 2... and the kernel's inputs -1, -2, -3...
 _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
 
 
-def group_kernels(graph: Graph, target: Target) -> Graph:
+def group_kernels(graph: Graph, target: Target, knobs: Knobs) -> Graph:
     kernel_of = functools.cache(_kernel)
 
     @functools.cache
@@ -47,7 +54,21 @@ def group_kernels(graph: Graph, target: Target) -> Graph:
         origins = dict.fromkeys(origin for node in nodes for origin in node.origins)
         return MergedNode(kernel_of(wiring), inputs, tuple(origins))
 
-    kernels = _Grouping(graph, cost).kernels()
+    def choose(costs: Mapping[_Wiring, float]) -> _Wiring:
+        """Picks among kernels that end at one stage group, given what each is expected to cost."""
+        best = min(costs, key=costs.__getitem__)
+        close = {len(wiring): wiring for wiring in costs if costs[wiring] - costs[best] <= LEEWAY * cost(best)}
+        if len(close) == 1 or target.gpu:
+            return best
+        stage_count = knobs.choice(knob_name(best), [len(best), *close])
+        return close.get(stage_count, best)  # an equal kernel elsewhere may have had other producers
+
+    @functools.cache
+    def knob_name(wiring: _Wiring) -> str:
+        stages = "\n".join(formula(buffer.name, compute) for buffer, compute in kernel_of(wiring).stages)
+        return f"grouping {xxhash.xxh3_64_hexdigest(stages.encode(errors='replace'))}"
+
+    kernels = _Grouping(graph, cost, choose).kernels()
     return with_merged_computes(graph, {last: merged(nodes) for last, nodes in kernels.items()})
 
 
@@ -58,7 +79,10 @@ class _Grouping:
     cost otherwise. Going backwards then takes each such kernel whose last group no later kernel has absorbed.
     """
 
-    def __init__(self, graph: Graph, cost: Callable[[_Wiring], float]) -> None:
+    def __init__(
+        self, graph: Graph, cost: Callable[[_Wiring], float], choose: Callable[[Mapping[_Wiring, float]], _Wiring]
+    ) -> None:
+        self._choose = choose
         self._nodes = [node for node in graph.nodes if isinstance(node.definition, Compute)]
         self._readers = graph.readers()
         self._outputs = set(graph.outputs)
@@ -76,13 +100,14 @@ class _Grouping:
             else:
                 del self._stage_groups[reduction]
                 self._stage_groups[node] = [reduction, node]
-        best = {last: self._best_kernel_ending_at(last) for last in self._stage_groups}
+        candidates = {last: self._kernels_ending_at(last) for last in self._stage_groups}
         kernels: dict[Node, list[Node]] = {}
         taken: set[Node] = set()
-        for last in reversed(best):
+        for last in reversed(candidates):
             if last not in taken:
-                kernels[last] = best[last]
-                taken.update(best[last])
+                nodes_of, net_costs = candidates[last]
+                kernels[last] = nodes_of[self._choose(net_costs)]
+                taken.update(kernels[last])
         return kernels
 
     def _reduction_finished_by(self, node: Node) -> Node | None:
@@ -94,21 +119,24 @@ class _Grouping:
                 return tensor.node
         return None
 
-    def _best_kernel_ending_at(self, last: Node) -> list[Node]:
-        best = nodes = self._stage_groups[last]
-        best_net_cost = cost_apart = self._cost(nodes)
+    def _kernels_ending_at(self, last: Node) -> tuple[dict[_Wiring, list[Node]], dict[_Wiring, float]]:
+        """Returns the nodes of each kernel that is worth a thought, and its net cost."""
+        nodes = self._stage_groups[last]
+        cost_apart = self._cost(nodes)
         absorbed_cost = 0.0
+        wiring, _ = _wire(nodes)
+        candidates, net_costs = {wiring: nodes}, {wiring: cost_apart}
         while (producer := self._next_producer(nodes)) is not None:
             nodes = sorted(self._stage_groups[producer] + nodes, key=lambda node: node.serial)
             absorbed_cost += self._net_costs[producer]
             cost_apart += self._cost(self._stage_groups[producer])
-            cost = self._cost(nodes)
-            if cost - absorbed_cost < best_net_cost:
-                best, best_net_cost = nodes, cost - absorbed_cost
-            elif cost > MAX_SLOWDOWN * cost_apart:
+            wiring, _ = _wire(nodes)
+            cost = self._wiring_cost(wiring)
+            if cost - absorbed_cost >= min(net_costs.values()) and cost > MAX_SLOWDOWN * cost_apart:
                 break
-        self._net_costs[last] = best_net_cost
-        return best
+            candidates[wiring], net_costs[wiring] = nodes, cost - absorbed_cost
+        self._net_costs[last] = min(net_costs.values())
+        return candidates, net_costs
 
     def _cost(self, nodes: Sequence[Node]) -> float:
         wiring, _ = _wire(nodes)

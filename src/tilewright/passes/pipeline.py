@@ -11,11 +11,12 @@ from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
 from tilewright.passes.horizontal_fusion import fuse_horizontally
 from tilewright.passes.inline import inline
-from tilewright.passes.layout import choose_layouts
+from tilewright.passes.layout.choose import choose_layouts
 from tilewright.passes.quantize.contractions import use_low_precision_operands
 from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
+from tilewright.passes.separable import separate_windows
 from tilewright.passes.simplify import simplify
 from tilewright.passes.winograd.rewrite import use_winograd
 from tilewright.schedule.knobs import Knobs
@@ -26,7 +27,7 @@ Pass = Callable[[Graph], Graph]
 
 def graph_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     """Returns the passes for a target. `algorithms` holds the choices between ways to compute, such as Winograd's."""
-    return _gpu_passes(target) if target.gpu else _cpu_passes(target, algorithms)
+    return _gpu_passes(target, algorithms) if target.gpu else _cpu_passes(target, algorithms)
 
 
 def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
@@ -34,6 +35,7 @@ def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         partial(keep_excess_precision, target=target),
         partial(use_low_precision_operands, target=target),
         simplify,
+        separate_windows,
         inline,
         fold_scales,
         gather_factors,
@@ -41,12 +43,12 @@ def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         simplify,
         recompute,
         inline,
-        choose_layouts,
-        partial(group_kernels, target=target),
+        partial(choose_layouts, target=target, knobs=algorithms),
+        partial(group_kernels, target=target, knobs=algorithms),
     )
 
 
-def _gpu_passes(target: Target) -> Sequence[Pass]:
+def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
         partial(use_low_precision_operands, target=target),
@@ -58,8 +60,8 @@ def _gpu_passes(target: Target) -> Sequence[Pass]:
         simplify,
         recompute,
         inline,
-        partial(choose_layouts, as_matrices=True),
-        partial(group_kernels, target=target),
+        partial(choose_layouts, target=target, knobs=algorithms, as_matrices=True),
+        partial(group_kernels, target=target, knobs=algorithms),
     )
 
 

@@ -7,6 +7,9 @@ size that the region can have.
 Let `y[i] = x[i] + x[i + 2]` for 10 values of `i`, split `i` by 4, and compute `x` at the outer loop `io`. A step of
 `io` covers `min(4, 10 - 4 * io)` values of `y`, so `x` computes two more than that, starting at `4 * io`. That is 6, 6
 and then 4 values, and its buffer holds 6.
+
+If `x` is stored outside `io`, it is a sliding window: each step finds the last two values of the step before still in
+memory, and computes only the 4 or 2 that are new.
 """
 
 from __future__ import annotations
@@ -17,8 +20,9 @@ from collections.abc import Collection, Sequence
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.expr import ZERO, Expr, Size, as_size, index
+from tilewright.ir.expr import TRUE, ZERO, Expr, Size, as_size, index
 from tilewright.ir.indexing import Interval, interval_of, whole
+from tilewright.ir.rewrite import substitute
 from tilewright.ir.upper_bounds import upper_bound
 from tilewright.schedule.iteration import Iteration
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
@@ -85,6 +89,19 @@ def _in_whole_tiles(needed: Interval, tile: int, size: Size) -> Interval:
     return Interval(first, first + scalar.ceildiv(most, tile) * tile - 1).clipped(size)
 
 
+def _never_falls(e: Expr, counter: Expr) -> bool:
+    """Returns whether an index plainly rises, or stays as it is, when a loop's counter rises."""
+    if e is counter or counter not in e.variables:
+        return True
+    if e.op == "sum":
+        terms = polynomial.terms(e).items()
+        return all(counter not in term.variables or (n > 0 and _never_falls(term, counter)) for term, n in terms)
+    if e.op == "floordiv":
+        return counter not in e.args[1].variables and _never_falls(e.args[0], counter)
+    is_monotonic = e.op in ("min", "max") or (e.op == "product" and all(factor.lo >= 0 for factor in e.args))
+    return is_monotonic and all(_never_falls(argument, counter) for argument in e.args)
+
+
 def _stays_in_range(i: Expr, size: Size) -> bool:
     """Returns whether an index is plainly within an axis, so that its interval needs no clipping."""
     return (i.op == "var" and i.extent == size) or (i is ZERO and size == 1)
@@ -98,13 +115,13 @@ class Bounds:
         self.nests: dict[Stage, Nest] = {}
         self.stored: dict[Stage, Region] = {}
         self._paths: dict[Stage, list[Level]] = {}  # the loops of other stages around each stage, from the outermost
+        self._windows: dict[Stage, Region] = {}  # all that a sliding stage provides in a step, old and new
         for stage in reversed(schedule.stages):
-            self._paths[stage] = self._compute_path(stage)
-            computed = self._region_needed(stage, self._paths[stage])
-            if stage.store_level is None:
-                self.stored[stage] = computed
-            else:
+            path = self._paths[stage] = self._compute_path(stage)
+            computed = self.stored[stage] = self._region_needed(stage, path)
+            if stage.store_level is not None:
                 self.stored[stage] = self._region_needed(stage, self._store_path(stage, stage.store_level))
+                computed = self._slide(stage, path[-1]) or computed
             self.nests[stage] = Nest(stage, computed)
 
     def loops_around(self, stage: Stage) -> list[Level]:
@@ -119,11 +136,44 @@ class Bounds:
         consumers = self._schedule.consumers(stage)
         legal = [loop for loop in self._loops_around_all(consumers) if loop.axis.kind != "vector"]
         if level not in legal:
-            raise ScheduleError(
-                f"{stage} cannot be computed at {level}, which must enclose all of its consumers "
-                f"{consumers} and not be vectorised; the legal levels are {legal} and the root"
-            )
+            raise ScheduleError(f"{stage} cannot be computed at {level}, {self._obstacle(stage, level, legal)}")
         return legal[: legal.index(level) + 1]
+
+    def _obstacle(self, stage: Stage, level: Level, legal: Sequence[Level]) -> str:
+        """Says why a compute level is illegal, and what to change."""
+        elsewhere = f"compute {stage} at one of {legal}, or at the root" if legal else f"leave {stage} at the root"
+        outside = [other for other in self._schedule.consumers(stage) if level not in self.loops_around(other)]
+        if not outside or level.axis not in level.stage.loops:
+            return f"which must be a loop of {level.stage} that is not vectorised: {elsewhere}"
+        other = outside[-1]
+        place = "the root" if other.compute_level is None else other.compute_level
+        reason = f"as {other} reads it too, and is computed outside that loop, at {place}"
+        if other.buffer not in self._schedule.kernel.results and level.stage in self._schedule.downstream(other):
+            return f"{reason}: call {other}.compute_at({level.stage}, {level}) as well, or {elsewhere}"
+        return f"{reason}: {elsewhere}"
+
+    def _slide(self, stage: Stage, level: Level) -> Region | None:
+        """Returns the part of a stage that the last step of its compute level did not leave in memory, if it can tell.
+
+        That needs a window that moves forwards along one axis, in a loop that takes all its steps in turn.
+        """
+        nest = self.nests[level.stage]
+        step = nest.variables[level.axis]
+        outer = level.stage.loops[: level.stage.loops.index(level.axis)]
+        is_for_gpu = any(loop.kind == "thread" for other in self._schedule.stages for loop in other.loops)
+        if stage.store_level == level or step is ZERO or nest.guard(level.axis, outer) is not TRUE or is_for_gpu:
+            return None
+        window = self._region_needed(stage, self._paths[stage], whole_windows=True)
+        moving = [n for n, (first, last) in enumerate(window) if step in first.variables | last.variables]
+        if len(moving) != 1 or stage.multiples or any(end.sources for interval in window for end in interval):
+            return None
+        first, last = window[moving[0]]
+        if not _never_falls(first, step):
+            return None
+        last_before = substitute(last, {step: scalar.maximum(step - 1, 0)})
+        self._windows[stage] = window
+        new = Interval(scalar.maximum(first, (last_before + 1) * scalar.minimum(step, 1)), last)
+        return tuple(new if n in moving else interval for n, interval in enumerate(window))
 
     def _loops_around_all(self, stages: Sequence[Stage]) -> list[Level]:
         if not stages:
@@ -143,12 +193,20 @@ class Bounds:
             )
         return path[: path.index(level) + 1]
 
-    def _region_needed(self, stage: Stage, path: Sequence[Level]) -> Region:
-        """Returns the part of a stage that its consumers read in one step of the last loop of `path`."""
+    def _region_needed(self, stage: Stage, path: Sequence[Level], *, whole_windows: bool = False) -> Region:
+        """Returns the part of a stage that its consumers read in one step of the last loop of `path`.
+
+        With `whole_windows`, the consumers that slide at that level count as if they did not.
+        """
         shape = stage.buffer.shape
         if not path:
             return tuple(map(whole, shape))
         ranges_of = {consumer: self._ranges(consumer, path) for consumer in self._schedule.consumers(stage)}
+        if whole_windows:
+            sliding = [
+                consumer for consumer in ranges_of if consumer in self._windows and self._paths[consumer] == path
+            ]
+            ranges_of |= {consumer: Nest(consumer, self._windows[consumer]).ranges(outer=()) for consumer in sliding}
         region = []
         for n, size in enumerate(shape):
             intervals = []

@@ -35,16 +35,20 @@ def copy_of(source: Buffer) -> Compute:
 
 
 def copy_of_load(compute: Compute, load: Expr) -> tuple[Compute, list[Expr]]:
-    """Returns a compute that copies what a load reads, and the axes of `compute` that index the copy.
+    """Returns a compute that copies what a load reads, and the axes of `compute` that index the copy."""
+    indices = axes_of_copy(compute, load)
+    shape = tuple(axis.extent for axis in indices)
+    return _compute(shape, renaming(indices, axes_of(shape))(load)), indices
 
-    The reduction axes go just before the last spatial one. So in a matmul over `i`, `j` and `k`, the copy of `b[j, k]`
-    is indexed by `[k, j]`.
+
+def axes_of_copy(compute: Compute, load: Expr) -> list[Expr]:
+    """Returns the axes that a load uses, with the reduction axes just before the last spatial one.
+
+    So in a matmul over `i`, `j` and `k`, the copy of `b[j, k]` is indexed by `[k, j]`.
     """
     spatial = [axis for axis in compute.axes if axis in load.variables]
     reduced = [axis for axis in compute.reduce_axes if axis in load.variables]
-    indices = [*spatial[:-1], *reduced, *spatial[-1:]]
-    shape = tuple(axis.extent for axis in indices)
-    return _compute(shape, renaming(indices, axes_of(shape))(load)), indices
+    return [*spatial[:-1], *reduced, *spatial[-1:]]
 
 
 def with_padding(compute: Compute, load: Expr) -> Expr:

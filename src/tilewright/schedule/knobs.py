@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tilewright.errors import ScheduleError
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Knob(NamedTuple):
-    """A choice that was asked for: its distinct options, the default first, and the one that was given."""
+    """A choice that was asked for: its distinct options, and the one that was given."""
 
     options: tuple[Any, ...]
     value: Any
@@ -54,6 +54,13 @@ class Knobs:
             self.asked[name] = Knob(distinct, self._pick(name, distinct))
         value: T = self.asked[name].value
         return value
+
+    def _estimated_choice(self, name: str, options: Sequence[T], estimate: Callable[[], T]) -> T:
+        """Asks for a knob whose default is slow to work out, and so is worked out only if it is going to be used."""
+        is_decided = self._otherwise is not None or (name in self._chosen and self._chosen[name] in options)
+        if len(options) > 1 and not is_decided and (default := estimate()) in options:
+            options = [default, *options]
+        return self.choice(name, options)
 
     def _pick(self, name: str, options: tuple[Any, ...]) -> Any:
         if name in self._chosen and self._chosen[name] in options:

@@ -19,8 +19,8 @@ from tilewright.ir.rewrite import substitute
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.schedule import Schedule, Stage
 
-LARGE_SIZE = 1 << 24  # far above any tile
-VAST_SIZE = 1 << 56
+LARGE_SIZE = 1 << 36  # far above any tile, and above what a size that went through int32 is offset by
+VAST_SIZE = 1 << 60
 MAX_RISE = 64  # of the repeated share between the two. It allows for stages whose weight in the total shifts.
 
 Sizes = Mapping[Expr, int]
@@ -64,7 +64,6 @@ def _count_terms(stage: Stage, bounds: Bounds, sizes: Sizes) -> tuple[int, int]:
     A kernel does not know how its sizes are related, so the latter is not taken from the stage's shape, but from how
     far its region moves between the first step of the loops around it and the last.
     """
-
     nest = bounds.nests[stage]
     around = [level for level in bounds.loops_around(stage) if level.stage is not stage]
     trip_counts = [_value(bounds.nests[level.stage].bounds[level.axis], sizes) for level in around]

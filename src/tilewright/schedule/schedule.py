@@ -111,6 +111,16 @@ class Schedule:
         """Returns the name of the buffer that a user means. `te.Schedule` also knows buffers by their tensors."""
         return key
 
+    def stage_of(self, key: Stage | str) -> Stage:
+        """Returns the stage that a user means, by itself or by anything that indexes the schedule."""
+        return key if isinstance(key, Stage) else self[key]
+
+    def axis_of(self, stage: Stage, key: Axis) -> Axis:
+        """Returns the axis of a stage that a user means. `te.Schedule` also knows those of `te.reduce_axis`."""
+        if not isinstance(key, Axis):
+            raise ScheduleError(f"{key!r} is not a loop of {stage}, whose loops are {stage.loops}")
+        return key
+
     def new_name(self, stem: str) -> str:
         """Reserves and returns a name for a new stage: the stem, followed by the first number that is free."""
         name = next(f"{stem}{n}" for n in itertools.count() if f"{stem}{n}" not in self._names)

@@ -12,6 +12,7 @@ from tilewright.ir import scalar
 from tilewright.ir.contraction import factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import as_size
+from tilewright.ir.integers import ceil_div
 from tilewright.ir.loops import Buffer, LoopKind
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter
@@ -99,12 +100,13 @@ class Stage:
 
     # Steps that arrange the loops
 
-    def split(self, axis: Axis, factor: int) -> tuple[Axis, Axis]:
+    def split(self, axis: Axis, factor: int | None = None, *, nparts: int | None = None) -> tuple[Axis, Axis]:
         """Splits a loop in two. Where the factor does not divide its extent, the last tile is cut short.
 
         Args:
             axis: A loop of this stage that is not yet marked or used as a level.
             factor: The extent of the inner loop.
+            nparts: In place of a factor, the most steps that the outer loop is to take. The extent must be fixed.
 
         Returns:
             The outer loop and the inner loop.
@@ -112,7 +114,9 @@ class Stage:
         Example:
             panels, columns = s[c].split(j, 16)
         """
-        position = self._position(axis)
+        axis = self._loop(axis)
+        if nparts is not None:
+            factor = _factor_for(axis, nparts, factor)
         if isinstance(factor, Integral):
             factor = int(factor)
         if not isinstance(factor, int) or not 1 <= factor <= MAX_FACTOR:
@@ -125,9 +129,30 @@ class Stage:
         inner = Axis(f"{axis}i", factor, axis.is_reduction, parent=axis)
         axis.parts = (outer, inner)
         axis.factor = factor
+        position = self.loops.index(axis)
         self.loops[position : position + 1] = [outer, inner]
         self._record("split", axis, factor, results=(outer, inner))
         return outer, inner
+
+    def tile(self, rows: Axis, columns: Axis, height: int, width: int) -> tuple[Axis, Axis, Axis, Axis]:
+        """Splits two loops, and puts both outer parts around both inner ones.
+
+        Args:
+            rows: The loop to split by `height`.
+            columns: The loop to split by `width`.
+            height: The steps of `rows` in a tile.
+            width: The steps of `columns` in a tile.
+
+        Returns:
+            The four loops, in their new order: over the tiles of each axis, and then within a tile.
+
+        Example:
+            row_tiles, panels, rows, columns = s[c].tile(i, j, 6, 16)
+        """
+        row_tiles, tile_rows = self.split(rows, height)
+        column_tiles, tile_columns = self.split(columns, width)
+        self.reorder(row_tiles, column_tiles, tile_rows, tile_columns)
+        return row_tiles, column_tiles, tile_rows, tile_columns
 
     def fuse(self, *axes: Axis) -> Axis:
         """Replaces some neighbouring loops with one.
@@ -141,7 +166,8 @@ class Stage:
         Example:
             elements = s[c].fuse(i, j)
         """
-        positions = [self._position(axis) for axis in axes]
+        axes = tuple(map(self._loop, axes))
+        positions = [self.loops.index(axis) for axis in axes]
         if len(axes) < 2 or positions != list(range(positions[0], positions[0] + len(axes))):
             raise ScheduleError(f"only two or more neighbours in {self.loops} can be fused, not {list(axes)}")
         if len({axis.is_reduction for axis in axes}) > 1:
@@ -167,7 +193,8 @@ class Stage:
         Example:
             s[c].reorder(i, k, j)
         """
-        positions = sorted(self._position(axis) for axis in axes)
+        axes = tuple(map(self._loop, axes))
+        positions = sorted(self.loops.index(axis) for axis in axes)
         if len(set(positions)) < len(positions):
             raise ScheduleError(f"a loop is repeated in {list(axes)}")
         if [self.loops[position] for position in positions] == list(axes):
@@ -234,7 +261,7 @@ class Stage:
             s[c].reorder(k, columns)
             s[c].vectorize(columns)
         """
-        self._require_loop(axis)
+        axis = self._loop(axis)
         if self._is_level(axis):
             raise ScheduleError(f"{axis} is used as a level, so it cannot be vectorised: use a loop around it for that")
         self._mark(axis, "vector", "vectorize")
@@ -254,8 +281,7 @@ class Stage:
             s[c].vectorize(lanes)
             s[c].tensorize(step)
         """
-        self._mark_for_intrinsic(axis, "tensorize")
-        axis.tensorization = "required"
+        self._mark_for_intrinsic(axis, "tensorize").tensorization = "required"
 
     def dot(self, axis: Axis) -> None:
         """Does what `tensorize` does where an instruction fits, and otherwise unrolls the loop. It suits any target.
@@ -267,8 +293,7 @@ class Stage:
             steps, step = s[c].split(k, 4)
             s[c].dot(step)
         """
-        self._mark_for_intrinsic(axis, "dot")
-        axis.tensorization = "optional"
+        self._mark_for_intrinsic(axis, "dot").tensorization = "optional"
 
     # Steps that say where a stage is computed and how it is stored
 
@@ -276,21 +301,24 @@ class Stage:
         """Moves this stage inside a consumer's loop, where it computes just what each step needs.
 
         Args:
-            consumer: A stage that reads this one, directly or not.
+            consumer: A stage that reads this one, directly or not, or the tensor of that stage.
             axis: One of its loops. It must enclose every stage that reads this one, and must not be vectorised.
 
         Example:
             rows, columns = s[d].axes
             s[c].compute_at(s[d], rows)
         """
-        self.compute_level = self._level(consumer, axis)
-        self._record("compute_at", consumer, axis)
+        level = self.compute_level = self._level(consumer, axis)
+        self._record("compute_at", level.stage, level.axis)
 
     def store_at(self, consumer: Stage, axis: Axis) -> None:
         """Allocates this stage's memory further out than where it is computed.
 
+        If what each step needs moves forwards along one axis, it is then a sliding window: the step computes only the
+        part that the step before did not.
+
         Args:
-            consumer: A stage that reads this one, directly or not.
+            consumer: A stage that reads this one, directly or not, or the tensor of that stage.
             axis: One of its loops. It must enclose where this stage is computed, with no parallel loop between.
 
         Example:
@@ -298,8 +326,8 @@ class Stage:
             s[c].compute_at(s[d], columns)
             s[c].store_at(s[d], rows)
         """
-        self.store_level = self._level(consumer, axis)
-        self._record("store_at", consumer, axis)
+        level = self.store_level = self._level(consumer, axis)
+        self._record("store_at", level.stage, level.axis)
 
     def compute_inline(self) -> None:
         """Substitutes this stage's formula into its consumers, and removes the stage.
@@ -391,12 +419,13 @@ class Stage:
             s[c].prefetch(packed, s[c], panels)
         """
         self._refuse_inlined()
+        source = self.schedule.stage_of(source)
         producers = self.schedule.producers(self)
         if source not in producers:
             raise ScheduleError(f"{self} can prefetch only what it reads, of the stages {producers}, not {source}")
         level = self._level_among([self, *self.schedule.downstream(self)], around, axis)
         self.prefetches.append((source, level))
-        self._record("prefetch", source, around, axis)
+        self._record("prefetch", source, level.stage, level.axis)
 
     # Steps that add a stage
 
@@ -461,7 +490,7 @@ class Stage:
             partial = s[c].rfactor(k_blocks)
             partial.parallel(partial.axes[0])
         """
-        self._require_loop(axis)
+        axis = self._loop(axis)
         if not axis.is_reduction:
             raise ScheduleError(f"{axis} is not a reduction, and only {self._reduction_loops()} can be factored")
         others = [loop for loop in self._reduction_loops() if loop is not axis]
@@ -494,17 +523,18 @@ class Stage:
         return stage
 
     def _mark(self, axis: Axis, kind: LoopKind, step: str, *arguments: str) -> None:
-        self._require_loop(axis)
+        axis = self._loop(axis)
         axis.kind = kind
         axis.tensorization = None
         self._record(step, axis, *arguments)
 
-    def _mark_for_intrinsic(self, axis: Axis, step: str) -> None:
-        self._require_loop(axis)
+    def _mark_for_intrinsic(self, axis: Axis, step: str) -> Axis:
+        axis = self._loop(axis)
         sums = self._reduction_loops() if self.compute.reducer is SUM else []
         if axis not in sums:
             raise ScheduleError(f"{axis} is not the loop of a sum, and only {sums} can be a dot product")
         self._mark(axis, "unrolled", step)
+        return axis
 
     def _record(self, step: str, *arguments: object, results: Sequence[object] = ()) -> None:
         new_stages = [StageDeclaration.of(result) for result in results if isinstance(result, Stage)]
@@ -518,9 +548,13 @@ class Stage:
     def _reduction_loops(self) -> list[Axis]:
         return [loop for loop in self.loops if loop.is_reduction]
 
-    def _position(self, axis: Axis) -> int:
-        self._require_loop(axis)
-        return self.loops.index(axis)
+    def _loop(self, key: Axis) -> Axis:
+        """Returns the loop that a step names. Users may name a reduction's by its axis in the formula."""
+        self._refuse_inlined()
+        axis = self.schedule.axis_of(self, key)
+        if axis not in self.loops:
+            raise ScheduleError(f"{axis} is not a loop of {self}, whose loops are {self.loops}")
+        return axis
 
     def _is_level(self, axis: Axis) -> bool:
         return any(level.axis is axis for level in self.schedule.levels())
@@ -538,6 +572,8 @@ class Stage:
 
     def _level_among(self, consumers: Sequence[Stage], consumer: Stage, axis: Axis) -> Level:
         """Returns a level, unless no later step could make it legal. Bound inference checks the rest."""
+        consumer = self.schedule.stage_of(consumer)
+        axis = self.schedule.axis_of(consumer, axis)
         legal = [Level(stage, loop) for stage in consumers for loop in stage.loops if loop.kind != "vector"]
         if Level(consumer, axis) not in legal:
             raise ScheduleError(
@@ -548,14 +584,8 @@ class Stage:
 
     # Checks
 
-    def _require_loop(self, axis: Axis) -> None:
-        self._refuse_inlined()
-        if axis not in self.loops:
-            raise ScheduleError(f"{axis} is not a loop of {self}, whose loops are {self.loops}")
-
     def _refuse_reduction(self, axis: Axis) -> None:
-        self._require_loop(axis)
-        if axis.is_reduction:
+        if self._loop(axis).is_reduction:
             raise ScheduleError(f"{axis} is a reduction, and only {self._spatial_loops()} can be parallel")
 
     def _refuse_used(self, loops: Sequence[Axis], advice: str) -> None:
@@ -589,3 +619,11 @@ class Stage:
         self._refuse_inlined()
         if self.buffer in self.schedule.kernel.results:
             raise ScheduleError(f"{self} is an output, so it cannot {action}")
+
+
+def _factor_for(axis: Axis, nparts: int, factor: int | None) -> int:
+    if factor is not None or not isinstance(nparts, Integral) or int(nparts) < 1:
+        raise ScheduleError(f"a split takes either a factor or a positive nparts, but has {factor!r} and {nparts!r}")
+    if not isinstance(axis.extent, int):
+        raise ScheduleError(f"{axis} has the dynamic extent {axis.extent}, so split it by a factor, not by nparts")
+    return max(ceil_div(axis.extent, int(nparts)), 1)

@@ -11,7 +11,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.schedule.calls import Step
 from tilewright.schedule.schedule import Axis, Schedule, Stage
 
-__all__ = ["Step", "replay"]
+__all__ = ["Step", "replay", "take_steps"]
 
 MAX_STEPS = 20_000
 
@@ -48,14 +48,18 @@ def replay(kernel: Kernel, steps: Sequence[Sequence[object]]) -> Schedule:
     if not isinstance(steps, list | tuple) or len(steps) > MAX_STEPS:
         raise ScheduleError(f"a schedule must be a list of at most {MAX_STEPS} steps, but is {reprlib.repr(steps)}")
     schedule = Schedule(kernel)
+    take_steps(schedule, steps)
+    for stage in schedule.stages:
+        _sink_vector_loop(stage)
+    return schedule
+
+
+def take_steps(schedule: Schedule, steps: Sequence[Sequence[object]]) -> None:
     for n, step in enumerate(steps):
         try:
             _take_step(schedule, step)
         except ScheduleError as error:
             raise ScheduleError(f"step {n}, {reprlib.repr(step)}: {error}") from None
-    for stage in schedule.stages:
-        _sink_vector_loop(stage)
-    return schedule
 
 
 def _sink_vector_loop(stage: Stage) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.expr import Size
 from tilewright.ir.indexing import typical
 from tilewright.schedule.bounds import Bounds
+from tilewright.schedule.cost.accesses import access_of
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
@@ -73,11 +75,43 @@ def _stage_features(bounds: Bounds, stage: Stage, target: Target) -> dict[str, f
         "prefetch": len(stage.prefetches),
         "reduces": len(stage.reduce_axes),
     }
+    features |= _access_features(bounds, stage, target)
     innermost_first = [loop for loop in reversed(loops) if loop.axis.kind in ("serial", "parallel")]
     for number, loop in enumerate(innermost_first[:DESCRIBED_LOOPS]):
         features[f"loop{number}"] = _log(_extent(bounds, loop))
         features[f"axis{number}"] = _position(loop)
     return features
+
+
+def _access_features(bounds: Bounds, stage: Stage, target: Target) -> dict[str, float]:
+    """Describes how a stage's register tile reads: by what strides, and how many of its copies share each load."""
+    axes = stage.axes + stage.reduce_axes
+    vector = stage.loops[-1] if stage.loops and stage.loops[-1].kind == "vector" else None
+    if vector is None or _root(vector) not in axes:
+        return {}
+    vector_axis, lanes = axes.index(_root(vector)), target.lanes(stage.buffer.dtype.bytes)
+    copies = [1] * len(axes)
+    for loop in stage.loops:
+        if loop.kind in ("unrolled", "vector") and _root(loop) in axes:
+            steps = _extent(bounds, Level(stage, loop))
+            copies[axes.index(_root(loop))] *= math.ceil(steps / lanes) if loop is vector else steps
+    laid_out = {producer.buffer for producer in stage.schedule.producers(stage) if producer.storage}
+    reads = [replace(access_of(stage.compute, load), is_packed=load.value in laid_out) for load in stage.compute.loads]
+    loads = [read.footprint(copies, scaled=(vector_axis, lanes)).elements for read in reads]
+    gathers = [n for n, read in zip(loads, reads, strict=True) if read.strides[vector_axis] > 1 and not read.is_packed]
+    return {
+        "loads": sum(loads) / math.prod(copies),
+        "gathers": sum(gathers) / math.prod(copies),
+        "scatters": not vector.is_reduction and vector_axis != len(stage.axes) - 1,
+        "dot products": vector.is_reduction,
+        "filled lanes": min(_count(bounds.nests[stage].bounds[axes[vector_axis]]) / lanes, 1),
+    }
+
+
+def _root(axis: Axis) -> Axis:
+    while axis.parent is not None:
+        axis = axis.parent
+    return axis
 
 
 def _of_kind(kind: str, loops: Iterable[Level]) -> list[Level]:
@@ -104,9 +138,7 @@ def _region_bytes(bounds: Bounds, stage: Stage) -> int:
 
 def _position(level: Level) -> int:
     """Returns which axis a loop walks, counting from the last in memory, or -1 for a reduction."""
-    axis: Axis = level.axis
-    while axis.parent is not None:
-        axis = axis.parent
+    axis = _root(level.axis)
     return level.stage.axes[::-1].index(axis) if axis in level.stage.axes else -1
 
 

@@ -19,7 +19,9 @@ from tilewright.tuning.features import features_of
 STRATEGIES = ("evolution", "random", "grid")
 OVERSAMPLING = 5  # candidates ranked for each one measured
 PARENTS = 6
+MIN_DIFFERENCE = 0.5  # the share of its knobs in which a setting must differ from another, to be of another family
 EXPLORATION = 0.2  # the share of each batch that the cost model does not choose
+IMMIGRATION = 0.25  # the share of the ranked candidates that are random, as another structure is seldom one step away
 PATIENCE = 120  # proposals in a row that have been seen, before a space counts as exhausted
 CROSSOVER_RATE = 0.3  # the share of children that have two parents
 MUTATION_COUNTS = (1, 1, 1, 2, 2, 3)  # how many of a child's knobs change: one of these, at random
@@ -48,7 +50,7 @@ class Search:
         self._default_features = features_of(space(Knobs()), target)
         self.default = self._make(Knobs())
         self._made: dict[str, Candidate] = {}
-        self._grid = self._in_order()
+        self._grid = self._in_order({})
 
     def propose(
         self, count: int, trials: Sequence[Record], model: CostModel | None, in_flight: Iterable[Steps] = ()
@@ -59,8 +61,9 @@ class Search:
             return list(itertools.islice(_unseen(self._grid, seen, math.inf), count))
         if self._strategy == "random" or model is None:
             return list(itertools.islice(_unseen(self._at_random(), seen), count))
-        offspring = itertools.chain(_unseen(self._children(trials), seen), _unseen(self._at_random(), seen))
-        pool = list(itertools.islice(offspring, count * OVERSAMPLING))
+        size = count * OVERSAMPLING
+        pool = list(itertools.islice(_unseen(self._children(trials), seen), round(size * (1 - IMMIGRATION))))
+        pool += itertools.islice(_unseen(self._at_random(), seen), size - len(pool))
         scores = model.predict([candidate.features for candidate in pool])
         ranked = [pool[n] for n in sorted(range(len(pool)), key=scores.__getitem__)]
         batch: list[Candidate] = []
@@ -74,7 +77,7 @@ class Search:
         ranking: list[tuple[float, Mapping[str, Any]]] = [(1.0, {})]  # the default sets no knob
         ranking += [(standing.ratio, standing.trial.knobs) for standing in standings(trials)]
         ranking.sort(key=lambda pair: pair[0])
-        parents = [self.candidate(values) for _, values in ranking[:PARENTS]]
+        parents = [self.candidate(values) for values in _varied([values for _, values in ranking])]
         weights = [1 / (1 + rank) for rank in range(len(parents))]
         while True:
             parent, mate = self._rng.choices(parents, weights, k=2)
@@ -97,17 +100,17 @@ class Search:
         while True:
             yield self._make(Knobs(otherwise=self._rng.choice))
 
-    def _in_order(self) -> Iterator[Candidate]:
-        """Yields every setting, with the last knob changing fastest. Later knobs may depend on earlier ones."""
-        knobs = list(self.default.knobs.items())
-        while knobs:
+    def _in_order(self, fixed: Mapping[str, Any]) -> Iterator[Candidate]:
+        """Yields every setting of the other knobs, the last changing fastest. A knob may depend on earlier ones."""
+        candidate = self._make(Knobs(fixed))
+        yield candidate
+        knobs = list(candidate.knobs.items())
+        while len(knobs) > len(fixed):
             name, (options, value) = knobs.pop()
-            following = options.index(value) + 1
-            if following < len(options):
-                earlier = {other: knob.value for other, knob in knobs}
-                candidate = self._make(Knobs(earlier | {name: options[following]}))
-                yield candidate
-                knobs = list(candidate.knobs.items())
+            earlier = {other: knob.value for other, knob in knobs}
+            for option in options:
+                if option != value:
+                    yield from self._in_order(earlier | {name: option})
 
     def candidate(self, values: Mapping[str, Any]) -> Candidate:
         key = repr(sorted(values.items()))
@@ -119,6 +122,26 @@ class Search:
         schedule = self._space(knobs)
         features = relative(features_of(schedule, self._target), self._default_features)
         return Candidate(knobs.asked, schedule, tuple(map(tuple, schedule.steps)), features)
+
+
+def _varied(ranking: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Picks the parents: by turns the fastest setting left, and the fastest that is unlike all those picked.
+
+    Otherwise one family soon fills the ranking, and a better structure never gets the trials to overtake it.
+    """
+    left = list(ranking)
+    picked: list[Mapping[str, Any]] = []
+    while left and len(picked) < PARENTS:
+        unlike = (values for values in left if all(_difference(values, other) >= MIN_DIFFERENCE for other in picked))
+        picked.append(next(unlike, left[0]) if len(picked) % 2 else left[0])
+        left.remove(picked[-1])
+    return picked
+
+
+def _difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """Returns the share of their knobs in which two settings differ."""
+    names = one.keys() | other.keys()
+    return sum(one.get(name) != other.get(name) for name in names) / max(len(names), 1)
 
 
 def _unseen(

@@ -20,6 +20,8 @@ from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.cost.stages import stage_cycles
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.gpu.tiles import LAUNCH_CYCLES
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import take_steps
 from tilewright.target import Target
 from tilewright.tuning.search import Space
 from tilewright.tuning.workload import Workload
@@ -52,6 +54,32 @@ class Task:
     _key: str = field(repr=False)  # in the records
     _tuning_target: Any = field(repr=False)  # what it is a task of
 
+    def schedule(self, *, default: bool = False) -> TaskSchedule:
+        """Returns a schedule of this kernel, to change and then give to `compile` in a list.
+
+        It has the steps and the attributes of a `te.Schedule`. Its stages are named "t0", "t1" and so on.
+
+        Args:
+            default: Whether to start from the steps of the compiler's own schedule, rather than from plain loops.
+
+        Example:
+            s = tw.tasks("model.onnx")[0].schedule()
+            s["t0"].parallel(s["t0"].axes[0])
+            model = tw.compile("model.onnx", schedule=[s])
+        """
+        schedule = TaskSchedule(self)
+        if default:
+            take_steps(schedule, default_schedule(schedule.kernel, self._target).steps)
+        return schedule
+
+
+class TaskSchedule(Schedule):
+    """A schedule that knows which task it is for, so that a template's records can reach that task's model."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task._workload.kernel)
+        self.task = task
+
 
 @dataclass
 class _KernelUses:
@@ -63,14 +91,19 @@ class _KernelUses:
 
 def tasks_of(graph: Graph, target: Target, typical_sizes: Typical, tuning_target: object) -> list[Task]:
     """Returns the tasks of a graph that is grouped into kernels, with the costliest first."""
-    library = Library(graph)
+    library = Library(graph, target)
     found: dict[str, _KernelUses] = {}
     for entry in library.entries:
         if isinstance(entry.definition, Kernel):
             operators = tuple(dict.fromkeys(origin.operator for origin in entry.nodes[0].origins))
             uses = found.setdefault(kernel_key(entry.definition), _KernelUses(entry.definition, operators))
             uses.names[entry.name] = None
-            uses.arguments += [library.uses[node.definition].arguments for node in entry.nodes]
+            uses.arguments += [
+                use.arguments
+                for node in entry.nodes
+                for use in library.uses[node.definition].versions
+                if use.entry is entry
+            ]
     settings = settings_of(graph, typical_sizes)
     costs = [_cycles(uses.kernel, target) * len(uses.arguments) for uses in found.values()]
     tasks = [

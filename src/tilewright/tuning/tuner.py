@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.driver.records import Record, Records, Standing, Steps, standings
 from tilewright.tuning.cost_model import CostModel
@@ -24,6 +25,7 @@ MIN_GAIN_RATIO = 0.99  # of a new time to the old; a smaller gain may be noise
 CONTENDERS = 2
 CONTENDER_REPEATS = 3
 CONTENDER_MARGIN = 1.01  # how much slower than the leader a contender may be
+FAR_AHEAD_RATIO = 0.7  # of a leader's time to the default's, below which candidates are timed against the leader
 # A task's priority is its time divided by the trials spent on it, which are counted with these two.
 INITIAL_TRIAL_COUNT = 2 * BATCH_SIZE  # so that one batch does not ruin a costly task's priority
 FRUITLESS_TRIAL_PENALTY = 2  # the extra trials that each one since the last gain counts as
@@ -37,7 +39,7 @@ class Trial:
         task: The `Task` that was scheduled.
         schedule: The schedule's steps, as Python.
         seconds: The time of one use of the kernel, or None if the trial failed.
-        baseline: The time of the default schedule, measured in turns with it.
+        baseline: The time of the default schedule, measured in turns with it, or else scaled from a leader that was.
         error: Why the trial failed, or None.
         estimate: The seconds that all the tasks take together, with the best schedules so far.
     """
@@ -57,6 +59,13 @@ class Budget:
     trials: float
     deadline: float  # by `time.monotonic`
     early_stopping: float  # trials of a task since its last gain
+
+
+class Rival(NamedTuple):
+    """The schedule that candidates are timed in turns with."""
+
+    steps: Steps
+    ratio: float  # of its time to the default's
 
 
 class TaskProgress:
@@ -85,6 +94,14 @@ class TaskProgress:
     def leader(self) -> Standing | None:
         """The fastest schedule that has been measured more than once, if it beats the default."""
         return next((standing for standing in self._standings if standing.repeats > 1 and standing.ratio < 1), None)
+
+    @property
+    def rival(self) -> Rival:
+        """The default, or a leader that is far ahead of it, since noise affects only similar schedules equally."""
+        leader = self.leader
+        if leader and leader.trial.steps and leader.ratio < FAR_AHEAD_RATIO:
+            return Rival(leader.trial.steps, leader.ratio)
+        return Rival(self.search.default.steps, 1.0)
 
     def start_batch(self, count: int, model: CostModel | None) -> list[Candidate]:
         """Returns up to `count` candidates to measure. Each is in flight until it is given to `finish`."""
@@ -142,7 +159,7 @@ class Tuner:
 
     def run(self, trial_runner: TrialRunner, budget: Budget) -> None:
         """Keeps the runner busy until the budget is spent, and then waits for the trials that are in flight."""
-        in_flight: dict[Future[Outcome], tuple[TaskProgress, Candidate]] = {}
+        in_flight: dict[Future[Outcome], tuple[TaskProgress, Candidate, Rival]] = {}
         while True:
             trials_left = budget.trials - self.trials - len(in_flight)
             can_submit = time.monotonic() < budget.deadline and trials_left > 0
@@ -163,15 +180,16 @@ class Tuner:
 
     def _submit_batch(
         self, trial_runner: TrialRunner, progress: TaskProgress, count: int
-    ) -> dict[Future[Outcome], tuple[TaskProgress, Candidate]]:
+    ) -> dict[Future[Outcome], tuple[TaskProgress, Candidate, Rival]]:
         if self._model is not None:
             self._model.learn(self._records.all)
         batch = progress.start_batch(count, self._model)
         if not batch:
             return {}
         steps = [candidate.steps for candidate in batch]
-        futures = trial_runner.submit(progress.task._workload, progress.search.default.steps, steps)
-        return {future: (progress, candidate) for future, candidate in zip(futures, batch, strict=True)}
+        rival = progress.rival
+        futures = trial_runner.submit(progress.task._workload, rival.steps, steps)
+        return {future: (progress, candidate, rival) for future, candidate in zip(futures, batch, strict=True)}
 
     def _most_promising(self, budget: Budget) -> TaskProgress | None:
         times = self._times()
@@ -203,17 +221,18 @@ class Tuner:
             times[progress] = default_seconds * progress.ratio if tuned else default_seconds
         return times
 
-    def _record(self, progress: TaskProgress, candidate: Candidate, outcome: Outcome) -> None:
+    def _record(self, progress: TaskProgress, candidate: Candidate, rival: Rival, outcome: Outcome) -> None:
         progress.finish(candidate)
         if outcome.lacks_baseline:
             progress.lacks_baseline = True
             return
+        baseline = outcome.baseline and outcome.baseline / rival.ratio
         record = self._records.add(
             "trial",
             progress.task._key,
             candidate.steps,
             seconds=outcome.seconds,
-            baseline=outcome.baseline,
+            baseline=baseline,
             error=outcome.error,
             knobs=candidate.values,
             features=candidate.features,
@@ -224,4 +243,4 @@ class Tuner:
             self.invalid += 1
         for callback in self._callbacks:
             schedule = str(candidate.schedule)
-            callback(Trial(progress.task, schedule, outcome.seconds, outcome.baseline, outcome.error, self.estimate()))
+            callback(Trial(progress.task, schedule, outcome.seconds, baseline, outcome.error, self.estimate()))

@@ -22,6 +22,7 @@ class BuildContext:
     effects: list[Node] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
     weights: dict[Tensor, str] = field(default_factory=dict)
+    reduce_axes: dict[Tensor, tuple[str, ...]] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -54,6 +55,7 @@ def gathered(contexts: Iterable[BuildContext]) -> BuildContext:
         whole.effects += context.effects
         whole.names |= context.names
         whole.weights |= context.weights
+        whole.reduce_axes |= context.reduce_axes
         stack += set(context.parents) - found
         found.update(context.parents)
     first: dict[object, Node] = {}

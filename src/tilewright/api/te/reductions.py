@@ -25,6 +25,15 @@ class ReduceAxis(SymbolicExpr):
         super().__init__(variable + start, [context])
         self._variable = variable
 
+    @property
+    def _name(self) -> str:
+        return self._variable.name
+
+    def _own_variable(self) -> expr.Expr:
+        """Returns a variable for one reduction, whose name starts with this axis's."""
+        extent = self._variable.extent
+        return expr.ZERO if extent == 1 else fresh_axis(self._name, extent)
+
 
 Axes = SymbolicExpr | Sequence[SymbolicExpr]
 
@@ -32,6 +41,12 @@ Axes = SymbolicExpr | Sequence[SymbolicExpr]
 def fresh_axis(name: str, extent: expr.Size) -> expr.Expr:
     """A variable unlike any other, so that one which strays from its place is noticed."""
     return expr.variable(f"{name}#{next(_numbers)}", extent)
+
+
+def axis_names(reduction: expr.Expr) -> tuple[str, ...]:
+    """Returns the names of the user's axes that a reduction runs over."""
+    _, axes = reduction.value
+    return tuple(axis.name.rpartition("#")[0] for axis in axes)
 
 
 def reduce_axis(extent: Size | tuple[Size, Size], name: str = "k") -> SymbolicExpr:
@@ -85,7 +100,7 @@ def _reduce(reducer: Reducer, value: Value, axis: Axes) -> SymbolicExpr:
     if not all(isinstance(k, ReduceAxis) for k in axes):
         raise ModelError(f"a reduction runs over axes from te.reduce_axis, but is given {axis!r}")
     # Each reduction gets variables of its own, so any of the user's that remain are outside their reduction.
-    own = {k._variable: expr.ZERO if k._variable.extent == 1 else builder.reduce_axis(k._variable.extent) for k in axes}
+    own = {k._variable: k._own_variable() for k in axes}
     if len(own) < len(axes):
         raise ModelError(f"an axis is repeated in {axis!r}")
     over = [k for k in own.values() if not k.is_const]

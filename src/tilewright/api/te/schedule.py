@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from tilewright.api.graph import ModelGraph
 from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.values import SymbolicTensor
+from tilewright.api.te.reductions import ReduceAxis
 from tilewright.errors import ScheduleError
 from tilewright.ir import graph as ir
 from tilewright.ir.definitions import Compute
@@ -21,6 +22,7 @@ from tilewright.schedule import schedule
 from tilewright.schedule.default import Scheduler
 from tilewright.schedule.trace import replay
 
+KERNEL_STAGE_NAME = r"t\d+"
 MAX_NAME_LENGTH = 40  # of a stage, whose name starts those of all its loops
 
 
@@ -50,7 +52,23 @@ class GraphSchedule(schedule.Schedule):
         super().__init__(kernel)
 
     def __getitem__(self, key: SymbolicTensor | str) -> schedule.Stage:
-        return super().__getitem__(self.name_of(key))
+        name = self.name_of(key)
+        if re.fullmatch(KERNEL_STAGE_NAME, str(name)) and all(stage.name != name for stage in self.stages):
+            raise ScheduleError(
+                f"there is no stage {name!r}, only {self.stages}. The compiler's own schedules are for the kernels "
+                "that its passes make: replay one on `task.schedule()`, with the task from `tw.tasks`"
+            )
+        return super().__getitem__(name)
+
+    def axis_of(self, stage: schedule.Stage, key: schedule.Axis | ReduceAxis) -> schedule.Axis:
+        if not isinstance(key, ReduceAxis):
+            return super().axis_of(stage, key)
+        # A cached write has the reduction of the stage that it is named after.
+        owner = next((t for t, b in self._buffers.items() if re.fullmatch(rf"{b.name}(_out\d+)*", stage.name)), None)
+        names = self.graph._program.reduce_axes.get(owner, ()) if owner else ()
+        if key._name not in names or len(names) != len(stage.reduce_axes):
+            raise ScheduleError(f"{stage} does not reduce over that axis; its own are {list(stage.reduce_axes)}")
+        return stage.reduce_axes[names.index(key._name)]
 
     def name_of(self, key: SymbolicTensor | str) -> str:
         if isinstance(key, SymbolicTensor):

@@ -21,11 +21,12 @@ from tilewright.api.symbolic.values import (
     size_of,
     tensors_in,
 )
-from tilewright.api.te.reductions import fresh_axis
+from tilewright.api.te.reductions import axis_names, fresh_axis
 from tilewright.codegen.loops.math_functions import plain_arithmetic
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir import builder, expr
 from tilewright.ir import graph as ir
+from tilewright.ir.definitions import Compute
 from tilewright.ir.program import Program, dense_port
 from tilewright.ir.rewrite import renaming
 
@@ -79,8 +80,10 @@ def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "c
                 raise UnsupportedError(
                     "its expression is too deep once its functions are expanded: use several computes"
                 )
+            first_serial = ir.next_serial()
             tensor = builder.compute(sizes, lambda *indices: renaming(axes, indices)(safe))
     context.names[tensor] = name
+    context.reduce_axes = _reduce_axes_by_stage(tensor, safe, first_serial)
     return SymbolicTensor(tensor, context, name)
 
 
@@ -104,7 +107,28 @@ def graph(inputs: Sequence[SymbolicTensor], outputs: Sequence[SymbolicTensor]) -
     whole = ir.Graph(tuple(x._ir for x in taken), tuple(y._ir for y in given), tuple(context.effects))
     _check_inputs(whole, taken)
     ports = [tuple(dense_port(x.name, x._ir) for x in side) for side in (taken, given)]
-    return ModelGraph(Program(whole, ports[0], ports[1], names=context.names, weights=context.weights))
+    return ModelGraph(
+        Program(
+            whole, ports[0], ports[1], names=context.names, weights=context.weights, reduce_axes=context.reduce_axes
+        )
+    )
+
+
+def _reduce_axes_by_stage(tensor: ir.Tensor, body: expr.Expr, first_serial: int) -> dict[ir.Tensor, tuple[str, ...]]:
+    """Names the reduce axes of each stage that a formula has become. It tells the stages apart by their extents."""
+    by_shape: dict[expr.Shape, set[tuple[str, ...]]] = {}
+    for e in expr.walk(body):
+        if e.op == "reduce":
+            by_shape.setdefault(tuple(axis.extent for axis in e.value[1]), set()).add(axis_names(e))
+    found = {}
+    stages = [tensor]
+    for stage in stages:
+        stages += [source for source in stage.node.inputs if source.node.serial > first_serial]
+        if isinstance(definition := stage.node.definition, Compute):
+            candidates = by_shape.get(definition.reduce_shape, set())
+            if len(candidates) == 1:
+                (found[stage],) = candidates
+    return found
 
 
 def _origin(name: object, operator: str) -> ir.Origin:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.codegen.host.steps import LaunchSizes
 from tilewright.codegen.kernels import Lowered
 from tilewright.codegen.library import KernelUse, flops_of
-from tilewright.ir.expr import ZERO, index
+from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.graph import Type
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.rewrite import Rewriter
@@ -21,10 +22,11 @@ class Instance:
     lowered: Lowered
     temporaries: tuple[Type, ...]
     launches: tuple[LaunchSizes, ...]  # one for each function
+    few_rows: tuple[Expr, Instance] | None  # a condition, and the version to launch instead if it holds
 
 
-def instance_of(use: KernelUse, lowered: Lowered) -> Instance:
-    definition = use.entry.definition
+def instance_of(use: KernelUse, kernels: Mapping[str, Lowered]) -> Instance:
+    definition, lowered = use.entry.definition, kernels[use.entry.name]
     actual = Rewriter(use.arguments)  # from the kernel's parameters to the graph's sizes
     flops = actual(flops_of(definition)) if isinstance(definition, Kernel) else ZERO
     buffers = definition.operands + definition.results
@@ -37,4 +39,8 @@ def instance_of(use: KernelUse, lowered: Lowered) -> Instance:
         launches.append(LaunchSizes(arguments, tasks, scratch_bytes, flops, traffic))
         flops = traffic = ZERO  # a profile counts the whole kernel's work once, with its first function
     temporaries = tuple(Type(actual.shape(buffer.shape), buffer.dtype) for buffer in lowered.temporaries)
-    return Instance(use.entry.name, lowered, temporaries, tuple(launches))
+    few_rows = None
+    if use.few_rows is not None:
+        condition, version = use.few_rows
+        few_rows = condition, instance_of(version, kernels)
+    return Instance(use.entry.name, lowered, temporaries, tuple(launches), few_rows)

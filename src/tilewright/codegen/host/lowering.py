@@ -40,7 +40,7 @@ def lower_graph(graph: Graph, library: Library, kernels: Mapping[str, Lowered], 
         return _RegionLowering(builder, nodes, region, inputs, targets, has_gpu=target.gpu is not None).run()
 
     builder = ProgramBuilder()
-    instances = {definition: instance_of(use, kernels[use.entry.name]) for definition, use in library.uses.items()}
+    instances = {definition: instance_of(use, kernels) for definition, use in library.uses.items()}
     nodes = NodeLowering(builder, instances, lower_region)
 
     _read_input_shapes(builder, graph.inputs)

@@ -88,14 +88,28 @@ class NodeLowering:
     def _launch(self, node: Node, memory_of: FindMemory, allocate: FindMemory) -> list[Memory]:
         builder = self._builder
         instance = self._instances[node.definition]
-        lowered = instance.lowered
         site = builder.new_site(node, instance.name)
-
         results = [builder.reserve(site, allocate(tensor), tensor) for tensor in node.outputs]
         if isinstance(node.definition, Scatter):
             base = memory_of(node.inputs[0])
             if results[0] is not base:
                 builder.emit(steps.Copy(results[0].place, ZERO, base.place, size_in_bytes(node.output)))
+        if instance.few_rows is None:
+            self._call_functions(node, instance, site, memory_of, results)
+            return results
+
+        condition, version = instance.few_rows
+        with builder.nested() as few:
+            self._call_functions(node, version, builder.new_site(node, version.name), memory_of, results)
+        with builder.nested() as many:
+            self._call_functions(node, instance, site, memory_of, results)
+        builder.emit(steps.HostIf(condition, few, many))
+        return results
+
+    def _call_functions(
+        self, node: Node, instance: Instance, site: int, memory_of: FindMemory, results: list[Memory]
+    ) -> None:
+        builder, lowered = self._builder, instance.lowered
         temporaries = [builder.reserve(site, builder.allocate(needed), needed) for needed in instance.temporaries]
 
         written = zip(lowered.results + lowered.temporaries, results + temporaries, strict=True)
@@ -110,7 +124,6 @@ class NodeLowering:
             pointers = [places.get(buffer) or memory_of(operands[buffer]).place for buffer in function.buffers]
             builder.emit(steps.Launch(site, function, tuple(pointers), sizes))
         builder.release(*temporaries)
-        return results
 
     def _append(self, node: Node, append: Append, base: Memory, tail: Memory, result: Memory) -> Memory:
         builder = self._builder

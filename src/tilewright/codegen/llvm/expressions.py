@@ -8,8 +8,10 @@ from collections.abc import Hashable
 from tilewright.codegen.llvm.arithmetic import ArithmeticWriter
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.dtypes import INDEX
+from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import ONE, Expr
+
+MAX_LANE_STEP = 1 << 20  # so that all the lanes' steps fit in 32 bits
 
 
 def lane_count(lane: Expr) -> int:
@@ -68,6 +70,10 @@ class ExpressionWriter(ArithmeticWriter):
                 return self._fold("add", parts)
             case "add" | "sub" if (position := scalar.fused_product(e)) is not None:
                 return self._multiply_add(e, position)
+            case "lt" if (mask := self._lane_mask(*e.args)) is not None:
+                return mask
+            case "select" if self._is_uniform_on_data(e):
+                return self._blend(e)
         args = [self.value(arg) for arg in e.args]
         dtype = e.args[0].dtype
         match e.op:
@@ -89,6 +95,36 @@ class ExpressionWriter(ArithmeticWriter):
         if len(args) == 1:
             return self.unary(e.op, dtype, args[0])
         return functools.reduce(functools.partial(self.binary, e.op, dtype), args)
+
+    def _is_uniform_on_data(self, select: Expr) -> bool:
+        """Whether a select of vectors compares floats that are the same in every lane."""
+        condition = select.args[0]
+        is_uniform = self.lane in select.variables and self.lane not in condition.variables
+        return is_uniform and condition.op in ("lt", "le", "eq") and condition.args[0].dtype.is_float
+
+    def _blend(self, select: Expr) -> Value:
+        """Compares in every lane. Given one condition for them all, LLVM would branch, which data can mispredict."""
+        condition, then, otherwise = select.args
+        assert self.lane is not None
+        left, right = (self.splat(self.value(side), lane_count(self.lane)) for side in condition.args)
+        mask = self.binary(condition.op, condition.args[0].dtype, left, right)
+        return self.select(mask, self.value(then), self.value(otherwise))
+
+    def _lane_mask(self, left: Expr, right: Expr) -> Value | None:
+        """Compares indices that rise or fall with the lane in 32 bits, as 64 would take two vectors and a shuffle."""
+        if self.lane is None or left.dtype is not INDEX or left.sources or right.sources:
+            return None
+        margin = left - right
+        step = polynomial.coefficient_of(margin, self.lane)
+        if step is None or not step.is_const or not 0 < abs(step.value) <= MAX_LANE_STEP:
+            return None
+        steps = [step.value * n for n in range(lane_count(self.lane))]
+        limit = step * self.lane - margin
+        if max(-limit.lo, limit.hi) > INT32.highest:
+            limit = scalar.minimum(scalar.maximum(limit, min(steps)), max(steps) + 1)
+        return self.instruction(
+            "icmp slt", integers(steps, "i32"), self.convert("trunc", self.value(limit), "i32"), "i1"
+        )
 
     def _multiply_add(self, e: Expr, position: int) -> Value:
         """Writes an addition or subtraction as one FMA. Its operand at `position` is a multiplication."""

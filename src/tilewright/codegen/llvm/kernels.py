@@ -75,7 +75,7 @@ class _KernelWriter(MemoryWriter):
                 continue
             vectors = [statement for statement in group if isinstance(statement, For)]
             self.lane, self.active_lanes = lanes
-            if self.active_lanes.is_const and len(vectors) >= lane_count(self.lane):
+            if len(vectors) >= lane_count(self.lane):
                 preload_squares(self, vectors)
             for vector in vectors:
                 self._statements(vector.body)

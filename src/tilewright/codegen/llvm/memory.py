@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers, mangled, vector_type
@@ -10,13 +11,13 @@ from tilewright.codegen.llvm.intrinsics import write_intrinsic
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.ir.expr import ONE, TRUE, Expr, index
+from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index
 from tilewright.ir.indexing import offset_of
 from tilewright.ir.loops import Buffer, Store
 from tilewright.ir.reducer import Reducer
+from tilewright.schedule.cost.accesses import MAX_SHUFFLED_STRIDE
 from tilewright.target import Target
 
-MAX_SHUFFLED_STRIDE = 4  # in elements; a load with a longer stride is a gather
 STACK_SLACK = 16  # elements, so that a whole vector fits at the last of them
 ZEROS = Value("@zeros", "ptr")  # what a load reads in place of an address that it must not touch
 
@@ -84,7 +85,7 @@ class MemoryWriter(ExpressionWriter):
         if width > 1 and stride is not ONE:
             self._masked("scatter", value, self._addresses(buffer, offset, stride), mask, dtype.bytes)
         else:
-            self._store_contiguous(buffer, offset, value, mask)
+            self._store_contiguous(store.target, value, mask)
         self.forget([buffer])
 
     def _combine_lanes(self, vector: Value, reducer: Reducer, dtype: DType) -> Value:
@@ -93,29 +94,39 @@ class MemoryWriter(ExpressionWriter):
             vector = self.select(mask, vector, self.value(reducer.identity(dtype)))
         return self.across(reducer.operation, dtype, vector)
 
-    def _store_contiguous(self, buffer: Buffer, offset: Expr, value: Value, mask: Value | None) -> None:
+    def _store_contiguous(self, target: Expr, value: Value, mask: Value | None) -> None:
+        buffer, offset = target.value, offset_of(target)
         alignment = buffer.dtype.bytes
         address = self.address(buffer, self._first(offset))
         if mask is None:
             self.code.line(f"store {value}, {address}, align {alignment}")
         elif value.width == 1:
             self.code.if_else(mask, then=[f"store {value}, {address}, align {alignment}"], otherwise=[])
+        elif self._has_spare_lanes(target):
+            self.code.line(
+                f"store {value}, {self._unless_empty(target, address, lambda: self._sink)}, align {alignment}"
+            )
         elif buffer.scope == "stack" and self._has_room(buffer, offset):
-            self._store_blended(value, address, mask, alignment)
-        elif (
-            buffer.scope == "thread" and not self.active_lanes.is_const and not self._target.isa.has_fast_masked_stores
-        ):
-            # No other thread has this memory, and there is slack after it. An empty vector may start anywhere, though.
-            has_lanes = self._mask(TRUE, per_lane=False)
-            address = self.select(has_lanes, address, self.bases[buffer]) if has_lanes else address
-            self._store_blended(value, address, mask, alignment)
+            old = self.code.here(f"load {value.type}, {address}, align {alignment}", value.element, value.width)
+            self.code.line(f"store {self.select(mask, value, old)}, {address}, align {alignment}")
+        elif self.active_lanes.is_const and not self._target.isa.has_mask_registers:
+            self._store_in_pieces(value, address, alignment)
         else:
             self._masked("store", value, address, mask, alignment)
 
-    def _store_blended(self, value: Value, address: Value, mask: Value, alignment: int) -> None:
-        """Stores a whole vector, in which the lanes outside the mask are what they were."""
-        old = self.code.here(f"load {value.type}, {address}, align {alignment}", value.element, value.width)
-        self.code.line(f"store {self.select(mask, value, old)}, {address}, align {alignment}")
+    def _store_in_pieces(self, value: Value, address: Value, alignment: int) -> None:
+        """Stores a known number of lanes as one piece for each bit of that number: 7 lanes as 4, 2 and 1."""
+        first = 0
+        for bit in reversed(range(value.width.bit_length())):
+            if width := self.active_lanes.value & (1 << bit):
+                target = self.code.pure(f"getelementptr {value.element}, {address}, i64 {first}", "ptr", 1, address)
+                self.code.line(f"store {self.lanes(value, range(first, first + width))}, {target}, align {alignment}")
+                first += width
+
+    @functools.cached_property
+    def _sink(self) -> Value:
+        """Memory that nothing reads."""
+        return self.code.allocate(self._target.isa.vector_bytes)
 
     def address(self, buffer: Buffer, offset: Expr) -> Value:
         """Adds the terms of outer loops first and the constant last, so that unrolled copies share the rest."""
@@ -128,8 +139,14 @@ class MemoryWriter(ExpressionWriter):
             address = self.code.pure(f"getelementptr {element}, {address}, {part}", "ptr", width, address, part)
         return address
 
-    def contiguous(self, buffer: Buffer, offset: Expr, like: Value) -> Value:
-        return self._unmasked_load(buffer, self.address(buffer, offset), like)
+    def contiguous(self, buffer: Buffer, offset: Expr, zero: Value, condition: Expr) -> Value:
+        """Loads a whole vector if a condition holds, which is the same for all its lanes, and otherwise gives zeros."""
+        if condition is FALSE:
+            return zero
+        address = self.address(buffer, offset)
+        if condition is not TRUE:
+            address = self.select(self.value(condition), address, ZEROS)
+        return self._unmasked_load(buffer, address, zero)
 
     def _load(self, load: Expr, condition: Expr) -> Value:
         """Loads where `condition` holds, and gives zero elsewhere."""
@@ -151,9 +168,13 @@ class MemoryWriter(ExpressionWriter):
         address = self.address(buffer, self._first(offset))
         if mask is None:
             return self._unmasked_load(buffer, address, zero)
+        if width > 1 and condition is TRUE and self._has_spare_lanes(load):
+            return self._unmasked_load(buffer, self._unless_empty(load, address, lambda: ZEROS), zero)
         if width > 1 and condition is TRUE and self._has_room(buffer, offset):
-            return self.select(mask, self._unmasked_load(buffer, address, zero), zero)
-        if width == 1 or (mask.width == 1 and not self._target.isa.has_masked_memory):
+            loaded = self._unmasked_load(buffer, address, zero)
+            # What lies past a weight is some other number. What lies past the stack's may never have been set.
+            return loaded if buffer.scope == "constant" else self.select(mask, loaded, zero)
+        if width == 1 or (mask.width == 1 and not self._target.isa.has_mask_registers):
             loaded = self._unmasked_load(buffer, self.select(self.any_lane(mask), address, ZEROS), zero)
             return loaded if mask.width == 1 else self.select(mask, loaded, zero._replace(width=mask.width))
         return self._masked("load", zero, address, mask, size)
@@ -242,7 +263,26 @@ class MemoryWriter(ExpressionWriter):
         if buffer.scope == "stack":
             first = self._first(offset)
             return self.active_lanes.lo > 0 or (first.lo >= 0 and first.hi < index(buffer.size).lo)
-        return buffer.scope == "constant" and self.active_lanes.lo > 0 and not self._target.isa.has_masked_memory
+        return buffer.scope == "constant" and self.active_lanes.lo > 0
+
+    def _has_spare_lanes(self, access: Expr) -> bool:
+        """Says whether a tail may be accessed as a whole vector, because the rest of it is a row's padding."""
+        buffer = access.value
+        if not buffer.has_spare_lanes or self.lane is None:
+            return False
+        is_aligned = self._first(offset_of(access)) % lane_count(self.lane) is ZERO
+        return is_aligned and (buffer.scope != "stack" or self._is_in_its_row(access))
+
+    def _is_in_its_row(self, access: Expr) -> bool:
+        """Says whether a vector starts inside a row for certain. One that has no active lanes may start anywhere."""
+        is_fixed = access.value.scope == "stack" and access.args[-1].hi < index(access.value.shape[-1]).lo
+        return self.active_lanes.lo > 0 or is_fixed
+
+    def _unless_empty(self, access: Expr, address: Value, elsewhere: Callable[[], Value]) -> Value:
+        """Returns the address of a vector, or another if it may have no active lanes and then has none."""
+        if self._is_in_its_row(access):
+            return address
+        return self.select(self.value(self.active_lanes > 0), address, elsewhere())
 
     def _width(self, e: Expr) -> int:
         return lane_count(self.lane) if self.lane is not None and self.lane in e.variables else 1

@@ -16,16 +16,14 @@ from tilewright.ir.rewrite import substitute
 
 
 def preload_squares(memory: MemoryWriter, vectors: Sequence[For]) -> None:
-    """Given neighbouring vector loops of one known extent, remembers the value of each gather that fills a square."""
-    lane, rows = vectors[0].variable, vectors[0].extent.value
+    """Given neighbouring vector loops of one extent, remembers the value of each gather that fills a square."""
+    lane, rows = vectors[0].variable, vectors[0].extent
     width = lane_count(lane)
     for (buffer, start), columns in _gathers(vectors).items():
         for first in _runs(columns, width):
-            element = element_type(buffer.dtype)
+            like = Value("zeroinitializer", element_type(buffer.dtype), width)
             square = [
-                memory.contiguous(buffer, substitute(start, {lane: row}) + first, Value("", element, width))
-                if row < rows
-                else Value("zeroinitializer", element, width)
+                memory.contiguous(buffer, substitute(start, {lane: row}) + first, like, condition=rows > row)
                 for row in range(width)
             ]
             for n, column in enumerate(_transposed(memory, square)):

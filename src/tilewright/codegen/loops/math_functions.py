@@ -1,4 +1,4 @@
-"""Writes exp, log, erf and tanh of float32, and conversions of minifloats, as arithmetic that vectorises.
+"""Writes exp, log, erf, tanh and roots of float32, and conversions of minifloats, as arithmetic that vectorises.
 
 The worst errors found, in units in the last place, with FMA and without: exp 0.96 and 1.24, log 0.96 and 0.97, erf 5.8
 and 6.6, tanh 3.3 for both. exp gives zero for results under 1.7e-38. erf and tanh never pass 1, and are exactly 1 from
@@ -37,6 +37,7 @@ _ERF = (
 _LN2_HIGH = 0.693359375  # so short that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _FRACTION_BITS = 23
+_ROOT_EXPONENTS = (0.25, 0.5, 0.75)  # powers that take at most two square roots, and are within 3 units
 
 
 def with_plain_arithmetic(block: Block, native: DType | None = None) -> Block:
@@ -65,6 +66,8 @@ def _without_narrow_reducers(block: Block) -> Block:
 def _plain(e: Expr) -> Expr:
     if e.op in _FUNCTIONS and e.dtype is FLOAT32:
         return _FUNCTIONS[e.op](e.args[0])
+    if e.op == "pow" and e.dtype is FLOAT32 and e.args[1].is_const and abs(e.args[1].value) in _ROOT_EXPONENTS:
+        return _by_square_roots(e.args[0], e.args[1].value)
     if e.op == "cast":
         (x,) = e.args
         if x.dtype.working is not x.dtype:
@@ -115,6 +118,14 @@ def _log(x: Expr) -> Expr:
     value = n * _LN2_HIGH + (f * f * _polynomial(f, _LOG) + n * _LN2_LOW + f)
     special = scalar.where(scalar.eq(x, 0), -math.inf, scalar.where(x < 0, math.nan, x))
     return scalar.where((x > 0) & (x < math.inf), value, special)
+
+
+def _by_square_roots(x: Expr, exponent: float) -> Expr:
+    """A power of minus infinity or of minus zero is that of its magnitude, which a square root does not give."""
+    root = scalar.absolute(scalar.sqrt(scalar.where(scalar.eq(x, -math.inf), math.inf, x)))
+    fourth_root = scalar.sqrt(root)
+    power = {0.25: fourth_root, 0.5: root, 0.75: root * fourth_root}[abs(exponent)]
+    return power if exponent > 0 else 1.0 / power
 
 
 def _erf(x: Expr) -> Expr:

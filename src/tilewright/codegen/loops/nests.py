@@ -51,7 +51,12 @@ class Nests:
         self._gates: dict[Axis, Expr] = {}  # the condition under which the body of a loop is needed
         check_marks(schedule, self._bounds, target)
         self.storage = {
-            stage.buffer: Storage(stage, self._bounds.stored[stage], functools.partial(self._memory_of, stage))
+            stage.buffer: Storage(
+                stage,
+                self._bounds.stored[stage],
+                functools.partial(self._memory_of, stage),
+                target.lanes(stage.buffer.dtype.bytes),
+            )
             for stage in schedule.stages
         }
 

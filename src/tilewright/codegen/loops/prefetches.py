@@ -20,9 +20,9 @@ from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Block, Buffer, Prefetch
 from tilewright.ir.rewrite import substitute
 from tilewright.schedule.bounds import Bounds
+from tilewright.schedule.cost.accesses import CACHE_LINE_BYTES
 from tilewright.schedule.schedule import Axis, Stage
 
-CACHE_LINE_BYTES = 64
 MAX_LINES_PER_STEP = 8  # for each buffer
 
 

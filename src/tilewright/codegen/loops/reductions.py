@@ -44,7 +44,8 @@ class TileAccumulators:
         axes = [*self.spatial_loops, loops[-1]] if self.has_partial_results else self.spatial_loops
         # Even an empty reduction has one partial result to clear and combine.
         shape = tuple(1 if nest.bounds[loop] == 0 else nest.bounds[loop] for loop in axes)
-        self.buffer = allocate(Buffer(f"{nest.stage.name}_sums", shape, dtype))
+        has_spare_lanes = loops[-1].kind == "vector" and not self.has_partial_results
+        self.buffer = allocate(Buffer(f"{nest.stage.name}_sums", shape, dtype, has_spare_lanes=has_spare_lanes))
         self.accumulator = self.buffer.at(*(nest.variables[loop] for loop in axes))
         self._position = [nest.variables[loop] for loop in self.spatial_loops]
 

@@ -121,10 +121,15 @@ def _versions_by_extent(statement: Statement, loop: For, around: _Surroundings) 
         tested = values[1:]
     else:  # one version for a full tile, and one that masks or counts
         versions = (If(extent > 0, version(scalar.maximum(extent, 1)), version(index(0))),)
-        tested = [loop.max_steps]
+        tested = [loop.max_steps // 2, loop.max_steps] if _repays_half_version(statement, loop) else [loop.max_steps]
     for value in tested:
         versions = (If(scalar.eq(extent, value), version(index(value)), versions),)
     return loops.without_dead_code(versions)
+
+
+def _repays_half_version(statement: Statement, loop: For) -> bool:
+    """Whether a tail would take many masked stores, as a transposed block does. Half a vector is a common tail."""
+    return loop.kind == "vector" and _is_written_out(statement) and _unrolled_size(statement) >= loop.max_steps > 2
 
 
 def _copies(statement: Statement) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from tilewright.ir import scalar
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Size, as_size
 from tilewright.ir.loops import Buffer
 from tilewright.schedule.bounds import Region, largest
@@ -17,7 +18,7 @@ MAX_STACK_BYTES = 2048  # a larger buffer goes in the thread's scratch memory
 class Storage:
     """Holds one region of a stage, counted from the region's corner and laid out as its schedule says."""
 
-    def __init__(self, stage: Stage, region: Region, local: Callable[[Buffer], Buffer]) -> None:
+    def __init__(self, stage: Stage, region: Region, local: Callable[[Buffer], Buffer], lanes: int) -> None:
         """`local` gives the memory of a stage that is computed inside another."""
         self._stage = stage
         self._sizes = [
@@ -39,6 +40,12 @@ class Storage:
         self.buffer = stage.buffer._replace(shape=tuple(shape))
         if stage.compute_level is not None:
             self.buffer = local(self.buffer)
+        starts_at_corner = all(
+            first is corner or size == 1
+            for (first, _), corner, size in zip(region, self._corner, self._sizes, strict=True)
+        )
+        if starts_at_corner and _writes_whole_vectors(stage, self.buffer, lanes):
+            self.buffer = self.buffer._replace(has_spare_lanes=True)
 
     def load(self, indices: Sequence[Expr]) -> Expr:
         inside = [
@@ -67,6 +74,23 @@ def local_buffer(buffer: Buffer, target: Target) -> Buffer:
     size = scalar.product(shape)
     is_small = isinstance(size, int) and size * buffer.dtype.bytes <= MAX_STACK_BYTES
     return buffer._replace(shape=tuple(shape), scope="stack" if is_small else "thread")
+
+
+def _writes_whole_vectors(stage: Stage, buffer: Buffer, lanes: int) -> bool:
+    """Whether a stage's only partial vectors are at the ends of its rows, where its buffer has room for the rest."""
+    is_own_memory = stage.compute_level is not None or stage.storage is not None
+    if not is_own_memory or stage.store_level is not None or buffer.dtype is not FLOAT32 or not buffer.shape:
+        return False
+    vector = stage.loops[-1]
+    if vector.kind != "vector" or scalar.mod(buffer.shape[-1], lanes) is not ZERO:
+        return False
+    # The vector loop must be the innermost part of an axis, and each split on the way must be by whole vectors.
+    lineage = [vector]
+    while (parent := lineage[-1].parent) is not None:
+        if parent.parts is None or parent.parts[1] is not lineage[-1] or parent.factor % lanes:
+            return False
+        lineage.append(parent)
+    return lineage[-1] in stage.axes and (stage.storage or stage.axes)[-1] in lineage
 
 
 def _extents(axis: Axis, size: Size, layout: Collection[Axis]) -> list[tuple[Axis, Size]]:

@@ -14,7 +14,7 @@ from tilewright.ir.expr import FALSE, Expr, Shape, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.passes.winograd import fallback
 from tilewright.passes.winograd.integers import integer_filter_transform
-from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, transform_2d
+from tilewright.passes.winograd.transforms import METHODS, TAPS, Row, combination, transform_2d
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,7 @@ def _transformed_filters(weights: Tensor, convolution: Convolution) -> Tensor:
         return constant((along_both_axes @ taps).reshape(side, side, channels, filters), dtype)
 
     def transformed(taps: Row) -> Row:
-        terms = ([tap * float(entry) for tap, entry in zip(taps, row, strict=True) if entry != 0] for row in matrix)
-        return [functools.reduce(scalar.add, row) for row in terms]
+        return [combination(row, taps) for row in matrix]
 
     def element(a: Expr, b: Expr, c: Expr, f: Expr) -> Expr:
         return transform_2d(transformed, lambda i, j: _weight(weights, convolution, i, j, c, f), TAPS, a, b)

@@ -1,4 +1,7 @@
-"""Finds the 3x3 convolutions, chooses a tile for each, and has `convolve.py` rewrite them."""
+"""Finds the 3x3 convolutions, chooses a tile for each, and has `convolve.py` rewrite them.
+
+Any other convolution is offered to `choose_axis.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,13 @@ from tilewright.ir import builder
 from tilewright.ir.contraction import Contraction, best_way_round, contraction_of
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32
-from tilewright.ir.expr import Size
+from tilewright.ir.expr import Shape, Size
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import typical
 from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
 from tilewright.passes.winograd import fallback
+from tilewright.passes.winograd.along_axis import SlidingAxis, convolve_along, uses_every_tap
+from tilewright.passes.winograd.choose_axis import chosen_axis
 from tilewright.passes.winograd.convolve import Convolution, convolve
 from tilewright.passes.winograd.integers import is_exact
 from tilewright.passes.winograd.transforms import TAPS
@@ -39,19 +44,39 @@ TRANSFORM_AND_PACKING_SWEEPS = 3
 def use_winograd(graph: Graph, target: Target, knobs: Knobs) -> Graph:
     """Each shape of convolution has a knob for its tile, where 1 is the direct method."""
     plan = functools.cache(functools.partial(_plan, target=target, knobs=knobs))
+    axis_for = functools.cache(functools.partial(chosen_axis, target=target, knobs=knobs))
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if not isinstance(node.definition, Compute) or (planned := plan(node.definition)) is None:
-            return None
-        data, weights = inputs[planned.data_position], inputs[planned.weights_position]
-        convolution = _suited_to_weights(planned, data, weights)
-        if convolution is None:
+        definition = node.definition
+        if not isinstance(definition, Compute) or not definition.reducer:
             return None
         with builder.originating(*node.origins):
-            return [convolve(data, weights, convolution, node.output.shape)]
+            if (planned := plan(definition)) is not None:
+                return _in_two_dimensions(planned, inputs, definition.shape)
+            if (sliding := axis_for(definition)) is not None:
+                return _along_one_axis(sliding, inputs)
+        return None
 
     with builder.scope():
         return transform(graph, visit)
+
+
+def _in_two_dimensions(planned: Convolution, inputs: Sequence[Tensor], shape: Shape) -> list[Tensor] | None:
+    data, weights = inputs[planned.data_position], inputs[planned.weights_position]
+    convolution = None if planned.tile == DIRECT else _suited_to_weights(planned, data, weights)
+    return None if convolution is None else [convolve(data, weights, convolution, shape)]
+
+
+def _along_one_axis(sliding: SlidingAxis, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    operands, contraction = sliding.definition.operands, sliding.contraction
+    data, weights = (inputs[operands.index(load.value)] for load in (contraction.left, contraction.right))
+    if (
+        weights.array is None
+        or not fallback.suits_winograd(weights.array)
+        or not uses_every_tap(weights.array, sliding)
+    ):
+        return None
+    return [convolve_along(data, weights.array, sliding)]
 
 
 def _suited_to_weights(planned: Convolution, data: Tensor, weights: Tensor) -> Convolution | None:
@@ -68,7 +93,7 @@ def _suited_to_weights(planned: Convolution, data: Tensor, weights: Tensor) -> C
 
 
 def _plan(definition: Compute, target: Target, knobs: Knobs) -> Convolution | None:
-    """Returns how to rewrite a compute, if it is a 3x3 convolution whose knob does not choose the direct method."""
+    """Returns how to rewrite a compute, if it is a 3x3 convolution. Its knob may choose the direct method."""
     if len(definition.shape) != 4 or len(definition.reduce_axes) != 3:
         return None
     contraction = contraction_of(definition)
@@ -91,7 +116,7 @@ def _plan(definition: Compute, target: Target, knobs: Knobs) -> Convolution | No
     if not is_float:
         knob += " integer"
     tile = knobs.choice(knob, options)
-    return None if tile == DIRECT else replace(convolution, tile=tile)
+    return replace(convolution, tile=tile)
 
 
 def _integer_intrinsic(definition: Compute, contraction: Contraction, target: Target) -> Intrinsic | None:

@@ -8,6 +8,7 @@ In one dimension, F(2, 3) takes four inputs d and three taps g to two outputs wi
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,8 @@ import numpy as np
 from tilewright.ir import scalar
 from tilewright.ir.expr import Expr
 
-TAPS = 3  # on each side of a filter
+TAPS = 3  # on each side of a two-dimensional filter
+POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)  # to evaluate at, beside infinity. The first few of these round least.
 Row = Sequence[Expr]
 Transform = Callable[[Row], Row]
 
@@ -71,3 +73,40 @@ METHODS = {  # by the side of the output tile
     2: WinogradMethod(_input_2, _filter_matrix(points=(0, 1, -1)), _output_2),
     4: WinogradMethod(_input_4, _filter_matrix(points=(0, 1, -1, 2, -2)), _output_4),
 }
+
+
+class ToomCook(NamedTuple):
+    """The three transforms of F(m, r), as matrices."""
+
+    input_matrix: np.ndarray  # [point, input]
+    filter_matrix: np.ndarray  # [point, tap]
+    output_matrix: np.ndarray  # [output, point]
+
+    @property
+    def points(self) -> int:
+        return len(self.input_matrix)
+
+    @property
+    def taps(self) -> int:
+        return int(self.filter_matrix.shape[1])
+
+
+@functools.cache
+def toom_cook(outputs: int, taps: int) -> ToomCook:
+    """Derives the transforms from Lagrange's interpolation. Those of the input and the output are exact in float32."""
+    points = POINTS[: outputs + taps - 2]
+
+    def values_at_points(terms: int) -> np.ndarray:
+        """Evaluates a polynomial. At infinity that gives its leading coefficient."""
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    bases = [np.polynomial.Polynomial.fromroots([other for other in points if other != point]) for point in points]
+    denominators = np.array([*(basis(point) for basis, point in zip(bases, points, strict=True)), 1])
+    rows = [*(np.append(basis.coef, 0) for basis in bases), np.polynomial.Polynomial.fromroots(points).coef]
+    return ToomCook(np.array(rows), values_at_points(taps) / denominators[:, None], values_at_points(outputs).T)
+
+
+def combination(coefficients: Sequence[float], values: Row) -> Expr:
+    """Returns one row of a matrix times some values, leaving out the zeros."""
+    terms = [value * float(entry) for entry, value in zip(coefficients, values, strict=True) if entry != 0]
+    return functools.reduce(scalar.add, terms)

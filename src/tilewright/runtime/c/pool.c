@@ -9,7 +9,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { CHUNKS_PER_THREAD = 64, YIELD_NANOSECONDS = 20 * 1000, SLEEP_NANOSECONDS = 1000 * 1000 };
+enum { CHUNKS_PER_THREAD = 64, CLAIMS_PER_REMAINDER = 4 };
+enum { YIELD_NANOSECONDS = 20 * 1000, SLEEP_NANOSECONDS = 1000 * 1000 };
 
 typedef struct {
     _Alignas(2 * TW_ALIGNMENT) _Atomic uint64_t share; /* the chunks left: from the low half up to the high half */
@@ -100,13 +101,18 @@ int tw_pool_pin_caller(const tw_pool *pool, int holds_pool) {
     return holds_pool ? pin_to(pool->members[0].core) : tw_set_affinity(&pool->cores);
 }
 
-static int64_t claim(member *owner, int from_front) {
+/* Takes some of the chunks left in a share: many while there are many, as each claim costs time, and then fewer, so
+ * that the threads finish together. Returns how many it took, and sets `first`. */
+static int64_t claim(member *owner, int from_front, int64_t *first) {
     uint64_t share = atomic_load(&owner->share);
     for (;;) {
         uint32_t front = (uint32_t)share, back = (uint32_t)(share >> 32);
-        if (front >= back) return -1;
-        if (atomic_compare_exchange_weak(&owner->share, &share, from_front ? share + 1 : share - (1ull << 32)))
-            return from_front ? front : back - 1;
+        if (front >= back) return 0;
+        uint64_t count = (back - front - 1) / CLAIMS_PER_REMAINDER + 1;
+        if (atomic_compare_exchange_weak(&owner->share, &share, from_front ? share + count : share - (count << 32))) {
+            *first = from_front ? front : back - (int64_t)count;
+            return (int64_t)count;
+        }
     }
 }
 
@@ -115,8 +121,8 @@ static void work(void *argument, int number) {
     int64_t finished = 0;
     for (int step = 0; step < pool->threads; step++) {
         member *owner = &pool->members[(number + step) % pool->threads];
-        for (int64_t chunk; (chunk = claim(owner, step == 0)) >= 0; finished++) {
-            int64_t begin = chunk * pool->chunk, end = begin + pool->chunk;
+        for (int64_t first, count; (count = claim(owner, step == 0, &first)); finished += count) {
+            int64_t begin = first * pool->chunk, end = begin + count * pool->chunk;
             pool->kernel(pool->arguments, begin, end < pool->tasks ? end : pool->tasks,
                          pool->scratch + number * pool->scratch_stride, pool->run);
         }

@@ -22,6 +22,7 @@ from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.reductions import epilogues
+from tilewright.schedule.cost.memory_counts import L3_RESIDENT_BYTES
 from tilewright.schedule.cost.register_tiles import L2_BYTES_PER_CYCLE, Counts
 from tilewright.schedule.cost.repetition import tiling_repeats_work
 from tilewright.schedule.cost.stages import (
@@ -42,8 +43,7 @@ LOAD_IMBALANCE = 0.25  # of a task: how long the other threads wait for the last
 
 L3_BYTES_PER_CYCLE = 8  # for one core, from the shared cache or another core
 MEMORY_BYTES_PER_CYCLE = 5
-L3_RESIDENT_BYTES = 8 << 20  # the largest tensor that is likely to stay in the shared cache, beside its neighbours
-SPILLED_BYTES_PER_CYCLE = 3  # for a larger one, which is written to memory too, and which nothing prefetches
+SPILLED_BYTES_PER_CYCLE = 3  # for a tensor too large for L3: it is written to memory too, and nothing prefetches it
 RUN_START_BYTES = 128  # what each run of a partial row wastes, before the processor sees where it is going
 
 CACHE_SHARE = 0.6  # of a cache, which can be filled before misses begin

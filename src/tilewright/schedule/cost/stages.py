@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.ir import polynomial
-from tilewright.ir.contraction import Contraction, contraction_of
+from tilewright.ir.contraction import Contraction, contraction_of, stride
 from tilewright.ir.cost import alternatives, arithmetic, gate_of, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, Expr, as_size
@@ -21,16 +21,17 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
-from tilewright.ir.reductions import is_row_reduction
-from tilewright.schedule.cost.dot_products import dot_products_of
+from tilewright.schedule.cost.core_counts import core_counts
+from tilewright.schedule.cost.iteration_spaces import iteration_space
+from tilewright.schedule.cost.loop_nests import CORE_PRICES, priced
 from tilewright.schedule.cost.register_tiles import Counts, equivalent_float_matmul, matmul_cycles
+from tilewright.schedule.cost.tilings import best_register_tiles, best_vector_axis
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
 INSTRUCTIONS_PER_CYCLE = 2
 STORE_CYCLES = 1  # for a vector
-HORIZONTAL_REDUCTION_CYCLES = 12  # to combine the lanes of a vector
-DOT_PRODUCT_CYCLES = 0.7  # for a vector of terms
+MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the right operand at run time
 PACKING_CYCLES = 4  # for a vector of the right operand
 WHOLE_AXIS = 1 << 62  # the tile alignment of an axis that must not be cut
 UNBOUNDED = 1 << 30  # a span beyond any axis, yet small enough for sums of spans to fit in 64 bits
@@ -44,30 +45,32 @@ class StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute = compute
         self._target = target
-        self.is_dot_products = dot_products_of(compute) is not None
-        self.contraction = None if self.is_dot_products else contraction_of(compute)
-        self.is_gated = gate_of(compute) is not None
-        self.reduces_rows = self.is_dot_products or (not self.contraction and is_row_reduction(compute))
         self.lanes = target.lanes(compute.dtype.bytes)
+        self.is_gated = gate_of(compute) is not None
+        self.contraction = None if self.is_gated else _as_matmul(compute, target)
+        self.vector_axis = len(compute.shape) - 1  # among the spatial axes and then the reduction axes
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
         self.reads = {source: _indices_by_axis(compute, source) for source in compute.operands}
-        instructions = arithmetic(compute.body) + len(compute.loads)
-        self._cycles_per_vector = instructions / INSTRUCTIONS_PER_CYCLE / alternatives(compute.body) + STORE_CYCLES
+        if compute.reduce_shape and not self.contraction and not self.is_gated:
+            self.vector_axis, self._cycles_per_vector = _by_best_tiling(compute, target)
+        else:
+            instructions = arithmetic(compute.body) + len(compute.loads)
+            self._cycles_per_vector = instructions / INSTRUCTIONS_PER_CYCLE / alternatives(compute.body) + STORE_CYCLES
+
+    @property
+    def has_spatial_vectors(self) -> bool:
+        return 0 <= self.vector_axis < len(self.compute.shape)
 
     def cycles(self, region: Region, *, with_packing: bool = True) -> Counts:
         """Returns the time that one core takes to compute a region, with all its data in cache."""
         if self.is_gated:  # all that usually runs is the test, once for many elements
             return math.prod(region[:-2])
-        k = math.prod(self.reduce_sizes)
         if self.contraction is not None:
+            k = math.prod(self.reduce_sizes)
             return self._contraction_cycles(self.contraction, region, k, with_packing=with_packing)
-        if self.is_dot_products:
-            return math.prod(region) * (k * DOT_PRODUCT_CYCLES / self.lanes + HORIZONTAL_REDUCTION_CYCLES)
-        if self.reduces_rows or not region:
-            return math.prod(region) * (k * self._cycles_per_vector / self.lanes + HORIZONTAL_REDUCTION_CYCLES)
-        vectors = math.prod(region[:-1]) * ceil_div(region[-1], self.lanes)
-        return vectors * k * self._cycles_per_vector
+        counts = [ceil_div(size, self.lanes) if n == self.vector_axis else size for n, size in enumerate(region)]
+        return math.prod(counts) * self._cycles_per_vector
 
     def _contraction_cycles(self, contraction: Contraction, region: Region, k: int, *, with_packing: bool) -> Counts:
         size_of = dict(zip(self.compute.axes, region, strict=True))
@@ -80,6 +83,27 @@ class StageModel:
             rows_served = np.maximum(math.prod(size_of[axis] for axis in contraction.rows), 1)
             per_element = per_element + k * PACKING_CYCLES / self.lanes / rows_served
         return per_element * math.prod(region)
+
+
+def _as_matmul(compute: Compute, target: Target) -> Contraction | None:
+    """Returns the compute as a contraction, if it has the rows and the columns that make that its plain structure."""
+    contraction = contraction_of(compute)
+    if contraction is None or contraction.columns[-1] is not compute.axes[-1]:
+        return None
+    fills_vectors = typical(compute.shape[-1]) >= target.lanes(compute.dtype.bytes)
+    is_contiguous = contraction.has_weights or stride(contraction.right, compute.axes[-1]) is ONE
+    rows = math.prod(typical(axis.extent) for axis in contraction.rows)
+    is_plain = fills_vectors and (is_contiguous or rows >= MIN_PACKED_ROWS)
+    return contraction if is_plain or intrinsic_for(compute, contraction, target.intrinsics) else None
+
+
+def _by_best_tiling(compute: Compute, target: Target) -> tuple[int, float]:
+    """Returns a reduction's vector axis, and the cycles of a vector of its results, or of one if they are scalars."""
+    space = iteration_space(compute, target)
+    tiling = best_register_tiles(space, best_vector_axis(space))[0]
+    results = [ceil_div(space.sizes[n], space.lanes if n == tiling.vector_axis else 1) for n in space.spatial_axes]
+    cycles = priced(core_counts(space, tiling), CORE_PRICES) / math.prod(results)
+    return tiling.vector_axis, cycles
 
 
 def _indices_by_axis(compute: Compute, source: Buffer) -> list[list[Expr]]:
@@ -168,7 +192,9 @@ def _span(i: Expr, extents: Mapping[Expr, Counts]) -> Counts:
                 for factor in i.args
             )
         case "floordiv":
-            return ceil_div(_span(i.args[0], extents), typical(as_size(i.args[1])))
+            dividend, divisor = i.args[0], typical(as_size(i.args[1]))
+            misalignment = polynomial.terms(dividend).get(ONE, 0) % divisor  # each tile starts this far into a quotient
+            return ceil_div(_span(dividend, extents) + misalignment, divisor)
         case "mod":
             return np.minimum(_span(i.args[0], extents), typical(as_size(i.args[1])))
     return UNBOUNDED
@@ -184,9 +210,8 @@ def tile_alignments(stages: StageModels) -> list[int]:
     for buffer, stage in stages.items():
         axes = stage.compute.axes
         alignments = dict.fromkeys(axes, 1)
-        needs_whole_vectors = not stage.reduces_rows if stage.compute.reducer else buffer == result
-        if axes and needs_whole_vectors:
-            alignments[axes[-1]] = stage.lanes
+        if stage.has_spatial_vectors and (stage.compute.reducer or buffer == result):
+            alignments[axes[stage.vector_axis]] = stage.lanes
         for selector in stage.selectors:  # a tile holds all the alternatives, so that they can be unrolled
             _align(selector, WHOLE_AXIS if selector.op == "var" else 1, alignments)
         for source, indices_by_axis in stage.reads.items():

@@ -1,7 +1,7 @@
 """The analytic default schedule for a CPU, written with the same steps that a user has.
 
 A kernel of several stage groups is cut into fusion tiles, which the threads share. A lone group shares out its own
-outer loops. Within that, each group is arranged by the first of `RULES` that applies to it. Each choice is a knob
+outer loops. Within that, each group is arranged by the rule that is expected to be fastest. Each choice is a knob
 whose first option is the analytic one, so the default is a point in the space that the tuner searches.
 """
 
@@ -18,7 +18,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.reductions import epilogues, is_row_reduction
 from tilewright.schedule.cost.stages import stage_cycles
 from tilewright.schedule.cpu.fusion import fuse_groups
-from tilewright.schedule.cpu.rules import RULES
+from tilewright.schedule.cpu.rules import apply_best_rule
 from tilewright.schedule.cpu.stage_groups import HEAVY_BODY, StageGroup
 from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a
 from tilewright.schedule.knobs import Knobs
@@ -49,13 +49,11 @@ def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool
     if has_split_k:
         kernel = _current_kernel(schedule)
 
-    groups = _stage_groups(schedule, kernel, knobs)
-    can_fuse = len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k
-    is_fused = may_fuse and can_fuse and fuse_groups(kernel, groups, threads, target, knobs)
+    groups = _stage_groups(schedule, kernel, knobs, threads)
+    if may_fuse and len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k:
+        fuse_groups(kernel, groups, target, knobs)
     for group in groups:
-        group.threads = 1 if is_fused else threads  # a fusion tile is already one thread's task
-        rule = next(rule for rule in RULES if rule.applies(group))
-        rule.apply(group, target)
+        apply_best_rule(group, target)
     return schedule
 
 
@@ -137,12 +135,12 @@ def _results_per_task(compute: Compute, target: Target) -> int:
     return VECTORS_PER_TASK * target.lanes(compute.dtype.bytes)
 
 
-def _stage_groups(schedule: Schedule, kernel: Kernel, knobs: Knobs) -> list[StageGroup]:
+def _stage_groups(schedule: Schedule, kernel: Kernel, knobs: Knobs, threads: int) -> list[StageGroup]:
     """Pairs each epilogue with its reduction, and leaves every other stage in a group of its own."""
     reduction_of = epilogues(kernel)
     groups = []
     for buffer, _ in kernel.stages:
         if buffer not in reduction_of.values():
             anchor = reduction_of.get(buffer, buffer)
-            groups.append(StageGroup.whole(schedule[buffer.name], schedule[anchor.name], knobs))
+            groups.append(StageGroup.whole(schedule[buffer.name], schedule[anchor.name], knobs, threads))
     return groups

@@ -21,10 +21,6 @@ MIN_STENCIL_LOADS = 3
 UnrollFactors = dict[int, int]  # from the position of an axis to how many of its steps are unrolled
 
 
-def is_elementwise(group: StageGroup) -> bool:
-    return group.anchor.compute.reducer is None
-
-
 def schedule_elementwise(group: StageGroup, target: Target) -> None:
     if not group.loops:
         return

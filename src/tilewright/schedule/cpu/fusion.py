@@ -5,7 +5,8 @@
         for each L1 tile in it:
             the last groups compute what that needs, which stays in L1
 
-The cost model proposes both sizes of tile. The loop over L1 tiles is left out where it would gain nothing.
+The cost model proposes both sizes of tile. The loop over L1 tiles is left out where it would gain nothing. The tuner
+may also leave the first groups at the root, or have the early ones slide along with the L1 tiles.
 """
 
 from __future__ import annotations
@@ -23,23 +24,23 @@ from tilewright.target import Target
 MAX_L1_TILE_OPTIONS = 12
 
 
-def fuse_groups(kernel: Kernel, groups: list[StageGroup], threads: int, target: Target, knobs: Knobs) -> bool:
-    """Tiles the last group, and computes the others inside its tiles.
-
-    Returns False, having taken no step, if the chosen fusion tile is the whole result.
-    """
+def fuse_groups(kernel: Kernel, groups: list[StageGroup], target: Target, knobs: Knobs) -> None:
+    """Tiles the last group, and computes the others inside its tiles, unless the chosen tile is the whole result."""
     root = groups[-1]
-    result = root.consumer
+    result, threads = root.consumer, root.threads
     best = best_fusion_tile(kernel, target)
     # "band0", "band1" and so on are the sizes of the fusion tile along each axis.
     sizes = tuple(knobs.choice(f"band{n}", (size, *best.options[n])) for n, size in enumerate(best.sizes))
     tiled_axes = _axes_to_tile(root, sizes, best)
     if not tiled_axes:
-        return False
+        return
 
-    regions = regions_of(stage_models(kernel, target), sizes)
-    for group in groups:
+    stages = stage_models(kernel, target)
+    regions = regions_of(stages, sizes)
+    fused = groups[knobs.choice("groups at the root", range(len(groups) - 1)) :]
+    for group in fused:
         group.restrict_to(regions[group.consumer.buffer])
+        group.threads = 1  # a fusion tile is already one thread's task
     fusion_loops = [_split_off_tiles(root, n, round_up(sizes[n], best.alignments[n])) for n in tiled_axes]
     l1_tile = _choose_l1_tile(l1_tiles(kernel, sizes, best.alignments, target), knobs)
     l1_loops = [] if l1_tile is None else [_split_off_tiles(root, l1_tile.axis, l1_tile.size)]
@@ -48,16 +49,29 @@ def fuse_groups(kernel: Kernel, groups: list[StageGroup], threads: int, target: 
         for loop in fusion_loops:
             result.parallel(loop)
 
+    fusion_tile = Level(result, fusion_loops[-1])
+    in_l1_tile = [group for group in fused if l1_tile is not None and group.consumer.buffer in l1_tile.regions]
+    early = [group for group in fused[:-1] if group not in in_l1_tile]
+    if l1_tile is not None:
+        _place_in_l1_tiles(in_l1_tile, l1_tile, fusion_tile, l1_loops[-1])
+    if l1_tile is not None and early and knobs.choice("slide", (False, True)):
+        windows = regions_of(stages, (*sizes[: l1_tile.axis], l1_tile.size, *sizes[l1_tile.axis + 1 :]))
+        for group in early:
+            group.restrict_to(windows[group.consumer.buffer])
+            group.consumer.compute_at(result, l1_loops[-1])
+            group.consumer.store_at(result, fusion_tile.axis)
+    else:
+        for group in early:
+            group.consumer.compute_at(result, fusion_tile.axis)
+
+
+def _place_in_l1_tiles(groups: list[StageGroup], l1_tile: L1Tile, fusion_tile: Level, l1_loop: Axis) -> None:
     for group in groups:
-        level = fusion_loops[-1]
-        if l1_tile is not None and group.consumer.buffer in l1_tile.regions:
-            group.restrict_to(l1_tile.regions[group.consumer.buffer])
-            group.around_l1_tiles = Level(result, fusion_loops[-1])
-            group.in_l1_tiles = frozenset(l1_tile.regions)
-            level = l1_loops[-1]
-        if group is not root:
-            group.consumer.compute_at(result, level)
-    return True
+        group.restrict_to(l1_tile.regions[group.consumer.buffer])
+        group.around_l1_tiles = fusion_tile
+        group.in_l1_tiles = frozenset(l1_tile.regions)
+        if group.consumer is not fusion_tile.stage:
+            group.consumer.compute_at(fusion_tile.stage, l1_loop)
 
 
 def _axes_to_tile(root: StageGroup, sizes: tuple[int, ...], best: FusionTile) -> list[int]:

@@ -14,15 +14,26 @@ With a register tile of 6 x 16 and the loop order "panels", `c[i, j] = sum of a[
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from tilewright.ir.contraction import contraction_of, stride
 from tilewright.ir.expr import ONE
-from tilewright.schedule.cpu.matmul_plan import MIN_PACKED_ROWS, MatmulPlan
+from tilewright.ir.integers import round_up
+from tilewright.schedule.cost.loop_nests import Counts
+from tilewright.schedule.cost.packed_operands import packed_counts
+from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
+from tilewright.schedule.cpu.matmul_plan import MatmulPlan
 from tilewright.schedule.cpu.packing import pack_panels
-from tilewright.schedule.cpu.stage_groups import StageGroup, TileLoops, has_many_registers
+from tilewright.schedule.cpu.stage_groups import StageGroup, TileLoops
 from tilewright.schedule.cpu.strided_weights import pack_strided_weights
+from tilewright.schedule.cpu.tiling import space_of
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level
+from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
+MIN_VECTOR_FILL = 0.85
 UNROLLED_TAP_COUNTS = (2, 3, 4)  # the widths of a convolution's window that may be unrolled whole
 
 
@@ -31,6 +42,35 @@ def is_matmul(group: StageGroup) -> bool:
     compute = group.anchor.compute
     contraction = contraction_of(compute)
     return contraction is not None and contraction.columns[-1] is compute.axes[-1]
+
+
+def estimate_matmul(group: StageGroup, target: Target) -> Counts:
+    """Counts the rule as the tiling that it comes to over a packed operand, plus the work of packing that."""
+    plan = MatmulPlan(replace(group, knobs=Knobs()), target)
+    space = space_of(group, target)
+    tile = [1] * len(space.sizes)
+    tile[space.rank - 1] = plan.tile.columns
+    tile[-1] = math.gcd(space.sizes[-1], plan.k_unrolling)
+    if plan.row_axes:
+        tile[plan.row_axes[-1]] = plan.tile.rows
+    is_copied = not plan.contraction.has_weights and (plan.is_packed_once or _repays_packing(group, plan))
+    copied = {group.anchor.compute.loads.index(plan.contraction.right): space.rank - 1} if is_copied else {}
+    return packed_counts(space, tile, copied, is_copied_by_panel=not plan.is_packed_once)
+
+
+def is_plain_matmul(group: StageGroup, target: Target) -> bool:
+    """Whether the rule packs an operand, fills its vectors and has a long innermost loop. No other then does better."""
+    plan = MatmulPlan(replace(group, knobs=Knobs()), target)
+    columns = group.sizes[-1]
+    fills_vectors = columns >= MIN_VECTOR_FILL * round_up(columns, group.vector_lanes(target))
+    is_packed = plan.is_packed_once or plan.height >= MIN_PACKED_ROWS
+    return is_packed and fills_vectors and not plan.rows_overlap
+
+
+def has_matrix_instruction(group: StageGroup, target: Target) -> bool:
+    compute = group.anchor.compute
+    contraction = contraction_of(compute)
+    return contraction is not None and intrinsic_for(compute, contraction, target.intrinsics) is not None
 
 
 def schedule_matmul(group: StageGroup, target: Target) -> None:
@@ -56,7 +96,7 @@ def schedule_matmul(group: StageGroup, target: Target) -> None:
         k_blocks = group.place_k_blocks(outer, row_tiles[0], tile, k_block)
         each_panel = Level(group.anchor, k_blocks)
     group.parallelize(outer)
-    _schedule_k_loop(group, plan, target)
+    _schedule_k_loop(group, plan)
 
     if consumer is not group.anchor:
         pack_strided_weights(consumer)
@@ -81,7 +121,7 @@ def _split_rows(group: StageGroup, plan: MatmulPlan) -> tuple[list[Axis], list[A
     return blocks, [tiles], {tiled_axis: tile_rows}
 
 
-def _schedule_k_loop(group: StageGroup, plan: MatmulPlan, target: Target) -> None:
+def _schedule_k_loop(group: StageGroup, plan: MatmulPlan) -> None:
     """Gives the innermost steps of the sum to a matrix instruction, or unrolls them."""
     anchor = group.anchor
     k = anchor.reduce_axes[-1]
@@ -97,11 +137,7 @@ def _schedule_k_loop(group: StageGroup, plan: MatmulPlan, target: Target) -> Non
     elif len(anchor.reduce_axes) > 1 and k.extent in UNROLLED_TAP_COUNTS and plan.choose_to_unroll_taps():
         anchor.unroll(k)
 
-    if has_many_registers(target) or plan.intrinsic:
-        group.unroll_reduction(preferred=1)
-    else:
-        # With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
-        group.unroll_reduction(preferred=2 if plan.has_dynamic_rows else 4)
+    group.unroll_reduction(preferred=plan.k_unrolling)
 
 
 def _pack_once(group: StageGroup, plan: MatmulPlan, each_panel: Level, target: Target) -> None:
@@ -127,8 +163,12 @@ def _pack_in_each_task(group: StageGroup, plan: MatmulPlan, task: Level, target:
         and bool(plan.row_axes)
         and group.is_tiled[plan.row_axes[-1]]
     )
-    is_strided = stride(right, group.anchor.compute.axes[-1]) is not ONE
-    is_repaid = plan.height >= MIN_PACKED_ROWS or (plan.height > 1 and is_strided)
-    if group.switch("pack", default=plan.intrinsic is not None or serves_many_l1_tiles or is_repaid):
+    is_repaid = serves_many_l1_tiles or _repays_packing(group, plan)
+    if group.switch("pack", default=plan.intrinsic is not None or is_repaid):
         level = group.around_l1_tiles if serves_many_l1_tiles else task
         pack_panels(group.anchor, plan.contraction, target, width=plan.tile.columns, k_group=plan.k_group, level=level)
+
+
+def _repays_packing(group: StageGroup, plan: MatmulPlan) -> bool:
+    is_strided = stride(plan.contraction.right, group.anchor.compute.axes[-1]) is not ONE
+    return plan.height >= MIN_PACKED_ROWS or (plan.height > 1 and is_strided)

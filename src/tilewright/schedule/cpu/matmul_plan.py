@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from tilewright.ir import scalar
+from tilewright.ir import polynomial, scalar
 from tilewright.ir.contraction import contraction_of, stride
 from tilewright.ir.dtypes import BFLOAT16
-from tilewright.ir.expr import TYPICAL_SIZE, ZERO
+from tilewright.ir.expr import TYPICAL_SIZE, ZERO, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.schedule.cost.register_tiles import MAX_ROWS, RegisterTile, equivalent_float_matmul, register_tiles
+from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
@@ -22,7 +23,6 @@ MAX_TILE_SLOWDOWN = 1.35  # against the best register tile, for another to be of
 ROW_BLOCK_SHARE = 1 / 4  # of L2, for a block of the left operand
 MIN_TILES_PER_BLOCK = 8
 ROW_BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # offered to the tuner
-MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the right operand at run time
 MIN_REPEATED_COPIES = 3  # of the right operand, by different tasks, for one shared copy to be better
 PANEL_SHARE = 1 / 3  # of L2, for the part of the right operand that is to stay there
 TALL_RATIO = 4  # rows for each column, above which the left operand is the one to read only once
@@ -54,7 +54,8 @@ class MatmulPlan:
         self.has_dynamic_rows = bool(self.row_axes) and not isinstance(compute.shape[self.row_axes[-1]], int)
         self.height = group.sizes[self.row_axes[-1]] if self.row_axes else 1  # along the tiled axis
         if self.has_dynamic_rows and not group.is_tiled[self.row_axes[-1]]:
-            self.height = max(self.height, TYPICAL_SIZE)
+            most = index(compute.shape[self.row_axes[-1]]).hi
+            self.height = int(min(max(self.height, TYPICAL_SIZE), most))
         self._m = self.height * math.prod(group.sizes[n] for n in self.row_axes[:-1])
         self._n = group.sizes[-1]
         self._k = math.prod(map(typical, compute.reduce_shape))
@@ -107,14 +108,27 @@ class MatmulPlan:
         return self._group.choice("depth", default, None, *lengths)  # "depth" is the length of a K block
 
     def choose_to_unroll_taps(self) -> bool:
-        """Returns whether to unroll the innermost axis of a convolution's window.
+        """Returns whether to unroll the innermost axis of a convolution's window."""
+        return self._group.switch("unroll taps", default=has_many_registers(self._target) or not self.rows_overlap)
 
-        Rows that share elements across taps would then hold those in registers, which a small set cannot spare.
+    @property
+    def k_unrolling(self) -> int:
+        """The steps of K that are best unrolled.
+
+        With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
         """
-        tap = self._group.anchor.compute.reduce_axes[-1]
-        tap_and_row = {tap, *self.contraction.rows[-1:]}
-        rows_overlap = any(tap_and_row <= i.variables for i in self.contraction.left.args)
-        return self._group.switch("unroll taps", default=has_many_registers(self._target) or not rows_overlap)
+        if has_many_registers(self._target) or self.intrinsic or self.rows_overlap:
+            return 1
+        return 2 if self.has_dynamic_rows else 4
+
+    @property
+    def rows_overlap(self) -> bool:
+        """Whether rows share elements across the innermost taps. Unrolling those would hold them in registers."""
+        if not self.contraction.rows:
+            return False
+        tap, row = self._group.anchor.compute.reduce_axes[-1], self.contraction.rows[-1]
+        steps = [polynomial.terms(i) for i in self.contraction.left.args]
+        return any(abs(step[tap]) < self.tile.rows * abs(step[row]) for step in steps if tap in step and row in step)
 
     def _k_group(self) -> int:
         """Returns how many steps of K lie side by side in each column of a panel."""
@@ -132,6 +146,8 @@ class MatmulPlan:
         tiles = register_tiles(
             self.height, self._n, k, lanes, target, max_rows=self._max_tile_rows(), whole_panels=group.is_tiled[-1]
         )
+        if not isinstance(group.anchor.compute.shape[-1], int):  # the last panel is half empty, on average
+            tiles.sort(key=lambda tile: tile.cycles * (1 + tile.columns / 2 / max(self._n, 1)))
         slowest = MAX_TILE_SLOWDOWN * tiles[0].cycles
         by_shape = {(tile.rows, tile.columns): tile for tile in tiles if tile.cycles <= slowest}
         return by_shape[group.choice("tile", *by_shape)]

@@ -6,6 +6,8 @@ through. For an instruction that sums 4 steps of K at once, it is stored at `[j 
 
 from __future__ import annotations
 
+import itertools
+
 from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
@@ -16,6 +18,7 @@ from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
 
 MIN_PARALLEL_ELEMENTS = 1 << 14  # of a copy that is worth sharing among the threads
+ROWS_PER_TASK = 8
 
 
 def pack_panels(
@@ -54,12 +57,15 @@ def pack_panels(
         rows[-1], steps = packed.split(rows[-1], k_group)
         k_steps = [steps]
 
-    is_copied_at_run_time = level is not None or not contraction.has_weights
-    if is_copied_at_run_time:
+    batch_rank = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
+    if level is not None or not contraction.has_weights:  # it is copied at run time
         # Several panels are best filled together, if that reads whole rows.
         is_by_rows = stride(contraction.right, anchor.compute.axes[-1]) is ONE and level is None
-        across = [*fusion_tiles, panels]
-        outer, inner = (rows, across) if is_by_rows else (across, rows)
+        if is_by_rows:
+            row_blocks, block_rows = packed.split(rows[-1], ROWS_PER_TASK)
+            outer, inner = [*rows[:-1], row_blocks], [block_rows, *fusion_tiles, panels]
+        else:
+            outer, inner = [*rows[:batch_rank], *fusion_tiles, panels], rows[batch_rank:]
         packed.reorder(*outer, *inner, *k_steps, columns)
         if k_steps or is_by_rows:
             packed.vectorize(columns)
@@ -67,10 +73,9 @@ def pack_panels(
             _schedule_one_panel(packed, [*rows, columns], width, target)
         may_be_large = not isinstance(packed.buffer.size, int) or packed.buffer.size >= MIN_PARALLEL_ELEMENTS
         if level is None and target.threads > 1 and may_be_large:
-            for loop in outer:
+            for loop in itertools.takewhile(lambda loop: loop.kind == "serial", packed.loops[: len(outer)]):
                 packed.parallel(loop)
 
-    batch_rank = sum(axis in contraction.right.variables for axis in anchor.compute.axes[:-1])
     layout = [*fusion_tiles, *rows[:batch_rank], panels, *rows[batch_rank:], columns, *k_steps]
     packed.store_as(*(leaf for axis in layout for leaf, _ in axis.leaves()))
     return packed

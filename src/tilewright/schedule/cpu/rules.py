@@ -1,34 +1,58 @@
-"""The rules that arrange the loops of one stage group. The first in `RULES` that applies is the one that is used."""
+"""The rules that arrange the loops of one stage group, and the choice among those that apply."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.schedule.cpu import (
-    dot_products,
-    elementwise,
-    gated,
-    matmul,
-    row_reduction,
-    transposed_matmul,
-    window_reduction,
+from tilewright.schedule.cost.loop_nests import Counts
+from tilewright.schedule.cpu.elementwise import schedule_elementwise
+from tilewright.schedule.cpu.gated import is_gated, schedule_gated
+from tilewright.schedule.cpu.matmul import (
+    estimate_matmul,
+    has_matrix_instruction,
+    is_matmul,
+    is_plain_matmul,
+    schedule_matmul,
 )
 from tilewright.schedule.cpu.stage_groups import StageGroup
+from tilewright.schedule.cpu.tiling import estimate_tiling, is_reduction, schedule_tiling
+from tilewright.schedule.cpu.transposed_matmul import (
+    estimate_transposed_a,
+    is_transposed_a_matmul,
+    schedule_transposed_a,
+)
 from tilewright.target import Target
 
 
 class Rule(NamedTuple):
     applies: Callable[[StageGroup], bool]
+    estimate: Callable[[StageGroup, Target], Counts]  # what `apply` gives by default
     apply: Callable[[StageGroup, Target], None]  # takes schedule steps, and asks the group's knobs for each choice
 
 
-RULES = (
-    Rule(transposed_matmul.is_transposed_a_matmul, transposed_matmul.schedule_transposed_a),
-    Rule(dot_products.is_dot_products, dot_products.schedule_dot_products),
-    Rule(matmul.is_matmul, matmul.schedule_matmul),
-    Rule(elementwise.is_elementwise, elementwise.schedule_elementwise),
-    Rule(gated.is_gated, gated.schedule_gated),
-    Rule(row_reduction.reduces_rows, row_reduction.schedule_row_reduction),
-    Rule(window_reduction.is_reduction, window_reduction.schedule_window_reduction),
-)
+# For reductions, by the names that tuning records store.
+RULES = {
+    "transposed a": Rule(is_transposed_a_matmul, estimate_transposed_a, schedule_transposed_a),
+    "matmul": Rule(is_matmul, estimate_matmul, schedule_matmul),
+    "tiling": Rule(is_reduction, estimate_tiling, schedule_tiling),
+}
+
+
+def apply_best_rule(group: StageGroup, target: Target) -> None:
+    if not is_reduction(group):
+        schedule_elementwise(group, target)
+    elif is_gated(group):  # it seldom runs, so its speed does not count
+        schedule_gated(group, target)
+    elif is_matmul(group) and has_matrix_instruction(group, target):  # no other rule uses one
+        schedule_matmul(group, target)
+    else:
+        names = [name for name, rule in RULES.items() if rule.applies(group)]
+        name = group.estimated_choice("rule", names, lambda: _fastest(names, group, target))
+        RULES[name].apply(group, target)
+
+
+def _fastest(names: list[str], group: StageGroup, target: Target) -> str:
+    if names[0] == "matmul" and is_plain_matmul(group, target):
+        return names[0]
+    return min(names, key=lambda name: RULES[name].estimate(group, target).cycles())

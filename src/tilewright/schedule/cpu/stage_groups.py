@@ -7,7 +7,7 @@ finishes and stores it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 TileLoops = dict[int, Axis]  # from the position of an axis to its loop within a register tile, outermost first
 
 
-@dataclass
+@dataclass(eq=False)
 class StageGroup:
     """One or two stages that share their outer loops, and the part of their axes that is left to a rule."""
 
@@ -43,14 +43,18 @@ class StageGroup:
     in_l1_tiles: frozenset[Buffer] = frozenset()  # all the stages that run in those L1 tiles
 
     @staticmethod
-    def whole(consumer: Stage, anchor: Stage, knobs: Knobs) -> StageGroup:
+    def whole(consumer: Stage, anchor: Stage, knobs: Knobs, threads: int) -> StageGroup:
         """Returns a group that covers all of its axes."""
         sizes = [typical(size) for size in consumer.buffer.shape]
-        return StageGroup(consumer, anchor, list(consumer.axes), sizes, is_tiled=[False] * len(sizes), knobs=knobs)
+        return StageGroup(consumer, anchor, list(consumer.axes), sizes, [False] * len(sizes), knobs, threads)
 
     def choice(self, name: str, *options: T) -> T:
         """Asks one of this group's knobs. The first option is the default."""
         return self.knobs.choice(f"{self.consumer.name}.{name}", options)
+
+    def estimated_choice(self, name: str, options: Sequence[T], estimate: Callable[[], T]) -> T:
+        """Asks one of this group's knobs, whose default is the option that the cost model gives."""
+        return self.knobs._estimated_choice(f"{self.consumer.name}.{name}", options, estimate)
 
     def switch(self, name: str, *, default: bool) -> bool:
         """Asks a knob that is either on or off."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from tilewright.ir import scalar
-from tilewright.ir.contraction import is_weight, stride
+from tilewright.ir.contraction import stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO, Expr
-from tilewright.ir.indexing import typical
-from tilewright.schedule.derived import is_conditional
+from tilewright.schedule.cost.accesses import can_be_packed
 from tilewright.schedule.schedule import Stage
 
 
@@ -16,10 +14,7 @@ def pack_strided_weights(stage: Stage) -> None:
     if not stage.axes:
         return
     for load in stage.compute.loads:
-        if not is_weight(load) or not is_gathered(stage.compute, load) or is_conditional(stage.compute.body, load):
-            continue
-        copy_size = scalar.product(v.extent if v.op == "var" else v for v in load.variables)
-        if isinstance(copy_size, int) and copy_size <= typical(load.value.size):
+        if is_gathered(stage.compute, load) and can_be_packed(stage.compute, load):
             stage.cache_read(stage.compute.loads.index(load))
 
 

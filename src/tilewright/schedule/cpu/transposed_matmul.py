@@ -23,10 +23,13 @@ from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.schedule.cost.fusion_tiles import LOAD_IMBALANCE
+from tilewright.schedule.cost.loop_nests import Counts
+from tilewright.schedule.cost.packed_operands import packed_counts
 from tilewright.schedule.cost.register_tiles import RegisterTile, register_tiles
 from tilewright.schedule.cpu.matmul import is_matmul
 from tilewright.schedule.cpu.packing import pack_panels
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers, keep_in_registers
+from tilewright.schedule.cpu.tiling import space_of
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
 
@@ -61,14 +64,24 @@ def is_transposed_a_matmul(group: StageGroup) -> bool:
     return is_transposed_a(group.anchor.compute, contraction)
 
 
+def estimate_transposed_a(group: StageGroup, target: Target) -> Counts:
+    compute, space = group.anchor.compute, space_of(group, target)
+    contraction = contraction_of(compute)
+    assert contraction is not None
+    row, column = compute.axes.index(contraction.rows[-1]), space.rank - 1
+    tile = [1] * len(space.sizes)
+    tile[row], tile[column], _ = _register_tile(group, row, target)
+    copied = {compute.loads.index(contraction.left): row, compute.loads.index(contraction.right): column}
+    return packed_counts(space, tile, copied, is_copied_by_panel=False)
+
+
 def schedule_transposed_a(group: StageGroup, target: Target) -> None:
     compute = group.anchor.compute
     contraction = contraction_of(compute)
     assert contraction is not None
     rows = [compute.axes.index(axis) for axis in contraction.rows]
     lanes = target.lanes(compute.dtype.bytes)
-    k = math.prod(map(typical, compute.reduce_shape))
-    tile = register_tiles(group.sizes[rows[-1]], group.sizes[-1], min(k, TYPICAL_K_BLOCK), lanes, target)[0]
+    tile = _register_tile(group, rows[-1], target)
     block = group.choice("block", *_block_shapes(group, rows, tile, target))
     _place_blocks(group, rows, block, lanes)
 
@@ -90,6 +103,12 @@ def schedule_transposed_a(group: StageGroup, target: Target) -> None:
     if group.switch("copy rows", default=block_width >= MIN_PANELS_TO_COPY_ROWS * tile.columns):
         _copy_rows(anchor, contraction, group_height, k_blocks[-1])
     pack_panels(anchor, contraction, target, width=tile.columns, level=Level(anchor, panels))
+
+
+def _register_tile(group: StageGroup, row_axis: int, target: Target) -> RegisterTile:
+    compute = group.anchor.compute
+    k = min(math.prod(map(typical, compute.reduce_shape)), TYPICAL_K_BLOCK)
+    return register_tiles(group.sizes[row_axis], group.sizes[-1], k, target.lanes(compute.dtype.bytes), target)[0]
 
 
 def _place_blocks(group: StageGroup, rows: Sequence[int], block: BlockShape, lanes: int) -> None:

@@ -72,3 +72,11 @@ def test_non_max_suppression(count, limit, centered):
 def test_running_sum_of_halves_is_rounded_once():
     text = "(float16[4] x) => (float16[] y) <int64 axis = {0}> { y = CumSum<reverse=1, exclusive=1>(x, axis) }"
     check(text, {"x": np.float16([9, 1, 1, 2048])}, [np.float16([2050, 2048, 2048, 0])], rtol=0)
+
+
+@pytest.mark.parametrize("trend", [0, 0.01, -0.01])
+def test_top_k_of_a_long_row_passes_over_no_tie(trend):
+    x = np.rint(np.random.default_rng(0).standard_normal((1003, 2)) * 4 + trend * np.arange(1003)[:, None])
+    order = np.argsort(-x, 0, kind="stable")[:7]
+    feeds = {"x": np.float32(x), "k": np.int64([7])}
+    check(TOP_K.format("float[1003,2]", "float[]", 1), feeds, [np.take_along_axis(feeds["x"], order, 0), order])
