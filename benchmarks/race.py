@@ -1,7 +1,7 @@
-"""Times tilewright beside ONNX Runtime and OpenVINO on the zoo's models, or on those of shipped.py.
+"""Times tilewright beside ONNX Runtime and OpenVINO on the zoo's models, or on another collection.
 
     python benchmarks/race.py [--threads N] [--rounds R] [--target CPU] [--dynamic] [--records FILE] [--torch]
-                              [--shipped] [--goal RATIO] [NAME ...]
+                              [--shipped | --operators] [--goal RATIO] [NAME ...]
 
 The method is that of `tilewright bench --against`: each engine has a process of its own, and they take turns. Each
 result is checked against ONNX Runtime's. The ratio is the faster peer's median latency over tilewright's: above 1,
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import shipped
+import single_operators
 import zoo
 
 from tilewright.api.cli.comparison import relative_error
@@ -109,14 +110,15 @@ def parse_options():
     parser.add_argument("--target", default="cpu", help="tilewright's target")
     parser.add_argument("--dynamic", action="store_true", help="keep the file's dynamic sizes, in every engine")
     parser.add_argument("--shipped", action="store_true", help="race the models of shipped.py, with --dynamic")
+    parser.add_argument("--operators", action="store_true", help="race the models of single_operators.py")
     parser.add_argument("--records", type=Path, help="also time tilewright with these tuning records")
     parser.add_argument("--torch", action="store_true", help="also time torch.compile")
     parser.add_argument("--goal", type=float, default=0.0, help="exit 1 if the last geometric mean is lower")
     options = parser.parse_args()
-    if options.shipped and options.torch:
-        parser.error("--torch needs a PyTorch model, and the shipped models are ONNX files")
+    if options.torch and (options.shipped or options.operators):
+        parser.error("--torch needs a PyTorch model, and only the zoo has those")
     options.dynamic |= options.shipped
-    options.collection = shipped if options.shipped else zoo
+    options.collection = shipped if options.shipped else single_operators if options.operators else zoo
     options.names = options.names or list(options.collection.MODELS)
     known = options.collection.MODELS | options.collection.ON_REQUEST
     if unknown := [name for name in options.names if name not in known]:
