@@ -1,7 +1,7 @@
 """Tensor expressions: define tensors by a formula for each element, and arrange their loops with a schedule."""
 
+from tilewright.api.symbolic.tensors import SymbolicTensor as Tensor
 from tilewright.api.symbolic.values import SymbolicExpr as Expr
-from tilewright.api.symbolic.values import SymbolicTensor as Tensor
 from tilewright.api.te.functions import (
     abs,
     cast,
@@ -23,10 +23,11 @@ from tilewright.api.te.functions import (
     tanh,
     where,
 )
-from tilewright.api.te.reductions import max, min, prod, reduce_axis, sum
+from tilewright.api.te.reductions import comm_reducer, max, min, prod, reduce_axis, sum
+from tilewright.api.te.scans import scan
 from tilewright.api.te.schedule import GraphSchedule as Schedule
 from tilewright.api.te.templates import template
-from tilewright.api.te.tensors import compute, graph, placeholder
+from tilewright.api.te.tensors import compute, constant, graph, placeholder
 
 __all__ = [
     "Expr",
@@ -35,7 +36,9 @@ __all__ = [
     "abs",
     "cast",
     "ceil",
+    "comm_reducer",
     "compute",
+    "constant",
     "cos",
     "equal",
     "erf",
@@ -53,6 +56,7 @@ __all__ = [
     "prod",
     "reduce_axis",
     "round",
+    "scan",
     "sigmoid",
     "sin",
     "sqrt",

@@ -41,16 +41,16 @@ def compile_and_run():
 
 
 def test_a_child_compiles_though_another_thread_was_in_the_passes(monkeypatch):
-    parent, run_passes = os.getpid(), build.run_passes
+    parent, optimized = os.getpid(), build.optimized
     has_started, may_finish = threading.Event(), threading.Event()
 
     def stalled(*arguments):
         if os.getpid() == parent:
             has_started.set()
             may_finish.wait()
-        return run_passes(*arguments)
+        return optimized(*arguments)
 
-    monkeypatch.setattr(build, "run_passes", stalled)
+    monkeypatch.setattr(build, "optimized", stalled)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(compile_and_run)
         has_started.wait()

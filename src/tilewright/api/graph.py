@@ -13,7 +13,8 @@ import numpy as np
 from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.build_context import building
 from tilewright.api.symbolic.custom import is_defining_operator
-from tilewright.api.symbolic.values import SymbolicTensor, contexts_of, tensors_in
+from tilewright.api.symbolic.tensors import SymbolicTensor, tensors_in
+from tilewright.api.symbolic.values import contexts_of
 from tilewright.driver import pickling
 from tilewright.errors import Error, InputError, ModelError
 from tilewright.ir import graph as ir

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.model import ModelSource, prepare
-from tilewright.api.te.schedule import GraphSchedule
+from tilewright.api.te.schedule import GraphSchedule, is_for_a_size, replaying
 from tilewright.api.te.templates import Template
 from tilewright.codegen.kernels import check_schedule
 from tilewright.driver.compiler import Compiler
@@ -50,7 +50,7 @@ class TemplateTuningTarget(TuningTarget):
         self._key = hashlib.sha256(f"{kernel_key(self._first.kernel)} {self._first.steps}".encode()).hexdigest()[:32]
 
     def tasks(self, typical: Typical) -> list[Task]:
-        (task,) = super().tasks(typical)
+        (task,) = (task for task in super().tasks(typical) if not is_for_a_size(task._workload.kernel))
         return [
             dataclasses.replace(
                 task, name=getattr(self._template, "__name__", task.name), _key=self._key, _space=self._schedule
@@ -65,7 +65,7 @@ class TemplateTuningTarget(TuningTarget):
 
     def _compiler_for(self, choices: Choices) -> Compiler:
         steps = choices.get(self._key) or self._first.steps
-        return dataclasses.replace(self.compiler, scheduler=lambda kernel, _: replay(kernel, steps))
+        return dataclasses.replace(self.compiler, scheduler=replaying(steps))
 
     def _schedule(self, knobs: Knobs) -> Schedule:
         return _legal_schedule(self._template, knobs, self._first, self.compiler.target)

@@ -1,4 +1,4 @@
-"""Lowers a scheduled kernel, a routine or a scatter to functions: nests of plain loops that the threads can share."""
+"""Lowers a scheduled kernel or a routine to functions: nests of plain loops that the threads can share."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 from tilewright.codegen.gpu.nests import GpuNests
 from tilewright.codegen.gpu.pipeline import gpu_function
+from tilewright.codegen.gpu.routines import over_threads
 from tilewright.codegen.loops.checks import checked
 from tilewright.codegen.loops.function import Function
-from tilewright.codegen.loops.guards import guarded
 from tilewright.codegen.loops.nests import Nests
 from tilewright.codegen.loops.pipeline import cpu_function
+from tilewright.codegen.loops.tuples import in_words, split_tuples
 from tilewright.codegen.weights import Packing
 from tilewright.ir import loops
-from tilewright.ir.definitions import Routine, Scatter, axes_of
+from tilewright.ir.definitions import Routine
+from tilewright.ir.guards import guarded
 from tilewright.ir.instrument import run_pass
-from tilewright.ir.loops import Block, Buffer, If, Store
+from tilewright.ir.loops import Block, Buffer
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
@@ -30,6 +32,7 @@ class Lowered:
     temporaries: tuple[Buffer, ...]
     packings: tuple[Packing, ...]
     functions: tuple[Function, ...]
+    base_copy: Function | None = None  # the one that copies a scatter's base, which a scatter in place does without
 
 
 def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> Lowered:
@@ -43,17 +46,23 @@ def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> L
             storage.buffer = storage.buffer._replace(scope="constant")
             packings.append(Packing.of(stage, storage.buffer))
     computed = [stage for stage in at_root if not stage.is_packing]
-    temporaries = [nests.storage[stage.buffer].buffer for stage in computed if stage.buffer not in kernel.results]
-    blocks = [run_pass(nests.build_loops, stage) for stage in computed]
-    functions: tuple[Function, ...]
-    if isinstance(nests, GpuNests):
-        functions = tuple(gpu_function(block, nests.depths, nests.gpu, debug) for block in blocks if block)
-    else:
-        if debug:
-            blocks, shadows = checked(blocks, [*temporaries, *kernel.results], kernel.results)
-            temporaries += shadows
-        functions = _functions(blocks, target)
-    return Lowered(kernel.operands, kernel.results, tuple(temporaries), tuple(packings), functions)
+    own = [stage for stage in computed if stage.buffer not in kernel.results and stage.updater is None]
+    temporaries = [in_words(nests.storage[stage.buffer].buffer) for stage in own]
+    operands, results = (tuple(map(in_words, buffers)) for buffers in (kernel.operands, kernel.results))
+    blocks = {stage: split_tuples(run_pass(nests.build_loops, stage)) for stage in computed}
+    if debug and not target.gpu:
+        checked_blocks, shadows = checked(list(blocks.values()), [*temporaries, *results], results)
+        functions = _functions(checked_blocks, target)
+        return Lowered(operands, results, (*temporaries, *shadows), tuple(packings), functions)
+
+    def function_of(block: Block) -> Function:
+        if isinstance(nests, GpuNests):
+            return gpu_function(block, nests.depths, nests.gpu, debug)
+        return cpu_function(block, target)
+
+    by_stage = {stage: function_of(block) for stage, block in blocks.items() if block}
+    base_copy = next((function for stage, function in by_stage.items() if stage.updater is not None), None)
+    return Lowered(operands, results, tuple(temporaries), tuple(packings), tuple(by_stage.values()), base_copy)
 
 
 def check_schedule(schedule: Schedule, target: Target) -> None:
@@ -64,20 +73,13 @@ def check_schedule(schedule: Schedule, target: Target) -> None:
         Nests(schedule, target)
 
 
-def lower_routine(routine: Routine, target: Target, debug: bool = False, updates: bool = False) -> Lowered:
-    """Lowers a routine. With `updates`, its results hold values from the start, as a scatter's do."""
-    blocks = [loops.map_expressions(routine.body, guarded)]
-    shadows: list[Buffer] = []
-    if debug:
-        blocks, shadows = checked(blocks, written=() if updates else routine.results, results=())
+def lower_routine(routine: Routine, target: Target, debug: bool = False) -> Lowered:
+    block = loops.map_expressions(routine.body, guarded)
+    if target.gpu and routine.suits_gpu:
+        functions = (gpu_function(over_threads(block, target.gpu), {}, target.gpu, debug),) if block else ()
+        return Lowered(routine.operands, routine.results, (), (), functions)
+    blocks, shadows = checked([block], written=routine.results, results=()) if debug else ([block], [])
     return Lowered(routine.operands, routine.results, tuple(shadows), (), _functions(blocks, target))
-
-
-def scatter_routine(scatter: Scatter) -> Routine:
-    """Returns a routine that applies the updates to a result that starts as a copy of the first operand."""
-    result = scatter.operands[0]._replace(name="y0", scope="global")
-    body: Block = (If(scatter.condition, (Store(result.at(*scatter.indices), scatter.value, scatter.reducer),)),)
-    return Routine(scatter.operands, (result,), loops.over(axes_of(scatter.domain), body))
 
 
 def _functions(blocks: Sequence[Block], target: Target) -> tuple[Function, ...]:

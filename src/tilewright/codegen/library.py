@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tilewright.codegen.kernels import scatter_routine
 from tilewright.ir.cost import operations
-from tilewright.ir.definitions import Routine, Scatter
+from tilewright.ir.definitions import Routine, Scan, Scatter
 from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.graph import Definition, Graph, Node
-from tilewright.ir.kernel import Kernel, SizeParameters
+from tilewright.ir.kernel import Kernel, SizeParameters, ordered_kernel
 from tilewright.schedule.cpu.few_rows import MAX_FEW_ROWS, few_rows_version
 from tilewright.target import Target
 
-Launchable = Kernel | Routine | Scatter
+Launchable = Kernel | Routine | Scan | Scatter
 
 
 @dataclass(eq=False)
 class LibraryEntry:
     name: str
     definition: Kernel | Routine  # with parameters for its dynamic sizes, so that it does not depend on their names
-    updates: bool  # whether its result holds values from the start, as a scatter's does
     nodes: list[Node] = field(default_factory=list)  # that use it
 
 
@@ -29,9 +27,8 @@ class LibraryEntry:
 class KernelUse:
     entry: LibraryEntry
     arguments: Mapping[Expr, Expr]  # the graph's size for each of the entry's parameters
-    few_rows: tuple[Expr, KernelUse] | None = (
-        None  # a condition on the graph's sizes, and the version to use if it holds
-    )
+    # A condition on the graph's sizes, and the version to use if it holds.
+    few_rows: tuple[Expr, KernelUse] | None = None
 
     @property
     def versions(self) -> list[KernelUse]:
@@ -41,7 +38,7 @@ class KernelUse:
 class Library:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._has_versions = target.gpu is None
-        self._entries: dict[tuple[Kernel | Routine, bool], LibraryEntry] = {}
+        self._entries: dict[Kernel | Routine, LibraryEntry] = {}
         self.uses: dict[Definition, KernelUse] = {}
         for node in _all_nodes(graph):
             if isinstance(node.definition, Launchable):
@@ -56,16 +53,15 @@ class Library:
     def _use_of(self, definition: Launchable) -> KernelUse:
         if (use := self.uses.get(definition)) is None:
             parameters = SizeParameters()
-            plain = scatter_routine(definition) if isinstance(definition, Scatter) else definition
+            plain = ordered_kernel(definition) if isinstance(definition, Scan | Scatter) else definition
             general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
-            entry = self._entry_for(general, updates=isinstance(definition, Scatter))
+            entry = self._entry_for(general)
             few_rows = self._few_rows(general, parameters.arguments) if isinstance(general, Kernel) else None
             use = self.uses[definition] = KernelUse(entry, parameters.arguments, few_rows)
         return use
 
-    def _entry_for(self, definition: Kernel | Routine, *, updates: bool = False) -> LibraryEntry:
-        new = LibraryEntry(f"kernel{len(self._entries)}", definition, updates)
-        return self._entries.setdefault((definition, updates), new)
+    def _entry_for(self, definition: Kernel | Routine) -> LibraryEntry:
+        return self._entries.setdefault(definition, LibraryEntry(f"kernel{len(self._entries)}", definition))
 
     def _few_rows(self, kernel: Kernel, arguments: Mapping[Expr, Expr]) -> tuple[Expr, KernelUse] | None:
         version = few_rows_version(kernel) if self._has_versions else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.definitions import Compute
-from tilewright.ir.evaluate import evaluate_compute
+from tilewright.ir.evaluate_computes import evaluate_compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes

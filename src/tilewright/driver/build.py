@@ -31,7 +31,7 @@ from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program
 from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.verify import verify_block, verify_graph
-from tilewright.passes.pipeline import graph_passes, run_passes
+from tilewright.passes.pipeline import optimized
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
@@ -68,8 +68,9 @@ class Build:
     def graph(self) -> Graph:
         """The graph after its passes, which leave the computes grouped into kernels."""
         self._progress("optimising the graph")
-        passes = () if self.program.is_grouped else graph_passes(self._target, self.algorithms)
-        graph = run_passes(with_state_fed(self.program.graph), passes)
+        graph = with_state_fed(self.program.graph)
+        if not self.program.is_grouped:
+            graph = optimized(graph, self._target, self.algorithms)
         if self._debug:
             verify_graph(graph)
         return graph
@@ -180,7 +181,7 @@ class Build:
     def _lower(self, entry: LibraryEntry, schedule: Schedule | None) -> Lowered:
         with for_kernel(entry.name):
             if isinstance(entry.definition, Routine):
-                lowered = run_pass(lower_routine, entry.definition, self._target, self._debug, entry.updates)
+                lowered = run_pass(lower_routine, entry.definition, self._target, self._debug)
             else:
                 lowered = run_pass(lower_schedule, schedule, self._target, self._debug)
         if self._debug:

@@ -1,4 +1,4 @@
-"""What operators are written with: `compute`, reductions, `scatter`, constants, and sizes known only at run time."""
+"""What operators are written with: `compute`, reductions, `scan`, `scatter`, constants, and dynamic sizes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.definitions import Bind, Compute, HostCall, Let, Scatter, axes_of, operand
+from tilewright.ir.definitions import Bind, Compute, HostCall, Let, Scan, Scatter, axes_of, operand
 from tilewright.ir.dtypes import BY_NAME, FLOAT64, INDEX, INT64, DType, dtype_of
 from tilewright.ir.expr import (
     FAILURE,
@@ -35,7 +35,8 @@ from tilewright.ir.expr import (
 from tilewright.ir.graph import Check, Constant, Definition, Input, Node, Origin, Tensor, Type, is_effect, next_serial
 from tilewright.ir.indexing import flatten, typical
 from tilewright.ir.loops import Buffer
-from tilewright.ir.reducer import SUM, Reducer
+from tilewright.ir.ordered import Recurrence
+from tilewright.ir.reducer import SUM, CustomReducer, Reducer
 from tilewright.ir.rewrite import Rewriter
 
 MAX_RANK = 32
@@ -101,7 +102,8 @@ def rounding_as_written() -> contextlib.AbstractContextManager[None]:
 def emit(definition: Definition, inputs: Sequence[Tensor]) -> Node:
     current = _scope.get(None)
     origins = current.origins if current else ()
-    if isinstance(definition, Compute) and FAILURE in definition.body.sources:
+    stage = definition.stage if isinstance(definition, Scan) else definition
+    if isinstance(stage, Compute) and FAILURE in stage.body.sources:
         origins = tuple(origin._replace(may_fail=True) for origin in origins)
     node = Node(definition, inputs, origins)
     if is_effect(node):
@@ -140,10 +142,17 @@ def reduce_axis(extent: Size) -> Expr:
 
 
 def reduce(reducer: Reducer, value: Expr, axes: Sequence[Expr]) -> Expr:
-    """Combines `value` over some `reduce_axis`. A low-precision type accumulates in its working type."""
-    wide = scalar.cast(value, INT64 if value.dtype is INDEX else value.dtype.working)
+    """Combines `value` over some `reduce_axis`."""
+    wide = scalar.cast(value, accumulator_type(reducer, value.dtype))
     reducer.combine(wide, wide)  # refuses a type that cannot be combined
     return scalar.cast(intern("reduce", wide.dtype, (wide,), (reducer, tuple(axes))), value.dtype)
+
+
+def accumulator_type(reducer: Reducer, dtype: DType) -> DType:
+    """A built-in reducer takes a low-precision type in its working type."""
+    if isinstance(reducer, CustomReducer):
+        return dtype
+    return INT64 if dtype is INDEX else dtype.working
 
 
 def total(value: Expr, axes: Sequence[Expr]) -> Expr:
@@ -190,6 +199,28 @@ def scatter(
     indices = tuple(operands.close(scalar.cast(index(i), INDEX)) for i in where)
     value, condition = operands.close(value), operands.close(scalar.expression(condition))
     return emit(Scatter(operands.buffers, domain, indices, value, condition, reducer), operands.tensors).output
+
+
+def scan(
+    shape: Sequence[Size],
+    axis: int,
+    initial: Expr,
+    step: Callable[..., Expr],
+    dtype: DType | None = None,
+    *,
+    reverse: bool = False,
+) -> Tensor:
+    """The state after each step along an axis, as `dtype`. `step(state, *indices)` gives the next state.
+
+    Each position along the other axes has a state of its own, which starts as the constant `initial`.
+    """
+    shape = checked_shape(shape)
+    axes, state = axes_of(shape), scalar.parameter(0, initial.dtype)
+    operands = Operands()
+    following = operands.close(hoist_reductions(step(state, *axes), axes))
+    recurrence = Recurrence(initial, following, scalar.cast(state, dtype or state.dtype), axis, reverse)
+    stage = Compute(operands.buffers, shape, recurrence.body)
+    return emit(Scan(stage), operands.tensors).output
 
 
 def require(condition: Expr | bool, message: str, *sizes: Size) -> None:
@@ -312,7 +343,7 @@ def _compute(shape: Shape, axes: Sequence[Expr], body: Expr) -> Tensor:
     over: tuple[Expr, ...] = ()
     if body.op == "reduce":
         (reducer, over), body = body.value, body.args[0]
-    body = _hoist_reductions(body, [*axes, *over])
+    body = hoist_reductions(body, [*axes, *over])
     if body.dtype is INDEX:
         body = scalar.cast(body, INT64)
     rename = dict(zip(axes, axes_of(shape), strict=True)) | {axis: index(0) for axis in over if axis.extent == 1}
@@ -329,7 +360,7 @@ def _compute(shape: Shape, axes: Sequence[Expr], body: Expr) -> Tensor:
     return emit(definition, operands.tensors).output
 
 
-def _hoist_reductions(body: Expr, axes: Sequence[Expr]) -> Expr:
+def hoist_reductions(body: Expr, axes: Sequence[Expr]) -> Expr:
     """Gives each reduction inside `body` a node of its own. It is evaluated everywhere, whatever surrounds it."""
     while reductions := [e for e in walk(body) if e.op == "reduce"]:
         outermost = reductions[-1]

@@ -8,9 +8,13 @@ from tilewright.ir import scalar
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, index, walk
+from tilewright.ir.ordered import update_of
 from tilewright.ir.semantics import MATH
 
-_FREE = ("const", "var", "symbol", "load", "fail", "choose", "bitcast", "unlikely", "undefined")
+_FREE = (
+    *("const", "var", "symbol", "parameter", "load", "fail", "choose", "bitcast", "unlikely", "undefined"),
+    *("tuple", "field", "scan", "update"),
+)
 _LIBRARY_CALL = 100  # what a call to the C library for each lane is worth, in vector instructions
 _MAX_ALTERNATIVES = 8  # a selector with more values than this is not counted on to be unrolled
 _INSTRUCTIONS = dict.fromkeys(MATH, _LIBRARY_CALL) | {
@@ -30,11 +34,14 @@ _INSTRUCTIONS = dict.fromkeys(MATH, _LIBRARY_CALL) | {
 
 def arithmetic(body: Expr) -> int:
     """Estimates the vector instructions of an expression, leaving out loads and whatever indices alone decide."""
-    return sum(
-        _INSTRUCTIONS.get(e.op, 1)
-        for e in walk(body)
-        if e.op not in _FREE and e.dtype is not INDEX and (e.sources or e.dtype.is_float)
-    )
+    varying: set[Expr] = set()  # from data, or from the operands of a reducer or a scan
+    total = 0
+    for e in walk(body):
+        if e.sources or e.op == "parameter" or not varying.isdisjoint(e.args):
+            varying.add(e)
+        if e.op not in _FREE and e.dtype is not INDEX and (e in varying or e.dtype.is_float):
+            total += _INSTRUCTIONS.get(e.op, 1)
+    return total
 
 
 def gate_of(compute: Compute) -> Expr | None:
@@ -63,4 +70,6 @@ def operations(compute: Compute) -> Expr:
     per_point = round(per_point / alternatives(compute.body))
     if compute.reducer is not None:
         per_point += 1
-    return index(scalar.product(compute.shape + compute.reduce_shape)) * per_point
+    update = update_of(compute)
+    shape = compute.shape if update is None else tuple(compute.shape[n] for n in update.free_axes)
+    return index(scalar.product(shape + compute.reduce_shape)) * per_point

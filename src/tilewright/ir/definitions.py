@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ir import loops
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.expr import FAILURE, ZERO, Expr, Shape, Size, loads, variable
 from tilewright.ir.graph import Definition, Graph, Tensor, Type
 from tilewright.ir.loops import Block, Buffer
@@ -93,6 +93,37 @@ class Scatter(Definition):
 
 
 @dataclass(frozen=True)
+class Scan(Definition):
+    """A recurrence along one axis. Its stage, whose body is a "scan", is wrapped so that no pass rearranges it."""
+
+    stage: Compute
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return self.stage.operands
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return self.stage.types
+
+    @property
+    def uses(self) -> Iterable[Size]:
+        return self.stage.uses
+
+
+@dataclass(frozen=True)
+class Sort(Definition):
+    """For each row of a matrix of integer keys, the positions of the `count` lowest, by key and then by position."""
+
+    keys: Type
+    count: Size
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return (Type((self.keys.shape[0], self.count), INT64),)
+
+
+@dataclass(frozen=True)
 class Append(Definition):
     """The first `kept` rows of one input along `axis`, followed by all the rows of another.
 
@@ -130,12 +161,13 @@ Gradient = Callable[[Backward], Sequence[Tensor]]  # of each input
 
 @dataclass(frozen=True)
 class Routine(Definition):
-    """Sequential loops that fill `results`: for sorting, scanning and the like."""
+    """Sequential loops that fill `results`, as merging or non-maximum suppression needs."""
 
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     body: Block
     gradient: Gradient | None = field(default=None, compare=False)
+    suits_gpu: bool = False  # whether it is one parallel loop of many short steps, whose scratch memory is small
 
     @property
     def types(self) -> tuple[Type, ...]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
-Kind = Literal["bool", "int", "uint", "float", "index", "string"]
+from tilewright.ir.integers import round_up
+
+Kind = Literal["bool", "int", "uint", "float", "index", "string", "tuple"]
+WORD_BYTES = 4  # in memory, each field of a tuple takes whole words
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,16 +25,22 @@ class DType:
     bits: int
     numpy: np.dtype[Any]
     limit: int | None = None  # of the magnitude, if that is less than the bits allow
+    fields: tuple[DType, ...] = ()  # of a tuple
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self.name,)
+        return (tuple_of, self.fields) if self.fields else (_named, (self.name,))
 
     @property
     def bytes(self) -> int:
         return self.numpy.itemsize
+
+    @property
+    def lane_bytes(self) -> int:
+        """The width of a vector's lane. Each field of a tuple has vectors of its own."""
+        return max(dtype.bytes for dtype in self.fields or (self,))
 
     @property
     def is_float(self) -> bool:
@@ -107,6 +118,16 @@ INDEX = DType("index", "index", 64, np.dtype(np.int64))
 SMALL_INT8 = DType("int7", "int", 8, np.dtype(np.int8), limit=64)
 # Generated code sees a string as its number in a table, so it can move and compare strings but not look inside.
 STRING = BY_NAME["string"] = DType("string", "string", 64, np.dtype(np.int64))
+
+
+@functools.cache
+def tuple_of(*fields: DType) -> DType:
+    """Returns the type of several values that are computed together, such as a maximum and its position."""
+    *offsets, size = itertools.accumulate((round_up(field.bytes, WORD_BYTES) for field in fields), initial=0)
+    names = [f"f{n}" for n in range(len(fields))]
+    formats = [field.numpy for field in fields]
+    numpy = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    return DType(f"({', '.join(field.name for field in fields)})", "tuple", 8 * size, numpy, fields=fields)
 
 
 def _named(name: str) -> DType:

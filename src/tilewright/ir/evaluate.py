@@ -1,9 +1,8 @@
-"""Evaluates expressions and computes with NumPy, a whole grid of indices at a time. It never runs a compiled model."""
+"""Evaluates expressions with NumPy, a whole grid of indices at a time. It never runs a compiled model."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +10,10 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir import polynomial, semantics
-from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
 from tilewright.ir.indexing import is_in_range, offset_of
 from tilewright.ir.loops import Buffer
-from tilewright.ir.reducer import SUM
 from tilewright.ir.semantics import Array
-
-MAX_GRID = 1 << 22  # a larger reduction is taken in slices
 
 
 class Evaluator:
@@ -73,6 +67,8 @@ class Evaluator:
                 return e.dtype.numpy.type(e.value)
             case "var" | "symbol":
                 return np.asarray(self._values[e], np.int64)
+            case "parameter":
+                return self._values[e]
             case "fail" | "undefined":
                 return np.zeros((), e.dtype.numpy)
             case "unlikely":
@@ -93,6 +89,13 @@ class Evaluator:
                 return functools.reduce(semantics.OPERATIONS[e.op], args)
             case "select":
                 return np.where(*args)
+            case "field":
+                return args[0][f"f{e.value}"]
+            case "tuple":
+                values = np.zeros(np.broadcast_shapes(*(arg.shape for arg in args)), e.dtype.numpy)
+                for position, arg in enumerate(args):
+                    values[f"f{position}"] = arg
+                return values
             case "choose":
                 return functools.reduce(
                     lambda rest, n: np.where(args[0] >= n, args[n + 1], rest), range(1, len(args) - 1), args[1]
@@ -139,36 +142,3 @@ def grids(axes: tuple[Expr, ...], sizes: tuple[int, ...]) -> dict[Expr, Any]:
     """For each axis, its values along its own dimension."""
     ranges = np.ix_(*(np.arange(size, dtype=np.int64) for size in sizes))
     return {axis: values for axis, values in zip(axes, ranges, strict=True) if not axis.is_const}
-
-
-def looped_axes(shape: tuple[int, ...], reduce_shape: tuple[int, ...]) -> int:
-    """How many of a reduction's axes are taken a step at a time, so that the rest fit in one grid."""
-    count = len(reduce_shape)
-    return next((n for n in range(count) if math.prod(shape + reduce_shape[n:]) <= MAX_GRID), count)
-
-
-def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Mapping[Expr, int]) -> np.ndarray:
-    """The result, which may be a read-only view of an input."""
-    sizes = Evaluator(symbols)
-    shape, reduce_shape = sizes.shape(definition.shape), sizes.shape(definition.reduce_shape)
-    arrays = dict(zip(definition.operands, inputs, strict=True))
-    dtype = definition.dtype
-    if not math.prod(shape):
-        return np.zeros(shape, dtype.numpy)
-    if definition.reducer is None:
-        return np.broadcast_to(Evaluator({**symbols, **grids(definition.axes, shape)}, arrays)(definition.body), shape)
-    combine: Any = semantics.OPERATIONS[definition.reducer.operation]
-    identity = definition.reducer.identity(dtype).value
-    if not math.prod(reduce_shape):
-        return np.full(shape, identity, dtype.numpy)
-    wide = FLOAT64 if dtype is FLOAT32 and definition.reducer is SUM else dtype  # so that a long sum does not drift
-    result = np.full(shape, identity, wide.numpy)
-    looped = looped_axes(shape, reduce_shape)
-    grid_shape = shape + reduce_shape[looped:]
-    grid = grids(definition.axes + definition.reduce_axes[looped:], grid_shape)
-    with np.errstate(all="ignore"):
-        for point in np.ndindex(*reduce_shape[:looped]):
-            values = {**symbols, **grid, **dict(zip(definition.reduce_axes, point, strict=False))}
-            part = np.broadcast_to(Evaluator(values, arrays)(definition.body), grid_shape)
-            combine(result, combine.reduce(part, tuple(range(len(shape), len(grid_shape))), wide.numpy), out=result)
-        return result.astype(dtype.numpy, copy=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import ModelError, literally
 from tilewright.ir import builder, scalar
-from tilewright.ir.definitions import Compute, Loop, Scatter
+from tilewright.ir.definitions import Compute, Loop, Scatter, Sort
 from tilewright.ir.expr import ZERO, Expr, Shape, as_size, index, symbols_in, variable
 from tilewright.ir.graph import Check, Constant, Graph, Node, Tensor, Type, is_effect
 from tilewright.ir.loops import Buffer
@@ -86,6 +86,8 @@ class _Resizer:
                     name: self.shape(old) if name in ("shape", "reduce_shape", "domain") else self.any(old, has_axes)
                     for name, old in fields.items()
                 }
+                if isinstance(value, Sort):
+                    (changes["count"],) = self.shape((value.count,))
                 return dataclasses.replace(value, **changes)
         return value
 

@@ -9,14 +9,29 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir import semantics
-from tilewright.ir.definitions import Append, Bind, Branch, Compute, HostCall, Let, Loop, Routine, Scatter, axes_of
+from tilewright.ir.definitions import (
+    Append,
+    Bind,
+    Branch,
+    Compute,
+    HostCall,
+    Let,
+    Loop,
+    Routine,
+    Scan,
+    Scatter,
+    Sort,
+    axes_of,
+)
 from tilewright.ir.dtypes import STRING
-from tilewright.ir.evaluate import Evaluator, evaluate_compute, looped_axes
+from tilewright.ir.evaluate import Evaluator
+from tilewright.ir.evaluate_computes import evaluate_compute, looped_axes
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Check, Constant, Graph, Input, Node, Tensor, reachable
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Store, While
+from tilewright.ir.ordered import ordered_shape
 from tilewright.ir.reducer import Reducer
 from tilewright.ir.strings import StringTable
 
@@ -52,6 +67,10 @@ class Interpreter:
                 return [evaluate_compute(definition, inputs, self._symbols)]
             case Scatter():
                 return [self._scatter(definition, inputs)]
+            case Scan():
+                return [evaluate_compute(definition.stage, inputs, self._symbols)]
+            case Sort():
+                return [np.argsort(inputs[0], kind="stable")[:, : sizes.size(definition.count)]]
             case Append():
                 kept = inputs[0].ravel()[: math.prod(sizes.shape(definition.kept_shape))]
                 return [np.concatenate([kept, inputs[1].ravel()]).reshape(sizes.shape(definition.type.shape))]
@@ -191,6 +210,8 @@ def is_costly(node: Node) -> bool:
             return work_of(compute) > MAX_FOLDED_WORK or slices > MAX_FOLDED_SLICES
         case Scatter(domain=domain):
             return math.prod(map(typical, domain)) > MAX_SEQUENTIAL_ELEMENTS
+        case Scan(stage=stage):
+            return work_of(stage) > MAX_FOLDED_WORK or math.prod(map(typical, ordered_shape(stage))) > MAX_FOLDED_SLICES
         case Routine():
             return any(typical(t.size) > MAX_SEQUENTIAL_ELEMENTS for t in node.inputs + node.outputs)
     return False

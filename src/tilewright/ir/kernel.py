@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir import loops, scalar
-from tilewright.ir.definitions import Compute, Routine
+from tilewright.ir.definitions import Compute, Routine, Scan, Scatter
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expr import Expr, Shape, Size, as_size, symbol, variable
 from tilewright.ir.graph import Definition, Type
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
+from tilewright.ir.ordered import scatter_stages
 from tilewright.ir.rewrite import Rewriter, rebuild
 
 
@@ -55,6 +56,26 @@ def pruned(kernel: Kernel) -> Kernel:
     return replace(kernel, stages=tuple(reversed(stages)))
 
 
+def ordered_stages(
+    definition: Scan | Scatter, operands: Sequence[Buffer], result: Buffer, copy_name: str
+) -> list[tuple[Buffer, Compute]]:
+    """Returns a scan or a scatter as stages that read `operands`. A scatter's first stage is named `copy_name`."""
+    if isinstance(definition, Scan):
+        return [(result, reading(definition.stage, operands))]
+    copy = result._replace(name=copy_name)
+    unnamed = result._replace(name="copy")  # which no operand is called
+    buffers = dict(zip(definition.operands, operands, strict=True)) | {unnamed: copy}
+    stages = [reading(stage, [buffers[b] for b in stage.operands]) for stage in scatter_stages(definition, unnamed)]
+    return list(zip((copy, result), stages, strict=True))
+
+
+def ordered_kernel(definition: Scan | Scatter) -> Kernel:
+    """Returns a scan or a scatter as a kernel of its own."""
+    result = Buffer("t0" if isinstance(definition, Scan) else "t1", *definition.types[0])
+    stages = ordered_stages(definition, definition.operands, result, copy_name="t0")
+    return Kernel(definition.operands, tuple(stages), (result,))
+
+
 def reading(compute: Compute, buffers: Sequence[Buffer]) -> Compute:
     """The compute with other buffers, of the same types, as its operands."""
     new = dict(zip(compute.operands, buffers, strict=True))
@@ -87,7 +108,8 @@ class SizeRewriter:
         return pruned(Kernel(operands, stages, self._buffers(kernel.results)))
 
     def routine(self, routine: Routine) -> Routine:
-        return Routine(self._buffers(routine.operands), self._buffers(routine.results), self._block(routine.body))
+        operands, results = self._buffers(routine.operands), self._buffers(routine.results)
+        return Routine(operands, results, self._block(routine.body), suits_gpu=routine.suits_gpu)
 
     def _block(self, block: loops.Block) -> loops.Block:
         def declarations(block: loops.Block) -> loops.Block:

@@ -42,6 +42,7 @@ _LEAVES = (
     ExprOperation("var", (), "A loop variable, from 0 up to its extent.", value="(name, extent)"),
     ExprOperation("symbol", (), "A size that is bound at run time.", value="(name, typical size)"),
     ExprOperation("fail", (), "Stops the run with an error, if it is evaluated.", value="the message"),
+    ExprOperation("parameter", (), "An operand of a reducer's formula, or the state of a scan.", value="its number"),
     ExprOperation("undefined", (), "A value that nothing depends on.", made_by=MadeBy.PASSES),
 )
 _INDEX_ARITHMETIC = (
@@ -93,6 +94,10 @@ _SELECTION = (
         made_by=MadeBy.LOWERING,
     ),
 )
+_TUPLES = (
+    ExprOperation("tuple", ("value", ...), "Several values as one."),
+    ExprOperation("field", ("tuple",), "One of the values of a tuple.", value="its position"),
+)
 _READS_AND_REDUCTIONS = (
     ExprOperation("load", (...,), "The element at some indices, one for each axis.", value="the tensor or buffer"),
     ExprOperation(
@@ -100,6 +105,21 @@ _READS_AND_REDUCTIONS = (
         ("term",),
         "The terms combined over some axes. `builder.compute` turns each into the reduction of a `Compute`.",
         value="(reducer, axes)",
+    ),
+)
+# Each of these is the whole body of a stage. `ordered.py` explains them.
+_ORDERED = (
+    ExprOperation(
+        "scan",
+        ("initial", "step", "output"),
+        "The output of a state that takes a step for each index along an axis.",
+        value="(axis, is_reversed)",
+    ),
+    ExprOperation(
+        "update",
+        ("base", "condition", "value", ...),
+        "The base, with the value put at the remaining operands, as indices, in each step that has the condition.",
+        value="(reducer,)",
     ),
 )
 _INSTRUCTIONS = (
@@ -125,8 +145,8 @@ _INSTRUCTIONS = (
     ),
 )
 
-OPERATIONS = {
-    operation.name: operation
-    for group in (_LEAVES, _INDEX_ARITHMETIC, _ARITHMETIC, _LOGIC, _SELECTION, _READS_AND_REDUCTIONS, _INSTRUCTIONS)
-    for operation in group
-}
+_GROUPS = (
+    *(_LEAVES, _INDEX_ARITHMETIC, _ARITHMETIC, _LOGIC, _SELECTION),
+    *(_TUPLES, _READS_AND_REDUCTIONS, _ORDERED, _INSTRUCTIONS),
+)
+OPERATIONS = {operation.name: operation for group in _GROUPS for operation in group}

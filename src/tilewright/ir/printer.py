@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tilewright.ir import loops
-from tilewright.ir.definitions import Append, Bind, Compute, Let, Routine, Scatter, axes_of
+from tilewright.ir.definitions import Append, Bind, Compute, Let, Routine, Scan, Scatter, axes_of
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Check, Definition, Graph, Input, Origin, Tensor, Type
 from tilewright.ir.kernel import Kernel
-from tilewright.ir.reducer import Reducer
+from tilewright.ir.reducer import CustomReducer, Reducer
 
 INDENT = "    "
 MAX_SHOWN_ORIGINS = 6
@@ -82,6 +82,8 @@ def _details(definition: Definition) -> Iterator[str]:
             yield formula("y", definition)
         case Kernel():
             yield from (formula(buffer.name, compute) for buffer, compute in definition.stages)
+        case Scan():
+            yield formula("y", definition.stage)
         case Scatter():
             yield (
                 f"y{list(definition.indices)} {_assignment(definition.reducer)} {definition.value} "
@@ -101,9 +103,12 @@ def _details(definition: Definition) -> Iterator[str]:
 
 def formula(name: str, compute: Compute) -> str:
     axes = _ranges(compute.axes + compute.reduce_axes)
-    return f"{name}{list(compute.axes)} {_assignment(compute.reducer)} {compute.body}" + (
-        f"  for {axes}" if axes else ""
-    )
+    text = f"{name}{list(compute.axes)} {_assignment(compute.reducer)} {compute.body}"
+    if axes:
+        text += f"  for {axes}"
+    if isinstance(compute.reducer, CustomReducer):
+        text += f"  from {compute.reducer.initial} by {compute.reducer.formula}"
+    return text
 
 
 def _assignment(reducer: Reducer | None) -> str:

@@ -36,7 +36,11 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return scalar.invert(args[0])
     if op == "unlikely":
         return scalar.unlikely(args[0])
-    if op in ("reduce", "word", "dot", "shuffle"):
+    if op == "tuple":
+        return scalar.packed(args)
+    if op == "field":
+        return scalar.field(args[0], e.value)
+    if op in ("reduce", "scan", "update", "word", "dot", "shuffle"):
         return intern(op, e.dtype, tuple(args), e.value)
     return scalar.unary(op, args[0]) if len(args) == 1 else scalar.binary(op, *args)
 

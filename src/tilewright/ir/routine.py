@@ -125,8 +125,8 @@ class RoutineBuilder:
         body = self._end_block()
         self._blocks[-1].append(If(first.condition, first.body, body))
 
-    def finish(self, gradient: Gradient | None = None) -> tuple[Tensor, ...]:
-        routine = Routine(self._operands.buffers, tuple(self._results), self._end_block(), gradient)
+    def finish(self, gradient: Gradient | None = None, *, suits_gpu: bool = False) -> tuple[Tensor, ...]:
+        routine = Routine(self._operands.buffers, tuple(self._results), self._end_block(), gradient, suits_gpu)
         return emit(routine, self._operands.tensors).outputs
 
     def _end_block(self) -> Block:

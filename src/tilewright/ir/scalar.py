@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir import polynomial, semantics
-from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT16, INT32, INT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT16, INT32, INT64, DType, tuple_of
 from tilewright.ir.expr import FAILURE, FALSE, TRUE, ZERO, Expr, Size, Value, as_size, index, intern
 from tilewright.ir.intrinsics import Intrinsic
 
 
 def const(value: Any, dtype: DType) -> Expr:
+    if dtype.fields:
+        values = value.item() if isinstance(value, np.void) else [value] * len(dtype.fields)
+        return packed(list(map(const, values, dtype.fields)))
     if dtype is INDEX:
         return index(int(value))
     if dtype.is_float:
@@ -50,6 +53,38 @@ def load(source: Any, indices: Sequence[Expr]) -> Expr:
 def fail(message: str, dtype: DType) -> Expr:
     """Stops the run with an error, if a `where` selects it."""
     return intern("fail", dtype, (), message)
+
+
+def parameter(number: int, dtype: DType) -> Expr:
+    """Stands for an operand in a reducer's formula, or for the state in a scan's."""
+    return intern("parameter", dtype, (), number)
+
+
+def packed(values: Sequence[Expr]) -> Expr:
+    """Returns several values as one, of a tuple type."""
+    whole = values[0].args[0] if values[0].op == "field" else None
+    if whole is not None and fields(whole) == list(values):
+        return whole
+    return intern("tuple", tuple_of(*(value.dtype for value in values)), tuple(values))
+
+
+def field(x: Expr, position: int) -> Expr:
+    """Returns one of the values of a tuple."""
+    dtype = x.dtype.fields[position]
+    match x.op:
+        case "tuple":
+            return x.args[position]
+        case "select":
+            return where(x.args[0], *(field(branch, position) for branch in x.args[1:]))
+        case "choose":
+            return choose(x.args[0], [field(option, position) for option in x.args[1:]])
+        case "fail":
+            return fail(x.value, dtype)
+    return intern("field", dtype, (x,), position)
+
+
+def fields(x: Expr) -> list[Expr]:
+    return [field(x, position) for position in range(len(x.dtype.fields))]
 
 
 def add(a: Value, b: Value) -> Expr:

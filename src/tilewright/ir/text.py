@@ -70,6 +70,17 @@ def _show(e: Expr, args: list[tuple[str, int]]) -> tuple[str, int]:
             return f"bitcast({plain}, {e.dtype})", _ATOM
         case "fail":
             return f"fail({e.value!r})", _ATOM
+        case "parameter":
+            return f"p{e.value}", _ATOM
+        case "tuple":
+            return f"({plain})", _ATOM
+        case "field":
+            return f"{_above(args[0], _ATOM)}.{e.value}", _ATOM
+        case "scan":
+            axis, is_reversed = e.value
+            return f"scan({plain}, axis={axis}{', reversed' if is_reversed else ''})", _ATOM
+        case "update":
+            return f"update({plain}, by={e.value[0]!r})", _ATOM
         case "reduce":
             return f"reduce({e.value[0]!r}, {plain}, {list(e.value[1])})", _ATOM
     return f"{e.op}({plain})", _ATOM

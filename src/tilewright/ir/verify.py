@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from tilewright.ir import loops
-from tilewright.ir.definitions import Compute, Routine, Scatter
+from tilewright.ir.definitions import Compute, Routine, Scan, Scatter
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
 from tilewright.ir.graph import Graph, Node
@@ -71,13 +71,14 @@ def verify_expression(root: Expr, *, is_lowered: bool) -> None:
 
 def _verify_definition(node: Node) -> None:
     definition = node.definition
-    if isinstance(definition, Compute | Scatter | Routine | Kernel):
+    if isinstance(definition, Compute | Scan | Scatter | Routine | Kernel):
         expected = [(buffer.shape, buffer.dtype) for buffer in definition.operands]
         assert expected == [tensor.type for tensor in node.inputs], f"{node.origins} expects {expected}"
     if isinstance(definition, Routine):
         verify_block(definition.body, definition.operands + definition.results, is_lowered=False)
-    elif isinstance(definition, Compute):
-        _verify_closed([definition.body], definition.operands, definition.axes + definition.reduce_axes)
+    elif isinstance(definition, Compute | Scan):
+        stage = definition.stage if isinstance(definition, Scan) else definition
+        _verify_closed([stage.body], stage.operands, stage.axes + stage.reduce_axes)
     elif isinstance(definition, Kernel):
         buffers = list(definition.operands)
         for buffer, compute in definition.stages:

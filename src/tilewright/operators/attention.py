@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
-from tilewright.ir.dtypes import FLOAT64, INDEX
+from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX
 from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import MAXIMUM, SUM
@@ -59,6 +59,13 @@ def scaled_products(query: Tensor, key: Tensor, scale: Value | None, is_causal: 
 def attention_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
     """[batch, heads, queries, keys]."""
     return scaled_products(query, for_each_head(key, query.shape[1]), scale)
+
+
+def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """The scores plus a mask of floats. A mask of bools says which of them count."""
+    if mask.dtype is BOOL:
+        mask = elementwise(lambda seen: scalar.where(seen, scalar.const(0, scores.dtype), -math.inf), mask)
+    return elementwise(scalar.add, scores, cast(mask, scores.dtype))
 
 
 def attend(scores: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:

@@ -14,7 +14,8 @@ from tilewright.ir.routine import RoutineBuilder
 from tilewright.operators.elementwise import elementwise
 from tilewright.operators.selection import true_offsets
 from tilewright.operators.sizes import require_rank, require_shape
-from tilewright.operators.sorting import Sorter, sort_keys
+from tilewright.operators.sorter import Sorter
+from tilewright.operators.sorting import sort_keys
 
 
 def non_max_suppression(

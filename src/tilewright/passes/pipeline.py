@@ -12,12 +12,14 @@ from tilewright.passes.group import group_kernels
 from tilewright.passes.horizontal_fusion import fuse_horizontally
 from tilewright.passes.inline import inline
 from tilewright.passes.layout.choose import choose_layouts
+from tilewright.passes.long_scans import split_long_scans
 from tilewright.passes.quantize.contractions import use_low_precision_operands
 from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
 from tilewright.passes.separable import separate_windows
 from tilewright.passes.simplify import simplify
+from tilewright.passes.sorts import expand_sorts
 from tilewright.passes.winograd.rewrite import use_winograd
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
@@ -25,9 +27,10 @@ from tilewright.target import Target
 Pass = Callable[[Graph], Graph]
 
 
-def graph_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
-    """Returns the passes for a target. `algorithms` holds the choices between ways to compute, such as Winograd's."""
-    return _gpu_passes(target, algorithms) if target.gpu else _cpu_passes(target, algorithms)
+def optimized(graph: Graph, target: Target, algorithms: Knobs) -> Graph:
+    """Runs the passes for a target. `algorithms` holds the choices between ways to compute, such as Winograd's."""
+    graph = run_passes(graph, [partial(expand_sorts, target=target)])  # first, as the rest must reach its loops too
+    return run_passes(graph, _gpu_passes(target, algorithms) if target.gpu else _cpu_passes(target, algorithms))
 
 
 def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
@@ -53,6 +56,7 @@ def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         partial(keep_excess_precision, target=target),
         partial(use_low_precision_operands, target=target),
         simplify,
+        split_long_scans,
         fuse_horizontally,
         inline,
         fold_scales,

@@ -19,7 +19,7 @@ from tilewright.ir import scalar
 from tilewright.ir.builder import Operands, constant
 from tilewright.ir.contraction import is_weight
 from tilewright.ir.definitions import Compute
-from tilewright.ir.evaluate import evaluate_compute
+from tilewright.ir.evaluate_computes import evaluate_compute
 from tilewright.ir.expr import Expr, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.reducer import SUM

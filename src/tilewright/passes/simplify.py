@@ -10,8 +10,8 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant
-from tilewright.ir.definitions import Compute, Routine, Scatter
-from tilewright.ir.evaluate import evaluate_compute
+from tilewright.ir.definitions import Compute, Routine, Scan, Scatter, Sort
+from tilewright.ir.evaluate_computes import evaluate_compute
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Constant, Definition, Graph, Node, Tensor, copy, transform
 from tilewright.ir.indexing import typical
@@ -47,7 +47,7 @@ def simplify(graph: Graph) -> Graph:
         if isinstance(definition, Constant) and definition.array.size <= MAX_COMPARED_ELEMENTS:
             array = definition.array
             return small_constants.setdefault((definition.dtype, array.shape, array.tobytes()), copy(node, ()).outputs)
-        if not isinstance(definition, Compute | Scatter | Routine):
+        if not isinstance(definition, Compute | Scan | Scatter | Sort | Routine):
             return None
         if isinstance(definition, Compute):
             definition, kept = specialized(definition, tuple(map(contents_of, inputs)))
@@ -109,6 +109,8 @@ def _folded(node: Node, limit: int) -> np.ndarray | None:
     compute = node.definition
     arrays = [tensor.array for tensor in node.inputs if tensor.array is not None]
     if not isinstance(compute, Compute) or len(arrays) < len(node.inputs) or node.symbols:
+        return None
+    if compute.dtype.fields:  # weights are never tuples
         return None
     allowed = max(FREE_GROWTH, MAX_GROWTH * sum(array.size for array in arrays))
     if typical(node.output.size) > min(allowed, limit) or (compute.reducer and is_costly(node)):

@@ -14,70 +14,16 @@ memory, and computes only the 4 or 2 that are new.
 
 from __future__ import annotations
 
-import bisect
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.expr import TRUE, ZERO, Expr, Size, as_size, index
+from tilewright.ir.expr import TRUE, ZERO, Expr, Size
 from tilewright.ir.indexing import Interval, interval_of, whole
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.upper_bounds import upper_bound
-from tilewright.schedule.iteration import Iteration
-from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
-
-Region = tuple[Interval, ...]
-MAX_FIXED_BOUND = 4096  # a larger one may be just the range of an index's type, and far above a dynamic size
-MAX_USEFUL_BOUND = 2**31  # from here on, a bound says nothing that the axis's own size does not
-
-
-class Nest(Iteration):
-    """The loops of one stage over the region that it computes."""
-
-    def __init__(self, stage: Stage, region: Region) -> None:
-        self.stage = stage
-        self.region = region
-        intervals = (*region, *map(whole, stage.compute.reduce_shape))
-        self._intervals = dict(zip(stage.axes + stage.reduce_axes, intervals, strict=True))
-        extents = {
-            root: (interval.extent, largest(interval.extent, root.extent)) for root, interval in self._intervals.items()
-        }
-        super().__init__(extents)
-
-    def position(self) -> list[Expr]:
-        """Returns the value of each axis of the definition, spatial and then reduced, inside all the loops."""
-        return [interval.first + self.value(root) for root, interval in self._intervals.items()]
-
-    def ranges(self, outer: Collection[Axis]) -> dict[Expr, Interval]:
-        """Returns what each axis of the definition covers during one step of the loops `outer`."""
-        compute = self.stage.compute
-        ranges = {}
-        for axis, root in zip(compute.axes + compute.reduce_axes, self._intervals, strict=True):
-            if not axis.is_const:
-                start = self._intervals[root].first
-                first, last = self.covered(root, outer)
-                ranges[axis] = Interval(start + first, start + last)
-        return ranges
-
-
-def largest(extent: Expr, limit: Size) -> Size:
-    """Returns a bound on an extent that is at most `limit`. It has no loop variables, and is a number if it can be."""
-    most = min(polynomial.highest(extent), index(limit).hi)
-    if most > MAX_FIXED_BOUND and polynomial.at_most(extent, index(MAX_FIXED_BOUND)):
-        # The simplifier has dropped a tile's size from a minimum, by a proof that only it can repeat.
-        most = _least_provable_bound(extent)
-    if most <= MAX_FIXED_BOUND:
-        return max(int(most), 0)
-    if most < MAX_USEFUL_BOUND:
-        return as_size(scalar.minimum(int(most), limit))
-    formula = None if extent is index(limit) else upper_bound(extent)
-    return limit if formula is None else as_size(scalar.minimum(scalar.maximum(formula, 0), limit))
-
-
-def _least_provable_bound(extent: Expr) -> int:
-    """Searches for the first number that the simplifier can prove to be at least an extent."""
-    return bisect.bisect_left(range(MAX_FIXED_BOUND), x=True, key=lambda n: polynomial.at_most(extent, index(n)))
+from tilewright.schedule.nest import Nest, Region, largest
+from tilewright.schedule.schedule import Level, Schedule, Stage
 
 
 def _in_whole_tiles(needed: Interval, tile: int, size: Size) -> Interval:
@@ -209,6 +155,9 @@ class Bounds:
             ranges_of |= {consumer: Nest(consumer, self._windows[consumer]).ranges(outer=()) for consumer in sliding}
         region = []
         for n, size in enumerate(shape):
+            if stage.axes[n].is_ordered:  # each step of a scan needs all those before it
+                region.append(whole(size))
+                continue
             intervals = []
             needs_clipping = False
             for consumer, ranges in ranges_of.items():

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.ir import scalar
+from tilewright.ir.contraction import factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import FAILURE, Expr, Shape, as_size, index, loads, symbols_in, walk
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
-from tilewright.ir.reducer import Reducer
+from tilewright.ir.ragged import conditions_of, without_bounds
+from tilewright.ir.reducer import SUM, Reducer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.schedule.axes import Axis
 from tilewright.schedule.iteration import Iteration
@@ -38,7 +40,18 @@ def copy_of_load(compute: Compute, load: Expr) -> tuple[Compute, list[Expr]]:
     """Returns a compute that copies what a load reads, and the axes of `compute` that index the copy."""
     indices = axes_of_copy(compute, load)
     shape = tuple(axis.extent for axis in indices)
+    if load.op == "load" and is_conditional(compute.body, load):  # the reduction's bounds keep it in range
+        load = scalar.where(scalar.all_of(map(scalar.within, load.args, load.value.shape)), load, 0)
     return _compute(shape, renaming(indices, axes_of(shape))(load)), indices
+
+
+def can_copy(compute: Compute, load: Expr) -> bool:
+    """Returns whether `copy_of_load` is safe: the load has no condition, or only the bounds of a ragged reduction."""
+    if not is_conditional(compute.body, load):
+        return True
+    term = without_bounds(compute).body
+    is_plain = load.op == "load" and not any(i.sources for i in load.args)
+    return is_plain and load in walk(term) and not is_conditional(term, load)
 
 
 def axes_of_copy(compute: Compute, load: Expr) -> list[Expr]:
@@ -63,7 +76,7 @@ def with_padding(compute: Compute, load: Expr) -> Expr:
 
 def is_conditional(body: Expr, load: Expr) -> bool:
     """Returns whether a load stands in a branch of a `where`, which may be all that keeps it in range."""
-    return any(load in walk(*e.args[1:]) for e in walk(body) if e.op == "select")
+    return any(load in walk(*e.args[1:]) for e in walk(body) if e.op in ("select", "update"))
 
 
 def rearranges_weights(compute: Compute) -> bool:
@@ -73,6 +86,19 @@ def rearranges_weights(compute: Compute) -> bool:
     if symbols_in([*compute.shape, compute.body]) or any(source.scope != "constant" for source in compute.operands):
         return False
     return typical(scalar.product(compute.shape)) <= sum(typical(source.size) for source in compute.operands)
+
+
+def can_pad(compute: Compute) -> bool:
+    """Returns whether a compute is a sum of products of two loads, each of which can test any bounds by itself."""
+    factors = factors_of(without_bounds(compute).body) if compute.reducer is SUM else None
+    if factors is None:
+        return False
+    axes = {*compute.axes, *compute.reduce_axes}
+    return all(
+        not condition.sources and condition.variables & axes <= factor.variables
+        for condition in conditions_of(compute)
+        for factor in factors
+    )
 
 
 def padded(compute: Compute, multiples: Sequence[int]) -> Compute:
@@ -88,9 +114,10 @@ def padded(compute: Compute, multiples: Sequence[int]) -> Compute:
         # Both operands are zero beyond the end of the sum, since zero times an infinity would spoil it.
         checked = [n for n, axis in enumerate(old_axes) if axis in load.variables or n >= rank]
         is_inside = scalar.all_of(axes[n] < old_sizes[n] for n in checked)
-        return scalar.where(is_inside, renaming(old_axes, axes)(load), 0)
+        return scalar.where(is_inside & rename(scalar.all_of(conditions_of(compute))), rename(load), 0)
 
-    body = Rewriter({load: guarded(load) for load in compute.loads})(compute.body)
+    rename = renaming(old_axes, axes)
+    body = Rewriter({load: guarded(load) for load in compute.loads})(without_bounds(compute).body)
     return _compute(shape, body, reduce_shape, compute.reducer)
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
-from tilewright.ir.contraction import factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import as_size
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.loops import Buffer, LoopKind
+from tilewright.ir.ordered import is_ordered, recurrence_of, update_of
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule import derived
@@ -73,13 +73,10 @@ class Stage:
     depth: int = 1  # of its pipeline: how many steps of its level its memory holds
 
     def __post_init__(self) -> None:
-        self.axes = tuple(
-            Axis(f"{self.name}_i{n}", size, is_reduction=False) for n, size in enumerate(self.compute.shape)
-        )
-        self.reduce_axes = tuple(
-            Axis(f"{self.name}_r{n}", size, is_reduction=True) for n, size in enumerate(self.compute.reduce_shape)
-        )
-        self.loops = [*self.axes, *self.reduce_axes]
+        self.axes, self.reduce_axes = _axes_of(self.name, self.compute)
+        # A scatter's updates go outside its scattered axes, which then need no loops.
+        first_scattered = next((n for n, axis in enumerate(self.axes) if axis.is_scattered), len(self.axes))
+        self.loops = [*self.axes[:first_scattered], *self.reduce_axes, *self.axes[first_scattered:]]
         self._split_count = 0
         self._fuse_count = 0
 
@@ -96,7 +93,13 @@ class Stage:
         """Whether the stage only rearranges weights, which is done once, at compile time."""
         if self.compute_level is not None or self.buffer in self.schedule.kernel.results:
             return False
-        return derived.rearranges_weights(self.compute)
+        return derived.rearranges_weights(self.compute) and self.updater is None
+
+    @property
+    def updater(self) -> Stage | None:
+        """The second stage of a scatter, if this is its first. The two share their memory."""
+        updates = ((stage, update_of(stage.compute)) for stage in self.schedule.stages)
+        return next((stage for stage, update in updates if update and update.base.value == self.buffer), None)
 
     # Steps that arrange the loops
 
@@ -125,8 +128,8 @@ class Stage:
         if self._split_count == MAX_SPLITS:
             raise ScheduleError(f"{self} has been split {MAX_SPLITS} times, which is the limit")
         self._split_count += 1
-        outer = Axis(f"{axis}o", as_size(scalar.ceildiv(axis.extent, factor)), axis.is_reduction, parent=axis)
-        inner = Axis(f"{axis}i", factor, axis.is_reduction, parent=axis)
+        outer = axis.part("o", as_size(scalar.ceildiv(axis.extent, factor)))
+        inner = axis.part("i", factor)
         axis.parts = (outer, inner)
         axis.factor = factor
         position = self.loops.index(axis)
@@ -175,6 +178,9 @@ class Stage:
                 f"the loops to fuse must all be among {self._reduction_loops()}, or none, but are {list(axes)}"
             )
         self._refuse_used(axes, "fuse it first")
+        for axis in axes:
+            if axis.is_ordered or axis.is_scattered:
+                raise ScheduleError(f"{axis} is an ordered or a scattered loop of {self}, so it cannot be fused")
         extent = scalar.product(axis.extent for axis in axes)
         fused = Axis(f"{self}_f{self._fuse_count}", extent, axes[0].is_reduction, members=axes)
         self._fuse_count += 1
@@ -199,8 +205,13 @@ class Stage:
             raise ScheduleError(f"a loop is repeated in {list(axes)}")
         if [self.loops[position] for position in positions] == list(axes):
             return
+        loops = list(self.loops)
         for position, axis in zip(positions, axes, strict=True):
-            self.loops[position] = axis
+            loops[position] = axis
+        ordered = [loop for loop in self.loops if loop.is_ordered]
+        if [loop for loop in loops if loop.is_ordered] != ordered:
+            raise ScheduleError(f"the steps of {self} must run in turn, so {ordered} must stay in that order")
+        self.loops[:] = loops
         self._record("reorder", *axes)
 
     # Steps that say how a loop runs
@@ -340,6 +351,7 @@ class Stage:
         self._refuse_result("be inlined")
         is_prefetched = any(source is self for stage in self.schedule.stages for source, _ in stage.prefetches)
         holds_stages = any(level.stage is self for level in self.schedule.levels())
+        self._refuse_ordered("compute_inline")
         if self.compute.reducer or is_prefetched or holds_stages:
             raise ScheduleError(f"{self} is a reduction, is prefetched or holds other stages, so it cannot be inlined")
         for consumer in self.schedule.consumers(self):
@@ -451,6 +463,8 @@ class Stage:
             self._record("cache_read", source, results=(copy,))
             return copy
         buffer = self._operand(source)
+        if (update := update_of(self.compute)) and buffer == update.base.value:
+            raise ScheduleError(f"{self} updates {buffer} where it lies, so it cannot read a copy of that")
         copy = self._add_producer("in", derived.copy_of(buffer))
         self.compute = derived.redirected(self.compute, buffer, copy.buffer.at(*copy.compute.axes))
         self._record("cache_read", buffer.name, results=(copy,))
@@ -509,7 +523,7 @@ class Stage:
     def _copy_load(self, number: int) -> Stage:
         compute = self.compute
         load = derived.with_padding(compute, compute.loads[number]) if 0 <= number < len(compute.loads) else None
-        if load is None or derived.is_conditional(compute.body, load):
+        if load is None or not derived.can_copy(compute, load):
             raise ScheduleError(f"{self} has no unconditional load number {number} among {compute.loads}")
         copied, indices = derived.copy_of_load(compute, load)
         copy = self._add_producer("in", copied)
@@ -524,6 +538,8 @@ class Stage:
 
     def _mark(self, axis: Axis, kind: LoopKind, step: str, *arguments: str) -> None:
         axis = self._loop(axis)
+        if axis.is_ordered and kind != "unrolled":
+            raise ScheduleError(f"the steps of {axis} must run in turn, so it can be split or unrolled, but no more")
         axis.kind = kind
         axis.tensorization = None
         self._record(step, axis, *arguments)
@@ -596,6 +612,7 @@ class Stage:
     def _refuse_handing_over(self, loops: Sequence[Axis], step: str) -> None:
         """Refuses a step that replaces the body and some loops, if it would drop what earlier steps said about them."""
         self._refuse_inlined()
+        self._refuse_ordered(step)
         self._refuse_used(loops, f"call {step} first")
         if self.prefetches or self.multiples:
             raise ScheduleError(f"{self} already prefetches or is padded: call {step} first")
@@ -603,13 +620,17 @@ class Stage:
     def _refuse_padding(self, multiples: tuple[int, ...]) -> None:
         self._refuse_result("be padded: call cache_write, and pad the new stage")
         roots = [*self.axes, *self.reduce_axes]
-        if self.compute.reducer is not SUM or factors_of(self.compute.body) is None or self.multiples:
+        if not derived.can_pad(self.compute) or self.multiples:
             raise ScheduleError(f"only a sum of products of two loads can be padded, and only once, not {self}")
         if set(self.loops) != set(roots) or self.storage:
             raise ScheduleError(f"{self} is already split, fused or laid out: pad it first")
         self._refuse_handing_over(roots, "pad")
         if len(multiples) != len(roots) or not all(type(n) is int and 1 <= n <= MAX_PADDING for n in multiples):
             raise ScheduleError(f"pad takes a number from 1 to {MAX_PADDING} for each of {roots}, not {multiples}")
+
+    def _refuse_ordered(self, step: str) -> None:
+        if is_ordered(self.compute):
+            raise ScheduleError(f"{self} is a scan or a scatter, which {step} does not apply to")
 
     def _refuse_inlined(self) -> None:
         if self not in self.schedule.stages:
@@ -619,6 +640,22 @@ class Stage:
         self._refuse_inlined()
         if self.buffer in self.schedule.kernel.results:
             raise ScheduleError(f"{self} is an output, so it cannot {action}")
+        if update_of(self.compute) or self.updater is not None:
+            raise ScheduleError(f"{self} is a part of a scatter, which works on a whole tensor, so it cannot {action}")
+
+
+def _axes_of(name: str, compute: Compute) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """Returns the spatial axes and the reduction axes of a new stage."""
+    axes = tuple(Axis(f"{name}_i{n}", size, is_reduction=False) for n, size in enumerate(compute.shape))
+    reduce_axes = tuple(Axis(f"{name}_r{n}", size, is_reduction=True) for n, size in enumerate(compute.reduce_shape))
+    if recurrence := recurrence_of(compute):
+        axes[recurrence.axis].is_ordered = True
+    if update := update_of(compute):
+        for n in update.scattered_axes:
+            axes[n].is_scattered = True
+        for axis in reduce_axes:
+            axis.is_ordered = True
+    return axes, reduce_axes
 
 
 def _factor_for(axis: Axis, nparts: int, factor: int | None) -> int:

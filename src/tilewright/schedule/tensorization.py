@@ -9,6 +9,7 @@ from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, ZERO
 from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
+from tilewright.ir.ragged import ragged_axes
 
 
 def intrinsic_for(compute: Compute, contraction: Contraction, available: Iterable[Intrinsic]) -> Intrinsic | None:
@@ -18,6 +19,8 @@ def intrinsic_for(compute: Compute, contraction: Contraction, available: Iterabl
         return None
     if intrinsic.scope == "warp":  # both operands are rearranged and padded on their way into shared memory
         return intrinsic
+    if ragged_axes(compute):  # a run may end in the middle of an instruction's steps
+        return None
     # Only the right operand is packed, so the left must run along the sum already.
     k = compute.reduce_axes[-1]
     is_laid_out = stride(contraction.left, k) is ONE and k in contraction.right.variables

@@ -63,7 +63,7 @@ def _stage_features(bounds: Bounds, stage: Stage, target: Target) -> dict[str, f
     own_loops = [loop for loop in loops if loop.stage is stage]
     unrolled = _of_kind("unrolled", own_loops)
     rows = _iterations(bounds, [loop for loop in unrolled if not loop.axis.is_reduction])
-    vectors = _iterations(bounds, _of_kind("vector", own_loops)) / target.lanes(stage.buffer.dtype.bytes)
+    vectors = _iterations(bounds, _of_kind("vector", own_loops)) / target.lanes(stage.buffer.dtype.lane_bytes)
     features = {
         "work": _log(_work(bounds, stage)),
         "rows": rows,
@@ -89,7 +89,7 @@ def _access_features(bounds: Bounds, stage: Stage, target: Target) -> dict[str, 
     vector = stage.loops[-1] if stage.loops and stage.loops[-1].kind == "vector" else None
     if vector is None or _root(vector) not in axes:
         return {}
-    vector_axis, lanes = axes.index(_root(vector)), target.lanes(stage.buffer.dtype.bytes)
+    vector_axis, lanes = axes.index(_root(vector)), target.lanes(stage.buffer.dtype.lane_bytes)
     copies = [1] * len(axes)
     for loop in stage.loops:
         if loop.kind in ("unrolled", "vector") and _root(loop) in axes:

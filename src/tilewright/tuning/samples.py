@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
@@ -15,6 +15,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.ir.ordered import update_of
 from tilewright.runtime.memory import aligned_array
 
 MAX_INTEGER = 100
@@ -40,14 +41,25 @@ RANGES = (
 def sample(kernel: Kernel, operand: Buffer, sizes: Mapping[Expr, int], ranges: Ranges) -> np.ndarray:
     dtype, shape = operand.dtype, Evaluator(sizes).shape(operand.shape)
     random, array = np.random.default_rng(kernel.operands.index(operand)), aligned_array(shape, dtype.numpy)
+    if dtype.fields:
+        for n, field in enumerate(dtype.fields):
+            part = operand._replace(dtype=field)
+            array[f"f{n}"] = _values(kernel, part, random, sizes, ranges).astype(field.numpy)
+    else:
+        array[...] = _values(kernel, operand, random, sizes, ranges)
+    return array
+
+
+def _values(
+    kernel: Kernel, operand: Buffer, random: np.random.Generator, sizes: Mapping[Expr, int], ranges: Ranges
+) -> np.ndarray:
+    dtype, shape = operand.dtype, Evaluator(sizes).shape(operand.shape)
     if dtype.is_float:
         values = random.random(shape, np.float32) * (1 - ranges.least_float) + ranges.least_float
-        array[...] = values * _scale(kernel, operand)
-    else:
-        limit = 1 if dtype is BOOL else int(dtype.highest)
-        greatest = max(min(ranges.greatest_integer, limit, _fewest_rows(kernel, sizes) - 1), 0)
-        array[...] = random.integers(min(ranges.least_integer, greatest), greatest, shape, np.int8, endpoint=True)
-    return array
+        return np.asarray(values * _scale(kernel, operand))
+    limit = 1 if dtype is BOOL else int(dtype.highest)
+    greatest = max(min(ranges.greatest_integer, limit, _fewest_rows(kernel, sizes) - 1), 0)
+    return random.integers(min(ranges.least_integer, greatest), greatest, shape, np.int8, endpoint=True)
 
 
 def _scale(kernel: Kernel, operand: Buffer) -> float:
@@ -58,11 +70,12 @@ def _scale(kernel: Kernel, operand: Buffer) -> float:
 
 def _fewest_rows(kernel: Kernel, sizes: Mapping[Expr, int]) -> int:
     """Returns the size of the shortest axis that is indexed by data."""
+    accesses = [(load.args, load.value.shape) for _, compute in kernel.stages for load in compute.loads]
+    accesses += [(update.indices, compute.shape) for _, compute in kernel.stages if (update := update_of(compute))]
     picked = [
         Evaluator(sizes).size(size)
-        for _, compute in kernel.stages
-        for load in compute.loads
-        for position, size in zip(load.args, load.value.shape, strict=True)
+        for indices, shape in accesses
+        for position, size in zip(indices, shape, strict=True)
         if position.sources
     ]
     return min(picked, default=MAX_INTEGER + 1)
@@ -73,7 +86,8 @@ class Expected:
 
     def __init__(self, kernel: Kernel, values: np.ndarray) -> None:
         self._values = values = values.copy()
-        floats = [buffer.dtype for buffer, _ in kernel.stages if buffer.dtype.is_float]
+        types = [dtype for buffer, _ in kernel.stages for dtype in buffer.dtype.fields or [buffer.dtype]]
+        floats = [dtype for dtype in types if dtype.is_float]
         self._is_float = dtype_of(values).is_float
         self._may_round_apart = any(c.reducer and c.dtype.is_float for _, c in kernel.stages)
         if self._is_float:
@@ -107,6 +121,11 @@ class Expected:
             return None
         at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
         return f"{wrong.sum()} of {wrong.size} values differ, as at {list(at)}: {found[at]} for {self._values[at]}"
+
+
+def fields_of(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """Returns some arrays, with each one of tuples replaced by a view of each of its fields."""
+    return [part for array in arrays for part in [array[name] for name in array.dtype.names or ()] or [array]]
 
 
 def _wide(values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from tilewright.ir.expr import Expr, symbols_in
 from tilewright.ir.graph import Graph
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
+from tilewright.ir.ordered import is_ordered
 from tilewright.ir.rewrite import substitute
 from tilewright.schedule.cost.fusion_tiles import best_fusion_tile
 from tilewright.schedule.cost.stages import stage_cycles
@@ -151,6 +152,6 @@ def workload_of(
 def _cycles(kernel: Kernel, target: Target) -> float:
     if target.gpu:
         return LAUNCH_CYCLES + typical(flops_of(kernel)) / (FLOPS_PER_CYCLE * target.gpu.multiprocessors)
-    if len(kernel.results) > 1:  # only a schedule by hand has such a kernel
+    if len(kernel.results) > 1 or any(is_ordered(compute) for _, compute in kernel.stages):  # it has no fusion tile
         return sum(stage_cycles(compute, target) for _, compute in kernel.stages) + 1
     return best_fusion_tile(kernel, target).cycles

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -16,15 +17,17 @@ import numpy as np
 from tilewright.errors import Error, InputError
 from tilewright.ir.evaluate import Evaluator
 from tilewright.ir.interpret import Interpreter
+from tilewright.ir.ordered import ordered_shape
 from tilewright.runtime.measure import tally
 from tilewright.runtime.memory import aligned_array
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 from tilewright.tuning.building import Built, WeightLayout, laid_out
-from tilewright.tuning.samples import RANGES, Expected, Ranges, sample
+from tilewright.tuning.samples import RANGES, Expected, Ranges, fields_of, sample
 from tilewright.tuning.workload import Workload
 
 MAX_INTERPRETED_WORK = 1 << 24  # loop steps; above this, the baseline is the reference in place of the interpreter
+ORDERED_STEP_WORK = 1 << 12  # what a step of a scan or a scatter counts as, since each is a round of Python
 HOPELESS_RATIO = 1.3  # a candidate this many times slower than the baseline is not repeated
 CACHED_WORKLOADS = 8
 CACHED_LAYOUTS = 4
@@ -66,6 +69,7 @@ class _Case:
         shape = Evaluator(values).shape
         self.outputs = [aligned_array(shape(result.shape), result.dtype.numpy) for result in kernel.results]
         self.work = sum(np.prod(shape(c.shape + c.reduce_shape), dtype=float) for _, c in kernel.stages)
+        self.work += ORDERED_STEP_WORK * sum(math.prod(shape(ordered_shape(c))) for _, c in kernel.stages)
         self.expected: list[Expected] = []
 
     def seconds(self, runner: Runner, min_seconds: float) -> float:
@@ -91,7 +95,7 @@ class _Data:
                 results = Interpreter().run(workload.graph(self.weights), list(case.feeds.values()))
             else:
                 results = runner.run(case.feeds)
-            case.expected = [Expected(kernel, result) for result in results]
+            case.expected = [Expected(kernel, result) for result in fields_of(results)]
 
     @property
     def has_nans(self) -> bool:
@@ -102,10 +106,10 @@ class _Data:
 
     def check(self, runner: Runner, complaint: str) -> None:
         for case in self._cases:
-            for expected, output in zip(case.expected, case.outputs, strict=True):
+            for expected, output in zip(case.expected, fields_of(case.outputs), strict=True):
                 expected.poison(output)
             runner.run(case.feeds, case.outputs)
-            for expected, output in zip(case.expected, case.outputs, strict=True):
+            for expected, output in zip(case.expected, fields_of(case.outputs), strict=True):
                 if fault := expected.fault(output):
                     raise Error(f"{complaint}: {fault}")
 

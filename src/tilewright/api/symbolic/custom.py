@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from tilewright.api.symbolic.build_context import BuildContext, gathered
-from tilewright.api.symbolic.values import SymbolicTensor, contexts_of, tensors_in
+from tilewright.api.symbolic.tensors import SymbolicTensor, tensors_in
+from tilewright.api.symbolic.values import contexts_of
 from tilewright.errors import InputError, ModelError
 from tilewright.ir import builder, graph
 from tilewright.ir.expr import symbols_in

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.api.symbolic.ragged import RAGGED, is_bound
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import require
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import FAILURE, ONE, ZERO, Expr, Size, index, walk
+from tilewright.ir.expr import FAILURE, ONE, TRUE, ZERO, Expr, Size, index, walk
 from tilewright.ir.rewrite import rebuild, substitute
 
 MAX_PROOF_STEPS = 4
@@ -23,41 +24,72 @@ class _Assumptions(NamedTuple):
     axes: frozenset[Expr]  # of the loops around it
     facts: Facts = frozenset()
     is_certain: bool = True  # it is evaluated in every step of those loops
+    bound: Expr | None = None  # a ragged axis's condition, if it is evaluated wherever that is and holds
 
     def under(self, condition: Expr) -> _Assumptions:
-        return _Assumptions(self.axes, self.facts.union(_facts(condition)), is_certain=False)
+        facts = self.facts.union(_facts(condition))
+        return _Assumptions(self.axes, facts, is_certain=False, bound=condition if is_bound(condition) else None)
 
     def meet(self, other: _Assumptions) -> _Assumptions:
         is_certain = self.axes == other.axes and (self.is_certain or other.is_certain)
-        return _Assumptions(self.axes & other.axes, self.facts & other.facts, is_certain)
+        bound = self.bound if self.bound is other.bound else None
+        return _Assumptions(self.axes & other.axes, self.facts & other.facts, is_certain, bound)
 
     def proves(self, i: Expr, size: Size) -> bool:
-        facts = self.facts.union(index(axis.extent) - 1 for axis in self.axes)
+        facts = self.facts.union(index(axis.extent) - 1 for axis in self.axes if axis.extent is not RAGGED)
         return _follows(i, facts) and _follows(size - 1 - i, facts)
 
 
 def kept_in_range(body: Expr, axes: Sequence[Expr], reader: str, name_of: Callable[[Any], str]) -> Expr:
     """The body of a compute over `axes`, made safe. `reader` and `name_of` name the compute and tensors in errors."""
-    doubts: dict[Expr, list[tuple[int, str]]] = {}
+    doubts: dict[Expr, list[tuple[int, str]]] = {}  # for each load, the axes to test it on, and the messages
+    runs: dict[Expr, list[tuple[Expr, int, str]]] = {}  # the same, by the bound of the ragged axis that they walk along
     for load, axis, place in _unproven(body, axes):
         i, size = load.args[axis], load.value.shape[axis]
         fault = f"out of range on axis {axis} of {name_of(load.value)}"
         if place.is_certain and (ends := _ends(i)) is not None:
-            is_idle = scalar.any_of(scalar.eq(v.extent, 0) for v in sorted(place.axes, key=lambda v: v.name))
+            plain_axes = sorted((v for v in place.axes if v.extent is not RAGGED), key=lambda v: v.name)
+            is_idle = scalar.any_of(scalar.eq(v.extent, 0) for v in plain_axes)
             message = literally(f"a read is {fault}")
             holds = is_idle | ((ends[0] >= 0) & (ends[1] < size))
             require(holds, message + ": the index runs from {} to {}, and the size is {}", *ends, size)
+        elif place.bound is not None and _walks_along(i, place.bound):
+            runs.setdefault(place.bound, []).append((load, axis, f"{reader} reads {fault}"))
         else:
             doubts.setdefault(load, []).append((axis, f"{reader} reads {fault}"))
 
     def tested(old: Expr, new: Expr) -> Expr:
+        if old in runs:
+            k, count = new.args
+            tests: dict[Expr, str] = {}
+            for load, axis, message in runs[old]:
+                is_inside = _is_run_inside(_mapped(load.args[axis], tested), k, count, load.value.shape[axis])
+                tests.setdefault(is_inside, message)
+            for is_inside, message in reversed(tests.items()):
+                count = scalar.where(is_inside, count, scalar.fail(message, INDEX))
+            return scalar.binary("lt", k, scalar.where(new.args[1] > 0, count, 0))
         load = new
         for axis, message in doubts.get(old, ()):
             inside = scalar.within(load.args[axis], load.value.shape[axis])
             new = scalar.where(inside, new, scalar.fail(message, new.dtype))
         return new
 
-    return _mapped(body, tested) if doubts else body
+    return _mapped(body, tested) if doubts or runs else body
+
+
+def _walks_along(i: Expr, bound: Expr) -> bool:
+    """Whether an index takes a fixed step along a ragged axis, from a start that varies no more than the count does."""
+    k, count = bound.args
+    step = polynomial.coefficient_of(i, k)
+    axes = {v for v in i.variables if v.op == "var"}
+    return step is not None and step.is_const and step is not ZERO and axes <= {k, *count.variables}
+
+
+def _is_run_inside(i: Expr, k: Expr, count: Expr, size: Size) -> Expr:
+    """Tests both ends of a run at once, so that its steps need no test, and a run far too long never starts."""
+    ends = (substitute(i, {k: step}) for step in (0, count - 1))
+    may_overflow = polynomial.coefficient_of(i, k) is not ONE  # in working out the last index
+    return scalar.all_of([count <= size if may_overflow else TRUE, *(scalar.within(end, size) for end in ends)])
 
 
 def only_if(condition: Expr, branch: Expr) -> Expr:

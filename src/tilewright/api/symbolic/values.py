@@ -1,4 +1,4 @@
-"""Users' expressions and tensors.
+"""Users' expressions.
 
 An index or size behaves as a Python int does: it takes the type of the value beside it. Other types never mix.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +17,7 @@ from tilewright.api.public_names import known_as
 from tilewright.api.symbolic.build_context import BuildContext, building
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir import builder, expr, graph, scalar
-from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT32, INDEX, INT64, STRING, DType
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT32, INDEX, INT64, DType
 
 MAX_DEPTH = 128  # the compiler recurses on expressions
 
@@ -25,7 +25,12 @@ MAX_DEPTH = 128  # the compiler recurses on expressions
 def _operator(
     function: Callable[..., expr.Expr], reflected: bool = False
 ) -> Callable[[SymbolicExpr, Value], SymbolicExpr]:
-    return lambda a, b: combine(function, b, a) if reflected else combine(function, a, b)
+    def apply(a: SymbolicExpr, b: Value) -> SymbolicExpr:
+        if isinstance(b, Symbolic) and not isinstance(b, SymbolicExpr) and is_size(a._ir):
+            return NotImplemented  # a tensor knows how to combine with a size
+        return combine(function, b, a) if reflected else combine(function, a, b)
+
+    return apply
 
 
 def _divide(a: expr.Expr, b: expr.Expr) -> expr.Expr:
@@ -59,17 +64,33 @@ def _floored(a: expr.Expr, b: expr.Expr, *, remainder: bool) -> expr.Expr:
     return scalar.where(scalar.eq(b, 0), scalar.fail("integer division by zero", a.dtype), result)
 
 
+def _shift(op: str, a: expr.Expr, b: expr.Expr) -> expr.Expr:
+    if a.dtype is INDEX:
+        a, b = scalar.cast(a, INT64), scalar.cast(b, INT64)
+    return scalar.binary(op, a, b)
+
+
+_left_shift, _right_shift = (functools.partial(_shift, op) for op in ("shl", "shr"))
 _quotient = functools.partial(_floored, remainder=False)
 _remainder = functools.partial(_floored, remainder=True)
 _and, _or, _xor = (functools.partial(scalar.bitwise, op) for op in ("and", "or", "xor"))
 
 
+class Symbolic:
+    """What a user builds a graph from: an expression or a tensor."""
+
+    __slots__ = ("_contexts",)
+    __array_ufunc__ = None  # makes `array * symbolic` come here
+
+    _contexts: frozenset[BuildContext]
+
+
 @known_as("Expr")
-class SymbolicExpr:
+class SymbolicExpr(Symbolic):
     """A formula for one value: an element, an index or a size.
 
-    Python's arithmetic, ordering and bitwise operators build larger formulas. Use `te.equal` for `==`, and `te.where`
-    for `if`.
+    Python's arithmetic, ordering, bitwise and shift operators build larger formulas. Use `te.equal` for `==`, and
+    `te.where` for `if`.
 
     Example:
         >>> x = te.placeholder((4,), name="x")
@@ -77,8 +98,7 @@ class SymbolicExpr:
         dtype('bool')
     """
 
-    __slots__ = ("_contexts", "_ir")
-    __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
+    __slots__ = ("_ir",)
 
     def __init__(self, ir: expr.Expr, contexts: Iterable[BuildContext] = ()) -> None:
         if ir.depth > MAX_DEPTH:
@@ -124,6 +144,8 @@ class SymbolicExpr:
     __floordiv__, __rfloordiv__ = _operator(_quotient), _operator(_quotient, reflected=True)
     __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, reflected=True)
     __pow__, __rpow__ = _operator(_power), _operator(_power, reflected=True)
+    __lshift__, __rlshift__ = _operator(_left_shift), _operator(_left_shift, reflected=True)
+    __rshift__, __rrshift__ = _operator(_right_shift), _operator(_right_shift, reflected=True)
     __lt__, __gt__ = _operator(scalar.lt), _operator(scalar.lt, reflected=True)
     __le__, __ge__ = _operator(scalar.le), _operator(scalar.le, reflected=True)
     __and__ = __rand__ = _operator(_and)
@@ -144,57 +166,6 @@ Value: TypeAlias = SymbolicExpr | int | float | bool | np.number[Any] | np.bool_
 Size: TypeAlias = int | str | SymbolicExpr
 
 
-@known_as("Tensor")
-class SymbolicTensor:
-    """An array that a graph takes or computes. Indexing it with an integer for each axis gives a `te.Expr`.
-
-    Attributes:
-        name: Its name, which a graph's input or output takes.
-
-    Example:
-        >>> x = te.placeholder(("batch", 8), name="x")
-        >>> te.compute(x.shape, lambda i, j: x[i, j] + 1).shape
-        (batch, 8)
-    """
-
-    __slots__ = ("_context", "_ir", "name")
-
-    def __init__(self, ir: graph.Tensor, context: BuildContext, name: str) -> None:
-        self._ir, self._context, self.name = ir, context, name
-
-    @property
-    def shape(self) -> tuple[int | SymbolicExpr, ...]:
-        """The size of each axis. A dynamic size is a `te.Expr`, which other shapes can use."""
-        return tuple(size if isinstance(size, int) else SymbolicExpr(size, [self._context]) for size in self._ir.shape)
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return self._ir.rank
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The element type, as NumPy has it."""
-        return np.dtype(object) if self._ir.dtype is STRING else self._ir.dtype.numpy
-
-    def __repr__(self) -> str:
-        return f"<tensor {self.name!r}: {self._ir.type}>"
-
-    def __getitem__(self, key: Value | Sequence[Value]) -> SymbolicExpr:
-        given = list(key) if isinstance(key, tuple | list) else [key]
-        if len(given) != self.ndim:
-            raise ModelError(f"{self} takes {self.ndim} indices, but is given {len(given)}")
-        indices = [lifted(i) for i in given]
-        if wrong := [i.dtype for i in indices if not i.dtype.is_integer]:
-            raise ModelError(f"the indices of {self} must be integers, not {wrong[0]}")
-        return SymbolicExpr(
-            scalar.load(self._ir, [scalar.cast(i, INDEX) for i in indices]), contexts_of([self, *given])
-        )
-
-    def __iter__(self) -> NoReturn:
-        raise ModelError(f"{self} cannot be iterated over: index it inside te.compute")
-
-
 def combine(function: Callable[..., expr.Expr], *values: Value) -> SymbolicExpr:
     """Brings some values to one type, and applies a function of the IR's expressions to them."""
     try:
@@ -209,7 +180,7 @@ def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
     """Returns a user's value as an expression of the IR. A plain number takes `dtype`, if there is one."""
     if isinstance(value, SymbolicExpr):
         return value._ir
-    if isinstance(value, SymbolicTensor):
+    if isinstance(value, Symbolic):
         raise ModelError(f"{value} is a whole tensor: index it for an element, or use tilewright.ops")
     if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
         raise ModelError(f"a number or an expression is expected, not {type(value).__name__}")
@@ -221,13 +192,7 @@ def lifted(value: object, dtype: DType | None = None) -> expr.Expr:
 
 
 def contexts_of(values: Iterable[object]) -> set[BuildContext]:
-    found: set[BuildContext] = set()
-    for value in values:
-        if isinstance(value, SymbolicTensor):
-            found.add(value._context)
-        elif isinstance(value, SymbolicExpr):
-            found.update(value._contexts)
-    return found
+    return {context for value in values if isinstance(value, Symbolic) for context in value._contexts}
 
 
 def is_size(e: expr.Expr) -> bool:
@@ -245,13 +210,6 @@ def size_of(size: object) -> expr.Size:
 def listed(values: Any) -> list[Any]:
     """Returns the items of a tuple, a list or a range, or else a list of the one value."""
     return list(values) if isinstance(values, tuple | list | range) else [values]
-
-
-def tensors_in(values: object, what: str) -> list[SymbolicTensor]:
-    tensors = listed(values)
-    if wrong := [type(x).__name__ for x in tensors if not isinstance(x, SymbolicTensor)]:
-        raise ModelError(f"{what} must be te tensors, not {wrong[0]}")
-    return tensors
 
 
 def element_type(dtype: DTypeLike) -> DType:

@@ -9,20 +9,24 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.api.graph import ModelGraph
 from tilewright.api.public_names import known_as
-from tilewright.api.symbolic.values import SymbolicTensor
+from tilewright.api.symbolic.tensors import SymbolicTensor
 from tilewright.api.te.reductions import ReduceAxis
 from tilewright.errors import ScheduleError
 from tilewright.ir import graph as ir
-from tilewright.ir.definitions import Compute
-from tilewright.ir.kernel import Kernel, pruned, reading
+from tilewright.ir.definitions import Bind, Compute, Scan, Scatter
+from tilewright.ir.kernel import Kernel, ordered_stages, pruned, reading
 from tilewright.ir.loops import Buffer
 from tilewright.ir.program import Program
 from tilewright.ir.weights import Supplied
 from tilewright.schedule import schedule
-from tilewright.schedule.default import Scheduler
+from tilewright.schedule.calls import Step
+from tilewright.schedule.default import Scheduler, default_schedule
+from tilewright.schedule.derived import redirected
 from tilewright.schedule.trace import replay
+from tilewright.target import Target
 
 KERNEL_STAGE_NAME = r"t\d+"
+SIZE_STAGE_PREFIX = "_"  # which starts no name that `_identifiers` gives
 MAX_NAME_LENGTH = 40  # of a stage, whose name starts those of all its loops
 
 
@@ -64,7 +68,8 @@ class GraphSchedule(schedule.Schedule):
         if not isinstance(key, ReduceAxis):
             return super().axis_of(stage, key)
         # A cached write has the reduction of the stage that it is named after.
-        owner = next((t for t, b in self._buffers.items() if re.fullmatch(rf"{b.name}(_out\d+)*", stage.name)), None)
+        owners = [t for t, b in self._buffers.items() if re.fullmatch(rf"{b.name}(_out\d+)*", stage.name)]
+        owner = next((t for t in owners if not _is_field(t)), None)
         names = self.graph._program.reduce_axes.get(owner, ()) if owner else ()
         if key._name not in names or len(names) != len(stage.reduce_axes):
             raise ScheduleError(f"{stage} does not reduce over that axis; its own are {list(stage.reduce_axes)}")
@@ -83,30 +88,85 @@ class GraphSchedule(schedule.Schedule):
 
 def scheduled(s: GraphSchedule) -> tuple[Program, Scheduler]:
     """Returns the graph of `s` as a program of one kernel, and a scheduler that repeats the steps taken so far."""
-    steps = list(s.steps)
-    return s._program, lambda kernel, _: replay(kernel, steps)
+    return s._program, replaying(list(s.steps))
+
+
+def replaying(steps: Sequence[Step]) -> Scheduler:
+    def scheduler(kernel: Kernel, target: Target) -> schedule.Schedule:
+        return default_schedule(kernel, target) if is_for_a_size(kernel) else replay(kernel, steps)
+
+    return scheduler
+
+
+def is_for_a_size(kernel: Kernel) -> bool:
+    """Whether a kernel runs before the one that is scheduled by hand, to find a size that that one needs."""
+    return kernel.results[0].name.startswith(SIZE_STAGE_PREFIX)
 
 
 def _as_one_kernel(program: Program) -> tuple[Program, Kernel, dict[ir.Tensor, Buffer]]:
     graph = program.graph
     for node in graph.nodes:
-        if not isinstance(node.definition, Compute | ir.Constant | ir.Check | Supplied):
+        if not isinstance(node.definition, Compute | Scan | Scatter | Bind | ir.Constant | ir.Check | Supplied):
             raise ScheduleError(f"only computes can be scheduled by hand, and {node.origins[0]} is more than that")
-    computes = {node.output: node.definition for node in graph.nodes if isinstance(node.definition, Compute)}
-    if not computes:
+    computed = [node.output for node in graph.nodes if isinstance(node.definition, Compute | Scan | Scatter)]
+    results = [t for t in dict.fromkeys(graph.outputs) if t in computed]
+    if not results:
         raise ScheduleError("the graph computes nothing, so there is nothing to schedule")
-    operands = list(dict.fromkeys(t for tensor in computes for t in tensor.node.inputs if t not in computes))
+    operands = list(dict.fromkeys(t for tensor in computed for t in tensor.node.inputs if t not in computed))
     buffers = {
         t: Buffer(name, t.shape, t.dtype, "global" if t.array is None else "constant")
-        for t, name in _identifiers([*computes, *operands], {**program.weights, **program.names}).items()
+        for t, name in _identifiers([*computed, *operands], {**program.weights, **program.names}).items()
     }
-    stages = [(buffers[t], reading(compute, [buffers[x] for x in t.node.inputs])) for t, compute in computes.items()]
-    results = [t for t in dict.fromkeys(graph.outputs) if t in computes]
+    stages = [
+        stage
+        for t in computed
+        for stage in _stages_of(t.node.definition, [buffers[x] for x in t.node.inputs], buffers[t])
+    ]
+    for tensor in filter(_is_field, computed):  # its readers take the field straight from the reduction
+        element = dict(stages)[buffers[tensor]].body
+        stages = [(buffer, redirected(compute, buffers[tensor], element)) for buffer, compute in stages]
     kernel = pruned(Kernel(tuple(buffers[t] for t in operands), tuple(stages), tuple(buffers[t] for t in results)))
-    node = ir.Node(kernel, operands, tuple(dict.fromkeys(origin for t in computes for origin in t.node.origins)))
+
+    effects = _with_their_kernels(graph.effects)
+    node = ir.Node(kernel, operands, tuple(dict.fromkeys(origin for t in computed for origin in t.node.origins)))
     made = dict(zip(results, node.outputs, strict=True))
-    grouped = ir.Graph(graph.inputs, tuple(made.get(t, t) for t in graph.outputs), graph.effects)
-    return dataclasses.replace(program, graph=grouped, is_grouped=True), kernel, buffers
+    grouped = ir.Graph(graph.inputs, tuple(made.get(t, t) for t in graph.outputs), effects)
+    stage_buffers = {t: buffers[t.node.inputs[0]] if _is_field(t) else buffer for t, buffer in buffers.items()}
+    return dataclasses.replace(program, graph=grouped, is_grouped=True), kernel, stage_buffers
+
+
+def _stages_of(definition: ir.Definition, operands: Sequence[Buffer], result: Buffer) -> list[tuple[Buffer, Compute]]:
+    if isinstance(definition, Compute):
+        return [(result, reading(definition, operands))]
+    assert isinstance(definition, Scan | Scatter)
+    return ordered_stages(definition, operands, result, copy_name=f"{result}_base")
+
+
+def _is_field(tensor: ir.Tensor) -> bool:
+    """Whether a tensor is one of the values of a reduction that has several."""
+    definition = tensor.node.definition
+    if not isinstance(definition, Compute) or definition.reducer or definition.body.op != "field":
+        return False
+    return definition.body.args[0] is definition.operands[0].at(*definition.axes)
+
+
+def _with_their_kernels(effects: Sequence[ir.Node]) -> tuple[ir.Node, ...]:
+    """Returns copies of the checks and bindings, with a kernel for each compute that a size from data needs."""
+    copies: dict[ir.Tensor, ir.Tensor] = {}
+    copied_effects = []
+    for node in ir.reachable(effects, lambda node: [tensor.node for tensor in node.inputs]):
+        definition = node.definition
+        if isinstance(definition, Compute | Scan | Scatter):
+            result = Buffer(f"{SIZE_STAGE_PREFIX}size", *node.output.type)
+            stages = _stages_of(definition, definition.operands, result)
+            definition = Kernel(definition.operands, tuple(stages), (result,))
+        elif not node.inputs and not ir.is_effect(node):
+            continue
+        copied = ir.Node(definition, [copies.get(tensor, tensor) for tensor in node.inputs], node.origins)
+        copies.update(zip(node.outputs, copied.outputs, strict=True))
+        if ir.is_effect(copied):
+            copied_effects.append(copied)
+    return tuple(copied_effects)
 
 
 def _identifiers(tensors: Sequence[ir.Tensor], names: Mapping[ir.Tensor, str]) -> dict[ir.Tensor, str]:
@@ -117,7 +177,7 @@ def _identifiers(tensors: Sequence[ir.Tensor], names: Mapping[ir.Tensor, str]) -
     for tensor in sorted(tensors, key=lambda t: t not in names):
         wanted = names.get(tensor) or (tensor.node.origins[0].name if tensor.node.origins else "")
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:MAX_NAME_LENGTH]
-        stem = re.sub(r"_(?=(i|r|f|in)\d)", "", stem)  # these endings are for a stage's axes and copies
+        stem = re.sub(r"_(?=(i|r|f|in)\d|base$)", "", stem)  # these endings are for a stage's axes and copies
         name = stem = stem if stem[:1].isalpha() else f"t{stem}"
         while name in taken:
             counts[stem] = counts.get(stem, 0) + 1

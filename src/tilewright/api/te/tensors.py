@@ -1,36 +1,24 @@
-"""Placeholders and computes, and the graph that they make."""
+"""Placeholders, constants and computes, and the graph that they make."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from numpy.typing import DTypeLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from tilewright.api.graph import ModelGraph
 from tilewright.api.symbolic.build_context import blaming, building, gathered
-from tilewright.api.symbolic.ranges import kept_in_range
-from tilewright.api.symbolic.values import (
-    Size,
-    SymbolicExpr,
-    SymbolicTensor,
-    Value,
-    contexts_of,
-    element_type,
-    lifted,
-    listed,
-    size_of,
-    tensors_in,
-)
-from tilewright.api.te.reductions import axis_names, fresh_axis
-from tilewright.codegen.loops.math_functions import plain_arithmetic
-from tilewright.errors import ModelError, UnsupportedError
-from tilewright.ir import builder, expr
+from tilewright.api.symbolic.tensors import SymbolicTensor, stored, tensors_in
+from tilewright.api.symbolic.values import Size, contexts_of, element_type, lifted, listed, size_of
+from tilewright.api.te.formulas import Domain, named, origin_of, packed_values
+from tilewright.api.te.reductions import axis_names
+from tilewright.errors import ModelError
+from tilewright.ir import builder, expr, scalar
 from tilewright.ir import graph as ir
 from tilewright.ir.definitions import Compute
 from tilewright.ir.program import Program, dense_port
-from tilewright.ir.rewrite import renaming
-
-MAX_EXPANDED_DEPTH = 200  # once functions such as exp are written out as arithmetic
 
 
 def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str = "placeholder") -> SymbolicTensor:
@@ -45,46 +33,63 @@ def placeholder(shape: Sequence[Size], dtype: DTypeLike = "float32", name: str =
         >>> te.placeholder(("batch", 128), "int64", name="tokens").shape
         (batch, 128)
     """
-    origin, sizes = _origin(name, "placeholder"), listed(shape)
+    origin, sizes = origin_of(name, "placeholder"), listed(shape)
     with blaming(f"the placeholder {name!r}"), building(origin, contexts_of(sizes)) as context:
         tensor = builder.placeholder(name, list(map(size_of, sizes)), element_type(dtype))
     context.names[tensor] = name
     return SymbolicTensor(tensor, context, name)
 
 
-def compute(shape: Sequence[Size], element: Callable[..., Value], name: str = "compute") -> SymbolicTensor:
-    """Returns a `Tensor` that is defined by a formula for its elements.
+def constant(array: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> SymbolicTensor:
+    """Returns a `Tensor` that holds a copy of an array. The compiler treats it as it does a model's weights.
+
+    Args:
+        array: A NumPy array, or anything that makes one.
+        dtype: The element type. By default it is the array's own, or float32 for Python's floats.
+        name: The name of the tensor.
+
+    Example:
+        >>> te.constant([[0.25, 0.5, 0.25]]).shape
+        (1, 3)
+    """
+    origin_of(name, "constant")
+    with blaming(f"the constant {name!r}"):
+        values = np.asarray(array, None if dtype is None else element_type(dtype).numpy)
+        is_plain_floats = dtype is None and values.dtype == np.float64 and not hasattr(array, "dtype")
+        return stored(values.astype(np.float32) if is_plain_floats else values, name)
+
+
+def compute(shape: Sequence[Size], element: Callable[..., Any], name: str = "compute") -> Any:
+    """Returns a `Tensor` that is defined by a formula for its elements, or a tuple of them if the formula gives one.
 
     Args:
         shape: The size of each axis.
         element: A function from an index for each axis to the value there. It is called once, on symbolic indices.
-        name: The name of the tensor, and of its stage in a schedule.
+        name: The name of the tensor, and of its stage in a schedule. Several tensors get `_0`, `_1` and so on.
 
     Example:
         >>> x = te.placeholder((2, 3), name="x")
         >>> te.compute((3, 2), lambda i, j: x[j, i], name="transposed").shape
         (3, 2)
     """
-    origin, given, label = _origin(name, "compute"), listed(shape), f"the compute {name!r}"
+    origin, label = origin_of(name, "compute"), f"the compute {name!r}"
     with blaming(label):
-        sizes = list(map(size_of, given))
-        axes = [expr.ZERO if size == 1 else fresh_axis(f"i{n}", size) for n, size in enumerate(sizes)]
-        value = element(*(SymbolicExpr(axis, contexts_of(given)) for axis in axes))
-        body, own = lifted(value), [axis for axis in axes if not axis.is_const]
-        _refuse_strays(body, own)
-        with building(origin, contexts_of([value, *given])) as context:
-            builder.checked_shape(sizes)
-            names = {tensor: name for parent in context.parents for tensor, name in parent.names.items()}
-            safe = kept_in_range(body, own, label, lambda t: repr(names[t]) if t in names else repr(t))
-            if plain_arithmetic(safe).depth > MAX_EXPANDED_DEPTH:
-                raise UnsupportedError(
-                    "its expression is too deep once its functions are expanded: use several computes"
-                )
+        domain = Domain(shape)
+        value = element(*domain.indices)
+        is_tuple = isinstance(value, tuple | list)
+        with building(origin, contexts_of([*listed(value), *domain.given])) as context:
             first_serial = ir.next_serial()
-            tensor = builder.compute(sizes, lambda *indices: renaming(axes, indices)(safe))
-    context.names[tensor] = name
-    context.reduce_axes = _reduce_axes_by_stage(tensor, safe, first_serial)
-    return SymbolicTensor(tensor, context, name)
+            body = domain.checked(packed_values(value) if is_tuple else lifted(value), context, label)
+            if is_tuple and body.op != "reduce":
+                tensors = list(map(domain.compute, scalar.fields(builder.hoist_reductions(body, domain.axes))))
+            else:
+                tensors = [whole := domain.compute(body)]
+                context.names[whole] = name
+                if is_tuple:
+                    tensors = list(map(domain.compute, scalar.fields(whole[domain.axes])))
+    for tensor in tensors:
+        context.reduce_axes |= _reduce_axes_by_stage(tensor, body, first_serial)
+    return named(tensors, context, name, is_tuple=is_tuple)
 
 
 def graph(inputs: Sequence[SymbolicTensor], outputs: Sequence[SymbolicTensor]) -> ModelGraph:
@@ -129,21 +134,6 @@ def _reduce_axes_by_stage(tensor: ir.Tensor, body: expr.Expr, first_serial: int)
             if len(candidates) == 1:
                 (found[stage],) = candidates
     return found
-
-
-def _origin(name: object, operator: str) -> ir.Origin:
-    if not isinstance(name, str):
-        raise ModelError(f"the name of a {operator} must be a string, but is {name!r}")
-    return ir.Origin(name, operator)
-
-
-def _refuse_strays(body: expr.Expr, axes: Sequence[expr.Expr]) -> None:
-    bound = {*axes, *(axis for e in expr.walk(body) if e.op == "reduce" for axis in e.value[1])}
-    if strays := sorted(v.name.rpartition("#")[0] for v in body.variables if v.op == "var" and v not in bound):
-        raise ModelError(
-            f"the axis {strays[0]!r} is out of place: it is a reduce axis outside its reduction, "
-            "or an index of another compute"
-        )
 
 
 def _check_inputs(whole: ir.Graph, inputs: Sequence[SymbolicTensor]) -> None:

@@ -17,9 +17,9 @@ from tilewright.ir.expr import ZERO, Expr, index, variable
 from tilewright.ir.indexing import flatten, typical, unflatten
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, LoopKind, Store
-from tilewright.ir.reducer import Reducer
+from tilewright.ir.reducer import CustomReducer, Reducer
 from tilewright.ir.rewrite import renaming
-from tilewright.schedule.bounds import Nest
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis
 
 MAX_SERIAL_PARTIALS = 8  # that one thread combines by itself
@@ -36,6 +36,7 @@ class ThreadAccumulators:
         inner = nest.stage.loops[start:]
         self._nest = nest
         self._combine = reducer.combine
+        self._is_built_in = not isinstance(reducer, CustomReducer)
         self._identity = reducer.identity(dtype)
         self._outer_loops = nest.stage.loops[:start]
         self._thread_loops = [loop for loop in inner if loop.kind == "thread"]
@@ -73,6 +74,8 @@ class ThreadAccumulators:
         """Returns how many neighbouring threads can combine their accumulators by shuffles."""
         innermost = self._thread_loops[-1]
         if not innermost.is_reduction or self._thread_count % warp or self.cell.dtype.bytes < MIN_SHUFFLE_BYTES:
+            return 1
+        if not self._is_built_in:  # its formula may shuffle under a condition, which some threads would skip
             return 1
         return math.gcd(self._size(innermost), warp)
 

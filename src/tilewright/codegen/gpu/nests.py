@@ -14,8 +14,8 @@ from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer
 from tilewright.ir.reducer import Reducer
-from tilewright.schedule.bounds import Nest
 from tilewright.schedule.gpu.shared_memory import padded_shape
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 

@@ -20,7 +20,7 @@ from tilewright.ir.expr import TRUE, Expr, loads, variable
 from tilewright.ir.intrinsics import Intrinsic
 from tilewright.ir.loops import Instruction
 from tilewright.ir.rewrite import substitute
-from tilewright.schedule.bounds import Nest
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis
 
 ROW_THREADS, COLUMN_THREADS = 8, 4

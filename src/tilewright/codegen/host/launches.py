@@ -36,6 +36,9 @@ def instance_of(use: KernelUse, kernels: Mapping[str, Lowered]) -> Instance:
         arguments = tuple(map(actual, function.symbols))
         tasks = actual(index(function.tasks))
         scratch_bytes = actual(function.scratch.size)
+        if function is lowered.base_copy:  # it may not run
+            launches.append(LaunchSizes(arguments, tasks, scratch_bytes, ZERO, ZERO))
+            continue
         launches.append(LaunchSizes(arguments, tasks, scratch_bytes, flops, traffic))
         flops = traffic = ZERO  # a profile counts the whole kernel's work once, with its first function
     temporaries = tuple(Type(actual.shape(buffer.shape), buffer.dtype) for buffer in lowered.temporaries)

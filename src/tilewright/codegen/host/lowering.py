@@ -26,7 +26,7 @@ from tilewright.codegen.kernels import Lowered
 from tilewright.codegen.library import Library
 from tilewright.errors import literally
 from tilewright.ir import scalar
-from tilewright.ir.definitions import HostCall, Routine, Scatter
+from tilewright.ir.definitions import HostCall, Routine
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Expr, Size, index
 from tilewright.ir.graph import Constant, Graph, Input, Node, Tensor
@@ -119,7 +119,9 @@ class _RegionLowering:
     def _lower_node(self, node: Node) -> None:
         dead = [tensor for tensor in dict.fromkeys(node.inputs + node.outputs) if self._is_dead_after(tensor, node)]
         expiring = {tensor for tensor in dead if tensor in self._memory and self._memory[tensor].is_private}
-        if self._has_gpu and isinstance(node.definition, Routine | Scatter | HostCall):
+        definition = node.definition
+        needs_cpu = isinstance(definition, HostCall) or (isinstance(definition, Routine) and not definition.suits_gpu)
+        if self._has_gpu and needs_cpu:
             results = self._nodes.lower_staged(node, self._memory_of, self._allocate)
         else:
             if can_update_in_place(node, expiring, self._memory, self._written_to_target):

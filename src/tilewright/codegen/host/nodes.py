@@ -13,7 +13,7 @@ from tilewright.codegen.host.program import ProgramBuilder, size_in_bytes
 from tilewright.codegen.host.steps import Place
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS
-from tilewright.ir.definitions import Append, Bind, Branch, HostCall, Let, Loop, Routine, Scatter
+from tilewright.ir.definitions import Append, Bind, Branch, HostCall, Let, Loop, Routine, Scan, Scatter
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.graph import Check, Definition, Node, Tensor, Type
@@ -43,7 +43,7 @@ class NodeLowering:
         match definition:
             case Alias():
                 return [memory_of(node.inputs[0]).share()]
-            case Kernel() | Routine() | Scatter():
+            case Kernel() | Routine() | Scan() | Scatter():
                 return self._launch(node, memory_of, allocate)
             case Append():
                 base, tail = map(memory_of, node.inputs)
@@ -90,10 +90,6 @@ class NodeLowering:
         instance = self._instances[node.definition]
         site = builder.new_site(node, instance.name)
         results = [builder.reserve(site, allocate(tensor), tensor) for tensor in node.outputs]
-        if isinstance(node.definition, Scatter):
-            base = memory_of(node.inputs[0])
-            if results[0] is not base:
-                builder.emit(steps.Copy(results[0].place, ZERO, base.place, size_in_bytes(node.output)))
         if instance.few_rows is None:
             self._call_functions(node, instance, site, memory_of, results)
             return results
@@ -120,7 +116,10 @@ class NodeLowering:
             offset = builder.program.weights.place([array for array in sources if array is not None], packing)
             places[packing.buffer] = Place("weights", offset=offset)
 
+        is_in_place = isinstance(node.definition, Scatter) and results[0] is memory_of(node.inputs[0])
         for function, sizes in zip(lowered.functions, instance.launches, strict=True):
+            if is_in_place and function is lowered.base_copy:
+                continue
             pointers = [places.get(buffer) or memory_of(operands[buffer]).place for buffer in function.buffers]
             builder.emit(steps.Launch(site, function, tuple(pointers), sizes))
         builder.release(*temporaries)

@@ -18,6 +18,7 @@ import numpy as np
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 _ELEMENT_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+_UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000000}'
 
 
 class Value(NamedTuple):
@@ -145,10 +146,10 @@ class Code:
         for key in self.scopes.pop().remembered:
             self.known.pop(key, None)
 
-    def if_else(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
+    def if_else(self, condition: Value, then: list[str], otherwise: list[str], *, is_unlikely: bool = False) -> None:
         label = self.fresh("if")
         self.line(
-            f"br {condition}, label %{label}.then, label %{label}.else",
+            f"br {condition}, label %{label}.then, label %{label}.else{_UNLIKELY if is_unlikely else ''}",
             f"{label}.then:",
             *then,
             f"br label %{label}.end",

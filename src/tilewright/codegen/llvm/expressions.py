@@ -19,6 +19,22 @@ def lane_count(lane: Expr) -> int:
     return 1 << int(lane.hi).bit_length()
 
 
+def _is_checked_load(select: Expr) -> bool:
+    """Whether a select is of a load or else a failure. Where it fails, the guarded load gives the same zero."""
+    condition, then, otherwise = select.args
+    return then.op == otherwise.op == "guard" and otherwise.args[1].op == "fail" and then.args[0] is condition
+
+
+def _range_test(e: Expr) -> tuple[Expr, Expr] | None:
+    """Returns the operands of `0 <= i < size`, where `i` comes from data and the size is not negative."""
+    from_zero, below_size = e.args
+    if from_zero.op != "not" or below_size.op != "lt":
+        return None
+    i, size = below_size.args
+    is_range_test = i.dtype is INDEX and bool(i.sources) and size.lo >= 0 and from_zero is (i >= 0)
+    return (i, size) if is_range_test else None
+
+
 class ExpressionWriter(ArithmeticWriter):
     """Subclasses say what loads and symbols are."""
 
@@ -72,6 +88,8 @@ class ExpressionWriter(ArithmeticWriter):
                 return self._multiply_add(e, position)
             case "lt" if (mask := self._lane_mask(*e.args)) is not None:
                 return mask
+            case "and" if (operands := _range_test(e)) is not None:  # a negative index is a huge unsigned one
+                return self.instruction("icmp ult", self.value(operands[0]), self.value(operands[1]), "i1")
             case "select" if self._is_uniform_on_data(e):
                 return self._blend(e)
         args = [self.value(arg) for arg in e.args]
@@ -81,6 +99,8 @@ class ExpressionWriter(ArithmeticWriter):
                 return self._fold("mul", sorted(args, key=lambda factor: (factor.width, factor.depth)))
             case "floordiv" | "mod":
                 return self.floor_division(e.op, args[0], args[1], is_nonnegative=e.args[0].lo >= 0)
+            case "select" if _is_checked_load(e):
+                return args[1]
             case "select":
                 return self.select(*args)
             case "choose":

@@ -74,6 +74,8 @@ class _KernelWriter(MemoryWriter):
                 self._statements(group)
                 continue
             vectors = [statement for statement in group if isinstance(statement, For)]
+            if lanes[1].sources:  # what a ragged extent reads is read once, and under no mask
+                self.value(lanes[1])
             self.lane, self.active_lanes = lanes
             if len(vectors) >= lane_count(self.lane):
                 preload_squares(self, vectors)

@@ -65,7 +65,7 @@ class MemoryWriter(ExpressionWriter):
         message = literally(effect.value)  # it has no details to fill in
         number = self._message_number(message)  # the first failure stays, as it may be the cause of the rest
         report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
-        self.code.if_else(self.any_lane(mask or integer(1, "i1")), [report], [])
+        self.code.if_else(self.any_lane(mask or integer(1, "i1")), [report], [], is_unlikely=True)
         return constant(0, e.dtype)._replace(depth=self.code.depth)
 
     def store(self, store: Store) -> None:

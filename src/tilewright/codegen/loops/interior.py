@@ -11,13 +11,13 @@ The test goes around the outermost loop that does not change it, or else inside 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.ir import loops, polynomial, scalar
-from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, index, walk
 from tilewright.ir.loops import Block, For, If, Statement
+from tilewright.ir.ragged import conjuncts, room_of
 from tilewright.ir.rewrite import Rewriter, substitute
 
 MIN_GUARDED_LOADS = 4  # fewer do not repay the test and the code
@@ -31,7 +31,7 @@ def _version(statement: Statement) -> Statement:
     guards = [e for e in walk(*map(index, loops.expressions((statement,)))) if _is_padded_load(e)]
     if len(guards) < MIN_GUARDED_LOADS:
         return statement
-    conditions = list(dict.fromkeys(part for guard in guards for part in _conjuncts(guard.args[0])))
+    conditions = list(dict.fromkeys(part for guard in guards for part in conjuncts(guard.args[0])))
     if isinstance(statement, If) and _separates_tails(statement.condition, conditions):
         return replace(statement, body=version_interior(statement.body))
     if not isinstance(statement, For) or statement.kind != "serial":
@@ -58,14 +58,6 @@ def _is_padded_load(e: Expr) -> bool:
     return e.op == "guard" and e.args[1].op == "load" and not e.args[0].sources
 
 
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if condition.op == "and":
-        for part in condition.args:
-            yield from _conjuncts(part)
-    else:
-        yield condition
-
-
 def _in_all_lanes(conditions: Iterable[Expr], lanes: set[Expr]) -> Expr:
     """Returns a short test that the conditions all hold. It is FALSE if they are alternatives, as in a Concat."""
     others = []
@@ -86,11 +78,9 @@ def _in_all_lanes(conditions: Iterable[Expr], lanes: set[Expr]) -> Expr:
 
 def _room(condition: Expr, lanes: set[Expr]) -> Expr | None:
     """Returns an index that is at least zero just where a comparison holds in every lane, if there is one."""
-    comparison = condition.args[0] if condition.op == "not" else condition
-    if comparison.op != "lt" or comparison.args[0].dtype is not INDEX:
+    room = room_of(condition)
+    if room is None:
         return None
-    left, right = comparison.args
-    room = left - right if condition.op == "not" else right - left - 1
     for lane in lanes & room.variables:
         step = polynomial.coefficient_of(room, lane)
         if step is None or not step.is_const:

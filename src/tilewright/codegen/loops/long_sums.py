@@ -71,7 +71,12 @@ def compensated(clear: Block, update: Block, steps: Sequence[Expr], local: Calla
     may_carry = index(scalar.product(step.extent for step in steps[: position + 1])) >= length
     start = If(may_carry, _for_each_cell(clear, (), (Store(high, scalar.const(0, FLOAT32)),)))
     finish = If(may_carry, _for_each_cell(clear, (), (Store(cell, cell + high),)))
-    return (Allocate(buffer, loops.without_dead_code((*clear, start, *rewrite(update, frozenset()), finish))),)
+    block = (Allocate(buffer, loops.without_dead_code((*clear, start, *rewrite(update, frozenset()), finish))),)
+    outermost = update[0] if update else None
+    if isinstance(outermost, For) and outermost.variable is steps[position] and outermost.extent.sources:
+        # The runs of a ragged sum are mostly so short that even the loop over their one block would show.
+        return (If(outermost.extent <= length, clear + update, block),)
+    return block
 
 
 def _most_steps(steps: Sequence[Expr]) -> float:

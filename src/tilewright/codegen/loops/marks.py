@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from tilewright.codegen.loops.ordered import check_update
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import TRUE, index
-from tilewright.schedule.bounds import Bounds, Nest
+from tilewright.ir.ordered import is_ordered, update_of
+from tilewright.schedule.bounds import Bounds
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Level, Schedule, Stage
 from tilewright.target import Target
 
@@ -18,6 +23,8 @@ def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
         _check_parallel_loops(schedule, nest)
         _check_copies(stage, bounds, target)
         _check_prefetches(stage, bounds.loops_around(stage))
+        if is_ordered(stage.compute) and (update := update_of(replace(stage.compute, body=nest.body()))):
+            check_update(nest, update)
 
 
 def _check_vectors(nest: Nest) -> None:
@@ -68,7 +75,7 @@ def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
         loop = level.axis
         bound = bounds.nests[level.stage].bounds[loop]
         if loop.kind in ("vector", "unrolled"):
-            lanes = target.lanes(stage.buffer.dtype.bytes) if loop.kind == "vector" and not target.gpu else 1
+            lanes = target.lanes(stage.buffer.dtype.lane_bytes) if loop.kind == "vector" and not target.gpu else 1
             copies *= max(index(bound).hi / lanes, 1)
             if copies > limit:
                 raise ScheduleError(

@@ -19,10 +19,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.codegen.loops import long_sums
-from tilewright.codegen.loops.guards import guarded
 from tilewright.codegen.loops.marks import check_marks
+from tilewright.codegen.loops.ordered import scan_loops, update_loops
 from tilewright.codegen.loops.prefetches import place_prefetches
 from tilewright.codegen.loops.reductions import TileAccumulators, first_in_registers, first_reduction, sequential_steps
 from tilewright.codegen.loops.storage import Storage, local_buffer
@@ -31,10 +32,13 @@ from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr
+from tilewright.ir.guards import guarded
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
+from tilewright.ir.ordered import recurrence_of, update_of
 from tilewright.ir.reducer import Reducer
 from tilewright.ir.rewrite import Rewriter
-from tilewright.schedule.bounds import Bounds, Nest
+from tilewright.schedule.bounds import Bounds
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
@@ -55,17 +59,26 @@ class Nests:
                 stage,
                 self._bounds.stored[stage],
                 functools.partial(self._memory_of, stage),
-                target.lanes(stage.buffer.dtype.bytes),
+                target.lanes(stage.buffer.dtype.lane_bytes),
             )
             for stage in schedule.stages
         }
+        for stage in schedule.stages:
+            if (updater := stage.updater) is not None:
+                self.storage[stage.buffer] = self.storage[updater.buffer]
 
     def build_loops(self, stage: Stage) -> Block:
         nest = self._bounds.nests[stage]
-        compute = stage.compute
+        compute = replace(stage.compute, body=nest.body())
         position = nest.position()
         axes = zip(compute.axes + compute.reduce_axes, position, strict=True)
         in_loops = Rewriter({axis: i for axis, i in axes if not axis.is_const}, self._read)
+
+        target = self.storage[stage.buffer].load(position[: len(stage.axes)])
+        if recurrence := recurrence_of(compute):
+            return scan_loops(nest, recurrence, target, in_loops, self._loops, self._registers)
+        if update := update_of(compute):
+            return update_loops(nest, update, self.storage[stage.buffer].load, in_loops, self._loops)
 
         body = compute.body
         gate = gate_of(compute)
@@ -77,7 +90,6 @@ class Nests:
                 self._gates[gated_loop] = loop_gate
 
         value = in_loops(guarded(body))
-        target = self.storage[stage.buffer].load(position[: len(stage.axes)])
         if compute.reducer is None:
             return self._loops(nest, stage.loops, (), (Store(target, value),), prefetches=self._prefetches(nest, value))
         block = self._reduction(nest, target, value, compute.reducer)
@@ -158,7 +170,7 @@ class Nests:
         accumulator = tile.accumulator
         identity = reducer.identity(target.dtype)
         if tile.has_partial_results:
-            finish: Block = (tile.combine_partial_results(target, reducer, self._lanes(tile.buffer)),)
+            finish = tile.combine_partial_results(target, reducer, self._lanes(tile.buffer))
             if is_whole:
                 finish = (Store(target, identity), *finish)
             return (tile.clear_partial_results(identity),), finish
@@ -216,7 +228,7 @@ class Nests:
         return buffer._replace(scope="thread")
 
     def _lanes(self, sums: Buffer) -> int:
-        return self._target.lanes(sums.dtype.bytes)
+        return self._target.lanes(sums.dtype.lane_bytes)
 
     def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
         return tensorize_vector(nest, cell, term, self._target.intrinsics)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, index, variable
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Buffer, For, Statement, Store
-from tilewright.ir.reducer import Reducer
-from tilewright.schedule.bounds import Nest
+from tilewright.ir.loops import Block, Buffer, For, Statement, Store
+from tilewright.ir.reducer import CustomReducer, Reducer
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis
 
 
@@ -53,12 +53,25 @@ class TileAccumulators:
         lane = variable("partial", self._partial_count)
         return _vector_loop(lane, Store(self.buffer.at(*self._position, lane), identity))
 
-    def combine_partial_results(self, target: Expr, reducer: Reducer, lanes: int) -> Statement:
+    def combine_partial_results(self, target: Expr, reducer: Reducer, lanes: int) -> Block:
         """Combines the vectors of partial results, and then merges the lanes of the one that is left into `target`."""
+        if isinstance(reducer, CustomReducer):
+            return self._combine_by_halves(target, reducer)
         width = min(self._partial_count, lanes)
         lane = variable("partial", width)
         vectors = [self.buffer.at(*self._position, lane + first) for first in range(0, self._partial_count, width)]
-        return _vector_loop(lane, Store(target, functools.reduce(reducer.combine, vectors), reducer))
+        return (_vector_loop(lane, Store(target, functools.reduce(reducer.combine, vectors), reducer)),)
+
+    def _combine_by_halves(self, target: Expr, reducer: Reducer) -> Block:
+        """A back end can merge lanes only by a built-in operation, so a formula takes a loop for each halving."""
+        halvings = []
+        count = self._partial_count
+        while count > 1:
+            lane = variable("partial", count // 2)
+            count -= count // 2
+            kept, folded = (self.buffer.at(*self._position, lane + first) for first in (0, count))
+            halvings.append(_vector_loop(lane, Store(kept, reducer.combine(kept, folded))))
+        return (*halvings, Store(target, self.buffer.at(*self._position, 0), reducer))
 
     @property
     def _partial_count(self) -> int:

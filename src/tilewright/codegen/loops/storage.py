@@ -8,7 +8,7 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Size, as_size
 from tilewright.ir.loops import Buffer
-from tilewright.schedule.bounds import Region, largest
+from tilewright.schedule.nest import Region, largest
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.target import Target
 
@@ -55,7 +55,7 @@ class Storage:
             indices_by_axis = {
                 leaf: leaf_index
                 for axis, i in zip(self._stage.axes, inside, strict=True)
-                for leaf, leaf_index in _split_index(axis, i, self._stage.storage)
+                for leaf, leaf_index in axis.digits(i, self._stage.storage)
             }
             inside = [indices_by_axis[leaf] for leaf in self._stage.storage]
         return scalar.load(self.buffer, inside)
@@ -66,7 +66,7 @@ def local_buffer(buffer: Buffer, target: Target) -> Buffer:
     shape = list(buffer.shape)
     if shape:
         row = shape[-1]
-        width = target.lanes(buffer.dtype.bytes)
+        width = target.lanes(buffer.dtype.lane_bytes)
         if isinstance(row, int):
             next_power_of_two = 1 << (row - 1).bit_length()
             width = min(width, next_power_of_two)
@@ -99,11 +99,3 @@ def _extents(axis: Axis, size: Size, layout: Collection[Axis]) -> list[tuple[Axi
         return [(axis, size)]
     outer, inner = axis.parts
     return _extents(outer, as_size(scalar.ceildiv(size, axis.factor)), layout) + _extents(inner, axis.factor, layout)
-
-
-def _split_index(axis: Axis, i: Expr, layout: Collection[Axis]) -> list[tuple[Axis, Expr]]:
-    """Returns the index along each axis of the layout that `axis` was split into."""
-    if axis in layout or axis.parts is None:
-        return [(axis, i)]
-    outer, inner = axis.parts
-    return _split_index(outer, i // axis.factor, layout) + _split_index(inner, i % axis.factor, layout)

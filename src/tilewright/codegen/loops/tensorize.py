@@ -21,7 +21,7 @@ from tilewright.ir.indexing import offset_of
 from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
 from tilewright.ir.loops import Statement, Store
 from tilewright.ir.rewrite import substitute
-from tilewright.schedule.bounds import Nest
+from tilewright.schedule.nest import Nest
 from tilewright.schedule.schedule import Axis
 
 

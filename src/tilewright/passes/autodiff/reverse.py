@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from tilewright.errors import UnsupportedError
 from tilewright.ir import builder, control, scalar
 from tilewright.ir.builder import emit
-from tilewright.ir.definitions import Append, Backward, Branch, Compute, Loop, Routine, Scatter
+from tilewright.ir.definitions import Append, Backward, Branch, Compute, Loop, Routine, Scan, Scatter
+from tilewright.ir.expr import index, walk
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.instantiate import as_shape
+from tilewright.ir.reducer import CustomReducer
 from tilewright.operators.elementwise import cast
 from tilewright.operators.sizes import replaced
 from tilewright.passes.autodiff.loops import loop_parts, taped
@@ -41,7 +43,7 @@ class Tape:
             copies.update(zip(node.outputs, new_node.outputs, strict=False))  # A taped loop has more outputs.
             if is_active:
                 self._nodes[new_node] = None
-                self._active.update(tensor for tensor in new_node.outputs if tensor.dtype.is_float)
+                self._active.update(tensor for tensor in new_node.outputs if _holds_floats(tensor))
         self.outputs = [copies[tensor] for tensor in graph.outputs]
 
     def backward(self, seeds: Gradients) -> list[Tensor]:
@@ -65,7 +67,8 @@ class Tape:
 
     def _input_parts(self, node: Node, seeds: Gradients) -> Iterable[Part]:
         match definition := node.definition:
-            case Compute() | Scatter():
+            case Compute() | Scan() | Scatter():
+                self._refuse_custom_reducers(node)
                 return self._by_rule(node, definition, seeds)
             case Append() if seeds[0]:
                 parts = zip(node.inputs, _append_parts(node, definition, seeds[0]), strict=True)
@@ -81,12 +84,24 @@ class Tape:
                 return [(tensor, part) for tensor, part in parts if tensor in self._active]
         raise UnsupportedError(f"{', '.join(map(str, node.origins)) or 'a step of the graph'} has no gradient")
 
+    def _refuse_custom_reducers(self, node: Node) -> None:
+        """Refuses a node that is such a reduction, or that reads a float from the tuples of one."""
+        definition = node.definition
+        assert isinstance(definition, Compute | Scan | Scatter)
+        fields = [e for e in walk(*map(index, definition.uses)) if e.op == "field" and e.dtype.is_float]
+        read = [t for b, t in zip(definition.operands, node.inputs, strict=True) if any(b in e.sources for e in fields)]
+        for source in (node, *(tensor.node for tensor in read if tensor.dtype.fields and tensor in self._active)):
+            reducer = source.definition.reducer if isinstance(source.definition, Compute) else None
+            if isinstance(reducer, CustomReducer) or source is not node:
+                names = ", ".join(map(str, source.origins)) or "a step of the graph"
+                raise UnsupportedError(f"{names} has no gradient, as it uses the reducer {str(reducer)!r} of your own")
+
     def _differentiate(
         self, graph: Graph, inputs: Sequence[Tensor], active: Sequence[Tensor], seeds: Gradients
     ) -> list[list[Tensor]]:
         return Tape(graph, inputs, active, self._rules).parts(seeds)
 
-    def _by_rule(self, node: Node, definition: Compute | Scatter, seeds: Gradients) -> Iterator[Part]:
+    def _by_rule(self, node: Node, definition: Compute | Scan | Scatter, seeds: Gradients) -> Iterator[Part]:
         def padding(producer: Node) -> Compute | None:
             is_reduced = isinstance(definition, Compute) and definition.reducer and producer in self._nodes
             source = producer.definition
@@ -115,6 +130,10 @@ class Tape:
             lambda: Tape(branch.otherwise, captured[split:], wanted, self._rules).backward(seeds),
         )
         return zip(wanted, gradients, strict=True)
+
+
+def _holds_floats(tensor: Tensor) -> bool:
+    return any(dtype.is_float for dtype in tensor.dtype.fields or [tensor.dtype])
 
 
 def _append_parts(node: Node, append: Append, seed: Tensor) -> tuple[Tensor, Tensor]:

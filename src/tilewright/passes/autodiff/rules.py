@@ -1,4 +1,4 @@
-"""The gradient of a compute or a scatter, as a small graph that serves every node with that definition."""
+"""The gradient of a compute, a scan or a scatter, as a small graph that serves every node with that definition."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.ir import builder, scalar
-from tilewright.ir.builder import compute, placeholder, scatter
-from tilewright.ir.definitions import Compute, Scatter, axes_of
+from tilewright.ir.builder import compute, placeholder, scan, scatter
+from tilewright.ir.definitions import Compute, Scan, Scatter, axes_of
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Tensor, Type
 from tilewright.ir.indexing import flatten, unflatten
+from tilewright.ir.ordered import recurrence_of
 from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM, Reducer
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.operators.cumulative import cumulative
+from tilewright.operators.sizes import replaced
 from tilewright.passes.autodiff.reads import transposed_read
 from tilewright.passes.autodiff.scalars import Adjoint, pull_back
 
@@ -31,7 +33,7 @@ class GradientRule(NamedTuple):
 
 
 def rule_of(
-    definition: Compute | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]
+    definition: Compute | Scan | Scatter, active: tuple[bool, ...], paddings: tuple[Compute | None, ...]
 ) -> GradientRule:
     """Builds the rule for the gradients of the inputs that are `active`.
 
@@ -45,6 +47,8 @@ def rule_of(
         sources = [tensor for tensor, is_active in zip(inputs, active, strict=True) if is_active]
         if isinstance(definition, Compute):
             terms = _compute_terms(definition, opened, result, seed)
+        elif isinstance(definition, Scan):
+            terms = _scan_terms(definition.stage, opened, result, seed)
         else:
             terms = _scatter_terms(definition, opened, inputs[0], result, seed)
         parts, positions = [], []
@@ -124,6 +128,33 @@ def _product_of_others(definition: Compute, term: Expr) -> Expr:
     after = cumulative(PRODUCT, terms, -1, exclusive=True, reverse=True)
     at = (*axes, flatten(over, lengths))
     return before[at] * after[at]
+
+
+def _scan_terms(stage: Compute, opened: Rewriter, result: Tensor, seed: Tensor) -> Iterator[_Term]:
+    """With the states known, each step is a plain formula. Their adjoints follow a linear scan, the other way."""
+    recurrence = recurrence_of(stage)
+    assert recurrence is not None
+    axes, axis, working = stage.axes, recurrence.axis, stage.dtype.working
+    forwards = -1 if recurrence.is_reversed else 1
+
+    def moved(x: Tensor, i: Sequence[Expr], steps: int, beyond: Expr) -> Expr:
+        at = i[axis] + steps * forwards
+        return scalar.where(
+            scalar.within(at, stage.shape[axis]), scalar.cast(x[replaced(i, axis, at)], beyond.dtype), beyond
+        )
+
+    before = compute(stage.shape, lambda *i: moved(result, i, -1, scalar.cast(recurrence.initial, stage.dtype)))
+    state = scalar.cast(before[axes], recurrence.state.dtype)
+    step = scalar.cast(Rewriter({recurrence.state: state})(opened(recurrence.step)), stage.dtype)
+    by_state = pull_back(step, Adjoint(scalar.const(1, stage.dtype)), [before]).values()
+    slopes = compute(stage.shape, lambda *_: next((part.or_zero for part in by_state), scalar.const(0, stage.dtype)))
+    zero = scalar.const(0, working)
+
+    def adjoint(later: Expr, *i: Expr) -> Expr:
+        return later * moved(slopes, i, 1, zero) + scalar.cast(seed[i], working)
+
+    adjoints = scan(stage.shape, axis, zero, adjoint, stage.dtype, reverse=not recurrence.is_reversed)
+    yield _Term(step, Adjoint(adjoints[axes]), axes)
 
 
 def _scatter_terms(

@@ -18,6 +18,7 @@ from tilewright.ir.contraction import is_weight, stride
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr, as_size, walk
 from tilewright.ir.indexing import typical
+from tilewright.ir.ragged import without_bounds
 from tilewright.schedule.derived import is_conditional
 
 CACHE_LINE_BYTES = 64
@@ -97,7 +98,7 @@ class Access:
 def access_of(compute: Compute, load: Expr) -> Access:
     axes = compute.axes + compute.reduce_axes
     strides = [stride(load, axis) if axis in load.variables else None for axis in axes]
-    selects = [e for e in walk(compute.body) if e.op == "select" and load in walk(*e.args[1:])]
+    selects = [e for e in walk(without_bounds(compute).body) if e.op == "select" and load in walk(*e.args[1:])]
     deciding = {variable for select in selects for variable in select.args[0].variables}
     return Access(
         strides=tuple(

@@ -7,10 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewright.ir.integers import ceil_div
-from tilewright.schedule.cost.accesses import (
-    CACHE_LINE_BYTES,
-    MAX_SHUFFLED_STRIDE,
-)
+from tilewright.schedule.cost.accesses import CACHE_LINE_BYTES, MAX_SHUFFLED_STRIDE
 from tilewright.schedule.cost.iteration_spaces import IterationSpace, Tiling
 from tilewright.schedule.cost.register_tiles import FMAS_PER_CYCLE, LOADS_PER_CYCLE
 

@@ -19,11 +19,9 @@ from typing import NamedTuple
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
-from tilewright.ir.reducer import SUM
-from tilewright.schedule.cost.accesses import (
-    Access,
-    access_of,
-)
+from tilewright.ir.ragged import axes_that_pick_bounds, ragged_axes, without_bounds
+from tilewright.ir.reducer import SUM, CustomReducer
+from tilewright.schedule.cost.accesses import Access, access_of
 from tilewright.schedule.cost.register_tiles import FMA_LATENCY
 from tilewright.target import Target
 
@@ -44,6 +42,7 @@ class IterationSpace:
     latency: int  # the cycles between two updates of one accumulator
     threads: int
     target: Target
+    untiled_axes: frozenset[int] = frozenset()  # whose steps each have their own bounds for the reduction
 
     @property
     def spatial_axes(self) -> range:
@@ -69,25 +68,35 @@ def iteration_space(compute: Compute, target: Target) -> IterationSpace:
     shape = (*compute.shape, *compute.reduce_shape)
     sizes = tuple(max(typical(size), 1) for size in shape)
     rank = len(compute.shape)
+    axes, ragged, picking = compute.axes + compute.reduce_axes, ragged_axes(compute), axes_that_pick_bounds(compute)
     row_major = [math.prod(sizes[n + 1 : rank]) for n in range(rank)]
     floats = [load.dtype for load in compute.loads if load.dtype.is_float]
     return IterationSpace(
         sizes=sizes,
         rank=rank,
-        dynamic_axes=frozenset(n for n, size in enumerate(shape) if not isinstance(size, int)),
+        dynamic_axes=frozenset(n for n, size in enumerate(shape) if not isinstance(size, int) or axes[n] in ragged),
         reads=tuple(access_of(compute, load) for load in compute.loads),
         write=Access((*row_major, *[0] * len(compute.reduce_shape)), compute.dtype.bytes, math.prod(sizes[:rank])),
-        lanes=target.lanes(max(dtype.bytes for dtype in (compute.dtype, *floats))),
-        instructions=_instructions(compute, target),
-        latency=FMA_LATENCY if compute.dtype.is_float else 1,
+        lanes=target.lanes(max(dtype.lane_bytes for dtype in (compute.dtype, *floats))),
+        instructions=_instructions(without_bounds(compute), target),
+        latency=_latency(compute),
         threads=1,
         target=target,
+        untiled_axes=frozenset(n for n, axis in enumerate(axes) if axis in picking),
     )
+
+
+def _latency(compute: Compute) -> int:
+    if isinstance(compute.reducer, CustomReducer):
+        return compute.reducer.formula.depth
+    return FMA_LATENCY if compute.dtype.is_float else 1
 
 
 def _instructions(compute: Compute, target: Target) -> int:
     """Counts those that make a vector of terms and combine it into an accumulator."""
     is_float = compute.dtype.is_float
+    if isinstance(compute.reducer, CustomReducer):
+        return arithmetic(compute.body) + arithmetic(compute.reducer.formula)
     if compute.reducer is SUM:
         is_fused = is_float and compute.body.op == "mul" and target.isa.has_fma
         return arithmetic(compute.body) + (0 if is_fused else 1)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.ir import polynomial
-from tilewright.ir.contraction import Contraction, contraction_of, stride
+from tilewright.ir.contraction import Contraction, stride
 from tilewright.ir.cost import alternatives, arithmetic, gate_of, selectors
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import ONE, Expr, as_size
@@ -21,6 +21,8 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.ir.ordered import update_of
+from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.schedule.cost.core_counts import core_counts
 from tilewright.schedule.cost.iteration_spaces import iteration_space
 from tilewright.schedule.cost.loop_nests import CORE_PRICES, priced
@@ -45,14 +47,14 @@ class StageModel:
     def __init__(self, compute: Compute, target: Target) -> None:
         self.compute = compute
         self._target = target
-        self.lanes = target.lanes(compute.dtype.bytes)
+        self.lanes = target.lanes(compute.dtype.lane_bytes)
         self.is_gated = gate_of(compute) is not None
         self.contraction = None if self.is_gated else _as_matmul(compute, target)
         self.vector_axis = len(compute.shape) - 1  # among the spatial axes and then the reduction axes
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
         self.reads = {source: _indices_by_axis(compute, source) for source in compute.operands}
-        if compute.reduce_shape and not self.contraction and not self.is_gated:
+        if compute.reducer and compute.reduce_shape and not self.contraction and not self.is_gated:
             self.vector_axis, self._cycles_per_vector = _by_best_tiling(compute, target)
         else:
             instructions = arithmetic(compute.body) + len(compute.loads)
@@ -87,10 +89,10 @@ class StageModel:
 
 def _as_matmul(compute: Compute, target: Target) -> Contraction | None:
     """Returns the compute as a contraction, if it has the rows and the columns that make that its plain structure."""
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     if contraction is None or contraction.columns[-1] is not compute.axes[-1]:
         return None
-    fills_vectors = typical(compute.shape[-1]) >= target.lanes(compute.dtype.bytes)
+    fills_vectors = typical(compute.shape[-1]) >= target.lanes(compute.dtype.lane_bytes)
     is_contiguous = contraction.has_weights or stride(contraction.right, compute.axes[-1]) is ONE
     rows = math.prod(typical(axis.extent) for axis in contraction.rows)
     is_plain = fills_vectors and (is_contiguous or rows >= MIN_PACKED_ROWS)
@@ -113,16 +115,20 @@ def _indices_by_axis(compute: Compute, source: Buffer) -> list[list[Expr]]:
 
 
 StageModels = Mapping[Buffer, StageModel]  # producers first, so the last is the result
-_stage_model = functools.lru_cache(maxsize=1024)(StageModel)
+stage_model = functools.lru_cache(maxsize=1024)(StageModel)
 
 
 def stage_models(kernel: Kernel, target: Target) -> StageModels:
-    return {buffer: _stage_model(compute, target) for buffer, compute in kernel.stages}
+    return {buffer: stage_model(compute, target) for buffer, compute in kernel.stages}
 
 
 def stage_cycles(compute: Compute, target: Target) -> float:
     """Returns the time that one core takes over a whole stage, with all its data in cache."""
-    return float(_stage_model(compute, target).cycles(tuple(map(typical, compute.shape))))
+    region = list(map(typical, compute.shape))
+    if update := update_of(compute):
+        region = [1 if n in update.scattered_axes else size for n, size in enumerate(region)]
+        return float(stage_model(compute, target).cycles(tuple(region))) * math.prod(map(typical, compute.reduce_shape))
+    return float(stage_model(compute, target).cycles(tuple(region)))
 
 
 def cold_buffers(stages: StageModels) -> set[Buffer]:

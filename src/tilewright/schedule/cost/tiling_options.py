@@ -20,13 +20,15 @@ K_BLOCKS = (4, 8, 16, 32, 64, 128, 256)
 def vector_axis_options(space: IterationSpace) -> list[int]:
     """Returns the axes that could hold the vectors, from the last."""
     axes = [n for n, size in enumerate(space.sizes) if size > 1 or n in space.dynamic_axes]
-    return axes[::-1] or [len(space.sizes) - 1]
+    return [n for n in reversed(axes) if n not in space.untiled_axes] or [len(space.sizes) - 1]
 
 
 def tile_options(space: IterationSpace, axis: int, vector_axis: int) -> list[int]:
     size, is_dynamic = space.sizes[axis], axis in space.dynamic_axes
     if axis == vector_axis:
         return [n * space.lanes for n in VECTOR_COUNTS if n <= ceil_div(size, space.lanes)]
+    if axis in space.untiled_axes:
+        return [1]
     if axis < space.rank:
         return list(range(1, min(size, MAX_DYNAMIC_RESULTS if is_dynamic else MAX_UNROLLED_RESULTS) + 1))
     if is_dynamic:
@@ -36,7 +38,7 @@ def tile_options(space: IterationSpace, axis: int, vector_axis: int) -> list[int
 
 def reduce_orders(space: IterationSpace) -> list[tuple[int, ...]]:
     """Returns the orders that put each reduction axis innermost, starting with the formula's own."""
-    return _each_innermost(space.reduce_axes)
+    return [tuple(space.reduce_axes)] if space.untiled_axes else _each_innermost(space.reduce_axes)
 
 
 def tile_orders(space: IterationSpace) -> list[tuple[int, ...]]:
@@ -44,6 +46,8 @@ def tile_orders(space: IterationSpace) -> list[tuple[int, ...]]:
 
 
 def k_block_options(space: IterationSpace, tiling: Tiling) -> list[int]:
+    if space.untiled_axes:  # a block's rows would share the bounds of the longest
+        return []
     axis = tiling.reduce_order[0]
     lengths = dict.fromkeys(round_up(n, tiling.tile[axis]) for n in K_BLOCKS)
     has_several_tiles = any(space.sizes[n] > tiling.tile[n] for n in space.spatial_axes)

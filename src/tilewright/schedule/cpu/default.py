@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.ir.contraction import contraction_of
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
-from tilewright.ir.reductions import epilogues, is_row_reduction
-from tilewright.schedule.cost.stages import stage_cycles
+from tilewright.ir.ordered import is_ordered
+from tilewright.ir.ragged import contraction_within_bounds
+from tilewright.ir.reductions import epilogues
+from tilewright.schedule.cost.stages import stage_cycles, stage_model
 from tilewright.schedule.cpu.fusion import fuse_groups
 from tilewright.schedule.cpu.rules import apply_best_rule
 from tilewright.schedule.cpu.stage_groups import HEAVY_BODY, StageGroup
@@ -42,6 +43,7 @@ def cpu_schedule(kernel: Kernel, target: Target, knobs: Knobs) -> Schedule:
 
 def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool) -> Schedule:
     schedule = Schedule(kernel)
+    may_fuse = may_fuse and not any(is_ordered(compute) for _, compute in kernel.stages)
     if _inline_one_stage(schedule, knobs):
         kernel = _current_kernel(schedule)
     threads = _choose_threads(kernel, target, knobs)
@@ -78,10 +80,12 @@ def _inline_one_stage(schedule: Schedule, knobs: Knobs) -> bool:
 def _may_inline(schedule: Schedule, stage: Stage) -> bool:
     if stage.compute.reducer or stage.buffer in schedule.kernel.results:
         return False
+    if is_ordered(stage.compute) or stage.updater is not None:
+        return False
     readers = [consumer.compute for consumer in schedule.consumers(stage)]
     reads = sum(load.value == stage.buffer for reader in readers for load in reader.loads)
     is_cheap = arithmetic(stage.compute.body) <= HEAVY_BODY and reads <= MAX_INLINED_READS
-    return is_cheap and not any(contraction_of(reader) for reader in readers)
+    return is_cheap and not any(contraction_within_bounds(reader) for reader in readers)
 
 
 def _choose_threads(kernel: Kernel, target: Target, knobs: Knobs) -> int:
@@ -98,7 +102,7 @@ def _split_long_reductions(schedule: Schedule, threads: int, target: Target, kno
     has_split = False
     for stage in list(schedule.stages):
         axis = next((axis for axis in stage.reduce_axes if axis.extent != 1), None)
-        if axis is None or not isinstance(axis.extent, int):
+        if axis is None or axis.is_ordered or not isinstance(axis.extent, int):
             continue
         options = _split_k_options(stage.compute, axis.extent, threads, target)
         if not options:
@@ -127,12 +131,12 @@ def _split_k_options(compute: Compute, length: int, threads: int, target: Target
 
 
 def _results_per_task(compute: Compute, target: Target) -> int:
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     if contraction is not None and is_transposed_a(compute, contraction):
         return block_elements(compute, target)
-    if is_row_reduction(compute):
+    if not stage_model(compute, target).has_spatial_vectors:
         return 1
-    return VECTORS_PER_TASK * target.lanes(compute.dtype.bytes)
+    return VECTORS_PER_TASK * target.lanes(compute.dtype.lane_bytes)
 
 
 def _stage_groups(schedule: Schedule, kernel: Kernel, knobs: Knobs, threads: int) -> list[StageGroup]:

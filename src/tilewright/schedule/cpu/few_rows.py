@@ -13,10 +13,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.ir import scalar
-from tilewright.ir.contraction import contraction_of
 from tilewright.ir.expr import Expr, symbol
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel, SizeRewriter
+from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.ir.rewrite import substitute
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
 
@@ -46,7 +46,7 @@ def few_rows_version(kernel: Kernel) -> FewRows | None:
 
 def _rows_that_repay_packing(kernel: Kernel) -> Expr | None:
     for _, compute in kernel.stages:
-        contraction = contraction_of(compute)
+        contraction = contraction_within_bounds(compute)
         if contraction is None or not contraction.rows:
             continue
         rows = contraction.rows[-1].extent

@@ -17,9 +17,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.ir.contraction import contraction_of, stride
+from tilewright.ir.contraction import stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.integers import round_up
+from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.schedule.cost.loop_nests import Counts
 from tilewright.schedule.cost.packed_operands import packed_counts
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
@@ -40,7 +41,7 @@ UNROLLED_TAP_COUNTS = (2, 3, 4)  # the widths of a convolution's window that may
 def is_matmul(group: StageGroup) -> bool:
     """Returns whether a group is a contraction whose last axis is a column axis, so that vectors can run along it."""
     compute = group.anchor.compute
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     return contraction is not None and contraction.columns[-1] is compute.axes[-1]
 
 
@@ -69,7 +70,7 @@ def is_plain_matmul(group: StageGroup, target: Target) -> bool:
 
 def has_matrix_instruction(group: StageGroup, target: Target) -> bool:
     compute = group.anchor.compute
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     return contraction is not None and intrinsic_for(compute, contraction, target.intrinsics) is not None
 
 

@@ -6,11 +6,12 @@ import math
 from typing import Literal
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.contraction import contraction_of, stride
+from tilewright.ir.contraction import stride
 from tilewright.ir.dtypes import BFLOAT16
 from tilewright.ir.expr import TYPICAL_SIZE, ZERO, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
+from tilewright.ir.ragged import contraction_within_bounds, ragged_axes
 from tilewright.schedule.cost.register_tiles import MAX_ROWS, RegisterTile, equivalent_float_matmul, register_tiles
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers
@@ -44,7 +45,7 @@ class MatmulPlan:
 
     def __init__(self, group: StageGroup, target: Target) -> None:
         compute = group.anchor.compute
-        contraction = contraction_of(compute)
+        contraction = contraction_within_bounds(compute)
         assert contraction is not None
         self._group = group
         self._target = target
@@ -93,7 +94,9 @@ class MatmulPlan:
         K is cut by default where a panel is too large to stay in L2 beside the next panel and the rows.
         """
         extent = self._group.anchor.compute.reduce_shape[0]
-        if self.order == "tiles" or self.height <= self.tile.rows or self.k_group > 1 or not isinstance(extent, int):
+        if self.order == "tiles" or self.height <= self.tile.rows or self.k_group > 1:
+            return None
+        if not isinstance(extent, int) or ragged_axes(self._group.anchor.compute):
             return None
         l1, l2 = self._target.l1_bytes, self._target.l2_bytes
         panel_bytes = self.tile.columns * self._column_bytes
@@ -141,7 +144,7 @@ class MatmulPlan:
 
     def _choose_register_tile(self) -> RegisterTile:
         group = self._group
-        lanes = self._target.lanes(group.anchor.compute.dtype.bytes)
+        lanes = self._target.lanes(group.anchor.compute.dtype.lane_bytes)
         k, target = equivalent_float_matmul(self._k, self.intrinsic, self._target)
         tiles = register_tiles(
             self.height, self._n, k, lanes, target, max_rows=self._max_tile_rows(), whole_panels=group.is_tiled[-1]

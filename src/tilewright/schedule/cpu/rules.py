@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilewright.ir.ordered import recurrence_of, update_of
 from tilewright.schedule.cost.loop_nests import Counts
 from tilewright.schedule.cpu.elementwise import schedule_elementwise
 from tilewright.schedule.cpu.gated import is_gated, schedule_gated
@@ -15,6 +16,9 @@ from tilewright.schedule.cpu.matmul import (
     is_plain_matmul,
     schedule_matmul,
 )
+from tilewright.schedule.cpu.scalar_runs import gathers_along_runs, schedule_scalar_runs
+from tilewright.schedule.cpu.scans import schedule_scan
+from tilewright.schedule.cpu.scatters import schedule_scatter
 from tilewright.schedule.cpu.stage_groups import StageGroup
 from tilewright.schedule.cpu.tiling import estimate_tiling, is_reduction, schedule_tiling
 from tilewright.schedule.cpu.transposed_matmul import (
@@ -40,10 +44,16 @@ RULES = {
 
 
 def apply_best_rule(group: StageGroup, target: Target) -> None:
-    if not is_reduction(group):
+    if recurrence := recurrence_of(group.anchor.compute):
+        schedule_scan(group, recurrence, target)
+    elif update := update_of(group.anchor.compute):
+        schedule_scatter(group, update, target)
+    elif not is_reduction(group):
         schedule_elementwise(group, target)
     elif is_gated(group):  # it seldom runs, so its speed does not count
         schedule_gated(group, target)
+    elif gathers_along_runs(group, target) and group.switch("scalar", default=True):
+        schedule_scalar_runs(group)
     elif is_matmul(group) and has_matrix_instruction(group, target):  # no other rule uses one
         schedule_matmul(group, target)
     else:

@@ -14,6 +14,7 @@ from typing import TypeVar
 from tilewright.ir.cost import arithmetic
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
+from tilewright.ir.ragged import ragged_axes
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Axis, Level, Stage
 from tilewright.target import Target
@@ -64,7 +65,7 @@ class StageGroup:
         """Returns the elements in a vector of the widest type among the anchor's result and the floats it reads."""
         compute = self.anchor.compute
         floats = [load.dtype for load in compute.loads if load.dtype.is_float]
-        return target.lanes(max(dtype.bytes for dtype in (compute.dtype, *floats)))
+        return target.lanes(max(dtype.lane_bytes for dtype in (compute.dtype, *floats)))
 
     def restrict_to(self, tile: Sequence[int]) -> None:
         """Notes that the group computes only a tile of these sizes at a time."""
@@ -115,13 +116,23 @@ class StageGroup:
         keep_in_registers(anchor, [rows, columns])
         return k_blocks
 
+    def compute_anchor_inside(self, loops: Sequence[Axis]) -> None:
+        """Has an epilogue's reduction computed in the last of some loops of the consumer."""
+        consumer, anchor = self.consumer, self.anchor
+        if consumer is anchor:
+            return
+        if loops:
+            anchor.compute_at(consumer, loops[-1])
+        elif consumer.compute_level is not None:  # a scalar has no loop of its own
+            anchor.compute_at(consumer.compute_level.stage, consumer.compute_level.axis)
+
     def unroll_reduction(self, *, preferred: int = 1, max_copies: int = UNROLL_FACTORS[-1]) -> None:
         """Unrolls the innermost reduction loop by a factor that divides it: by default, the most up to `preferred`."""
         reductions = [loop for loop in self.anchor.loops if loop.is_reduction and not loop.tensorization]
         if not reductions:
             return
         loop = reductions[-1]
-        if loop.kind != "serial" or not isinstance(loop.extent, int):
+        if loop.kind != "serial" or not isinstance(loop.extent, int) or ragged_axes(self.anchor.compute):
             return
         factors = [n for n in UNROLL_FACTORS if loop.extent % n == 0 and n <= max(max_copies, 1)]
         factor = self.choice("steps", max(n for n in factors if n <= preferred), *factors)

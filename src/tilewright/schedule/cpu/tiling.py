@@ -152,7 +152,7 @@ def _finish_each_tile(group: StageGroup, tiling: Tiling) -> list[Axis]:
         keep_in_registers(consumer, list(in_tile.values()))
     elif in_tile:
         consumer.vectorize(list(in_tile.values())[-1])
-    _compute_inside(anchor, consumer, around)
+    group.compute_anchor_inside(around)
 
     single = {n: axis for n, axis in enumerate(anchor.axes) if n not in in_tile}
     _arrange_anchor(anchor, _Levels(single, {}, {n: anchor.axes[n] for n in levels.in_tile}), tiling)
@@ -169,7 +169,7 @@ def _finish_each_block(group: StageGroup, space: IterationSpace, tiling: Tiling,
     consumer.reorder(*blocks, *in_block)
     sizes = list(map(min, tiling.block, group.sizes))
     schedule_elementwise(StageGroup(consumer, consumer, in_block, sizes, [True] * len(sizes), Knobs()), target)
-    _compute_inside(anchor, consumer, blocks)
+    group.compute_anchor_inside(blocks)
 
     tiles, in_tile = dict(enumerate(anchor.axes)), {}
     for n in space.spatial_axes:
@@ -177,13 +177,6 @@ def _finish_each_block(group: StageGroup, space: IterationSpace, tiling: Tiling,
             tiles[n], in_tile[n] = anchor.split(anchor.axes[n], tiling.tile[n])
     _arrange_anchor(anchor, _Levels({}, tiles, in_tile), tiling)
     return blocks
-
-
-def _compute_inside(anchor: Stage, consumer: Stage, around: Sequence[Axis]) -> None:
-    if around:
-        anchor.compute_at(consumer, around[-1])
-    elif consumer.compute_level is not None:  # a scalar has no loop of its own
-        anchor.compute_at(consumer.compute_level.stage, consumer.compute_level.axis)
 
 
 def _split_spatial_axes(stage: Stage, loops: Sequence[Axis], tiling: Tiling) -> _Levels:

@@ -80,7 +80,7 @@ def schedule_transposed_a(group: StageGroup, target: Target) -> None:
     contraction = contraction_of(compute)
     assert contraction is not None
     rows = [compute.axes.index(axis) for axis in contraction.rows]
-    lanes = target.lanes(compute.dtype.bytes)
+    lanes = target.lanes(compute.dtype.lane_bytes)
     tile = _register_tile(group, rows[-1], target)
     block = group.choice("block", *_block_shapes(group, rows, tile, target))
     _place_blocks(group, rows, block, lanes)
@@ -108,7 +108,7 @@ def schedule_transposed_a(group: StageGroup, target: Target) -> None:
 def _register_tile(group: StageGroup, row_axis: int, target: Target) -> RegisterTile:
     compute = group.anchor.compute
     k = min(math.prod(map(typical, compute.reduce_shape)), TYPICAL_K_BLOCK)
-    return register_tiles(group.sizes[row_axis], group.sizes[-1], k, target.lanes(compute.dtype.bytes), target)[0]
+    return register_tiles(group.sizes[row_axis], group.sizes[-1], k, target.lanes(compute.dtype.lane_bytes), target)[0]
 
 
 def _place_blocks(group: StageGroup, rows: Sequence[int], block: BlockShape, lanes: int) -> None:

@@ -23,6 +23,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.ir.ordered import is_ordered
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.cost.repetition import tiling_repeats_work
@@ -86,6 +87,8 @@ def launches(kernel: Kernel, gpu: Gpu) -> float:
 def block_tiles_of(kernel: Kernel, gpu: Gpu) -> list[BlockTile]:
     """Returns the block tiles with which a kernel can be one launch, with the best first. There may be none."""
     if len(kernel.results) > 1 or not _result_shape(kernel) or _rereads_weights(kernel):
+        return []
+    if any(is_ordered(compute) for _, compute in kernel.stages):
         return []
     smallest = _smallest_tile(kernel)
     if any(matmul_axes(compute) for _, compute in kernel.stages):

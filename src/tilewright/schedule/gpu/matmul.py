@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.contraction import contraction_of
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
+from tilewright.ir.ragged import contraction_within_bounds
+from tilewright.schedule.derived import can_pad
 from tilewright.schedule.gpu.block_matmul import MatmulAxes, schedule_block_matmul, tile_shape
 from tilewright.schedule.gpu.elementwise import schedule_per_thread
 from tilewright.schedule.gpu.reductions import split_reduction
@@ -23,8 +24,10 @@ MIN_ROWS, MIN_COLUMNS, MIN_K = 4, 8, 8  # with fewer, too little is read twice t
 
 def matmul_axes(compute: Compute) -> MatmulAxes | None:
     """Returns the axes to tile, or None unless the compute is a matmul that is worth tiling."""
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     if contraction is None or not contraction.rows or len(compute.reduce_axes) != 1 or 0 in compute.shape:
+        return None
+    if not can_pad(compute):
         return None
     row, column = _longest(contraction.rows), _longest(contraction.columns)
     k = compute.reduce_axes[0]
@@ -40,7 +43,7 @@ def _longest(axes: Sequence[Expr]) -> Expr:
 
 def matmul_problem(compute: Compute, axes: MatmulAxes, region: Sequence[int], gpu: Gpu) -> MatmulProblem:
     """Describes the matmul that computes a region of this shape."""
-    contraction = contraction_of(compute)
+    contraction = contraction_within_bounds(compute)
     assert contraction is not None
     return MatmulProblem(
         batch=math.prod(size for position, size in enumerate(region) if position not in axes),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.schedule.gpu import elementwise, matmul, reductions
+from tilewright.schedule.gpu import elementwise, matmul, ordered, reductions
 from tilewright.schedule.gpu.stage_groups import GpuStageGroup
 
 
@@ -15,6 +15,7 @@ class GpuRule(NamedTuple):
 
 
 RULES = (
+    GpuRule(ordered.is_scan_or_scatter, ordered.schedule_ordered),
     GpuRule(elementwise.is_elementwise, elementwise.schedule_per_thread),
     GpuRule(matmul.is_tiled_matmul, matmul.schedule_tiled_matmul),
     GpuRule(reductions.is_reduction, reductions.schedule_reduction),

@@ -14,7 +14,7 @@ from tilewright.codegen.loops.function import GpuFunction
 from tilewright.ir import loops
 from tilewright.ir.expr import Expr, variable
 from tilewright.ir.indexing import offset_of, typical, unflatten
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store, While
 from tilewright.runtime.executable import DeviceKernel
 from tilewright.target import Gpu
 
@@ -108,6 +108,10 @@ class _SourceWriter:
                     self._thread_loop(statement)
             case For():
                 self._loop(statement)
+            case While():
+                with self._braces("while (true)"):  # the test may need temporaries
+                    self._line(f"if ({self._text(~statement.condition)}) break;")
+                    self._block(statement.body)
             case If():
                 with self._braces(f"if ({self._text(statement.condition)})"):
                     self._block(statement.body)

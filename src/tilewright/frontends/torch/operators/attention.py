@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import TorchCall, handles, number
-from tilewright.ir import scalar
-from tilewright.ir.dtypes import BOOL
+from tilewright.frontends.torch.call import TorchCall, handles
 from tilewright.ir.graph import Tensor
 from tilewright.operators import linalg, normalization, reduction
-from tilewright.operators.attention import for_each_head, scaled_products
-from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.attention import for_each_head, masked, scaled_products
+from tilewright.operators.elementwise import cast
 
 
 def attend(
@@ -22,9 +18,7 @@ def attend(
         raise UnsupportedError("with dropout: call .eval() on the module")
     scores = scaled_products(query, _shared(key, query), scale, is_causal)
     if mask is not None:
-        if mask.dtype is BOOL:
-            mask = elementwise(lambda seen: scalar.where(seen, number(0, scores.dtype), -math.inf), mask)
-        scores = elementwise(scalar.add, scores, cast(mask, scores.dtype))
+        scores = masked(scores, mask)
     weights = (normalization.softmax if mask is None else normalization.masked_softmax)(scores, [-1])
     return [linalg.matmul(weights, cast(_shared(value, query), scores.dtype)), reduction.log_sum_exp(scores, [-1])]
 
