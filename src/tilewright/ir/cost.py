@@ -12,7 +12,7 @@ from tilewright.ir.ordered import update_of
 from tilewright.ir.semantics import MATH
 
 _FREE = (
-    *("const", "var", "symbol", "parameter", "load", "fail", "choose", "bitcast", "unlikely", "undefined"),
+    *("const", "var", "symbol", "parameter", "load", "fail", "choose", "bitcast", "unlikely", "optional", "undefined"),
     *("tuple", "field", "scan", "update"),
 )
 _LIBRARY_CALL = 100  # what a call to the C library for each lane is worth, in vector instructions

@@ -71,7 +71,7 @@ class Evaluator:
                 return self._values[e]
             case "fail" | "undefined":
                 return np.zeros((), e.dtype.numpy)
-            case "unlikely":
+            case "unlikely" | "optional":
                 return self._value(e.args[0])
             case "load":
                 return self._load(e)

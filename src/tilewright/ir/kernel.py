@@ -16,6 +16,8 @@ from tilewright.ir.loops import Buffer
 from tilewright.ir.ordered import scatter_stages
 from tilewright.ir.rewrite import Rewriter, rebuild
 
+MAX_BLOCK_LENGTH = 256  # a size that is capped this low keeps its cap in a kernel, as it bounds tiles and their memory
+
 
 @dataclass(frozen=True)
 class Alias(Definition):
@@ -169,6 +171,8 @@ class SizeParameters(SizeRewriter):
 def _is_opaque_size(e: Expr) -> bool:
     """Whether `e` is a size that says nothing a kernel could use, beyond its least value."""
     if e.dtype is not INDEX or e.op in ("const", "sum", "product") or e.sources or e.lo < -(2**31):
+        return False
+    if e.op == "min" and e.hi <= MAX_BLOCK_LENGTH:
         return False
     return not is_flag(e) and all(v.op == "symbol" for v in e.variables)
 

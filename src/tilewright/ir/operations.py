@@ -87,6 +87,7 @@ _SELECTION = (
     ExprOperation("select", ("condition", "then", "otherwise"), "One of two values. The other is not evaluated."),
     ExprOperation("choose", ("position", "option", ...), "The option at a position. All may be evaluated."),
     ExprOperation("unlikely", ("condition",), "The condition, which seldom holds.", made_by=MadeBy.PASSES),
+    ExprOperation("optional", ("condition",), "The condition, or true: either will do.", made_by=MadeBy.PASSES),
     ExprOperation(
         "guard",
         ("condition", "effect"),

@@ -54,6 +54,8 @@ def limit_of(condition: Expr, axis: Expr) -> Limit | None:
 
 def room_of(condition: Expr) -> Expr | None:
     """Returns an index that is at least zero just where a comparison of indices holds."""
+    if condition.op == "optional":
+        return room_of(condition.args[0])
     comparison = condition.args[0] if condition.op == "not" else condition
     if comparison.op != "lt" or comparison.args[0].dtype is not INDEX:
         return None

@@ -36,6 +36,8 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return scalar.invert(args[0])
     if op == "unlikely":
         return scalar.unlikely(args[0])
+    if op == "optional":
+        return scalar.optional(args[0])
     if op == "tuple":
         return scalar.packed(args)
     if op == "field":

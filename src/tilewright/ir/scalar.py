@@ -280,6 +280,11 @@ def unlikely(condition: Expr) -> Expr:
     return condition if condition.is_const else intern("unlikely", BOOL, (condition,))
 
 
+def optional(condition: Expr) -> Expr:
+    """Marks a bound beyond which a reduction's terms change nothing anyway. Loops may use it, but never test it."""
+    return condition if condition.is_const else intern("optional", BOOL, (condition,))
+
+
 def undefined(dtype: DType) -> Expr:
     """Returns a value that nothing depends on, so that it need be neither computed nor stored."""
     return intern("undefined", dtype)

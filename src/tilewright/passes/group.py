@@ -72,6 +72,12 @@ def group_kernels(graph: Graph, target: Target, knobs: Knobs) -> Graph:
     return with_merged_computes(graph, {last: merged(nodes) for last, nodes in kernels.items()})
 
 
+def as_one_kernel(nodes: Sequence[Node]) -> Node:
+    """Returns a kernel of some computes, whose result is the last one's, for a pass that needs them together."""
+    wiring, inputs = _wire(nodes)
+    return Node(_kernel(wiring), inputs, nodes[-1].origins)
+
+
 class _Grouping:
     """Chooses the kernels by dynamic programming, which is optimal on a chain.
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.instrument import run_in_order
+from tilewright.passes.attention.blocks import attend_by_blocks
 from tilewright.passes.excess_precision import keep_excess_precision
 from tilewright.passes.group import group_kernels
 from tilewright.passes.horizontal_fusion import fuse_horizontally
@@ -40,6 +41,7 @@ def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         simplify,
         separate_windows,
         inline,
+        partial(attend_by_blocks, target=target),
         fold_scales,
         gather_factors,
         partial(use_winograd, target=target, knobs=algorithms),
@@ -59,6 +61,7 @@ def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         split_long_scans,
         fuse_horizontally,
         inline,
+        partial(attend_by_blocks, target=target),
         fold_scales,
         gather_factors,
         simplify,

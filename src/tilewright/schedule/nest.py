@@ -12,7 +12,7 @@ import bisect
 from collections.abc import Collection
 
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.expr import FALSE, TRUE, ZERO, Expr, Size, as_size, index
+from tilewright.ir.expr import FALSE, TRUE, ZERO, Expr, Size, as_size, index, walk
 from tilewright.ir.indexing import Interval, interval_of, whole
 from tilewright.ir.ordered import recurrence_of
 from tilewright.ir.ragged import conjuncts, narrowed, ragged_axes, room_of
@@ -71,7 +71,7 @@ class Nest(Iteration):
     def body(self) -> Expr:
         """Returns the stage's formula, without the outermost conditions that its loops make sure of."""
         body = self.stage.compute.body
-        settled = list(self._settled)
+        settled = self._settled + [e for e in walk(body) if e.op == "optional"]
         if body.op == "select" and self.stage.compute_level is not None:
             settled += filter(self._always_holds, conjuncts(body.args[0]))
         known = {c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in settled}

@@ -74,6 +74,8 @@ def _count_terms(stage: Stage, bounds: Bounds, sizes: Sizes) -> tuple[int, int]:
     evaluated, distinct = math.prod(trip_counts), 1
     for axis, interval in zip(stage.axes, nest.region, strict=True):
         extent = _value(nest.bounds[axis], sizes)
+        if not interval.extent.sources:  # that bound may be far too high, where a mask cuts the region short
+            extent = min(extent, max(_value(interval.extent, {**sizes, **step}) for step in (first_step, last_step)))
         evaluated *= extent
         travel = _value(interval.first, {**sizes, **last_step}) - _value(interval.first, {**sizes, **first_step})
         distinct *= extent + abs(travel)

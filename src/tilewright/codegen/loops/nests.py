@@ -33,9 +33,9 @@ from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr
 from tilewright.ir.guards import guarded
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store, without_dead_code
 from tilewright.ir.ordered import recurrence_of, update_of
-from tilewright.ir.reducer import Reducer
+from tilewright.ir.reducer import CustomReducer, Reducer
 from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.nest import Nest
@@ -147,8 +147,21 @@ class Nests:
         in_memory = loops[first:tile_start]
         spatial = [loop for loop in loops[first:] if not loop.is_reduction]
         clear = self._loops(nest, spatial, outer, (Store(target, reducer.identity(target.dtype)),), attach=False)
-        update = self._loops(nest, in_memory, outer, update)
+        if isinstance(reducer, CustomReducer) and tile_start == len(loops) and len(spatial) == len(in_memory) - 1:
+            update = self._sparing_first_step(nest, first, Store(target, value, reducer))
+        else:
+            update = self._loops(nest, in_memory, outer, update)
         return self._loops(nest, outer, (), self._summed(nest, in_memory, clear, update))
+
+    def _sparing_first_step(self, nest: Nest, position: int, update: Store) -> Block:
+        """Builds the loops from the only reduction loop inwards. Its first step just stores, as a formula is costly."""
+        loops = nest.stage.loops
+        first, later = (
+            self._loops(nest, loops[position + 1 :], loops[: position + 1], (store,))
+            for store in (replace(update, reducer=None), update)
+        )
+        is_first = scalar.eq(nest.variables[loops[position]], 0)
+        return self._loops(nest, [loops[position]], loops[:position], without_dead_code([If(is_first, first, later)]))
 
     def _accumulate_in_registers(
         self, nest: Nest, start: int, target: Expr, value: Expr, reducer: Reducer, *, is_whole: bool

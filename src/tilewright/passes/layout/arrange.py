@@ -129,7 +129,7 @@ def _arrange_contraction(start: Reindexed, contraction: Contraction, policy: Mer
     chosen = _order_reduction(start, contraction.left)
     # Columns that can fill a vector go innermost.
     columns = sorted(contraction.columns, key=lambda axis: typical(axis.extent) >= MIN_COLUMNS)
-    order = _in_memory_order(outer, contraction.left) + columns
+    order = in_memory_order(outer, contraction.left) + columns
     chosen = _with_alike_axes_merged(chosen, order, contraction, policy)
     reduce_shape = chosen.compute.reduce_shape
     if policy.as_matrices and len(reduce_shape) > 1:
@@ -161,7 +161,7 @@ def _follow_input(start: Reindexed, policy: MergePolicy) -> Reindexed:
 
     if start.compute.loads:
         main = max(start.compute.loads, key=importance)
-        chosen = _order_reduction(start, main).permuted(_in_memory_order(axes, main))
+        chosen = _order_reduction(start, main).permuted(in_memory_order(axes, main))
     else:
         chosen = start.permuted(axes)
     while _has_short_mergeable_axis(chosen.compute, policy):
@@ -178,13 +178,13 @@ def _has_short_mergeable_axis(compute: Compute, policy: MergePolicy) -> bool:
 
 def _order_reduction(start: Reindexed, load: Expr) -> Reindexed:
     axes = start.compute.reduce_axes
-    order = _in_memory_order([axis for axis in axes if not axis.is_const], load)
+    order = in_memory_order([axis for axis in axes if not axis.is_const], load)
     shape = tuple(axis.extent for axis in order)
     new = dict(zip(order, axes_of(shape, "r"), strict=True))
     return Reindexed(with_reduce_axes(start.compute, shape, [new.get(axis, axis) for axis in axes]), start.position)
 
 
-def _in_memory_order(axes: Sequence[Expr], load: Expr) -> list[Expr]:
+def in_memory_order(axes: Sequence[Expr], load: Expr) -> list[Expr]:
     """Returns the axes from the slowest to the fastest in a load. Those that it does not use keep their places."""
 
     def key(axis: Expr) -> tuple[int, int]:

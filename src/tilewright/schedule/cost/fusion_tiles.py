@@ -35,6 +35,7 @@ from tilewright.schedule.cost.stages import (
     stage_models,
     tile_alignments,
 )
+from tilewright.schedule.streaming import first_step, streamed_reduction
 from tilewright.target import Target
 
 LAUNCH_CYCLES = 4000  # to start a kernel's threads and wait for them
@@ -68,6 +69,10 @@ class FusionTile(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
     """Returns the fastest tile. All are estimated at once, as arrays with a dimension for each axis of the result."""
+    if (streamed := streamed_reduction(kernel)) is not None:
+        best = best_fusion_tile(first_step(kernel, streamed), target)
+        steps = typical(dict(kernel.stages)[streamed].reduce_shape[0])
+        return best._replace(cycles=(best.cycles - LAUNCH_CYCLES) * steps + LAUNCH_CYCLES)
     (result,) = kernel.results
     stages = stage_models(kernel, target)
     alignments = tile_alignments(stages)

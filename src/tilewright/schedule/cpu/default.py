@@ -21,10 +21,12 @@ from tilewright.schedule.cost.stages import stage_cycles, stage_model
 from tilewright.schedule.cpu.fusion import fuse_groups
 from tilewright.schedule.cpu.rules import apply_best_rule
 from tilewright.schedule.cpu.stage_groups import HEAVY_BODY, StageGroup
+from tilewright.schedule.cpu.streams import stream_groups
 from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule, Stage
+from tilewright.schedule.streaming import streamed_reduction
 from tilewright.target import Target
 
 MIN_PARALLEL_CYCLES = 4000  # less work does not repay waking the threads
@@ -47,12 +49,15 @@ def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool
     if _inline_one_stage(schedule, knobs):
         kernel = _current_kernel(schedule)
     threads = _choose_threads(kernel, target, knobs)
-    has_split_k = threads > 1 and _split_long_reductions(schedule, threads, target, knobs)
+    is_streamed = may_fuse and streamed_reduction(kernel) is not None
+    has_split_k = threads > 1 and not is_streamed and _split_long_reductions(schedule, threads, target, knobs)
     if has_split_k:
         kernel = _current_kernel(schedule)
 
     groups = _stage_groups(schedule, kernel, knobs, threads)
-    if may_fuse and len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k:
+    if is_streamed:
+        groups = stream_groups(kernel, groups, target, knobs)
+    elif may_fuse and len(groups) > 1 and len(kernel.results) <= 1 and not has_split_k:
         fuse_groups(kernel, groups, target, knobs)
     for group in groups:
         apply_best_rule(group, target)

@@ -29,9 +29,8 @@ def fuse_groups(kernel: Kernel, groups: list[StageGroup], target: Target, knobs:
     root = groups[-1]
     result, threads = root.consumer, root.threads
     best = best_fusion_tile(kernel, target)
-    # "band0", "band1" and so on are the sizes of the fusion tile along each axis.
-    sizes = tuple(knobs.choice(f"band{n}", (size, *best.options[n])) for n, size in enumerate(best.sizes))
-    tiled_axes = _axes_to_tile(root, sizes, best)
+    sizes = choose_fusion_tile(best, knobs)
+    tiled_axes = axes_to_tile(root, sizes, best)
     if not tiled_axes:
         return
 
@@ -41,9 +40,9 @@ def fuse_groups(kernel: Kernel, groups: list[StageGroup], target: Target, knobs:
     for group in fused:
         group.restrict_to(regions[group.consumer.buffer])
         group.threads = 1  # a fusion tile is already one thread's task
-    fusion_loops = [_split_off_tiles(root, n, round_up(sizes[n], best.alignments[n])) for n in tiled_axes]
+    fusion_loops = [split_off_tiles(root, n, round_up(sizes[n], best.alignments[n])) for n in tiled_axes]
     l1_tile = _choose_l1_tile(l1_tiles(kernel, sizes, best.alignments, target), knobs)
-    l1_loops = [] if l1_tile is None else [_split_off_tiles(root, l1_tile.axis, l1_tile.size)]
+    l1_loops = [] if l1_tile is None else [split_off_tiles(root, l1_tile.axis, l1_tile.size)]
     result.reorder(*fusion_loops, *l1_loops, *root.loops)
     if threads > 1:
         for loop in fusion_loops:
@@ -65,6 +64,11 @@ def fuse_groups(kernel: Kernel, groups: list[StageGroup], target: Target, knobs:
             group.consumer.compute_at(result, fusion_tile.axis)
 
 
+def choose_fusion_tile(best: FusionTile, knobs: Knobs) -> tuple[int, ...]:
+    # "band0", "band1" and so on are the sizes of the fusion tile along each axis.
+    return tuple(knobs.choice(f"band{n}", (size, *best.options[n])) for n, size in enumerate(best.sizes))
+
+
 def _place_in_l1_tiles(groups: list[StageGroup], l1_tile: L1Tile, fusion_tile: Level, l1_loop: Axis) -> None:
     for group in groups:
         group.restrict_to(l1_tile.regions[group.consumer.buffer])
@@ -74,7 +78,7 @@ def _place_in_l1_tiles(groups: list[StageGroup], l1_tile: L1Tile, fusion_tile: L
             group.consumer.compute_at(fusion_tile.stage, l1_loop)
 
 
-def _axes_to_tile(root: StageGroup, sizes: tuple[int, ...], best: FusionTile) -> list[int]:
+def axes_to_tile(root: StageGroup, sizes: tuple[int, ...], best: FusionTile) -> list[int]:
     axes = root.consumer.axes
     tiled = []
     for n, axis in enumerate(axes):
@@ -85,7 +89,7 @@ def _axes_to_tile(root: StageGroup, sizes: tuple[int, ...], best: FusionTile) ->
     return tiled
 
 
-def _split_off_tiles(group: StageGroup, axis: int, size: int) -> Axis:
+def split_off_tiles(group: StageGroup, axis: int, size: int) -> Axis:
     """Returns a new loop over tiles of an axis, and leaves the group the loop within a tile."""
     tiles, group.loops[axis] = group.consumer.split(group.loops[axis], size)
     return tiles

@@ -20,7 +20,7 @@ from dataclasses import replace
 from tilewright.ir.contraction import stride
 from tilewright.ir.expr import ONE
 from tilewright.ir.integers import round_up
-from tilewright.ir.ragged import contraction_within_bounds
+from tilewright.ir.ragged import contraction_within_bounds, ragged_axes
 from tilewright.schedule.cost.loop_nests import Counts
 from tilewright.schedule.cost.packed_operands import packed_counts
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
@@ -151,7 +151,8 @@ def _pack_once(group: StageGroup, plan: MatmulPlan, each_panel: Level, target: T
         k_group=plan.k_group,
         fusion_tile_width=group.sizes[-1] if group.is_tiled[-1] else None,
     )
-    if group.switch("prefetch", default=plan.order != "tiles" and group.around_l1_tiles is None):
+    walks_whole_panels = plan.order != "tiles" and not ragged_axes(group.anchor.compute)
+    if group.switch("prefetch", default=walks_whole_panels and group.around_l1_tiles is None):
         group.anchor.prefetch(packed, each_panel.stage, each_panel.axis)
 
 

@@ -17,11 +17,18 @@ from tilewright.schedule.gpu.block_matmul import MMA_ROWS, schedule_block_matmul
 from tilewright.schedule.gpu.fusion import BlockTile, block_tiles_of, feeders_in, stage_group_count
 from tilewright.schedule.gpu.matmul import matmul_axes, matmul_problem
 from tilewright.schedule.gpu.rules import RULES
-from tilewright.schedule.gpu.spreading import reduction_extent, spread_elements, spread_over_blocks, spread_reduction
+from tilewright.schedule.gpu.spreading import (
+    reduction_extent,
+    spread,
+    spread_elements,
+    spread_over_blocks,
+    spread_reduction,
+)
 from tilewright.schedule.gpu.stage_groups import FULL_BLOCK_THREADS, GpuKnobs, GpuStageGroup
 from tilewright.schedule.gpu.tiles import has_tile
 from tilewright.schedule.knobs import Knobs
-from tilewright.schedule.schedule import Schedule, Stage
+from tilewright.schedule.schedule import Level, Schedule, Stage
+from tilewright.schedule.streaming import streamed_reduction
 from tilewright.target import Gpu
 
 ELEMENTS_PER_THREAD = 4  # of the largest stage of a fused kernel
@@ -59,8 +66,11 @@ def _schedule_fused(schedule: Schedule, block_tile: BlockTile, knobs: GpuKnobs, 
         schedule[buffer.name].compute_inline()
     regions = {stage: block_tile.regions[stage.buffer] for stage in schedule.stages if stage.buffer not in feeders}
     last = schedule.stages[-1]
+    streamed = next((stage for stage in regions if stage.buffer == streamed_reduction(schedule.kernel)), None)
     if last.compute.reducer:
-        regions[last.cache_write()] = regions[last]
+        worker = last.cache_write()
+        regions[worker] = regions[last]
+        streamed = worker if streamed is last else streamed
 
     matmul_count = sum(matmul_axes(stage.compute) is not None for stage in regions)
     if matmul_count:
@@ -69,11 +79,15 @@ def _schedule_fused(schedule: Schedule, block_tile: BlockTile, knobs: GpuKnobs, 
         largest = max(math.prod(region) * reduction_extent(stage.compute) for stage, region in regions.items())
         wanted_threads = largest // ELEMENTS_PER_THREAD
     threads = knobs.block_threads(last, wanted_threads)
-    block_loop = spread_over_blocks(last, block_tile.sizes, regions.pop(last), threads)
+    level = Level(last, spread_over_blocks(last, block_tile.sizes, regions.pop(last), threads))
+    if streamed is not None:  # each thread keeps its part of the tile in registers, from one step to the next
+        streamed.compute_at(level.stage, level.axis)
+        spread(streamed, streamed.axes, regions.pop(streamed), threads, around=streamed.reduce_axes)
+        level = Level(streamed, streamed.reduce_axes[0])
 
     bytes_per_matmul = (knobs.gpu.shared_bytes - block_tile.shared_bytes) // max(matmul_count, 1)
     for stage, region in regions.items():
-        stage.compute_at(last, block_loop)
+        stage.compute_at(level.stage, level.axis)
         _schedule_in_block(stage, region, threads, bytes_per_matmul, knobs, feeders)
 
 

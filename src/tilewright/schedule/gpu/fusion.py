@@ -30,7 +30,8 @@ from tilewright.schedule.cost.repetition import tiling_repeats_work
 from tilewright.schedule.gpu.matmul import matmul_axes
 from tilewright.schedule.gpu.shared_memory import padded_bytes
 from tilewright.schedule.gpu.spreading import split_into_blocks
-from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.schedule import Level, Schedule
+from tilewright.schedule.streaming import has_few_rows, streamed_reduction
 from tilewright.target import Gpu
 
 MAX_FEEDER_COST = 2  # instructions for each element
@@ -90,6 +91,8 @@ def block_tiles_of(kernel: Kernel, gpu: Gpu) -> list[BlockTile]:
         return []
     if any(is_ordered(compute) for _, compute in kernel.stages):
         return []
+    if streamed_reduction(kernel) is not None and has_few_rows(kernel):  # a launch for each stage fills more blocks
+        return []
     smallest = _smallest_tile(kernel)
     if any(matmul_axes(compute) for _, compute in kernel.stages):
         return _fitting(kernel, _widened_for_matmuls(kernel, smallest), gpu)
@@ -121,8 +124,9 @@ def _smallest_tile(kernel: Kernel) -> TileSizes:
 def _recomputes_little(kernel: Kernel, sizes: TileSizes) -> bool:
     blocks = _block_count(kernel, sizes)
     feeders = feeders_in(kernel)
+    whole = _whole_regions(kernel)
     return all(
-        blocks * math.prod(map(typical, region)) <= MAX_RECOMPUTATION * typical(buffer.size)
+        blocks * math.prod(map(typical, region)) <= MAX_RECOMPUTATION * math.prod(map(typical, whole[buffer]))
         for buffer, region in _regions(kernel, sizes).items()
         if buffer not in feeders
     )
@@ -160,7 +164,7 @@ def _is_row_axis(kernel: Kernel, smallest: TileSizes, axis: int) -> bool:
     for buffer, compute in kernel.stages:
         if axes := matmul_axes(compute):
             region = regions[buffer]
-            if not (region[axes.row] == 2 and region[axes.column] == buffer.shape[axes.column]):
+            if not (region[axes.row] == 2 and region[axes.column] == _whole_regions(kernel)[buffer][axes.column]):
                 return False
     return True
 
@@ -207,6 +211,13 @@ def _inlinable(kernel: Kernel) -> tuple[Buffer, ...]:
     )
 
 
+def _whole_regions(kernel: Kernel) -> Regions:
+    """Returns the shape of each stage, or if they are streamed, of what one step needs."""
+    if streamed_reduction(kernel) is None:
+        return {buffer: buffer.shape for buffer, _ in kernel.stages}
+    return _regions(kernel, (None,) * len(_result_shape(kernel)))
+
+
 def _regions(kernel: Kernel, sizes: TileSizes, inlined: Sequence[Buffer] = ()) -> Regions:
     """Returns the largest part of each stage that a block computes, by bound inference on a trial schedule."""
     schedule = Schedule(kernel)
@@ -214,8 +225,16 @@ def _regions(kernel: Kernel, sizes: TileSizes, inlined: Sequence[Buffer] = ()) -
         schedule[buffer.name].compute_inline()
     *producers, last = schedule.stages
     block_loops, inner = split_into_blocks(last, sizes)
-    for stage in producers:
-        stage.compute_at(last, block_loops[-1])
+    level = Level(last, block_loops[-1])
+    streamed = streamed_reduction(kernel)
+    if streamed == last.buffer:
+        last.reorder(*last.reduce_axes, *inner)
+        level = Level(last, last.reduce_axes[0])
+    for stage in reversed(producers):
+        stage.compute_at(level.stage, level.axis)
+        if stage.buffer == streamed:
+            stage.reorder(*stage.reduce_axes, *stage.axes)
+            level = Level(stage, stage.reduce_axes[0])
     nests = Bounds(schedule).nests
     regions = {stage.buffer: tuple(nests[stage].bounds[axis] for axis in stage.axes) for stage in producers}
     regions[last.buffer] = tuple(nests[last].bounds[loop] for loop in inner)
@@ -227,7 +246,8 @@ def _block_elements(kernel: Kernel, regions: Regions) -> int:
     counts = []
     for buffer, compute in kernel.stages:
         if buffer in regions:
-            extents = regions[buffer] if matmul_axes(compute) else regions[buffer] + compute.reduce_shape
+            is_by_results = matmul_axes(compute) or buffer == streamed_reduction(kernel)
+            extents = regions[buffer] if is_by_results else regions[buffer] + compute.reduce_shape
             counts.append(math.prod(map(typical, extents)))
     return max(counts)
 

@@ -162,7 +162,8 @@ def spread(
     is_bounded = stage.compute_level is not None or all(isinstance(loop.extent, int) for loop in loops)
     if is_bounded and math.prod(iterations) <= MAX_UNROLLED:
         unrolled = [loop for loop, count in zip(loops, iterations, strict=True) if count > 1]
-    stage.reorder(*around, *thread_loops, *loops, *stage.reduce_axes, *vector)
+    terms = [axis for axis in stage.reduce_axes if axis not in around]
+    stage.reorder(*around, *thread_loops, *loops, *terms, *vector)
     mark(stage, threads=thread_loops, unrolled=unrolled, vector=vector)
 
 
