@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
+from reference import parse
 from small_network import PIXELS, WEIGHTS, assert_dense, dense, saved_with_external_data
 
 import tilewright as tw
+from tilewright import te
 from tilewright.driver import cache
 from tilewright.driver.build import Build
 
@@ -117,3 +120,26 @@ def test_processes_share_the_cache(builds, tmp_path):
     assert [process.wait(60) for process in processes] == [0, 0, 0]
     assert_dense(tw.compile(path)(PIXELS))
     assert not builds and len(entries()) == 1
+
+
+def scaled(factor=2.0, weights=(1.0, 2.0), name="y", combine=te.maximum):
+    x, table, k = te.placeholder(("n", 2), name="x"), te.constant(weights), te.reduce_axis(2)
+    reduction = te.comm_reducer(lambda a, b: combine(a, b), 0)
+    return te.graph([x], [te.compute(x.shape[:1], lambda i: reduction(x[i, k] * table[k] * factor, axis=k), name=name)])
+
+
+def test_a_graph_is_known_by_its_contents(builds):
+    ones = np.ones((1, 2), np.float32)
+    assert [tw.compile(scaled())(ones).item() for _ in range(2)] == [4, 4]
+    assert len(builds) == 1
+    changes = [{"factor": 3.0}, {"weights": (1.0, 5.0)}, {"name": "z"}, {"combine": lambda a, b: a + b}]
+    assert [tw.compile(scaled(**change))(ones).item() for change in changes] == [6, 10, 4, 6]
+    assert len(builds) == 5
+
+
+def test_a_custom_operator_is_known_by_what_it_builds(builds):
+    model = parse("(float[2] x) => (float[2] y) { y = acme.Scale(x) }")
+    model.opset_import.add(domain="acme", version=1)
+    for factor, count in [(2, 1), (2, 1), (3, 2)]:
+        compiled = tw.compile(model, ops={"acme::Scale": lambda x, factor=factor: x * factor})
+        assert (compiled(np.float32([1, 2])).tolist(), len(builds)) == ([factor, 2 * factor], count)

@@ -18,6 +18,7 @@ from tilewright.driver.records import Choices, RecordsPath, algorithms_in, recor
 from tilewright.errors import ResourceError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.source import Imported, Source
+from tilewright.ir.digest import digest_of
 from tilewright.ir.program import Program
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.targets import parse_target
@@ -72,40 +73,52 @@ class Compiler:
         return other if self.records is None else other._with_records(self.records)
 
     def program(self, request: Request) -> Program:
-        return self._load(request).program
+        return self._with_precision(self._read(request), request)
 
     def cached(self, request: Request) -> Executable | None:
-        name = self._cache_name(request)
-        found = None if name is None else cache.load(name)
+        """Returns the cached executable, if that can be found without reading the model."""
+        found = None if self.source.key is None else cache.load(self._cache_name(self.source.key, request))
         if found is not None and self.source.has_external_data(found.external_data):
             return found
         return None
 
     def executable(self, request: Request) -> Executable:
-        return dataclasses.replace(self._unseeded_executable(request), seed=self.seed)
-
-    def _unseeded_executable(self, request: Request) -> Executable:
-        """Returns the cached executable, or compiles one. It has no seed, so that all seeds share a cache entry."""
-        if (found := self.cached(request)) is not None:
-            for message in found.warnings:
-                notices.warn(message)
-            return found
+        """The cache holds no seed, so that all seeds share an entry."""
         try:
-            with notices.collecting() as messages:
-                program, defaults, external = self._load(request)
-                recorded = self._recorded()
-                build = self._build(program, recorded)
-                if self.by_hand:
-                    build.schedules  # noqa: B018  (this meets every kernel)
-                    self.by_hand.require_used(recorded.kernels, request, self.target)
-                built = build.executable()
+            if self.source.key is None:
+                found = self._by_contents(request)
+            else:
+                found = _warned_of(self.cached(request)) or self._compiled(self.source.key, request)
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
-        built = dataclasses.replace(
-            built, defaults=defaults, external_data=external, tuned=tuple(recorded.matched), warnings=tuple(messages)
-        )
-        if (name := self._cache_name(request)) is not None:
-            cache.store(name, built)
+        return dataclasses.replace(found, seed=self.seed)
+
+    def _by_contents(self, request: Request) -> Executable:
+        """Serves a source that must be read to be known, as a graph or a model with custom operators must."""
+        imported = self._read(request)
+        key = digest_of(imported.program)
+        found = None if self.scheduler else _warned_of(cache.load(self._cache_name(key, request)))
+        found = found or self._compiled(key, request, imported)
+        return dataclasses.replace(found, defaults=imported.defaults, external_data=imported.external_data)
+
+    def _compiled(self, key: str, request: Request, imported: Imported | None = None) -> Executable:
+        """Compiles, and stores the result in the cache."""
+        with notices.collecting() as messages:
+            imported = imported or self._read(request)
+            recorded = self._recorded()
+            build = self._build(self._with_precision(imported, request), recorded)
+            if self.by_hand:
+                build.schedules  # noqa: B018  (this meets every kernel)
+                self.by_hand.require_used(recorded.kernels, request, self.target)
+            built = dataclasses.replace(
+                build.executable(),
+                defaults=imported.defaults,
+                external_data=imported.external_data,
+                tuned=tuple(recorded.matched),
+                warnings=tuple(messages),
+            )
+        if self.scheduler is None:
+            cache.store(self._cache_name(key, request), built)
         return built
 
     def executables(self, request: Request, targets: Sequence[str]) -> list[Executable]:
@@ -130,27 +143,33 @@ class Compiler:
         imported = self.source.load(request)
         return self.precision.accuracy(imported.program, self.target, _compiled_in(imported, request), feeds)
 
-    def _cache_name(self, request: Request) -> str | None:
-        if self.source.key is None:
-            return None
+    def _cache_name(self, key: str, request: Request) -> str:
         pinned = [(name, x.dtype.name, x.shape, x.tolist()) for name, x in request.pinned.items()]
         plain = dataclasses.replace(request, pinned={})
         schedules = (self.choices, self.by_hand and self.by_hand.steps)
-        return cache.key(self.source.key, self.target, self.debug, self.precision.key, schedules, plain, pinned)
+        return cache.key(key, self.target, self.debug, self.precision.key, schedules, plain, pinned)
 
     def _recorded(self) -> Recorded:
         return Recorded(self.choices, self.by_hand.steps if self.by_hand else None)
 
-    def _load(self, request: Request) -> Imported:
+    def _read(self, request: Request) -> Imported:
         self.progress("reading the model")
-        imported = self.source.load(request)
-        program = self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
-        return imported._replace(program=program)
+        return self.source.load(request)
+
+    def _with_precision(self, imported: Imported, request: Request) -> Program:
+        return self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
 
     def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
         scheduler = self.scheduler or recorded
         algorithms = Knobs(algorithms_in(self.choices))
         return Build(program, self.target, self.debug, self.progress, scheduler, algorithms, exported_as)
+
+
+def _warned_of(found: Executable | None) -> Executable | None:
+    """Repeats the warnings of a cached compile."""
+    for message in found.warnings if found else ():
+        notices.warn(message)
+    return found
 
 
 def _compiled_in(imported: Imported, request: Request) -> set[str]:

@@ -18,7 +18,7 @@ from tilewright.runtime.executable import ExternalData
 
 class GraphSource:
     label = "the graph"
-    key = None  # a graph has no digest, so it is never cached
+    key = None
     files = ()
 
     def __init__(self, program: Program) -> None:

@@ -32,7 +32,7 @@ class Source(Protocol):
 
     @property
     def key(self) -> str | None:
-        """Stands for the source in the cache, or None if nothing soundly can."""
+        """Stands for the source in the cache, or None if only the program that it gives can."""
 
     @property
     def files(self) -> Sequence[Path]:

@@ -31,7 +31,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (tuple_of, self.fields) if self.fields else (_named, (self.name,))
+        return dtype_named, (self.name,)
 
     @property
     def bytes(self) -> int:
@@ -130,7 +130,10 @@ def tuple_of(*fields: DType) -> DType:
     return DType(f"({', '.join(field.name for field in fields)})", "tuple", 8 * size, numpy, fields=fields)
 
 
-def _named(name: str) -> DType:
+def dtype_named(name: str) -> DType:
+    """Returns the type of this name, even one that users never see."""
+    if name.startswith("("):
+        return tuple_of(*map(dtype_named, name.strip("()").split(", ")))
     return {INDEX.name: INDEX, SMALL_INT8.name: SMALL_INT8}.get(name) or BY_NAME[name]
 
 

@@ -81,25 +81,33 @@ def conjuncts(condition: Expr) -> Iterator[Expr]:
 def conditions_around(term: Expr, idle: Expr) -> tuple[list[Expr], Expr]:
     """Returns the conditions without which a term is `idle`, from the outermost, and what it is with them."""
     conditions: list[Expr] = []
-    while term.op == "select" and idle in term.args[1:]:
-        condition, then, otherwise = term.args
+    while (choice := _choice_in(term)) and idle in choice[1:]:
+        condition, then, otherwise = choice
         conditions += conjuncts(condition if otherwise is idle else ~condition)
         term = then if otherwise is idle else otherwise
     return conditions, term
+
+
+def _choice_in(term: Expr) -> tuple[Expr, ...] | None:
+    """Returns the operands of a select. One between two indices stands inside its cast."""
+    if term.op == "cast" and term.args[0].op == "select":
+        condition, *branches = term.args[0].args
+        return condition, *(scalar.cast(branch, term.dtype) for branch in branches)
+    return term.args if term.op == "select" else None
 
 
 def conditions_of(compute: Compute) -> list[Expr]:
     """Returns the conditions without which a step of a reduction or of a scatter does nothing."""
     if update := update_of(compute):
         return list(conjuncts(update.condition))
-    if compute.reducer is None or compute.body.op != "select":
+    if compute.reducer is None:
         return []
     return conditions_around(compute.body, compute.reducer.identity(compute.dtype))[0]
 
 
 def ragged_axes(compute: Compute) -> dict[Expr, list[Limit]]:
     """Returns the axes whose loops are worth narrowing, each with its limits."""
-    return _ragged_axes(compute) if compute.body.op in ("select", "update") else {}
+    return _ragged_axes(compute) if compute.body.op == "update" or _choice_in(compute.body) else {}
 
 
 @functools.lru_cache(maxsize=1024)

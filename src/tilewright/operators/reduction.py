@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import compute, reduce_axis, require
-from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.dtypes import INT32, INT64
+from tilewright.ir.expr import Expr, Size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
-from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM, Reducer
+from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM, CustomReducer, Reducer
 from tilewright.operators.arithmetic import is_finite
 from tilewright.operators.elementwise import as_real, cast, elementwise
 from tilewright.operators.sizes import broadcast_read, normalize_axes, normalize_axis
+from tilewright.operators.sorting import rising_key
 from tilewright.operators.views import reshape
 
 
@@ -87,14 +88,25 @@ def hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _position_of(reducer: Reducer, x: Tensor, axes: Sequence[int], keep: bool, last: bool) -> Tensor:
-    best = reduce(reducer, x, axes, keep=True)
-    loser = scalar.cast(0 if last else scalar.product(x.shape[axis] for axis in axes) - 1, INT64)
+    count = index(scalar.product(x.shape[axis] for axis in axes))
+    position_type = INT32 if count.hi <= INT32.highest else INT64
 
     def candidate(at: list[Expr]) -> Expr:
-        wins = scalar.eq(x[at], broadcast_read(best, at)) | scalar.is_nan(x[at])
-        return scalar.where(wins, _position(x, axes, at), loser)
+        key = rising_key(x[at])
+        key = key if reducer is MAXIMUM else scalar.where(scalar.is_nan(x[at]), key, ~key)
+        return scalar.packed([key, scalar.cast(_position(x, axes, at), position_type)])
 
-    return reduce_over(MAXIMUM if last else MINIMUM, x.shape, axes, keep, candidate)
+    def better(a: Expr, b: Expr) -> Expr:
+        (a_key, a_position), (b_key, b_position) = scalar.fields(a), scalar.fields(b)
+        a_wins = (b_key < a_key) | (
+            scalar.eq(a_key, b_key) & (b_position < a_position if last else a_position < b_position)
+        )
+        return scalar.packed([scalar.maximum(a_key, b_key), scalar.where(a_wins, a_position, b_position)])
+
+    key_type = rising_key(scalar.const(0, x.dtype)).dtype
+    loser = scalar.packed([MAXIMUM.identity(key_type), (MAXIMUM if last else MINIMUM).identity(position_type)])
+    best = reduce_over(CustomReducer.of("best", loser, better), x.shape, axes, keep, candidate)
+    return elementwise(lambda pair: scalar.cast(scalar.field(pair, 1), INT64), best)
 
 
 def _position(x: Tensor, axes: Sequence[int], at: Sequence[Expr]) -> Expr:

@@ -18,7 +18,7 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     """Signed integers that rise in the order wanted, so that one plain comparison serves every type."""
     if x.dtype is STRING:
         (x,) = host_call(alphabetical_ranks, [x], [(x.shape, INT64)])
-    return elementwise(lambda v: ~_key(v) if descending else _key(v), x)
+    return elementwise(lambda v: ~rising_key(v) if descending else rising_key(v), x)
 
 
 def top_k(x: Tensor, k: Size, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ def _lowest_positions(keys: Tensor, k: Size) -> Tensor:
     return emit(Sort(keys.type, as_size(k)), [keys]).output
 
 
-def _key(value: Expr) -> Expr:
+def rising_key(value: Expr) -> Expr:
     if value.dtype is UINT64:
         return scalar.bitcast(value, INT64) ^ INT64.lowest
     if not value.dtype.is_float:

@@ -36,7 +36,7 @@ def dense_array(port: Port, feed: Any, strings: StringTable) -> np.ndarray:
 
 
 def check_type(port: Port, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-    if port.dtype is not STRING and dtype.name != port.dtype.name:
+    if port.dtype is not STRING and dtype.name != port.dtype.numpy.name:
         raise InputError(f"the input {port.name!r} must be {port.dtype}, but is {dtype.name}")
     if port.shape is not None and len(shape) != len(port.shape):
         raise InputError(f"the input {port.name!r} must have shape {list(port.shape)}, but has shape {list(shape)}")

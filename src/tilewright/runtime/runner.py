@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tilewright.errors import Error, InputError, ResourceError
-from tilewright.ir.dtypes import BY_NAME, STRING
+from tilewright.ir.dtypes import STRING, dtype_named
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import _native, containers
 from tilewright.runtime.dlpack import writable_array
@@ -40,7 +40,7 @@ class _Output(NamedTuple):
     @staticmethod
     def of(kind: TensorKind) -> _Output:
         sizes = [size for size in kind.shape if size is not None]
-        dtype = BY_NAME[kind.dtype].numpy
+        dtype = dtype_named(kind.dtype).numpy
         is_dynamic = len(sizes) < len(kind.shape)
         is_large = math.prod(sizes) * dtype.itemsize >= _native.MIN_RECYCLED_BYTES
         return _Output(kind.shape, dtype, is_dynamic, result_array if is_large else np.empty)

@@ -57,4 +57,8 @@ def laid_out(layout: WeightLayout, arrays: Mapping[Buffer, np.ndarray]) -> np.nd
 
 def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     """Named by position. A kernel sees strings as their numbers, and so does a trial."""
-    return tuple(Port(str(n), BY_NAME[t.dtype.numpy.name], tuple(map(str, t.shape))) for n, t in enumerate(tensors))
+    ports = []
+    for n, tensor in enumerate(tensors):
+        dtype = BY_NAME[tensor.dtype.numpy.name] if tensor.dtype.kind == "string" else tensor.dtype
+        ports.append(Port(str(n), dtype, tuple(map(str, tensor.shape))))
+    return tuple(ports)

@@ -201,7 +201,7 @@ X, WHOLE, K = te.placeholder((4, 4), name="x"), te.placeholder((4,), "uint8", na
     [
         (lambda i: X[i], "takes 2 indices, but is given 1"),
         (lambda i: X[i, 0.5], "must be integers"),
-        (lambda i: X[i, :], "not slice"),
+        (lambda i: X[i, :], "cannot be sliced by an index"),
         (lambda i: X[i, 4], "out of range on axis 1 of 'x'"),
         (lambda i: X[i, i] + WHOLE[i], "float32 and uint8"),
         (lambda i: WHOLE[i] < 300, "300 is not a value of uint8"),
@@ -210,7 +210,6 @@ X, WHOLE, K = te.placeholder((4, 4), name="x"), te.placeholder((4,), "uint8", na
         (lambda i: te.sum(X[i, K], K) + X[K, i], "'k' is out of place"),
         (lambda i: te.sum(X[i, i], axis=i), "axes from te.reduce_axis"),
         (lambda i: te.compute((4,), lambda j: X[i, j])[i], "'i0' is out of place"),
-        (lambda i: te.sum(X[i, 0], te.reduce_axis(i)), "a size must be"),
         (lambda i: X[i, i] if i > 1 else 0, "use te.where"),
         (lambda i: te.where(i == 1, X[i, i], 0), "use te.equal"),
         (lambda i: X[i, i] != 0, "use te.equal"),

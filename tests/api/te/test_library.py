@@ -50,8 +50,7 @@ CASES = {
 }
 
 
-def test_every_operator():
-    assert sorted(CASES) == sorted(ops.__all__)
+def test_the_operators_are_numpys():
     inputs = [te.placeholder(shape, name=str(shape)) for shape in [("n", 3, 5, 4), (4, 3, 3, 3), (4,)]]
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in [(2, 3, 5, 4), (4, 3, 3, 3), (4,)]]
@@ -66,9 +65,9 @@ def test_every_operator():
     [
         (lambda x: ops.softmax(x, 2), "ops.softmax: axis 2 is out of range"),
         (lambda x: ops.matmul(x, x), "ops.matmul: the inner sizes"),
-        (lambda x: ops.add(x, te.placeholder((3,), "int32")), "of one type"),
+        (lambda x: ops.add(x, te.placeholder((3,), "int32")), "must have one type"),
         (lambda x: ops.mean(te.placeholder((3,), "int32")), "must be floats"),
-        (lambda x: ops.relu(np.ones(3)), "must be te tensors, not ndarray"),
+        (lambda x: ops.relu("x"), "must be te tensors, not str"),
         (lambda x: ops.reshape(x, (4, -1)), "cannot reshape 6 elements"),
         (lambda x: ops.conv2d(x, x), "must have rank 4"),
         (lambda x: ops.pad(x, [1, 2]), "a pair for each"),

@@ -186,14 +186,14 @@ def test_ctrl_c_stops_a_long_loop(target):
         signal.signal(signal.SIGINT, before)
 
 
-def test_routines_and_scatters_run_on_the_cpu_between_copies(target):
+def test_only_routines_run_on_the_cpu_between_copies(target):
     source = parse("""(float[n] x) => (int64[1, ?] found, float[n] y) <int64[1] k = {2}, float[2] marks = {7, 8}> {
         r = Relu(x)  found = NonZero(r)  top, at = TopK(r, k)  y = ScatterElements(r, at, marks) }""")
     model = tw.compile(source, target=target)
     for x in ([1, -1, 3, 2], [-1, 5, -3, 2], [4, 1, 3, 2]):
         assert_same(model.run(feeds := {"x": np.float32(x)}), tw.compile(source).run(feeds))
     rows = {(kernel.name, operator) for kernel in model.profile(feeds) for operator in kernel.operators}
-    assert {("download", "TopK"), ("upload", "ScatterElements")} <= rows
+    assert {operator for name, operator in rows if name in ("download", "upload")} == {"NonZero"}
     assert any(name.startswith("kernel") and operator == "Relu" for name, operator in rows)
 
 

@@ -40,7 +40,8 @@ def with_extents(body: Expr) -> Expr:
 def _longest(reduction: Expr, axis: Expr) -> Size:
     conditions, _ = conditions_around(reduction.args[0], reduction.value[0].identity(reduction.dtype))
     position = next((n for n, e in enumerate(conditions) if is_bound(e) and e.args[0] is axis), None)
-    if position is None:  # the term is the identity, whatever the count
+    if position is None:
+        assert axis not in reduction.args[0].variables, "only a term that is the identity can lose its bound"
         return 0
     count = conditions[position].args[1]
     if not count.sources and (most := upper_bound(count)) is not None:

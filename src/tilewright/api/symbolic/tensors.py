@@ -92,6 +92,8 @@ class SymbolicTensor(Symbolic):
         given = list(key) if isinstance(key, tuple | list) else [key]
         if any(i is None or isinstance(i, slice | EllipsisType) for i in given):
             sizes = [part for i in given for part in ((i.start, i.stop, i.step) if isinstance(i, slice) else (i,))]
+            if any(isinstance(part, SymbolicExpr) and not is_size(part._ir) for part in sizes):
+                raise ModelError(f"{self} cannot be sliced by an index or by data: give an index for every axis")
             return apply("slice", lambda t: sliced(t, given), self, uses=sizes)
         if len(given) != self.ndim:
             raise ModelError(f"{self} takes {self.ndim} indices, but is given {len(given)}: end with ... for a slice")
@@ -138,7 +140,8 @@ Operand: TypeAlias = SymbolicTensor | np.ndarray
 def stored(array: np.ndarray, name: str = "constant") -> SymbolicTensor:
     """Returns a tensor that holds a copy of an array."""
     context = BuildContext()
-    tensor = builder.constant(np.array(array, array.dtype.name, order="C"), element_type(array.dtype))
+    dtype = element_type(array.dtype)
+    tensor = builder.constant(np.array(array, dtype.numpy, order="C"), dtype)
     context.names[tensor] = name
     return SymbolicTensor(tensor, context, name)
 

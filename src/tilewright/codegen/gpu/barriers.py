@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tilewright.codegen.gpu.instructions import BARRIER, WIDEST_ACCESS_BYTES, touched, written
 from tilewright.ir import loops
+from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import round_up
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement
@@ -50,7 +51,31 @@ def shared_layout(block: Block, start: int = 0) -> dict[Buffer, range]:
 def with_barriers(block: Block, layout: dict[Buffer, range], slotted: Collection[Buffer]) -> Block:
     """Inserts the barriers. A software pipeline has already placed those between the uses of one `slotted` buffer."""
     placed, _ = _BarrierPlacer(layout, slotted).block(block, _Accesses())
-    return placed
+    return _outside_conditions(placed)
+
+
+def _outside_conditions(block: Block) -> Block:
+    """Moves barriers out of conditions, as PoCL takes minutes to compile a few of those."""
+    result: list[Statement] = []
+    for statement in block:
+        if not isinstance(statement, loops.Leaf) and BARRIER in loops.statements((statement,)):
+            statement = loops.map_blocks(statement, _outside_conditions)
+            if isinstance(statement, If) and not statement.otherwise and not statement.condition.sources:
+                result += _guarded(statement.body, statement.condition)
+                continue
+        result.append(statement)
+    return tuple(result)
+
+
+def _guarded(block: Block, condition: Expr) -> Block:
+    """Puts all but a block's barriers under a condition."""
+
+    def guarded(statement: Statement) -> Statement:
+        if isinstance(statement, Allocate):
+            return Allocate(statement.buffer, _guarded(statement.body, condition))
+        return statement if statement == BARRIER else If(condition, (statement,))
+
+    return tuple(map(guarded, block))
 
 
 class _BarrierPlacer:

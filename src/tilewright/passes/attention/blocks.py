@@ -175,7 +175,8 @@ class _Stages:
         scores = products if score is products else self.add(by_key, score)
 
         block = variable("block", as_size(scalar.ceildiv(key.extent, self._block_keys)))
-        step = reduce_axis(as_size(scalar.minimum(key.extent, self._block_keys)))
+        trimmed = as_size(scalar.minimum(key.extent, self._block_keys))
+        step = reduce_axis(trimmed if self._trims_blocks else self._block_keys)
         at_step = Rewriter({key: block * self._block_keys + step})
         is_key = at_step(key) < key.extent  # the last block may be short
         is_needed = is_key

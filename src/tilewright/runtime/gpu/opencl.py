@@ -20,6 +20,8 @@ from tilewright.runtime.gpu.device import Command, DeviceCopy, GpuDevice, Memory
 from tilewright.target import Gpu
 
 _MAX_THREADS = 1024  # a CPU offers more, which no rule is written for
+# Once its optimiser has been over a loop of many barriers, PoCL (3.1 and 7.1) can run that loop wrongly.
+_POCL = "Portable Computing Language"
 _INT64, _INT32 = struct.Struct("q"), struct.Struct("i")
 
 
@@ -68,6 +70,8 @@ class OpenClDevice(GpuDevice):
         options = ["-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if self._device.platform.name == _POCL:
+            options.append("-cl-opt-disable")
         source = "\n".join([code.prelude, *(kernel.source for kernel in code.kernels)])
         with self._opening, warnings.catch_warnings():  # whose filters are the whole process's
             warnings.simplefilter("ignore", cl.CompilerWarning)
