@@ -1,4 +1,4 @@
-"""Times tensor expressions, untuned and tuned, beside NumPy's matrix product and beside torch.compile.
+"""Times tensor expressions, untuned and tuned, beside NumPy's matrix product and beside PyTorch.
 
     python expressions.py [--seconds S] [--threads N] [NAME ...]
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from tilewright import te
+from tilewright import ops, te
 
 
 def product():
@@ -72,6 +72,16 @@ def stencil():
     return te.graph([x], [both]), "torch.compile", _compiled(peer)
 
 
+def attention():
+    """Causal, with 8 heads of 2,048 tokens."""
+    operands = [te.placeholder((1, 8, 2048, 64), name=name) for name in "qkv"]
+
+    def peer(*arrays):
+        return torch.nn.functional.scaled_dot_product_attention(*map(torch.from_numpy, arrays), is_causal=True).numpy()
+
+    return te.graph(operands, [ops.attention(*operands, is_causal=True)]), "PyTorch", peer
+
+
 def _compiled(function):
     fast = torch.compile(function)
     return lambda *arrays: fast(*map(torch.from_numpy, arrays)).numpy()
@@ -88,7 +98,7 @@ def latency(run, arrays):
 
 
 def main():
-    cases = {case.__name__: case for case in (product, capsules, distances, stencil)}
+    cases = {case.__name__: case for case in (product, capsules, distances, stencil, attention)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(cases))
     parser.add_argument("--seconds", type=float, default=60)

@@ -57,6 +57,8 @@ MODELS = {
     "sum-middle-axis": operator("ReduceSum", (128, 128, 128), stored=[np.array([1])]),
     "softmax-channels": operator("Softmax", (1, 21, 256, 256), axis=1),
     "layer-norm": operator("LayerNormalization", (1024, 1000), stored=[(1000,), (1000,)]),
+    "argmax": operator("ArgMax", (64, 32000), axis=1),
+    "cumsum": operator("CumSum", (1024, 1024), stored=[np.array(1)]),
     "grid-sample": operator("GridSample", (1, 16, 96, 96), (1, 96, 96, 2)),
     "transpose": operator("Transpose", (1024, 1024)),
 }

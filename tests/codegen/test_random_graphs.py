@@ -13,6 +13,8 @@ pytest.importorskip("onnxruntime")
 
 import random_graphs
 
+pytestmark = pytest.mark.long
+
 
 def test_random_graphs_agree_with_onnxruntime():
     assert list(random_graphs.faults(range(50))) == []

@@ -12,6 +12,8 @@ from stand_ins import stand_in
 import tilewright as tw
 from tilewright import te
 
+pytestmark = pytest.mark.long
+
 RNG = np.random.default_rng(0)
 
 

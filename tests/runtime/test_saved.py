@@ -1,12 +1,11 @@
 """`save` and `load`."""
 
-import gc
 import mmap
 import os
 import platform
 import struct
+import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,17 +155,28 @@ def test_a_schedule_by_hand_is_saved(tmp_path):
     assert (tw.load(tmp_path / "m.twm")(PIXELS[:, :8]) == 2 * PIXELS[:, :8]).all()
 
 
+MANY_LOADS = """
+import gc, os, pathlib, sys
+import numpy as np, tilewright as tw
+
+def after(loads):
+    for _ in range(loads):
+        tw.load(sys.argv[1])(np.load(sys.argv[2]))
+    gc.collect()
+    resident = int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident, len(os.listdir("/proc/self/fd")), len(pathlib.Path("/proc/self/maps").read_text().splitlines())
+
+before = after(100)
+print(*np.subtract(after(1000), before))
+"""
+
+
 @on_linux
 def test_memory_is_flat_over_a_thousand_loads(path):
-    def after(loads):
-        for _ in range(loads):
-            tw.load(path)(PIXELS[:2])
-        gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return resident, len(os.listdir("/proc/self/fd")), len(Path("/proc/self/maps").read_text().splitlines())
-
-    before = after(100)
-    memory, files, mappings = np.subtract(after(1000), before)
+    """In a new process, as the holes that other tests leave in the heap would become resident."""
+    np.save(feed := path.with_suffix(".npy"), PIXELS[:2])
+    output = subprocess.check_output([sys.executable, "-c", MANY_LOADS, path, feed], text=True)
+    memory, files, mappings = map(int, output.split())
     assert memory < 2 << 20 and files <= 0 and mappings < 20
 
 

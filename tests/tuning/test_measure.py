@@ -26,6 +26,8 @@ from tilewright.tuning.samples import Expected
 from tilewright.tuning.workers import Worker, WorkerError
 from tilewright.tuning.workload import Workload
 
+pytestmark = pytest.mark.long
+
 TARGET = parse_target("cpu", 2)
 IS_WINDOWS = sys.platform == "win32"
 

@@ -26,6 +26,8 @@ from tilewright.tuning.local import LocalDevice
 from tilewright.tuning.search import Search
 from tilewright.tuning.targets import TuningTarget
 
+pytestmark = pytest.mark.long
+
 PRODUCT = "(float[50,64] a, float[64,80] b) => (float[50,80] y) { y = MatMul(a, b) }"
 
 

@@ -8,6 +8,8 @@ import pytest
 from tilewright.api.cli import bench, race
 from tilewright.api.cli.ceilings import Ceilings
 
+pytestmark = pytest.mark.long
+
 MODEL = "(float[batch, width] x) => (float[batch, width] y) { [squash] y = Tanh(x) }"
 
 

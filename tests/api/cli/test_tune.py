@@ -4,6 +4,8 @@ import pytest
 
 from tilewright.api.cli import ceilings, tune
 
+pytestmark = pytest.mark.long
+
 MODEL = "(float[n,48] a, float[48,64] b) => (float[n,64] y) { [product] y = MatMul(a, b) }"
 COMMAND = ("tune", "m.onnx", "--records", "r.jsonl", "--shape", "a=24,48", "--threads", "1", "--report", "r.html")
 

@@ -206,6 +206,7 @@ def test_the_steps_of_a_scan_stay_in_order(step):
         step(s[y], *s[y].axes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [irregular.argmax_of_rows, irregular.sparse_by_matrix, irregular.scattered_rows])
 def test_tuning(make, tmp_path):
     case = make(np.random.default_rng(0))

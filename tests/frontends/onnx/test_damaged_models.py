@@ -14,6 +14,8 @@ pytest.importorskip("onnxruntime")
 
 import fuzz_reader
 
+pytestmark = pytest.mark.long
+
 VAST = 1 << 33
 
 

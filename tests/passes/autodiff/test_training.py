@@ -19,6 +19,8 @@ from tilewright.runtime.targets import parse_target
 from tilewright.schedule.default import default_schedule
 from tilewright.schedule.knobs import Knobs
 
+pytestmark = pytest.mark.long
+
 
 def convolutions(x, a, b, c):
     y = ops.max_pool2d(ops.gelu(ops.conv2d(x, a, padding=1)), 3, 2, 1)

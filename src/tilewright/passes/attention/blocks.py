@@ -118,7 +118,8 @@ def _with_heads_in_groups(attention: Attention) -> tuple[Attention, dict[Expr, E
     It also returns each new axis in terms of the old ones.
     """
     axes: list[Expr] = []
-    split, positions = {}, {}
+    split: dict[Expr, Expr] = {}
+    positions: dict[Expr, Expr] = {}
     for axis in (axis for axis in attention.axes if not axis.is_const):
         quotients = [e for e in walk(attention.key_read) if e.op == "floordiv" and e.args[0] is axis]
         size = as_size(quotients[0].args[1]) if quotients else 1

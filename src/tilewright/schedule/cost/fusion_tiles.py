@@ -70,9 +70,9 @@ class FusionTile(NamedTuple):
 def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
     """Returns the fastest tile. All are estimated at once, as arrays with a dimension for each axis of the result."""
     if (streamed := streamed_reduction(kernel)) is not None:
-        best = best_fusion_tile(first_step(kernel, streamed), target)
+        tile = best_fusion_tile(first_step(kernel, streamed), target)
         steps = typical(dict(kernel.stages)[streamed].reduce_shape[0])
-        return best._replace(cycles=(best.cycles - LAUNCH_CYCLES) * steps + LAUNCH_CYCLES)
+        return tile._replace(cycles=(tile.cycles - LAUNCH_CYCLES) * steps + LAUNCH_CYCLES)
     (result,) = kernel.results
     stages = stage_models(kernel, target)
     alignments = tile_alignments(stages)
