@@ -10,7 +10,7 @@ from tilewright.codegen.llvm.expressions import ExpressionWriter, lane_count
 from tilewright.codegen.llvm.intrinsics import write_intrinsic
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, DType
 from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index
 from tilewright.ir.indexing import offset_of
 from tilewright.ir.loops import Buffer, Store
@@ -80,6 +80,10 @@ class MemoryWriter(ExpressionWriter):
         if dtype is BOOL:
             value = self.convert("zext", value, "i8")
         value = self.splat(value, width)
+        if width > 1 and self._may_keep_old_lanes(store):
+            # Or LLVM would make it a masked store, which takes some processors ten times as long as a blend.
+            fence = self.code.call(f"llvm.arithmetic.fence.{mangled(value)}", value.type, value)
+            value = self.code.here(fence, value.element, value.width)
         mask = self._mask(TRUE, per_lane=width > 1)
         stride = self._stride(offset)
         if width > 1 and stride is not ONE:
@@ -87,6 +91,13 @@ class MemoryWriter(ExpressionWriter):
         else:
             self._store_contiguous(store.target, value, mask)
         self.forget([buffer])
+
+    def _may_keep_old_lanes(self, store: Store) -> bool:
+        """Says whether a store of floats may be a choice between a new value and what was just read from its place."""
+        if store.target.dtype is not FLOAT32 or store.buffer.scope == "stack" or self._target.isa.has_mask_registers:
+            return False
+        operation = store.reducer.operation if store.reducer else store.value.op
+        return store.buffer in self._readers and operation in ("select", "min", "max", "load")
 
     def _combine_lanes(self, vector: Value, reducer: Reducer, dtype: DType) -> Value:
         mask = self._mask(TRUE, per_lane=True)

@@ -27,7 +27,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import FALSE, ZERO, Expr, as_size, index, loads, variable, walk
 from tilewright.ir.graph import Graph, Node, Origin, Tensor, reachable, transform
 from tilewright.ir.indexing import typical
-from tilewright.ir.reducer import MAXIMUM, CustomReducer
+from tilewright.ir.reducer import CustomReducer
 from tilewright.ir.reductions import is_epilogue
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.attention.masks import visible_keys
@@ -37,6 +37,7 @@ from tilewright.passes.layout.arrange import in_memory_order
 from tilewright.target import Target
 
 CPU_BLOCK_KEYS = 256  # so that a block's keys, values and scores stay in L2
+MAX_NARROW_FEATURES = 64  # of a head for which twice as many keys fit
 GPU_BLOCK_KEYS = 64
 MAX_WHOLE_KEYS = 512  # with no more than this for certain, the scores of whole rows fit as well
 
@@ -149,10 +150,16 @@ def _in_blocks(whole: Attention, target: Target) -> Tensor:
     return builder.compute(shape, lambda *i: renaming(whole.axes, i)(element))
 
 
+def _cpu_block_keys(attention: Attention) -> int:
+    """Longer blocks take less merging. They are for a fixed length, as a dynamic one is often shorter than a block."""
+    is_narrow = math.prod(typical(axis.extent) for axis in attention.features) <= MAX_NARROW_FEATURES
+    return 2 * CPU_BLOCK_KEYS if is_narrow and isinstance(attention.key.extent, int) else CPU_BLOCK_KEYS
+
+
 class _Stages:
     def __init__(self, attention: Attention, outer: Sequence[Expr], target: Target) -> None:
         self._attention, self._outer = attention, outer
-        self._block_keys = GPU_BLOCK_KEYS if target.gpu else CPU_BLOCK_KEYS
+        self._block_keys = GPU_BLOCK_KEYS if target.gpu else _cpu_block_keys(attention)
         self._limits = visible_keys(attention.score, attention.key)
         self._trims_blocks = target.gpu is None  # a GPU's threads take a block at once
         shared = attention.key_read.variables | attention.value_read.variables
@@ -185,7 +192,8 @@ class _Stages:
             is_needed &= scalar.optional(at_step(key >= limit.value if limit.is_lower else key <= limit.value))
         by_block = [*self._batch, block, *self._rows]
 
-        highest = self.add(by_block, reduce(MAXIMUM, scalar.where(is_needed, at_step(scores), -math.inf), [step]))
+        maximum = CustomReducer.of("highest", scalar.const(-math.inf, dtype), _higher)
+        highest = self.add(by_block, reduce(maximum, scalar.where(is_needed, at_step(scores), -math.inf), [step]))
         highest = scalar.maximum(highest, _least_finite(dtype))  # so that a hidden block gives zeros, and not NaN
         weights = self.add([*by_block, step], scalar.where(is_key, scalar.exp(at_step(scores) - highest), 0))
         weight_total = self.add(by_block, total(scalar.where(is_needed, weights, 0), [step]))
@@ -230,7 +238,7 @@ def _online_softmax(dtype: DType) -> CustomReducer:
         decay = scalar.exp(-scalar.absolute(a_highest - b_highest))
         a_scale, b_scale = scalar.where(a_leads, 1, decay), scalar.where(a_leads, decay, 1)
         sums = [x * a_scale + y * b_scale for x, y in zip(a_sums, b_sums, strict=True)]
-        return scalar.packed([scalar.where(a_leads, a_highest, b_highest), *sums])
+        return scalar.packed([_higher(a_highest, b_highest), *sums])
 
     initial = scalar.packed([scalar.const(value, dtype) for value in (_least_finite(dtype), 0, 0)])
     return CustomReducer.of("online_softmax", initial, combine)
@@ -238,3 +246,8 @@ def _online_softmax(dtype: DType) -> CustomReducer:
 
 def _least_finite(dtype: DType) -> float:
     return float(np.finfo(dtype.numpy).min)
+
+
+def _higher(a: Expr, b: Expr) -> Expr:
+    """One instruction, where a maximum takes four to keep a NaN. Such a score reaches the result through its weight."""
+    return scalar.where(b > a, b, a)
