@@ -10,6 +10,7 @@ from tilewright.codegen.llvm.code import Code, Value, constant, element_type, in
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import ONE, Expr
+from tilewright.ir.ragged import conjuncts
 
 MAX_LANE_STEP = 1 << 20  # so that all the lanes' steps fit in 32 bits
 
@@ -23,6 +24,16 @@ def _is_checked_load(select: Expr) -> bool:
     """Whether a select is of a load or else a failure. Where it fails, the guarded load gives the same zero."""
     condition, then, otherwise = select.args
     return then.op == otherwise.op == "guard" and otherwise.args[1].op == "fail" and then.args[0] is condition
+
+
+def _is_padded_load(select: Expr) -> bool:
+    """Whether a select is of a load or else zero, which the load's own guard gives wherever the condition fails."""
+    condition, then, otherwise = select.args
+    if select.dtype.working is not select.dtype or otherwise is not scalar.const(0, select.dtype):
+        return False
+    while then.op == "select" and then.args[2] is otherwise:
+        then = then.args[1]
+    return then.op == "guard" and then.args[1].op == "load" and {*conjuncts(condition)} <= {*conjuncts(then.args[0])}
 
 
 def _range_test(e: Expr) -> tuple[Expr, Expr] | None:
@@ -90,6 +101,8 @@ class ExpressionWriter(ArithmeticWriter):
                 return mask
             case "and" if (operands := _range_test(e)) is not None:  # a negative index is a huge unsigned one
                 return self.instruction("icmp ult", self.value(operands[0]), self.value(operands[1]), "i1")
+            case "select" if _is_padded_load(e):  # LLVM would branch around the load
+                return self.value(e.args[1])
             case "select" if self._is_uniform_on_data(e):
                 return self._blend(e)
         args = [self.value(arg) for arg in e.args]
