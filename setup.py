@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/tilewright/runtime/c")
-FILES = ("binding", "dlpack", "platform", "pool", "runtime")
+FILES = ("binding", "dlpack", "platform", "pool", "runtime", "state")
 MSVC_FLAGS = ["/std:c11", "/experimental:c11atomics"]  # from Visual Studio 2022 17.5
 GNU_FLAGS = ["-std=gnu11", "-O2", "-g0", "-fvisibility=hidden"]
 

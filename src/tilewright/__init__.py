@@ -7,6 +7,7 @@ from tilewright.api.importing.onnx import from_onnx
 from tilewright.api.importing.tensorflow import from_tensorflow
 from tilewright.api.importing.torch import from_torch
 from tilewright.api.model import Model, compile, load
+from tilewright.api.state import State
 from tilewright.api.tuning import tasks, tune
 from tilewright.errors import Error, InputError, ModelError, ResourceError, ScheduleError, UnsupportedError
 
@@ -19,6 +20,7 @@ __all__ = [
     "ModelError",
     "ResourceError",
     "ScheduleError",
+    "State",
     "UnsupportedError",
     "compile",
     "from_mxnet",

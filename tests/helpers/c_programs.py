@@ -22,7 +22,7 @@ def tool(name):
 def build_program(compiler, name, folder, *more):
     sources = [
         PROGRAMS / f"{name}.c",
-        *(RUNTIME / f"{n}.c" for n in ("runtime", "pool", "platform")),
+        *(RUNTIME / f"{n}.c" for n in ("runtime", "pool", "platform", "state")),
     ]
     command = [tool(compiler), "-O1", "-pthread", "-I", RUNTIME, *sources, *more, "-lm", "-o", folder / name]
     subprocess.run(command, check=True)

@@ -6,11 +6,13 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import onnx
 
 from tilewright.api.graph import ModelGraph, by_name, described
+from tilewright.api.state import State
 from tilewright.api.symbolic.custom import custom_operators
 from tilewright.api.te.schedule import GraphSchedule, scheduled
 from tilewright.driver.build import Progress
@@ -25,10 +27,14 @@ from tilewright.errors import InputError, ScheduleError
 from tilewright.frontends.graph_source import GraphSource
 from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.opening import source_of
+from tilewright.frontends.state_names import StateNames
 from tilewright.frontends.typical_sizes import Typical, checked_typical, dynamic_sizes, require_known_names
+from tilewright.ir.program import Port
 from tilewright.runtime import measure, saved
 from tilewright.runtime.files import path_of, refuse_overwriting
 from tilewright.runtime.randomness import checked_seed
+from tilewright.runtime.runner import Runner
+from tilewright.runtime.state import StateStore
 from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 from tilewright.tuning.tasks import TaskSchedule
@@ -68,8 +74,8 @@ class Model:
 
     def __init__(self, variants: Variants | Loaded) -> None:
         self._variants = variants
-        # A model with no defaults to override has one runner for all feeds, which saves a search on each call.
-        self._only_runner = None if variants.defaults else variants.usual
+        # A model with no defaults and no state has one runner for all feeds, which saves a search on each call.
+        self._only_runner = None if variants.defaults or variants.states else variants.usual
         self.inputs = list(map(described, variants.inputs))
         self.outputs = list(map(described, variants.outputs))
         self.tuned = Tuned(sum(variants.tuned), len(variants.tuned))
@@ -85,13 +91,34 @@ class Model:
         inputs, outputs = (", ".join(repr(value.name) for value in values) for values in (self.inputs, self.outputs))
         return f"<tilewright model: {inputs} -> {outputs}>"
 
-    def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> list[Any]:
+    def new_state(self, values: Mapping[str, Any] | None = None) -> State:
+        """Makes a state for `run` to carry from call to call. That of a model with no state is empty.
+
+        Args:
+            values: Arrays to start with, by name. The others start as zeros with each growing axis empty, or as the
+                values that the model stores for them.
+
+        Example:
+            state = model.new_state()
+            (logits,) = model.run({"input_ids": prompt}, state=state)
+        """
+        if not isinstance(values, Mapping | State | None):
+            raise InputError(f"a state's values must be a dict by name, not {type(values).__name__}")
+        state = State(self._variants.stateful())
+        for name, array in dict(values or {}).items():
+            state[name] = array
+        return state
+
+    def run(
+        self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, *, state: State | None = None
+    ) -> list[Any]:
         """Runs the model.
 
         Args:
             feeds: An array for each input, by name. It may be anything with `__dlpack__`, and must have the input's
                 element type.
             out: Arrays to write the outputs into. By default each call returns new ones.
+            state: From `new_state`, for a model that keeps one. A call updates it, unless the call fails.
 
         Returns:
             A list of the outputs, in the graph's order.
@@ -100,20 +127,38 @@ class Model:
             >>> model.run({"x": np.float32([-1, 0, 2])})
             [array([0., 0., 2.], dtype=float32)]
         """
-        try:
-            if self._only_runner is not None:
+        if self._only_runner is not None and state is None:
+            try:
                 return self._only_runner.run(feeds, out)
-            runner, rest = self._variants.select(feeds)
-            return runner.run(rest, out)
+            except InputError as error:
+                return self._variants.run_specialised(feeds, lambda runner, rest: runner.run(rest, out), error)
+        if state is None and self._variants.states:
+            raise InputError(
+                f"the model keeps state between calls, such as {self._variants.states[0].name!r}: make one with "
+                "`state = model.new_state()`, and pass it to each call, as in `model.run(feeds, state=state)`"
+            )
+        return self._run(feeds, out, state, commits=True)
+
+    def _run(
+        self, feeds: Mapping[str, Any], out: Sequence[Any] | None, state: State | None, *, commits: bool
+    ) -> list[Any]:
+        """With no `state`, a model that keeps one starts afresh."""
+
+        def run(runner: Runner, rest: Mapping[str, Any]) -> list[Any]:
+            with _lent(state, runner, commits=commits) as store:
+                return runner.run(rest, out, state=store)
+
+        try:
+            return run(*self._variants.select(feeds))
         except InputError as error:
-            return self._variants.run_specialised(feeds, out, error)
+            return self._variants.run_specialised(feeds, run, error)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs the model as a function.
 
         Args:
             *positional: Inputs, in the model's order.
-            **named: Inputs, by name.
+            **named: Inputs, by name, and the `state` of a model that keeps one.
 
         Returns:
             The one output, or a tuple of several.
@@ -123,14 +168,16 @@ class Model:
             array([0., 0., 2.], dtype=float32)
         """
         names = [value.name for value in self.inputs]
-        outputs = self.run(by_name("model", names, positional, named, InputError))
+        state = named.pop("state") if isinstance(named.get("state"), State) else None
+        outputs = self.run(by_name("model", names, positional, named, InputError), state=state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def profile(self, feeds: Mapping[str, Any]) -> measure.Profile:
+    def profile(self, feeds: Mapping[str, Any], *, state: State | None = None) -> measure.Profile:
         """Times each kernel.
 
         Args:
             feeds: The inputs to run on, as for `run`.
+            state: What each call starts from, by default a new state. It is left as it is.
 
         Returns:
             A `Profile` of the kernels in running order, with the nodes that each came from. It prints as a table.
@@ -138,13 +185,16 @@ class Model:
         Example:
             slowest = max(model.profile(feeds), key=lambda kernel: kernel.seconds)
         """
-        return measure.profile(*self._variants.select(feeds))
+        runner, rest = self._variants.select(feeds)
+        with _lent(state, runner, commits=False) as store:
+            return measure.profile(runner, rest, state=store)
 
-    def benchmark(self, feeds: Mapping[str, Any]) -> measure.Benchmark:
+    def benchmark(self, feeds: Mapping[str, Any], *, state: State | None = None) -> measure.Benchmark:
         """Times about a second of calls to `run`, and warns if the machine is too noisy.
 
         Args:
             feeds: The inputs to run on, as for `run`.
+            state: What each call starts from, by default a new state. It is left as it is.
 
         Returns:
             A `Benchmark` of the latency.
@@ -152,7 +202,11 @@ class Model:
         Example:
             seconds = model.benchmark(feeds).median
         """
-        latency = measure.benchmark(lambda: self.run(feeds))
+        if state is None and not self._variants.states:
+            latency = measure.benchmark(lambda: self.run(feeds))
+        else:
+            start = self.new_state() if state is None else state
+            latency = measure.benchmark(lambda: self._run(feeds, None, start, commits=False))
         if noise := measure.noise_in(latency):
             warnings.warn(noise, stacklevel=2)
         return latency
@@ -223,6 +277,12 @@ class Model:
             export(*self._variants.origin(), path_of(folder), name)
 
 
+def _lent(state: State | None, runner: Runner, *, commits: bool) -> AbstractContextManager[StateStore | None]:
+    if not isinstance(state, State | None):
+        raise InputError(f"state must come from the model's `new_state`, but is a {type(state).__name__}")
+    return nullcontext() if state is None else state._lent_to(runner, commits=commits)
+
+
 def compile(
     model: ModelSource,
     shapes: Shapes | None = None,
@@ -233,6 +293,7 @@ def compile(
     cores: Iterable[int] | None = None,
     threading: str = "pool",
     outputs: Sequence[str] | None = None,
+    state: StateNames | None = None,
     ops: Operators | None = None,
     debug: bool = False,
     precision: str = "f32",
@@ -255,6 +316,8 @@ def compile(
         cores: The cores to pin the threads to. `TILEWRIGHT_BIND_THREADS=1` chooses some.
         threading: "pool" for tilewright's own threads, or "openmp" for those of the process's OpenMP runtime.
         outputs: The names of any values in the graph, to return instead of the model's own outputs.
+        state: Inputs to keep between calls, each with the output that replaces it, such as `{"past.*": "present.*"}`.
+            One `*` in each name stands for the same text. See `Model.new_state`.
         ops: Custom operators. For each "domain::Name", a function from `te` tensors and attributes to `te` tensors.
         debug: Whether to check every read and write as the model runs.
         precision: "f32" keeps the model's own precision. "bf16", "int8" and on a GPU "f16" lower that of its matrix
@@ -278,7 +341,16 @@ def compile(
     seed = checked_seed(seed)
     whole, of_kernels = _sorted_schedules(schedule)
     compiler, request = prepare(
-        model, shapes, target, checked_threads, outputs, debug, ops=ops, schedule=whole, precision=checked_precision
+        model,
+        shapes,
+        target,
+        checked_threads,
+        outputs,
+        debug,
+        state=state,
+        ops=ops,
+        schedule=whole,
+        precision=checked_precision,
     )
     if typical and whole is not None:
         raise InputError("a schedule by hand leaves nothing for typical sizes to decide: give one or the other")
@@ -334,7 +406,8 @@ def compiled(compiler: Compiler, request: Request, records: RecordsPath) -> Mode
     elif records is not None:
         raise InputError("a schedule by hand leaves nothing for records to decide: give one or the other")
     variants = Variants(compiler, request)
-    require_known_names(request.typical, dynamic_sizes(variants.inputs))
+    states = [Port(port.name, port.dtype, port.shape) for port in variants.states]
+    require_known_names(request.typical, dynamic_sizes([*variants.inputs, *states]))
     return Model(variants)
 
 
@@ -347,6 +420,7 @@ def prepare(
     debug: bool,
     progress: Progress = lambda _: None,
     *,
+    state: StateNames | None = None,
     ops: Operators | None = None,
     schedule: GraphSchedule | None = None,
     precision: Precision | None = None,
@@ -354,7 +428,7 @@ def prepare(
     """Checks the options of `compile`, and returns a compiler for the model and the request to give it."""
     if not isinstance(threads, Threads):
         threads = Threads.of(threads)
-    request = checked_request(shapes, outputs)
+    request = checked_request(shapes, outputs, state)
     options = (parse_target(target, threads.count), threads, bool(debug), progress)
     if ops and isinstance(model, ModelGraph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
@@ -367,7 +441,7 @@ def prepare(
         raise ScheduleError("the schedule was made for another graph")
     if request != Request() or (precision and precision.name != "f32"):
         raise InputError(
-            "a schedule is for a graph as it stands, so it cannot go with shapes or outputs, or a precision"
+            "a schedule is for a graph as it stands, so it cannot go with shapes or outputs, a state or a precision"
         )
     program, scheduler = scheduled(schedule)
     return Compiler(GraphSource(program), *options, scheduler), request

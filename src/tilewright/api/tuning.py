@@ -18,6 +18,7 @@ from tilewright.driver.precision import Feeds, Precision
 from tilewright.driver.records import Records, records_path
 from tilewright.errors import InputError, ResourceError
 from tilewright.frontends.interface import Shapes
+from tilewright.frontends.state_names import StateNames
 from tilewright.frontends.typical_sizes import Typical, checked_typical
 from tilewright.runtime.files import refuse_overwriting
 from tilewright.tuning.confirm import Confirmed, WholeModel, clear_leaders
@@ -76,6 +77,7 @@ def tasks(
     target: str = "cpu",
     threads: int | None = None,
     outputs: Sequence[str] | None = None,
+    state: StateNames | None = None,
     ops: Operators | None = None,
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
@@ -92,7 +94,7 @@ def tasks(
     """
     checked_precision = Precision.of(precision, calibration)
     compiler, request = prepare(
-        model, shapes, target, threads, outputs, debug=False, ops=ops, precision=checked_precision
+        model, shapes, target, threads, outputs, debug=False, state=state, ops=ops, precision=checked_precision
     )
     return TuningTarget(compiler, replace(request, typical=checked_typical(typical))).tasks(typical or {})
 
@@ -106,6 +108,7 @@ def tune(
     cores: Iterable[int] | None = None,
     threading: str = "pool",
     outputs: Sequence[str] | None = None,
+    state: StateNames | None = None,
     ops: Operators | None = None,
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
@@ -170,8 +173,10 @@ def tune(
     given = [given] if isinstance(given, Task) else given
     is_model = not isinstance(given, list | tuple | Template)
     checked_precision = Precision.of(precision, calibration)
-    if not is_model and (shapes or outputs or ops or checked_precision.name != "f32"):
-        raise InputError("tasks and templates are tuned as they stand, without shapes, outputs, ops or a precision")
+    if not is_model and (shapes or outputs or state or ops or checked_precision.name != "f32"):
+        raise InputError(
+            "tasks and templates are tuned as they stand, without shapes, outputs, state, ops or a precision"
+        )
     given_tasks = given if isinstance(given, list | tuple) else None
     owner = None if given_tasks is None else _tuning_target_of(given_tasks, target, threads)
     threads = owner.compiler.target.threads if owner else threads
@@ -190,7 +195,7 @@ def tune(
         elif isinstance(first, GraphSchedule):
             tuning_target = TemplateTuningTarget(given, first, place)
         else:
-            prepared = prepare_for(place, given, shapes, outputs, ops=ops, precision=checked_precision)
+            prepared = prepare_for(place, given, shapes, outputs, state=state, ops=ops, precision=checked_precision)
             tuning_target = TuningTarget(*prepared)
         refuse_overwriting("the records", records_path(records), tuning_target.compiler.source.files)
         log = Records(records, place.target)

@@ -28,11 +28,12 @@ from tilewright.ir.graph import Graph, Node, Origin, Tensor
 from tilewright.ir.instrument import for_kernel, run_pass
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.printer import graph_text
-from tilewright.ir.program import Program
+from tilewright.ir.program import Program, dense_port
 from tilewright.ir.random import takes_state, with_state_fed
+from tilewright.ir.state import StateInput, state_inputs
 from tilewright.ir.verify import verify_block, verify_graph
 from tilewright.passes.pipeline import optimized
-from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, StatePort, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
 from tilewright.schedule.default import Scheduler, default_schedule
@@ -146,7 +147,7 @@ class Build:
             threads=target.threads,
             inputs=program.inputs,
             outputs=program.outputs,
-            output_tensors=_kinds(program.graph.outputs),
+            output_tensors=_kinds(program.graph.outputs[: sum(port.tensor_count for port in program.outputs)]),
             strings=program.strings,
             messages=(*self._kernel_messages, *self._host_messages.numbers),
             sites=self._sites(),
@@ -157,6 +158,7 @@ class Build:
             extensions=features_of(self.modules),
             device=device_code,
             draws=takes_state(self.graph),
+            states=tuple(_state_port(*item, host) for item in state_inputs(self.graph).items()),
         )
 
     def text(self, stage: str) -> str:
@@ -230,6 +232,12 @@ def _named(origins: Iterable[Origin]) -> tuple[tuple[str, str], ...]:
 
 def _kinds(tensors: Sequence[Tensor]) -> tuple[TensorKind, ...]:
     return tuple(TensorKind(t.dtype.name, tuple(n if isinstance(n, int) else None for n in t.shape)) for t in tensors)
+
+
+def _state_port(tensor: Tensor, state: StateInput, host: HostProgram) -> StatePort:
+    shape = state.declared(dense_port(state.name, tensor).shape or ())
+    offset = None if state.initial is None else host.weights.place([state.initial])
+    return StatePort(state.name, tensor.dtype, shape, state.moved_axis, offset)
 
 
 def _text_call(node: Node) -> TextCall:

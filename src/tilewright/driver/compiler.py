@@ -15,11 +15,13 @@ from tilewright.driver.by_hand import ByHand
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.records import Choices, RecordsPath, algorithms_in, records_path
+from tilewright.driver.state import load_with_state
 from tilewright.errors import ResourceError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.source import Imported, Source
 from tilewright.ir.digest import digest_of
 from tilewright.ir.program import Program
+from tilewright.passes.state.separate import with_state_separated
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
@@ -73,7 +75,7 @@ class Compiler:
         return other if self.records is None else other._with_records(self.records)
 
     def program(self, request: Request) -> Program:
-        return self._with_precision(self._read(request), request)
+        return self._prepared(self._read(request), request)
 
     def cached(self, request: Request) -> Executable | None:
         """Returns the cached executable, if that can be found without reading the model."""
@@ -106,7 +108,7 @@ class Compiler:
         with notices.collecting() as messages:
             imported = imported or self._read(request)
             recorded = self._recorded()
-            build = self._build(self._with_precision(imported, request), recorded)
+            build = self._build(self._prepared(imported, request), recorded)
             if self.by_hand:
                 build.schedules  # noqa: B018  (this meets every kernel)
                 self.by_hand.require_used(recorded.kernels, request, self.target)
@@ -140,7 +142,7 @@ class Compiler:
         return build
 
     def accuracy(self, request: Request, feeds: Sequence[Feeds]) -> Accuracy:
-        imported = self.source.load(request)
+        imported = load_with_state(self.source, request)
         return self.precision.accuracy(imported.program, self.target, _compiled_in(imported, request), feeds)
 
     def _cache_name(self, key: str, request: Request) -> str:
@@ -154,10 +156,11 @@ class Compiler:
 
     def _read(self, request: Request) -> Imported:
         self.progress("reading the model")
-        return self.source.load(request)
+        return load_with_state(self.source, request)
 
-    def _with_precision(self, imported: Imported, request: Request) -> Program:
-        return self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
+    def _prepared(self, imported: Imported, request: Request) -> Program:
+        program = self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
+        return with_state_separated(program, self.target)
 
     def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
         scheduler = self.scheduler or recorded

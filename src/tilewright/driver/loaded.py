@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tilewright.driver.runnable import obstacle_to, threads_here
+from tilewright.driver.variants import Run
 from tilewright.errors import InputError, ResourceError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
@@ -49,7 +50,7 @@ class Loaded:
 
     def _link(self, executable: Executable, threads: Threads) -> None:
         self.inputs, self.outputs, self.tuned = executable.inputs, executable.outputs, executable.tuned
-        self.threads = threads
+        self.states, self.threads = executable.states, threads
         self.usual = runner_for(executable, threads, self._random)
 
     def _best(self) -> Executable:
@@ -62,10 +63,13 @@ class Loaded:
             reasons.append(f"its code for {name} cannot, as {reason}")
         raise ResourceError(f"{self._path} does not run here: {'; '.join(reasons)}")
 
+    def stateful(self) -> Runner | None:
+        return self.usual if self.states else None
+
     def select(self, feeds: Mapping[str, Any]) -> tuple[Runner, Mapping[str, Any]]:
         return self.usual, feeds
 
-    def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> NoReturn:
+    def run_specialised(self, feeds: Mapping[str, Any], run: Run, error: InputError) -> NoReturn:
         raise error
 
     def executables(self, targets: Sequence[str] | None) -> Sequence[Executable]:

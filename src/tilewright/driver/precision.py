@@ -26,6 +26,7 @@ from tilewright.passes.pipeline import run_passes
 from tilewright.passes.quantize.int8 import ChannelStatistics, Quantizer, with_statistics
 from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
 from tilewright.passes.quantize.sensitivity import in_groups, sensitive_layers
+from tilewright.passes.state.start import with_start_feeds
 from tilewright.runtime.dlpack import readable_array
 from tilewright.runtime.randomness import RepeatingSource
 from tilewright.runtime.runner import Runner
@@ -214,7 +215,11 @@ def _errors_by_group(
 def _runner(program: Program, target: Target, pinned: Collection[str]) -> Callable[[Feeds], list[Any]]:
     """Compiles for this CPU, whatever the target. Every run draws the same random numbers, so runs can be compared."""
     runner = Runner(Build(program, parse_target("cpu", target.threads)).executable(), random=RepeatingSource())
-    return lambda feeds: runner.run({name: x for name, x in feeds.items() if name not in pinned})
+
+    def run(feeds: Feeds) -> list[Any]:
+        return runner.run(with_start_feeds(program, {name: x for name, x in feeds.items() if name not in pinned}))
+
+    return run
 
 
 def _relative_errors(runs: Iterator[list[Any]], exact: Sequence[list[Any]]) -> dict[int, float]:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,13 @@ from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds, Port
 from tilewright.ir.strings import StringTable
 from tilewright.runtime import forking
 from tilewright.runtime.containers import dynamic_shape
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.executable import Executable, StatePort
 from tilewright.runtime.feeds import check_names, check_sizes, dense_array
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
 
+Run = Callable[[Runner, Mapping[str, Any]], list[Any]]  # runs a variant on the feeds that it takes
 MAX_VARIANTS = 64  # beyond which the least recently used is dropped
 _NOT_PICKLED = ("_compiling", "_obstacle", "usual", "_runners")
 
@@ -65,16 +66,19 @@ class Variants:
         self._random = RandomSource(compiler.seed)
         self._executable: Executable | None = None
         self.tuned: tuple[bool, ...] = ()
+        self.states: tuple[StatePort, ...] = ()
         self._needs = NeedsFeeds()
         try:
             executable = compiler.executable(request)
         except NeedsFeeds as needs:
+            if request.state:  # which could not be made before the first call
+                raise _depends_on_feeds(needs) from None
             # No code holds the weights yet, and the files may be gone by the first call.
             compiler = dataclasses.replace(compiler, source=compiler.source.in_memory())
             self._needs = needs
             self.inputs, self.outputs, defaults = compiler.source.interface(request)
         else:
-            self._executable, self.tuned = executable, executable.tuned
+            self._executable, self.tuned, self.states = executable, executable.tuned, executable.states
             self.inputs, self.outputs, defaults = executable.inputs, executable.outputs, executable.defaults
             compiler.warn_of_unused_records(self.tuned)
         self.defaults = frozenset(defaults)
@@ -134,6 +138,12 @@ class Variants:
         """The files that the model was compiled from."""
         return self._origin.files
 
+    def stateful(self) -> Runner | None:
+        """Returns the runner to make a new state for, or None if the model keeps none."""
+        if self._obstacle:
+            raise ResourceError(f"the model cannot run here: {self._obstacle}")
+        return self.usual if self.states else None
+
     def origin(self) -> tuple[Compiler, Request]:
         return self._compiler, self._request
 
@@ -143,7 +153,7 @@ class Variants:
             return [self._executable or self._compiler.executable(self._request)]
         return self._compiler.executables(self._request, targets)
 
-    def run_specialised(self, feeds: Mapping[str, Any], out: Sequence[Any] | None, error: InputError) -> list[Any]:
+    def run_specialised(self, feeds: Mapping[str, Any], run: Run, error: InputError) -> list[Any]:
         """If `error` is from a wrong guess about sizes, runs a variant that does without the guess.
 
         It tries three, from the most general: one in which axes of one name may differ, one that fixes the sizes
@@ -153,7 +163,7 @@ class Variants:
             with contextlib.suppress(InputError, ModelError):  # the first error names the input at fault
                 runner, rest = self.select(feeds, shapes=shapes)
                 try:
-                    return runner.run(rest, out)
+                    return run(runner, rest)
                 except InputError as again:
                     if str(again).endswith(SIZES_GUESSED):
                         error = again
@@ -169,7 +179,7 @@ class Variants:
             }
             runner, rest = self.select(feeds, sizes)
             try:
-                return runner.run(rest, out)
+                return run(runner, rest)
             except InputError as again:
                 error = again
         raise error
@@ -268,7 +278,11 @@ def without_feeds() -> Iterator[None]:
     try:
         yield
     except NeedsFeeds as needs:
-        names = [*needs.values, *needs.ranks, *(name for name, _ in needs.sizes)]
-        raise UnsupportedError(
-            f"the model's code depends on what {names} are fed: give their shapes, or store their values"
-        ) from None
+        raise _depends_on_feeds(needs) from None
+
+
+def _depends_on_feeds(needs: NeedsFeeds) -> UnsupportedError:
+    names = [*needs.values, *needs.ranks, *(name for name, _ in needs.sizes)]
+    return UnsupportedError(
+        f"the model's code depends on what {names} are fed: give their shapes, or store their values"
+    )

@@ -36,7 +36,10 @@ class GraphSource:
 
     def interface(self, request: Request) -> Interface:
         program = self.load(request).program
-        return Interface(program.inputs, program.outputs, self._program.defaults)
+        olds, news = {pair.input for pair in program.state_pairs}, {pair.output for pair in program.state_pairs}
+        inputs = tuple(port for port in program.inputs if port.name not in olds)
+        outputs = tuple(port for port in program.outputs if port.name not in news)
+        return Interface(inputs, outputs, self._program.defaults)
 
     def has_external_data(self, expected: ExternalData) -> bool:
         return not expected
@@ -49,6 +52,7 @@ def _cut(program: Program, names: Sequence[str]) -> Program:
     """The program with the tensors of these names as its outputs."""
     program.require_plain("given other outputs")
     graph, outputs = program.graph, list[Tensor]()
+    names = [*names, *(pair.output for pair in program.state_pairs if names and pair.output not in names)]
     named = [*program.names.items(), *zip(graph.outputs, (port.name for port in program.outputs), strict=True)]
     for name in names:
         found = {tensor for tensor, its_name in named if its_name == name}
@@ -71,4 +75,5 @@ def _resized(program: Program, ports: tuple[Port, ...], planned: Mapping[str, in
             raise InputError(str(error)) from None
     outputs = tuple(copies[tensor] for tensor in program.graph.outputs)
     named = tuple(dense_port(port.name, tensor) for port, tensor in zip(program.outputs, outputs, strict=True))
-    return Program(Graph(tuple(inputs.values()), outputs, tuple(scope.effects)), ports, named)
+    graph = Graph(tuple(inputs.values()), outputs, tuple(scope.effects))
+    return Program(graph, ports, named, state_pairs=program.state_pairs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.frontends.state_names import StateNames, checked_state
 from tilewright.ir.builder import placeholder
 from tilewright.ir.expr import symbol
 from tilewright.ir.graph import Tensor
@@ -27,10 +28,13 @@ class Request:
     pinned: Mapping[str, np.ndarray] = field(default_factory=dict)  # inputs whose values are known
     sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # known sizes, by input and axis
     typical: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the values to plan dynamic sizes for
+    state: StateNames = field(default_factory=dict)  # which the driver applies, whatever the front end
     open_weights: bool = False  # folds no weight into a formula, so that any can be replaced later
 
 
-def checked_request(shapes: Shapes | None, outputs: Sequence[str] | None = None) -> Request:
+def checked_request(
+    shapes: Shapes | None, outputs: Sequence[str] | None = None, state: StateNames | None = None
+) -> Request:
     """The request for options as a user gave them."""
     if shapes is not None and not (
         isinstance(shapes, Mapping) and all(isinstance(s, Sequence) for s in shapes.values())
@@ -39,6 +43,7 @@ def checked_request(shapes: Shapes | None, outputs: Sequence[str] | None = None)
     return Request(
         shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
         outputs=checked_names("outputs", outputs),
+        state=checked_state(state),
     )
 
 

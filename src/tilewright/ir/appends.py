@@ -30,7 +30,7 @@ class _Prefix(NamedTuple):
 
 def with_appends(graph: Graph, old: Collection[Tensor], new: Iterable[Tensor]) -> Graph:
     """The graph with an `Append` for each compute that can be one, on the way from `old` inputs to `new` outputs."""
-    bases = {node: _bases(node) for node in graph.nodes}
+    bases = {node: bases_of(node) for node in graph.nodes}
     from_old, to_new = set(old), set(new)
     for node in graph.nodes:
         if not from_old.isdisjoint(bases[node]):
@@ -64,7 +64,7 @@ def with_appends(graph: Graph, old: Collection[Tensor], new: Iterable[Tensor]) -
     return transform(graph, visit)
 
 
-def _bases(node: Node) -> Sequence[Tensor]:
+def bases_of(node: Node) -> Sequence[Tensor]:
     """The inputs whose memory a node's results might take."""
     match definition := node.definition:
         case Branch() | Loop():

@@ -17,7 +17,8 @@ from tilewright.ir.reducer import CustomReducer, Reducer
 
 
 def digest_of(program: Program) -> str:
-    parts = (program.graph, program.inputs, program.outputs, program.strings, program.defaults, program.is_grouped)
+    interface = (program.inputs, program.outputs, program.defaults, program.state_pairs)
+    parts = (program.graph, interface, program.strings, program.is_grouped)
     return _hashed(_Describer().text(parts))
 
 

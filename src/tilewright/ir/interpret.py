@@ -33,6 +33,7 @@ from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Store, While
 from tilewright.ir.ordered import ordered_shape
 from tilewright.ir.reducer import Reducer
+from tilewright.ir.state import Preserve
 from tilewright.ir.strings import StringTable
 
 MAX_FOLDED_WORK = 1 << 28
@@ -79,6 +80,8 @@ class Interpreter:
                 arrays = dict(zip(definition.operands + definition.results, inputs + results, strict=True))
                 self._execute(definition.body, dict(self._symbols), arrays)
                 return results
+            case Preserve():
+                return inputs[:1]
             case Alias():
                 return [inputs[0].reshape(sizes.shape(definition.type.shape))]
             case Kernel():

@@ -10,6 +10,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Graph, Input, Node, Tensor
 from tilewright.ir.random import with_state_closed
+from tilewright.ir.state import StatePair
 from tilewright.ir.weights import constants_in, with_constants_fed
 
 # Ends the message of a check that guards a guess about sizes. The model may yet run if compiled for the sizes fed.
@@ -53,11 +54,19 @@ class Program:
     weights: Mapping[Tensor, str] = field(default_factory=dict)  # the constants that may be replaced, by name
     reduce_axes: Mapping[Tensor, tuple[str, ...]] = field(default_factory=dict)  # by the names of its user's axes
     defaults: tuple[str, ...] = ()  # the weights that may be fed to the compiled model
+    state_pairs: tuple[StatePair, ...] = ()  # of the inputs and outputs, which compiling makes into state
     is_grouped: bool = False  # into kernels already, so that no pass is to run
 
     def __post_init__(self) -> None:
         """Ties up the one loose end that an importer may leave: the random state, if an operator drew from it."""
         object.__setattr__(self, "graph", with_state_closed(self.graph))
+
+    def input_tensors(self) -> dict[str, Tensor]:
+        """The inputs that are one tensor each, by name."""
+        return _dense_tensors(self.inputs, self.graph.inputs)
+
+    def output_tensors(self) -> dict[str, Tensor]:
+        return _dense_tensors(self.outputs, self.graph.outputs)
 
     def used_weights(self) -> dict[str, Tensor]:
         """The weights that the graph reads or takes. Of several with one name, the later ones get a number."""
@@ -81,6 +90,11 @@ class Program:
     def require_plain(self, action: str) -> None:
         if any(port.tensor_count > 1 for port in self.inputs + self.outputs) or len(self.strings) > 1:
             raise UnsupportedError(f"a graph with sequences, optionals or stored strings cannot be {action}")
+
+
+def _dense_tensors(ports: Sequence[Port], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    starts = itertools.accumulate((port.tensor_count for port in ports), initial=0)
+    return {port.name: tensors[start] for port, start in zip(ports, starts, strict=False) if port.tensor_count == 1}
 
 
 class NeedsFeeds(Exception):  # noqa: N818  (a request, not a fault)

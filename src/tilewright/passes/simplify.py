@@ -66,6 +66,18 @@ def simplify(graph: Graph) -> Graph:
     return transform(graph, visit)
 
 
+def shared(graph: Graph) -> Graph:
+    """Shares common subexpressions, and folds nothing."""
+    seen: dict[tuple[Definition, tuple[Tensor, ...]], Node] = {}
+
+    def visit(node: Node, inputs: list[Tensor]) -> tuple[Tensor, ...] | None:
+        if not isinstance(node.definition, Compute):
+            return None
+        return seen.setdefault((node.definition, tuple(inputs)), copy(node, inputs)).outputs
+
+    return transform(graph, visit)
+
+
 def constant_tensors(graph: Graph) -> set[Tensor]:
     """Returns the tensors that follow from the weights alone."""
     constants: set[Tensor] = set()

@@ -34,6 +34,16 @@ def call(
     that is the details.
     """
 
+def lend_state(session: object, table: int, count: int, /) -> None:
+    """Gives the next call the `tw_state_tensor`s at an address, and the blocks of the first `count` of them."""
+
+def return_state(session: object, commits: bool, /) -> None:
+    """Leaves any lent state with its new values, or else with its old ones."""
+
+def reserve_block(block: int, bytes: int, /) -> bool:
+    """Makes the `tw_block` at an address large enough, if there is memory for that."""
+
+def free_block(block: int, /) -> None: ...
 def output_shape(session: object, output: int, rank: int, /) -> tuple[int, ...]: ...
 def is_oversized(session: object, /) -> bool:
     """Whether it holds far more memory than its last call needed."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.program import Port
 from tilewright.runtime.memory import aligned_bytes
 
@@ -19,6 +20,17 @@ ExternalData = tuple[tuple[str, int, int, str], ...]  # for each tensor its file
 class TensorKind:
     dtype: str
     shape: tuple[int | None, ...]  # None for a size that each run decides
+
+
+@dataclass(frozen=True)
+class StatePort:
+    """A tensor that is kept between calls, under the name of the input that it was."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+    moved_axis: int  # which comes first in memory
+    initial_offset: int | None  # of its first values among the weights, unless those are zeros
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,7 @@ class Executable:
     warnings: tuple[str, ...] = ()  # that compiling it gave
     draws: bool = False  # whether the code takes the random state, after the tensors of its inputs
     seed: int | None = None  # that the model was compiled with; the code does not depend on it
+    states: tuple[StatePort, ...] = ()
 
     @property
     def input_count(self) -> int:

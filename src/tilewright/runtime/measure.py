@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.state import StateStore
 
 SECONDS = 1.0
 MIN_RUNS = 5
@@ -109,15 +110,19 @@ def noise_in(latency: Benchmark) -> str | None:
     return f"the machine is too noisy for these times: p90 is {latency.p90 / latency.p10:.2f} times p10"
 
 
-def tally(runner: Runner, feeds: Mapping[str, Any], out: Sequence[Any] | None = None) -> np.ndarray:
+def tally(
+    runner: Runner, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, state: StateStore | None = None
+) -> np.ndarray:
     """Runs once, and returns the runtime's own counts for each site: nanoseconds, operations and bytes."""
     tallies = np.zeros((len(runner.executable.sites), 3), np.int64)  # of tw_tally
-    runner.run(feeds, out, tallies.ctypes.data)
+    runner.run(feeds, out, tallies.ctypes.data, state)
     return tallies
 
 
-def profile(runner: Runner, feeds: Mapping[str, Any], seconds: float = SECONDS) -> Profile:
-    sites, tallies = runner.executable.sites, _repeated(lambda: tally(runner, feeds), seconds)
+def profile(
+    runner: Runner, feeds: Mapping[str, Any], seconds: float = SECONDS, state: StateStore | None = None
+) -> Profile:
+    sites, tallies = runner.executable.sites, _repeated(lambda: tally(runner, feeds, state=state), seconds)
     medians = np.median(list(itertools.islice(tallies, 1000)), axis=0).tolist()
     return Profile(
         tuple(

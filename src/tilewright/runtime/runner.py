@@ -21,6 +21,7 @@ from tilewright.runtime.idle import IdleSession, IdleSessions
 from tilewright.runtime.linker import Linked
 from tilewright.runtime.memory import result_array
 from tilewright.runtime.randomness import RandomSource
+from tilewright.runtime.state import StateStore
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
@@ -62,8 +63,22 @@ class Runner:
         self._outputs = list(map(_Output.of, executable.output_tensors))
         self._has_dynamic_outputs = any(output.is_dynamic for output in self._outputs)
         self._input_count = executable.input_count
+        self._has_state = bool(executable.states)
 
-    def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
+    def new_state(self) -> StateStore:
+        return StateStore(self.executable)
+
+    def can_use(self, state: StateStore) -> bool:
+        return state.executable is self.executable
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        out: Sequence[Any] | None = None,
+        tallies: int = 0,
+        state: StateStore | None = None,
+    ) -> list[Any]:
+        """Code that keeps state starts from a new one if it is given none."""
         if self._is_plain and out is None and type(feeds) is dict and len(feeds) == len(self._inputs):
             arrays = []
             for name, dtype, rank in self._inputs:  # feeds that need no conversion, as a small model's call is short
@@ -77,7 +92,7 @@ class Runner:
                     break
                 arrays.append(array)
             else:
-                return self._call(arrays, None, None, tallies)
+                return self._call(arrays, None, None, tallies, state)
         executable = self.executable
         check_names(
             feeds, [port.name for port in executable.inputs if not port.optional], [p.name for p in executable.inputs]
@@ -86,17 +101,16 @@ class Runner:
         convert = functools.partial(dense_array, strings=strings)
         arrays = [array for port in executable.inputs for array in containers.pack(port, feeds.get(port.name), convert)]
         if out is not None:
-            return self._run_into(arrays, out, tallies)
-        results = iter(
-            self._call(arrays, None, TextCalls(executable.calls, strings) if executable.calls else None, tallies)
-        )
+            return self._run_into(arrays, out, tallies, state)
+        calls = TextCalls(executable.calls, strings) if executable.calls else None
+        results = iter(self._call(arrays, None, calls, tallies, state))
         return [containers.unpack(port, results, strings) for port in executable.outputs]
 
     def evict_weights(self) -> None:
         """From the caches, so that the next run finds them as a kernel in a large model would."""
         _native.evict(self.executable.weights)
 
-    def _run_into(self, inputs: list[Any], out: Sequence[Any], tallies: int) -> list[Any]:
+    def _run_into(self, inputs: list[Any], out: Sequence[Any], tallies: int, state: StateStore | None) -> list[Any]:
         ports = self.executable.outputs
         if not self._is_plain:
             raise InputError("out= is only for models of plain tensors, without strings, sequences or optionals")
@@ -120,7 +134,7 @@ class Runner:
             array if self._can_fill(array, inputs + targets[:n]) else np.empty(array.shape, array.dtype)
             for n, array in enumerate(targets)
         ]
-        for target, result in zip(targets, self._call(inputs, direct, None, tallies), strict=True):
+        for target, result in zip(targets, self._call(inputs, direct, None, tallies, state), strict=True):
             if target is not result:
                 target[...] = result
         return list(out)
@@ -135,7 +149,9 @@ class Runner:
         flags = target.flags
         return flags.c_contiguous and flags.aligned and not any(np.may_share_memory(target, x) for x in others)
 
-    def _call(self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int) -> list[Any]:
+    def _call(
+        self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int, state: StateStore | None
+    ) -> list[Any]:
         if self._random:
             arrays.append(self._random.next_state())
         try:
@@ -150,12 +166,21 @@ class Runner:
         except IndexError:
             entry = IdleSession(self._new_session())
         session = entry.session
+        commits = False
         try:
+            if self._has_state:
+                state = state or self.new_state()
+                _native.lend_state(session, state.address, len(state.table))
             if failure := _native.call(session, arrays, calls, tallies):
                 self._raise(*failure)
             results = arrays[self._input_count :]
-            return self._with_dynamic_shapes(results, session) if self._has_dynamic_outputs else results
+            if self._has_dynamic_outputs:
+                results = self._with_dynamic_shapes(results, session)
+            commits = True
+            return results
         finally:
+            if state is not None:
+                _native.return_state(session, commits and state.commits)
             is_oversized = _native.is_oversized(session)
             if idle or is_oversized or entry.spare_since:
                 self._idle.put(entry, is_oversized)

@@ -20,7 +20,7 @@ from tilewright.runtime.files import failed_download, writing
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.runtime.saved_fields import TAG, from_fields, to_fields
 
-VERSION = 2  # which added fields that older readers lack, and code that takes the random state
+VERSION = 2  # which added fields that older readers lack, and code that takes a state or the random state
 SUFFIX = ".twm"
 MAGIC = b"\x89tilewright\n"
 _HEAD = struct.Struct("<12sIQQ")  # the magic, the version, and the sizes of the file and of its description

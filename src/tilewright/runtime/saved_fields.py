@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tilewright.ir.program import Port
-from tilewright.runtime.executable import DeviceCode, DeviceKernel, Executable, Site, TensorKind, TextCall
+from tilewright.runtime.executable import DeviceCode, DeviceKernel, Executable, Site, StatePort, TensorKind, TextCall
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
 
 TAG = "$"  # the key that says what a JSON object stands for
@@ -30,9 +30,10 @@ STORED_CLASSES = {
     "Executable": _stored(
         Executable,
         "triple processor instruction_set threads inputs outputs output_tensors strings messages sites calls "
-        "block_count objects weights tuned defaults external_data extensions device warnings draws seed",
+        "block_count objects weights tuned defaults external_data extensions device warnings draws seed states",
     ),
     "Port": _stored(Port, "name dtype shape sequence optional"),
+    "StatePort": _stored(StatePort, "name dtype shape moved_axis initial_offset"),
     "TensorKind": _stored(TensorKind, "dtype shape"),
     "Site": _stored(Site, "kernel nodes suspects first_message"),
     "TextCall": _stored(TextCall, "keywords inputs outputs", name="function"),

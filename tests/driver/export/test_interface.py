@@ -40,3 +40,10 @@ def test_memory_and_threads_are_flat(net, tmp_path):
 def test_deleted_outputs_are_recycled(tmp_path, flags):
     tw.compile(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), threads=1).export(tmp_path / "net", name="net")
     assert run_program(tmp_path / "net", tmp_path, "recycled_results", *flags) == ""
+
+
+def test_states_are_apart_and_survive_failed_calls(tmp_path):
+    source = parse("""(float[1] x, int64 pick, float[n] past) => (float y, float[] present)
+        { present = Concat<axis=0>(past, x)  y = Gather(present, pick) }""")
+    tw.compile(source, state={"past": "present"}).export(tmp_path / "net", name="net")
+    assert run_program(tmp_path / "net", tmp_path, "state", *ADDRESSES) == ""

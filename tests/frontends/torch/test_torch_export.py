@@ -123,9 +123,21 @@ def test_every_missing_operator_is_named():
         tw.from_torch(Function(function), (randn(3),))
 
 
-def test_mutation_is_refused_by_name():
-    with pytest.raises(tw.UnsupportedError, match=r"'running_mean'.*\.eval\(\)"):
-        tw.from_torch(nn.BatchNorm1d(2), (randn(3, 2),))
+def test_written_buffers_are_state_from_their_stored_values():
+    module = nn.BatchNorm1d(2)
+    model = tw.compile(tw.from_torch(module, (randn(3, 2),)))
+    assert len(model.inputs) == len(model.outputs) == 1
+    state = model.new_state()
+    assert state["running_var"].tolist() == [1, 1]
+    for x in randn(3, 3, 2):
+        np.testing.assert_allclose(model(x, state=state), module(x).detach(), atol=1e-5)
+    for name, buffer in module.named_buffers():
+        np.testing.assert_allclose(state[name], buffer, atol=1e-6)
+    with pytest.raises(tw.InputError, match=r"'running_mean'.*new_state"):
+        model(x)
+
+
+def test_a_written_argument_is_refused_by_name():
     with pytest.raises(tw.UnsupportedError, match="changes 'inputs_0' in place"):
         tw.from_torch(Function(lambda x: x.add_(1) * 2), (randn(3),))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.api.cli.feeds import Feeds
 from tilewright.api.cli.job import Job
+from tilewright.api.model import Model
 from tilewright.errors import Error, InputError, ResourceError
 from tilewright.runtime.threads import thread_count
 
@@ -80,8 +81,13 @@ def _openvino(job: Job, onnx: Path | bytes) -> Run:
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
 
 
+def afresh(model: Model) -> Run:
+    """Returns a run that starts from a new state each time, if the model keeps one."""
+    return (lambda feeds: model.run(feeds, state=model.new_state())) if len(model.new_state()) else model.run
+
+
 def _tilewright(job: Job) -> Run:
-    return job.compile().run
+    return afresh(job.compile())
 
 
 def loaders(job: Job, engines: Iterable[str]) -> dict[str, Callable[[], Run]]:

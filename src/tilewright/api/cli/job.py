@@ -24,6 +24,7 @@ from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.frontends.onnx.source import OnnxSource
 from tilewright.frontends.opening import onnx_form, source_of
 from tilewright.frontends.source import Source
+from tilewright.frontends.state_names import StateNames
 from tilewright.runtime import saved
 from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.targets import parse_target
@@ -43,6 +44,7 @@ class Job:
     calibration: tuple[Path, ...] = ()  # each a file of feeds
     device: Device | None = None  # in a cluster, where the model is to run instead of here
     seed: int | None = None
+    state: StateNames = field(default_factory=dict)
 
     @classmethod
     def parse(
@@ -120,6 +122,12 @@ class Job:
     def with_default_shapes(self, shapes: Shapes) -> Job:
         return self if saved.is_saved(self.path) else dataclasses.replace(self, shapes={**shapes, **self.shapes})
 
+    def with_state(self, pairs: Sequence[str] | None) -> Job:
+        names = dict(text.partition("=")[::2] for text in pairs or ())
+        if not all(names.values()):
+            raise InputError(f"--state must look like INPUT=OUTPUT or 'past.*=present.*', but is {pairs}")
+        return dataclasses.replace(self, state=names) if names else self
+
     def compile(self, progress: Progress = lambda _: None) -> Model:
         if self._loaded is not None:
             return Model(self._loaded)
@@ -138,7 +146,9 @@ class Job:
             return pass_report(*self.prepare(progress), after, with_times)
 
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
-        return self._compiler(self._source, progress).with_records(self.records), checked_request(self.shapes)
+        return self._compiler(self._source, progress).with_records(self.records), checked_request(
+            self.shapes, state=self.state
+        )
 
     @functools.cached_property
     def _loaded(self) -> Loaded | None:

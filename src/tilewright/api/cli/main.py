@@ -44,6 +44,12 @@ Shape = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,3,224,224", help="An input's sizes; a word makes one dynamic. Repeatable."),
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--state", metavar="INPUT=OUTPUT", help="Keep an input between calls. Names may hold a *. Repeatable."
+    ),
+]
 TARGETS = "'cpu' for this processor, a name such as 'haswell' or 'neoverse-n1', or 'cuda', 'cuda:sm_90' or 'opencl'."
 Target = Annotated[str, typer.Option(help=TARGETS)]
 Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
@@ -244,13 +250,15 @@ def compile(
     calibration: Calibration = None,
     records: Records = None,
     seed: Seed = None,
+    state: State = None,
 ) -> None:
     """Save a compiled model, for `run`, `bench` and Python's `load`."""
     from tilewright.api.cli.job import Job
     from tilewright.api.cli.ship import save
 
     targets = target or ["cpu"]
-    save(Job.parse(model, shape, targets[0], threads, records, precision, calibration, seed=seed), targets, output)
+    job = Job.parse(model, shape, targets[0], threads, records, precision, calibration, seed=seed)
+    save(job.with_state(state), targets, output)
 
 
 @app.command()
@@ -265,12 +273,14 @@ def export(
     calibration: Calibration = None,
     records: Records = None,
     seed: Seed = None,
+    state: State = None,
 ) -> None:
     """Write a folder for C and C++ programs, which needs neither Python nor LLVM."""
     from tilewright.api.cli.job import Job
     from tilewright.api.cli.ship import export
 
-    export(Job.parse(model, shape, target, threads, records, precision, calibration, seed=seed), output, name)
+    job = Job.parse(model, shape, target, threads, records, precision, calibration, seed=seed)
+    export(job.with_state(state), output, name)
 
 
 @app.command()

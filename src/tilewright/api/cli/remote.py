@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tilewright.api.cli import race
 from tilewright.api.cli.ceilings import Ceilings, measure_ceilings
+from tilewright.api.cli.engines import afresh
 from tilewright.api.cli.feeds import Feeds
 from tilewright.api.cli.job import Job
 from tilewright.api.model import load
@@ -67,8 +68,9 @@ def _measure(
         (path := Path(folder, name)).write_bytes(content)
         start = time.perf_counter()
         model = load(path, threads=count, cores=threads.cores[:count] or None)
-        ready, outputs = time.perf_counter() - start, model.run(feeds)
-        times = [dataclasses.astuple(benchmark(lambda: model.run(feeds), seconds)) for seconds in turns]
+        run = afresh(model)
+        ready, outputs = time.perf_counter() - start, run(feeds)
+        times = [dataclasses.astuple(benchmark(lambda: run(feeds), seconds)) for seconds in turns]
         latency = Benchmark(*map(statistics.median, zip(*times, strict=True)))
         return race.RaceResult(ready, outputs, latency), model.profile(feeds) if with_profile else None
 

@@ -23,7 +23,7 @@ def run(job: Job, singles: Sequence[str], bundles: Sequence[Path], destination: 
     with terminal.progress() as progress:
         model = job.compile(progress)
         progress("running")
-        results = model.run(feeds)
+        results = model.run(feeds, state=model.new_state())
     arrays: dict[str, np.ndarray] = {}
     for output, result in zip(model.outputs, results, strict=True):
         if isinstance(result, np.ndarray):

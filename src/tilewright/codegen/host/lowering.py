@@ -20,6 +20,7 @@ from tilewright.codegen.host.memory import Memory
 from tilewright.codegen.host.nodes import NodeLowering
 from tilewright.codegen.host.output_reuse import OutputReuse
 from tilewright.codegen.host.program import HostProgram, ProgramBuilder
+from tilewright.codegen.host.state import hand_back, read_state_sizes, start_if_new
 from tilewright.codegen.host.steps import NO_SITE, Place
 from tilewright.codegen.host.updates import can_update_in_place, original, readers_first
 from tilewright.codegen.kernels import Lowered
@@ -28,8 +29,9 @@ from tilewright.errors import literally
 from tilewright.ir import scalar
 from tilewright.ir.definitions import HostCall, Routine
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import Expr, Size, index
+from tilewright.ir.expr import Expr, Shape, Size, index
 from tilewright.ir.graph import Constant, Graph, Input, Node, Tensor
+from tilewright.ir.state import StateInput, state_inputs
 from tilewright.target import Target
 
 
@@ -43,33 +45,54 @@ def lower_graph(graph: Graph, library: Library, kernels: Mapping[str, Lowered], 
     instances = {definition: instance_of(use, kernels) for definition, use in library.uses.items()}
     nodes = NodeLowering(builder, instances, lower_region)
 
-    _read_input_shapes(builder, graph.inputs)
-    inputs = [Memory(Place("input", n)) for n in range(len(graph.inputs))]
-    outputs = {n: Memory(Place("output", n)) for n in range(len(graph.outputs))}
-    lower_region(graph, inputs, outputs)
-    _write_output_shapes(builder, graph.outputs)
+    states = state_inputs(graph)
+    fed = [tensor for tensor in graph.inputs if tensor not in states]
+    results = graph.outputs[: len(graph.outputs) - len(states)]
+    memory = {tensor: Memory(Place("input", n)) for n, tensor in enumerate(fed)}
+    memory |= {tensor: Memory(builder.plan.set_aside(), is_state=True) for tensor in states}
+    targets = [Memory(Place("output", n)) for n in range(len(results))]
+    targets += [Memory(builder.plan.set_aside()) for _ in states]
+
+    _receive_sizes(builder, fed, list(states.values()))
+    for n, (tensor, state) in enumerate(states.items()):
+        start_if_new(builder, n, state, memory[tensor])
+    inputs = [memory[tensor] for tensor in graph.inputs]
+    lowering = _RegionLowering(builder, nodes, graph, inputs, dict(enumerate(targets)), has_gpu=target.gpu is not None)
+    lowering.run()
+    _write_output_shapes(builder, results)
+    for n, position in enumerate(range(len(results), len(graph.outputs))):
+        hand_back(builder, n, graph.outputs[position], lowering.targets[position])
     return builder.program
 
 
-def _read_input_shapes(builder: ProgramBuilder, inputs: Sequence[Tensor]) -> None:
-    """Reads each input's sizes, and checks those that the model or an earlier input settles."""
+def _receive_sizes(builder: ProgramBuilder, fed: Sequence[Tensor], states: Sequence[StateInput]) -> None:
+    """Reads the sizes of each input and state, and checks those that the model or an earlier one settles."""
     first_seen: dict[Size, str] = {}
-    for n, tensor in enumerate(inputs):
+
+    def check(role: str, name: str, axis: int, shape: Shape, actual: Expr) -> None:
+        size = shape[axis]
+        why = f"to match {first_seen[size]}" if size in first_seen else f"in its shape {literally(list(shape))}"
+        message = f"the {role} {name} has a size of {{}} on axis {axis}, where {{}} is expected {why}"
+        builder.emit(steps.Require(NO_SITE, scalar.eq(actual, size), message, (actual, index(size))))
+
+    for n, tensor in enumerate(fed):
         assert isinstance(tensor.node.definition, Input)
         name = literally(repr(tensor.node.definition.name))
         for axis, size in enumerate(tensor.shape):
             place = Place("input shape", n).word(axis)
-            if size in first_seen:
-                why = f"to match {first_seen[size]}"
-            elif isinstance(size, Expr):
+            if isinstance(size, Expr) and size not in first_seen:
                 first_seen[size] = f"axis {axis} of {name}"
                 builder.emit(steps.Read(size, place, INT64))
-                continue
             else:
-                why = f"in its shape {literally(list(tensor.shape))}"
-            actual = builder.read(place)
-            message = f"the input {name} has a size of {{}} on axis {axis}, where {{}} is expected {why}"
-            builder.emit(steps.Require(NO_SITE, scalar.eq(actual, size), message, (actual, index(size))))
+                check("input", name, axis, tensor.shape, builder.read(place))
+    for n, state in enumerate(states):
+        name, shape = literally(repr(state.name)), state.declared(state.type.shape)
+        for axis, actual in enumerate(state.declared(read_state_sizes(builder, n, state))):
+            if isinstance(size := shape[axis], Expr) and size not in first_seen:
+                first_seen[size] = f"axis {axis} of {name}"
+                builder.emit(steps.Assign((size,), (actual,)))
+            else:
+                check("state", name, axis, shape, actual)
 
 
 def _write_output_shapes(builder: ProgramBuilder, outputs: Sequence[Tensor]) -> None:
@@ -95,10 +118,10 @@ class _RegionLowering:
         self._builder = builder
         self._nodes = nodes
         self._graph = graph
-        self._targets = targets
+        self.targets = dict(targets)
         self._has_gpu = has_gpu
         self._memory = dict(zip(graph.inputs, inputs, strict=True))
-        donated = [tensor for tensor, memory in self._memory.items() if memory.is_donated]
+        donated = [tensor for tensor, memory in self._memory.items() if memory.is_donated or memory.is_state]
         self._order = readers_first(graph.nodes, donated)
         self._last_reader = {tensor: node for node in self._order for tensor in node.inputs}
         self._output_counts = Counter(graph.outputs)
@@ -124,7 +147,7 @@ class _RegionLowering:
         if self._has_gpu and needs_cpu:
             results = self._nodes.lower_staged(node, self._memory_of, self._allocate)
         else:
-            if can_update_in_place(node, expiring, self._memory, self._written_to_target):
+            if can_update_in_place(node, dead, self._memory, self._written_to_target):
                 self._updated_in_place[node.output] = self._memory[node.inputs[0]]
             results = self._nodes.lower(node, self._memory_of, self._allocate, expiring)
         self._memory.update(zip(node.outputs, results, strict=True))
@@ -138,16 +161,24 @@ class _RegionLowering:
     def _deliver_outputs(self) -> list[Memory]:
         builder, outputs = self._builder, self._graph.outputs
         memories = list(map(self._memory_of, outputs))
-        for n, target in self._targets.items():
+        self._leave_states_in_place(memories)
+        for n, target in self.targets.items():
             tensor, memory = outputs[n], memories[n]
             if memory is not target:
                 is_last_use = self._output_counts[tensor] == 1 and memory.is_private
                 builder.move(builder.new_site(tensor.node), target, memory, tensor, is_last_use=is_last_use)
-        handed_over = [memory.share() for n, memory in enumerate(memories) if n not in self._targets]
+        handed_over = [memory.share() for n, memory in enumerate(memories) if n not in self.targets]
         for tensor in dict.fromkeys(outputs):
             if tensor.array is None and not isinstance(tensor.node.definition, Input):
                 builder.release(self._memory[tensor])
         return handed_over
+
+    def _leave_states_in_place(self, memories: Sequence[Memory]) -> None:
+        """Makes a state's own block the target of its new value, if the value is there already."""
+        states = [self._memory[tensor] for tensor in state_inputs(self._graph)]
+        for n, own in enumerate(states, start=len(memories) - len(states)):
+            if memories[n] is own:
+                self.targets[n] = own
 
     def _memory_of(self, tensor: Tensor) -> Memory:
         if tensor.array is None:

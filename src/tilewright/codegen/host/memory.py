@@ -68,6 +68,7 @@ class Memory:
     is_planned: bool = False  # rather than the caller's
     users: int = 1
     is_donated: bool = False  # by the enclosing graph, which will not read it again
+    is_state: bool = False  # so what is overwritten must be preserved first, and the block may not be swapped
 
     @property
     def is_block(self) -> bool:
@@ -109,14 +110,18 @@ class MemoryPlan:
         assert memory is not None
         return memory
 
+    def set_aside(self) -> Place:
+        """Returns a new block, which is never reused."""
+        self.block_count += 1
+        return self._arena.start._replace(number=self.block_count - 1)
+
     def growing(self, typical_bytes: int) -> Memory:
         """Takes the free block nearest in size, so that small tensors do not tie up large blocks."""
         if self._free_blocks:
             block = min(reversed(self._free_blocks), key=lambda block: abs(self._typical_bytes[block] - typical_bytes))
             self._free_blocks.remove(block)
         else:
-            block = self.block_count
-            self.block_count += 1
+            block = self.set_aside().number
         self._typical_bytes[block] = max(typical_bytes, self._typical_bytes.get(block, 0))
         return Memory(self._arena.start._replace(number=block), is_planned=True)
 

@@ -18,6 +18,7 @@ from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.graph import Check, Definition, Node, Tensor, Type
 from tilewright.ir.kernel import Alias, Kernel
+from tilewright.ir.state import Preserve
 
 FindMemory: TypeAlias = Callable[[Tensor], Memory]
 
@@ -48,6 +49,8 @@ class NodeLowering:
             case Append():
                 base, tail = map(memory_of, node.inputs)
                 return [self._append(node, definition, base, tail, allocate(node.output))]
+            case Preserve():
+                return [self._preserve(node, definition, *map(memory_of, node.inputs))]
             case Let():
                 builder.emit(steps.Assign((definition.symbol,), (definition.value,)))
                 return []
@@ -129,12 +132,22 @@ class NodeLowering:
         site = builder.new_site(node)
         kept_bytes = size_in_bytes(Type(append.kept_shape, append.type.dtype))
         if result is base:
-            builder.emit(steps.Reserve(site, result.place, size_in_bytes(append.type), kept=kept_bytes))
+            old_bytes = size_in_bytes(node.inputs[0]) if base.is_state else kept_bytes
+            if old_bytes is not kept_bytes:
+                builder.emit(steps.PreserveRange(site, base.place, kept_bytes, old_bytes - kept_bytes))
+            builder.emit(steps.Reserve(site, result.place, size_in_bytes(append.type), kept=old_bytes))
         else:
             builder.reserve(site, result, append.type)
             builder.emit(steps.Copy(result.place, ZERO, base.place, kept_bytes, site))
         builder.emit(steps.Copy(result.place, kept_bytes, tail.place, size_in_bytes(node.inputs[1]), site))
         return result
+
+    def _preserve(self, node: Node, preserve: Preserve, base: Memory, starts: Memory) -> Memory:
+        if base.is_state:
+            site, count = self._builder.new_site(node), index(node.inputs[1].size)
+            row_bytes = index(scalar.product(preserve.row_bytes))
+            self._builder.emit(steps.PreserveRows(site, base.place, starts.place, count, row_bytes))
+        return base.share()
 
     def _read_size(self, node: Node, size: Expr, source: Memory) -> None:
         builder = self._builder

@@ -52,6 +52,10 @@ def _step(step: Step, kernels: dict[Function, int]) -> Iterator[Step]:
             )
         case steps.Copy():
             yield _copy(step)
+        case steps.Clear(place, size):
+            yield _call(NO_SITE, Operation.CLEAR, slot(place.area, place.number), size)
+        case steps.PreserveRange(site, place, start, size):
+            yield _call(site, Operation.PRESERVE, *_address(place, start), size)
         case steps.Swap(first, second):
             yield _call(NO_SITE, Operation.SWAP, slot(first.area, first.number), slot(second.area, second.number))
         case steps.HostIf():

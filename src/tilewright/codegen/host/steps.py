@@ -21,10 +21,11 @@ MAX_BYTES = 2**63 - 1  # the most that a word can ask for
 class Place(NamedTuple):
     """An address: `offset` bytes into one of the areas that a run has.
 
-    With a GPU, the blocks, inputs and outputs are the device's, and "staging" names blocks of the host's.
+    With a GPU, the blocks, inputs and outputs are the device's, and "staging" names blocks of the host's. A
+    "state" is an entry in the table of states, and not a state's data.
     """
 
-    area: Literal["weights", "block", "staging", "input", "output", "input shape", "output shape", "arguments"]
+    area: Literal["weights", "block", "staging", "input", "output", "input shape", "output shape", "state", "arguments"]
     number: int = 0
     offset: int = 0
 
@@ -121,6 +122,33 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Clear:
+    place: Place
+    size: Expr
+
+
+@dataclass(frozen=True)
+class PreserveRange:
+    """Saves `size` bytes from `start` in a state's block, to be put back if the call fails."""
+
+    site: int
+    place: Place
+    start: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
+class PreserveRows:
+    """Does the same for each of `count` starts that are in memory."""
+
+    site: int
+    place: Place
+    starts: Place
+    count: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
 class Swap:
     """Exchanges the memory of two blocks."""
 
@@ -144,4 +172,5 @@ class HostWhile:
     body: list[Step]
 
 
-Step: TypeAlias = Launch | CallHost | Require | Assign | Read | Write | Reserve | Copy | Swap | HostIf | HostWhile
+MemoryStep: TypeAlias = Read | Write | Reserve | Copy | Clear | PreserveRange | PreserveRows | Swap
+Step: TypeAlias = Launch | CallHost | Require | Assign | MemoryStep | HostIf | HostWhile

@@ -8,6 +8,7 @@ from tilewright.codegen.host.memory import Memory
 from tilewright.ir.definitions import Append, Branch, Loop, Scatter
 from tilewright.ir.graph import Check, Node, Tensor
 from tilewright.ir.kernel import Alias
+from tilewright.ir.state import Preserve
 
 
 def original(tensor: Tensor) -> Tensor:
@@ -18,11 +19,11 @@ def original(tensor: Tensor) -> Tensor:
 
 
 def can_update_in_place(
-    node: Node, expiring: Collection[Tensor], memory: Mapping[Tensor, Memory], targets: Mapping[Tensor, Memory]
+    node: Node, dead: Collection[Tensor], memory: Mapping[Tensor, Memory], targets: Mapping[Tensor, Memory]
 ) -> bool:
     """Says whether a node is a scatter or an append that should write into the memory of its first input.
 
-    The `expiring` tensors have private memory that no later node reads. `targets` has where outputs must end up.
+    No later node reads the `dead` tensors. `targets` has where outputs must end up.
     """
     definition = node.definition
     if not isinstance(definition, Scatter | Append):
@@ -30,8 +31,10 @@ def can_update_in_place(
     base, *others = node.inputs
     # Later readers of the base do not mind an append that leaves all of it as it is.
     only_adds = isinstance(definition, Append) and definition.kept == base.shape[definition.axis]
-    is_available = base in expiring or (only_adds and base in memory and memory[base].is_private)
-    if not is_available or base in others:
+    if base not in memory or base in others or not (base in dead or only_adds):
+        return False
+    can_be_undone = isinstance(definition, Append) or isinstance(base.node.definition, Preserve)
+    if not (memory[base].is_private or (memory[base].is_state and memory[base].users == 1 and can_be_undone)):
         return False
     if node.output in targets and not (memory[base].is_block and targets[node.output].is_block):
         return False  # the result would have to be copied anyway
@@ -63,7 +66,7 @@ def readers_first(nodes: Sequence[Node], donated: Collection[Tensor]) -> list[No
 def _bases(node: Node) -> Sequence[Tensor]:
     """Returns the inputs whose memory a node's results might take."""
     match definition := node.definition:
-        case Append() | Scatter():
+        case Append() | Scatter() | Preserve():
             return node.inputs[:1]
         case Branch():
             return node.inputs[1:]

@@ -17,12 +17,14 @@ from tilewright.codegen.loops.function import Function
 from tilewright.codegen.loops.math_functions import plain_arithmetic
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
+from tilewright.runtime.state_table import ENTRY_WORDS
 from tilewright.target import Target
 
 # The layout of the structures in the runtime's header. A run starts with a failure's message, site and details.
 MAX_DETAILS = 6
 _RUN_BLOCKS_OFFSET = 64
 _RUN_SERVICES_OFFSET = 72
+_RUN_STATE_OFFSET = 80
 _BLOCK_BYTES = 16
 _TENSOR_BYTES = 272
 _TENSOR_SHAPE_OFFSET = 16
@@ -33,6 +35,7 @@ _SERVICE_PARAMETERS = {
     "reserve_output": ("ptr", "i64"),
     "poll": (),
     "call_host": ("i64", "ptr"),
+    "preserve": ("i64", "ptr", "i64", "i64"),
 }
 _RUN = Value("%run", "ptr")
 
@@ -119,6 +122,15 @@ class _HostWriter(ExpressionWriter):
                 self.runtime("reserve", step.site, integer(step.place.number), size(step.size), size(step.kept))
             case steps.Copy():
                 self._copy(step)
+            case steps.Clear():
+                address, zero, is_volatile = self._address(step.place), integer(0, "i8"), integer(0, "i1")
+                code.line(code.call("llvm.memset.p0.i64", "void", address, zero, size(step.size), is_volatile))
+            case steps.PreserveRange():
+                starts = self._arguments((), [step.start])
+                self.runtime("preserve", step.site, integer(step.place.number), starts, integer(1), size(step.size))
+            case steps.PreserveRows():
+                block, starts = integer(step.place.number), self._address(step.starts)
+                self.runtime("preserve", step.site, block, starts, size(step.count), size(step.size))
             case steps.Swap():
                 self._swap(step)
             case steps.HostIf():
@@ -185,6 +197,9 @@ class _HostWriter(ExpressionWriter):
     def _address(self, place: Place) -> Value:
         if place.area in ("weights", "arguments"):
             return self._offset(Value(f"%{place.area}", "ptr"), place.offset)
+        if place.area == "state":
+            table = self.code.here(f"load ptr, {self._offset(_RUN, _RUN_STATE_OFFSET)}", "ptr")
+            return self._offset(table, WORD_BYTES * ENTRY_WORDS * place.number + place.offset)
         if place.area.endswith("shape"):
             return self._offset(self._holder(place), _TENSOR_SHAPE_OFFSET + place.offset)
         key = (place.area, place.number)

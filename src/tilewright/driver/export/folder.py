@@ -21,7 +21,16 @@ from tilewright.target import EXTENSIONS, Target
 
 MANIFEST = ".exported"  # a checksum of each file as it was written
 _TEMPLATE, _RUNTIME = Path(__file__).with_name("template"), Path(runtime.__file__).with_name("c")
-_RUNTIME_FILES = ("interface.c", "interface.h", "platform.c", "pool.c", "runtime.c", "runtime.h", "tensors.c")
+_RUNTIME_FILES = (
+    "interface.c",
+    "interface.h",
+    "platform.c",
+    "pool.c",
+    "runtime.c",
+    "runtime.h",
+    "state.c",
+    "tensors.c",
+)
 # The functions, the library or the header of one of these names would clash with the runtime's or the system's.
 _TAKEN = re.compile(
     r"(tw|pthread|posix|g?omp)(_.*)?|tilewright|example|thread|timer(fd)?|sem|mtx|cnd|thrd|tss|epoll|memfd|[cm]"
@@ -72,6 +81,7 @@ def _check_name(name: object) -> None:
 
 def _fields(executable: Executable, target: Target, name: str, seed: int | None) -> dict[str, object]:
     inputs, outputs = source.tensors_of(executable)
+    states = [source.ExportedTensor(port.name, port.dtype, port.shape) for port in executable.states]
     return {
         "NAME": name,
         "TRIPLE": target.triple,
@@ -81,6 +91,8 @@ def _fields(executable: Executable, target: Target, name: str, seed: int | None)
         "PROCESSOR_EXTENSIONS": sum(1 << EXTENSIONS.index(name) for name in executable.extensions),
         "THREADS": executable.threads,
         "BLOCK_COUNT": executable.block_count,
+        "STATE_COUNT": len(states),
+        "STATE_LIST": source.listing(states),
         "DRAWS": int(executable.draws),
         "IS_SEEDED": int(seed is not None),
         "SEED": seed or 0,

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
@@ -18,6 +19,7 @@ from tilewright.frontends.faults import unsupported
 from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
 from tilewright.frontends.torch.call import HANDLERS, is_random, tensor_of
+from tilewright.frontends.torch.conversion import converted
 from tilewright.frontends.torch.decompositions import export_decompositions
 from tilewright.frontends.torch.guards import require_guard
 from tilewright.frontends.torch.inputs import Feed, receive
@@ -26,6 +28,8 @@ from tilewright.frontends.torch.trees import leaf_names, nested
 from tilewright.ir import builder, scalar
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.program import Program, dense_port
+from tilewright.ir.state import StatePair
+from tilewright.operators.views import expand
 
 MAX_LISTED = 5
 
@@ -33,7 +37,7 @@ MAX_LISTED = 5
 def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Program:
     """`guards` are conditions of the trace beyond those that the program holds."""
     core = _decomposed(exported)
-    _refuse_mutation(core)
+    written = _written_buffers(core)
     signature = exported.module_call_graph[0].signature
     specs = dict(zip(core.graph.find_nodes(op="placeholder"), core.graph_signature.input_specs, strict=True))
     given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
@@ -51,24 +55,33 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
         for guard in (*exported._guards_code, *guards):
             require_guard(guard, _arguments(signature, (translator.values[node] for node in given)))
         stored, weights = {**core.constants, **core.state_dict}, {}
+        buffers: dict[StatePair, Tensor] = {}
         for node, spec in specs.items():
-            if spec.kind is not InputKind.USER_INPUT and node.users:
+            if spec.kind is InputKind.BUFFER and spec.target in written:
+                pair, translator.values[node] = _buffer(spec.target, stored.get(spec.target), taken=names)
+                buffers[pair] = translator.values[node]
+            elif spec.kind is not InputKind.USER_INPUT and node.users:
                 tensor = translator.values[node] = _stored(spec.target, stored.get(spec.target))
                 if tensor.contents is None or (tensor.dtype.is_float and spec.kind is not InputKind.CONSTANT_TENSOR):
                     tensor.contents, weights[tensor] = None, spec.target
         translator.translate(core.graph.nodes)
         _refuse_operators(translator)
         results = map_arg(core.graph.output_node().args[0], translator.values.__getitem__)
+        updates, results = dict(zip(written, results, strict=False)), results[len(written) :]  # these come first
         names = distinct_names(list(leaf_names(nested(signature.out_spec, iter(results)))))
         outputs = {name: tensor_of(value) for name, value in zip(names, results, strict=True) if value is not None}
+        outputs |= {pair.output: _as_buffer(updates[pair.input], old) for pair, old in buffers.items()}
     if not outputs:
         raise ModelError("the model returns no tensors")
+    names = [*(feed.name for feed in feeds), *(pair.input for pair in buffers)]
+    inputs += buffers.values()
     return Program(
         Graph(tuple(inputs), tuple(outputs.values()), tuple(scope.effects)),
-        tuple(dense_port(feed.name, tensor) for feed, tensor in zip(feeds, inputs, strict=True)),
+        tuple(map(dense_port, names, inputs)),
         tuple(itertools.starmap(dense_port, outputs.items())),
         names={value: node.name for node, value in translator.values.items() if _is_inner(node, value, outputs)},
         weights=weights,
+        state_pairs=tuple(buffers),
     )
 
 
@@ -85,14 +98,32 @@ def _decomposed(exported: ExportedProgram) -> ExportedProgram:
         raise ModelError(f"PyTorch cannot decompose the model into core operators: {error}") from error
 
 
-def _refuse_mutation(core: ExportedProgram) -> None:
-    specs = core.graph_signature.output_specs
-    if changed := [spec.target or "an outside state" for spec in specs if spec.kind is not OutputKind.USER_OUTPUT]:
+def _written_buffers(core: ExportedProgram) -> list[str]:
+    """Returns their names, in the order of their new values. A change of anything else is refused."""
+    specs = [spec for spec in core.graph_signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
+    if changed := [spec.target or "an outside state" for spec in specs if spec.kind is not OutputKind.BUFFER_MUTATION]:
         listed = ", ".join(map(repr, changed[:MAX_LISTED])) + ", ..." * (len(changed) > MAX_LISTED)
         raise UnsupportedError(
-            f"the model changes {listed} in place, and a graph has no state: call .eval() if it is in training mode, "
+            f"the model changes {listed} in place, and only a buffer can be state: use `register_buffer`, "
             'return the new values instead, or use torch.compile(module, backend="tilewright")'
         )
+    return [str(spec.target) for spec in specs]
+
+
+def _buffer(name: str, value: Any, taken: Sequence[str]) -> tuple[StatePair, Tensor]:
+    """Returns a written buffer as a state, and its input."""
+    if name in taken:
+        raise UnsupportedError(f"the buffer {name!r} is written, and an input has its name: rename one of them")
+    stored = _stored(name, value)
+    assert stored.array is not None
+    is_zero = not stored.array.reshape(-1).view(np.uint8).any()  # as a large cache is, which then takes no weights
+    pair = StatePair(name, f"{name}.next", None if is_zero else stored.array)
+    return pair, builder.placeholder(name, stored.shape, stored.dtype)
+
+
+def _as_buffer(value: Any, buffer: Tensor) -> Tensor:
+    """PyTorch ends with `buffer.copy_(value)`, which converts and broadcasts."""
+    return expand(converted(tensor_of(value), buffer.dtype), buffer.shape)
 
 
 def _refuse_operators(translator: Translator) -> None:

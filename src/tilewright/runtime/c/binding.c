@@ -260,6 +260,43 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     return Py_BuildValue("LLN", (long long)run->failure, (long long)run->site, details);
 }
 
+static PyObject *lend_state(PyObject *module, PyObject *arguments) {
+    PyObject *capsule;
+    unsigned long long table;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(arguments, "OKn", &capsule, &table, &count)) return 0;
+    Session *session = PyCapsule_GetPointer(capsule, 0);
+    if (!session) return 0;
+    tw_lend_state(session->run, (tw_state_tensor *)table, count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *return_state(PyObject *module, PyObject *arguments) {
+    PyObject *capsule;
+    int commits;
+    if (!PyArg_ParseTuple(arguments, "Op", &capsule, &commits)) return 0;
+    Session *session = PyCapsule_GetPointer(capsule, 0);
+    if (!session) return 0;
+    tw_return_state(session->run, commits);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reserve_block(PyObject *module, PyObject *arguments) {
+    unsigned long long address;
+    long long bytes;
+    if (!PyArg_ParseTuple(arguments, "KL", &address, &bytes)) return 0;
+    tw_block *block = (tw_block *)address;
+    return PyBool_FromLong(tw_grow(block, bytes, block->bytes)); /* which leaves it as it is if it fails */
+}
+
+static PyObject *free_block(PyObject *module, PyObject *address) {
+    tw_block *block = PyLong_AsVoidPtr(address);
+    if (!block) return 0;
+    tw_free_to_system(block->data, block->bytes);
+    *block = (tw_block){0};
+    Py_RETURN_NONE;
+}
+
 static PyObject *output_shape(PyObject *module, PyObject *arguments) {
     PyObject *capsule;
     Py_ssize_t output, rank;
@@ -314,6 +351,10 @@ static PyMethodDef methods[] = {
     {"create_pool", create_pool, METH_VARARGS, 0},
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
+    {"lend_state", lend_state, METH_VARARGS, 0},
+    {"return_state", return_state, METH_VARARGS, 0},
+    {"reserve_block", reserve_block, METH_VARARGS, 0},
+    {"free_block", free_block, METH_O, 0},
     {"output_shape", output_shape, METH_VARARGS, 0},
     {"is_oversized", is_oversized, METH_O, 0},
     {"find_signal_thread", find_signal_thread, METH_NOARGS, 0},

@@ -49,6 +49,12 @@ struct tw_model {
     atomic_int seeded_in; /* the generation of forks that the seed belongs to */
 };
 
+struct tw_state {
+    const tw_description *description;
+    atomic_int is_in_use;
+    tw_state_tensor tensors[];
+};
+
 /* Threads */
 
 #ifdef _OPENMP
@@ -221,6 +227,32 @@ void tw_model_destroy(tw_model *model) {
     tw_end_recycling();
 }
 
+/* State */
+
+tw_status tw_state_create(const tw_description *description, tw_state **result, tw_error *error) {
+    if (!result) return tw_fail(error, TW_BAD_ARGUMENT, "the place for the state's handle is null");
+    *result = calloc(1, sizeof(tw_state) + (size_t)description->state_count * sizeof(tw_state_tensor));
+    if (!*result) return tw_fail(error, TW_NO_MEMORY, "cannot allocate the state");
+    (*result)->description = description;
+    return TW_SUCCESS;
+}
+
+void tw_state_destroy(tw_state *state) {
+    for (int64_t n = 0; state && n < state->description->state_count; n++)
+        tw_free_to_system(state->tensors[n].block.data, state->tensors[n].block.bytes);
+    free(state);
+}
+
+static tw_status take_state(const tw_description *description, tw_state *state, tw_run *run, tw_error *error) {
+    if (!state && !description->state_count) return TW_SUCCESS;
+    if (!state) return tw_fail(error, TW_BAD_ARGUMENT, "this model keeps state: create one, and run the model with it");
+    if (state->description != description) return tw_fail(error, TW_BAD_ARGUMENT, "the state is another model's");
+    if (atomic_exchange(&state->is_in_use, 1))
+        return tw_fail(error, TW_BAD_ARGUMENT, "the state is in use: give each thread a state of its own");
+    tw_lend_state(run, state->tensors, description->state_count);
+    return TW_SUCCESS;
+}
+
 /* Calls */
 
 static size_t first_output(const tw_model *model) {
@@ -360,29 +392,40 @@ static tw_status make_outputs(tw_model *model, session *call, DLManagedTensor **
     return status;
 }
 
-static tw_status begin_call(tw_model *model, const DLTensor *inputs, size_t count, session **call, tw_error *error) {
+static tw_status begin_call(tw_model *model, tw_state *state, const DLTensor *inputs, size_t count, session **call,
+                            tw_error *error) {
     if (!model) return tw_fail(error, TW_BAD_ARGUMENT, "the model's handle is null");
     if (!(*call = take_session(model))) return tw_fail(error, TW_NO_MEMORY, "cannot allocate a call");
     const tw_signature *signature = &model->description->signature;
-    return tw_borrow("input", signature->inputs, signature->input_count, inputs, count, (*call)->tensors, error);
+    tw_status status =
+        tw_borrow("input", signature->inputs, signature->input_count, inputs, count, (*call)->tensors, error);
+    return status ? status : take_state(model->description, state, (*call)->run, error);
 }
 
-tw_status tw_model_run(tw_model *model, const DLTensor *inputs, size_t input_count, DLManagedTensor **outputs,
-                       size_t output_count, tw_error *error) {
+static tw_status end_call(tw_model *model, tw_state *state, session *call, tw_status status) {
+    if (!call) return status;
+    if (call->run->state) {
+        tw_return_state(call->run, status == TW_SUCCESS);
+        state->is_in_use = 0;
+    }
+    return_session(model, call);
+    return status;
+}
+
+tw_status tw_model_run(tw_model *model, tw_state *state, const DLTensor *inputs, size_t input_count,
+                       DLManagedTensor **outputs, size_t output_count, tw_error *error) {
     if (model && outputs && output_count == model->description->signature.output_count)
         for (size_t n = 0; n < output_count; n++) outputs[n] = 0;
     session *call = 0;
-    tw_status status = begin_call(model, inputs, input_count, &call, error);
+    tw_status status = begin_call(model, state, inputs, input_count, &call, error);
     if (!status) status = make_outputs(model, call, outputs, output_count, error);
-    if (call) return_session(model, call);
-    return status;
+    return end_call(model, state, call, status);
 }
 
-tw_status tw_model_run_into(tw_model *model, const DLTensor *inputs, size_t input_count, const DLTensor *outputs,
-                            size_t output_count, tw_error *error) {
+tw_status tw_model_run_into(tw_model *model, tw_state *state, const DLTensor *inputs, size_t input_count,
+                            const DLTensor *outputs, size_t output_count, tw_error *error) {
     session *call = 0;
-    tw_status status = begin_call(model, inputs, input_count, &call, error);
+    tw_status status = begin_call(model, state, inputs, input_count, &call, error);
     if (!status) status = write_outputs(model, call, outputs, output_count, error);
-    if (call) return_session(model, call);
-    return status;
+    return end_call(model, state, call, status);
 }

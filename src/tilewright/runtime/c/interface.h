@@ -17,6 +17,7 @@ typedef struct {
     int processor_level, processor_extensions;
     int threads;
     int64_t block_count;
+    int64_t state_count;
     int draws;     /* whether the entry takes the random state, after the inputs of the signature */
     int is_seeded; /* whether it was compiled with a seed */
     uint64_t seed;
@@ -27,14 +28,17 @@ typedef struct {
 } tw_description;
 
 typedef struct tw_model tw_model;
+typedef struct tw_state tw_state;
 
 TW_INTERNAL tw_status tw_model_create(const tw_description *description, const char *weights_path,
                                       const tw_options *options, tw_model **model, tw_error *error);
 TW_INTERNAL void tw_model_destroy(tw_model *model);
-TW_INTERNAL tw_status tw_model_run(tw_model *model, const DLTensor *inputs, size_t input_count,
+TW_INTERNAL tw_status tw_model_run(tw_model *model, tw_state *state, const DLTensor *inputs, size_t input_count,
                                    DLManagedTensor **outputs, size_t output_count, tw_error *error);
-TW_INTERNAL tw_status tw_model_run_into(tw_model *model, const DLTensor *inputs, size_t input_count,
+TW_INTERNAL tw_status tw_model_run_into(tw_model *model, tw_state *state, const DLTensor *inputs, size_t input_count,
                                         const DLTensor *outputs, size_t output_count, tw_error *error);
+TW_INTERNAL tw_status tw_state_create(const tw_description *description, tw_state **state, tw_error *error);
+TW_INTERNAL void tw_state_destroy(tw_state *state);
 
 /* tensors.c */
 TW_INTERNAL tw_status tw_fail(tw_error *error, tw_status status, const char *format, ...);

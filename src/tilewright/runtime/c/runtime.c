@@ -172,7 +172,7 @@ static int64_t fail(tw_run *run, int64_t site, int64_t failure, int64_t detail) 
 }
 
 /* A block that keeps its contents grows by doubling, so that appending to it stays linear. */
-static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
+int tw_grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
     if (block->data && bytes <= block->bytes) return 1;
     if (!kept_bytes) {
         tw_free(block->data);
@@ -189,7 +189,7 @@ static int grow(tw_block *block, int64_t bytes, int64_t kept_bytes) {
 }
 
 static int64_t reserve(tw_run *run, int64_t site, int64_t block, int64_t bytes, int64_t kept_bytes) {
-    if (!grow(&run->blocks[block], bytes, kept_bytes)) return fail(run, site, TW_OUT_OF_MEMORY, bytes);
+    if (!tw_grow(&run->blocks[block], bytes, kept_bytes)) return fail(run, site, TW_OUT_OF_MEMORY, bytes);
     run->needed[block] = larger(run->needed[block], bytes);
     return TW_OK;
 }
@@ -228,7 +228,7 @@ static int64_t launch(tw_run *run, int64_t site, tw_kernel *kernel, const int64_
     /* While another call holds the pool, this one works alone rather than wait. */
     if (tasks > 1 && run->pool && !run->holds_pool) run->holds_pool = tw_pool_acquire(run->pool);
     int threads = tasks > 1 && run->holds_pool ? tw_pool_threads(run->pool) : 1;
-    if (scratch_bytes > INT64_MAX / threads || !grow(&run->scratch, scratch_bytes * threads, 0))
+    if (scratch_bytes > INT64_MAX / threads || !tw_grow(&run->scratch, scratch_bytes * threads, 0))
         return fail(run, site, TW_OUT_OF_MEMORY, scratch_bytes);
     run->needed[run->block_count] = larger(run->needed[run->block_count], scratch_bytes * threads);
     if (threads > 1) {
@@ -251,8 +251,15 @@ static int64_t call_host(tw_run *run, int64_t site, int64_t call, int64_t *frame
     return run->host && !run->host(run->context, call, frame) ? TW_OK : fail(run, site, TW_INTERRUPTED, 0);
 }
 
+static int64_t preserve(tw_run *run, int64_t site, int64_t block, const int64_t *starts, int64_t count, int64_t bytes) {
+    for (int64_t n = 0; bytes > 0 && n < count; n++)
+        if (starts[n] >= 0 && !tw_preserve(run, block, starts[n], bytes))
+            return fail(run, site, TW_OUT_OF_MEMORY, run->journal_bytes + bytes);
+    return TW_OK;
+}
+
 tw_run *tw_run_create(int64_t block_count) {
-    static const tw_services services = {launch, reserve, reserve_output, poll_for_interrupt, call_host};
+    static const tw_services services = {launch, reserve, reserve_output, poll_for_interrupt, call_host, preserve};
     size_t count = (size_t)block_count;
     tw_run *run = calloc(1, sizeof(tw_run) + count * sizeof(tw_block) + (count + 1) * sizeof(int64_t));
     if (run) {
@@ -268,11 +275,13 @@ void tw_run_destroy(tw_run *run) {
     for (int64_t block = 0; block < run->block_count; block++)
         tw_free_to_system(run->blocks[block].data, run->blocks[block].bytes);
     tw_free_to_system(run->scratch.data, run->scratch.bytes);
+    tw_free_to_system(run->journal.data, run->journal.bytes);
     free(run);
 }
 
 int tw_run_is_oversized(const tw_run *run) {
-    int64_t held = run->scratch.bytes, needed = run->needed[run->block_count];
+    int64_t held = run->scratch.bytes + run->journal.bytes;
+    int64_t needed = run->needed[run->block_count] + run->journal_bytes;
     for (int64_t block = 0; block < run->block_count; block++) {
         held += run->blocks[block].bytes;
         needed += run->needed[block];

@@ -23,7 +23,7 @@ enum { TW_MIN_RECYCLED_BYTES = 120 << 10 };
 typedef struct tw_pool tw_pool;
 typedef struct tw_run tw_run;
 
-/* Saved models hold code that was generated for everything from here down to `services` in tw_run. It cannot change,
+/* Saved models hold code that was generated for everything from here down to `state` in tw_run. It cannot change,
  * except that tw_services may grow at its end. */
 
 typedef struct {
@@ -38,6 +38,16 @@ typedef struct {
     int64_t shape[TW_MAX_RANK];
 } tw_tensor;
 
+/* A tensor that is kept between calls. Its block is lent to each run, as that run's block TW_FIRST_STATE_BLOCK + n. */
+typedef struct {
+    tw_block block;
+    int64_t is_set;     /* if not, generated code gives it its first sizes and values */
+    int64_t next_block; /* of the run, in which generated code has left the new value */
+    int64_t shape[TW_MAX_RANK], next_shape[TW_MAX_RANK];
+} tw_state_tensor;
+
+enum { TW_FIRST_STATE_BLOCK = 2 };
+
 /* Runs the tasks from `begin` up to `end`. */
 typedef void tw_kernel(const int64_t *arguments, int64_t begin, int64_t end, void *scratch, tw_run *run);
 
@@ -51,20 +61,26 @@ typedef struct {
     int64_t (*reserve_output)(tw_run *run, int64_t site, tw_tensor *output, int64_t bytes);
     int64_t (*poll)(tw_run *run, int64_t site);
     int64_t (*call_host)(tw_run *run, int64_t site, int64_t call, int64_t *frame);
+    /* Saves ranges of a state's block, which are about to be overwritten. A negative start stands for no range. */
+    int64_t (*preserve)(tw_run *run, int64_t site, int64_t block, const int64_t *starts, int64_t count, int64_t bytes);
 } tw_services;
 
 typedef struct {
     int64_t nanoseconds, flops, traffic_bytes;
 } tw_tally;
 
-/* The state of one call, kept between calls for its memory. */
+/* The workspace of one call, kept between calls for its memory. */
 struct tw_run {
     int64_t failure;
     int64_t site; /* the step of the model that failed */
     int64_t details[TW_MAX_DETAILS];
     tw_block *blocks;
     const tw_services *services;
+    tw_state_tensor *state;
 
+    int64_t state_count;
+    tw_block journal; /* what this call has overwritten of its state */
+    int64_t journal_bytes;
     int64_t block_count;
     int64_t *needed; /* the most bytes that the last call asked of each block, and then of the scratch memory */
     tw_block scratch;
@@ -85,6 +101,12 @@ TW_INTERNAL int tw_run_is_oversized(const tw_run *run);
 TW_INTERNAL int64_t tw_call(tw_entry *entry, tw_run *run, const void *weights, const tw_tensor *inputs,
                             tw_tensor *outputs);
 TW_INTERNAL uint64_t tw_checksum(const void *memory, int64_t bytes);
+TW_INTERNAL int tw_grow(tw_block *block, int64_t bytes, int64_t kept_bytes); /* returns 0 if there is no memory */
+
+/* state.c. A call that has state goes between tw_lend_state and tw_return_state. */
+TW_INTERNAL void tw_lend_state(tw_run *run, tw_state_tensor *state, int64_t count);
+TW_INTERNAL void tw_return_state(tw_run *run, int commits);
+TW_INTERNAL int tw_preserve(tw_run *run, int64_t block, int64_t start, int64_t bytes); /* 0 if there is no memory */
 
 /* runtime.c: the memory of results. Any thread may call these at any time. */
 TW_INTERNAL void *tw_allocate_result(int64_t bytes);

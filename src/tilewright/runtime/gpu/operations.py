@@ -19,6 +19,8 @@ class Operation(enum.IntEnum):
     UPLOAD = -4  # a pointer on the host, the site, an address and the bytes
     DOWNLOAD = -5  # likewise
     SWAP = -6  # two slots
+    CLEAR = -7  # a slot, and the bytes at its start to set to zero
+    PRESERVE = -8  # the address and the bytes of a part of a state that is about to be overwritten
 
 
 def slot(area: str, number: int = 0) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -19,13 +20,16 @@ from tilewright.runtime.feeds import check_names, check_type, dense_array
 from tilewright.runtime.gpu import find
 from tilewright.runtime.gpu.device import GpuDevice, Memory, Queue
 from tilewright.runtime.gpu.session import Failure, Resident, Session
+from tilewright.runtime.gpu.state import GpuStateStore
 from tilewright.runtime.gpu.tensors import Borrowed, DeviceArray, borrowed, gathered
 from tilewright.runtime.idle import IdleSession
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
+from tilewright.runtime.state import StateStore
 from tilewright.runtime.text_calls import TextCalls
 from tilewright.runtime.threads import Threads
 
+_NO_STATE = contextlib.nullcontext()
 _SPARES = 2  # pieces of memory kept for each output: a caller often holds one result while the next is made
 
 
@@ -43,9 +47,18 @@ class GpuRunner(Runner):
         self._resident: Resident | None = None
         self._loading = forking.Lock()
 
-    def run(self, feeds: Mapping[str, Any], out: Sequence[Any] | None = None, tallies: int = 0) -> list[Any]:
+    def new_state(self) -> GpuStateStore:
+        return GpuStateStore(self.executable, find.device(self._code.api))
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        out: Sequence[Any] | None = None,
+        tallies: int = 0,
+        state: StateStore | None = None,
+    ) -> list[Any]:
         if not self._shares_tensors or not (type(feeds) is dict or isinstance(feeds, Mapping)):
-            return super().run(feeds, out, tallies)
+            return super().run(feeds, out, tallies, state)
         inputs: list[Any] = []
         try:
             for name, _, _ in self._inputs:
@@ -53,7 +66,7 @@ class GpuRunner(Runner):
         except (ValueError, TypeError, BufferError, RuntimeError) as error:
             raise InputError(f"the input {name!r} cannot be read as an array: {error}") from None
         if not any(inputs):
-            return super().run(feeds, out, tallies)
+            return super().run(feeds, out, tallies, state)
         if len(feeds) != len(inputs) or not all(inputs):
             names = [name for name, _, _ in self._inputs]
             check_names(feeds, names, names)
@@ -61,7 +74,9 @@ class GpuRunner(Runner):
             tensor = inputs[n]
             if tensor is None or tensor.dtype is not dtype or len(tensor.shape) != rank or tensor.strides:
                 inputs[n] = self._dense(self.executable.inputs[n], feeds[name], tensor)
-        return self._call(inputs, None, None, tallies, True) if out is None else self._run_into(inputs, out, tallies)
+        if out is not None:
+            return self._run_into(inputs, out, tallies, state)
+        return self._call(inputs, None, None, tallies, state, on_device=True)
 
     def evict_weights(self) -> None:
         with find.device(self._code.api).queue() as queue:
@@ -89,7 +104,13 @@ class GpuRunner(Runner):
         return type(target) is Borrowed or (type(target) is np.ndarray and target.flags.c_contiguous)
 
     def _call(
-        self, arrays: list[Any], out: list[Any] | None, calls: TextCalls | None, tallies: int, on_device: bool = False
+        self,
+        arrays: list[Any],
+        out: list[Any] | None,
+        calls: TextCalls | None,
+        tallies: int,
+        state: StateStore | None,
+        on_device: bool = False,
     ) -> list[Any]:
         if self._random:
             arrays.append(self._random.next_state())
@@ -104,13 +125,14 @@ class GpuRunner(Runner):
                     )
                 session = entry.session
                 try:
-                    shapes = session.start(queue, arrays, calls, tallies)
-                    results = self._made(shapes, device if on_device else None) if out is None else out
-                    for n, target in enumerate(results):
-                        if out is not None:
-                            self._check_shape(n, target, shapes[n])
-                        session.deliver(n, target)
-                    session.finish()
+                    with session.borrowing(state or self.new_state()) if self._has_state else _NO_STATE:
+                        shapes = session.start(queue, arrays, calls, tallies)
+                        results = self._made(shapes, device if on_device else None) if out is None else out
+                        for n, target in enumerate(results):
+                            if out is not None:
+                                self._check_shape(n, target, shapes[n])
+                            session.deliver(n, target)
+                        session.finish()
                 except Failure as failure:
                     self._raise(*failure.args)
         except BaseException:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.device import Command, DeviceCopy, DeviceLaunch, GpuDevice, Memory, Queue
 from tilewright.runtime.gpu.operations import Operation, slot
 from tilewright.runtime.gpu.pacing import Pace, work_of
+from tilewright.runtime.gpu.state import MIN_BYTES, GpuStateStore
 from tilewright.runtime.memory import bytes_at, frame_at
+from tilewright.runtime.state import StateStore
+from tilewright.runtime.state_table import FIRST_STATE_BLOCK, NEXT_BLOCK
 from tilewright.runtime.text_calls import TextCalls
 
 KEPT_REPLAYS = 16
 MAX_BLOCKS = 2**31 - 1
-_MIN_BYTES = 16  # so that an empty tensor has an address too
 _NO_DETAILS = (0,) * 6
 # A session is oversized if it holds this many times what its last run needed, and this many bytes besides.
 _OVERSIZE_RATIO, _OVERSIZE_BYTES = 4, 1 << 20
@@ -72,6 +74,30 @@ class Session:
         self._tape: list[tuple[Command, int]] | None = None  # while the run could be replayed
         self._tallies: np.ndarray | None = None
         self._untimed: list[tuple[int, Command]] = []  # with their sites; they wait to be timed together
+        self._journal: list[tuple[int, int, Memory, int]] = []  # a slot and an offset, its old bytes, and how many
+
+    @contextlib.contextmanager
+    def borrowing(self, state: StateStore) -> Iterator[None]:
+        """Does for a run what `runtime/c/state.c` does on the CPU."""
+        assert isinstance(state, GpuStateStore)
+        own = [slot("block", FIRST_STATE_BLOCK + n) for n in range(len(state.memories))]
+        self._memory.update(zip(own, state.memories, strict=True))
+        _native.lend_state(self._native, state.address, 0)
+        commits = False
+        try:
+            yield
+            commits = state.commits
+        finally:
+            _native.return_state(self._native, False)
+            if not commits:
+                self._roll_back()
+            self._journal.clear()
+            for n, old in enumerate(own):
+                new = slot("block", int(state.table[n, NEXT_BLOCK])) if commits else old
+                state.memories[n], self._memory[new] = self._memory[new], self._memory[old]
+                del self._memory[old]
+            if commits:
+                state.take_new_shapes()
 
     def start(self, queue: Queue, inputs: Sequence[Any], text_calls: TextCalls | None, tallies: int) -> Shapes:
         """Queues a run on dense tensors, on the host or on the device, and returns the shapes of its outputs."""
@@ -122,7 +148,8 @@ class Session:
         self._tape = None
 
     def _follow_host_program(self, shapes: Shapes, text_calls: TextCalls | None, tallies: int) -> Shapes:
-        self._tape, self._text_calls = [], text_calls
+        self._tape = None if self._executable.states else []  # a state's addresses and sizes change between calls
+        self._text_calls = text_calls
         if tallies:
             sites = len(self._executable.sites)
             self._tallies = bytes_at(tallies, sites * 3 * 8).view(np.int64).reshape(sites, 3)
@@ -160,6 +187,12 @@ class Session:
                     )
             case Operation.UPLOAD | Operation.DOWNLOAD:
                 self._transfer(number == Operation.UPLOAD, *frame[:5])
+            case Operation.CLEAR:
+                if size := frame[1]:
+                    self._catch_up()
+                    self._queue.upload(self._memory[frame[0]], 0, np.zeros(size, np.uint8))
+            case Operation.PRESERVE:
+                self._preserve(*frame[:3])
             case Operation.SWAP:
                 first, second = frame[:2]
                 self._memory[first], self._memory[second] = self._memory[second], self._memory[first]
@@ -176,7 +209,7 @@ class Session:
         if blocks > MAX_BLOCKS:
             raise ResourceError(f"{kind.name} needs {blocks:,} blocks, and a launch can have {MAX_BLOCKS:,}")
         if kind.may_fail and self._report is None:
-            self._report = self._device.allocate(_MIN_BYTES)
+            self._report = self._device.allocate(MIN_BYTES)
             self._queue.upload(self._report, 0, self._reported)
         end = 5 + 2 * kind.pointers
         pointers = [(self._memory[frame[at]], frame[at + 1]) for at in range(5, end, 2)]
@@ -202,9 +235,22 @@ class Session:
                 old = self._memory[number] = None
             with contextlib.suppress(ResourceError):
                 new = self._device.allocate(roomy)
-        new = self._memory[number] = self._device.allocate(max(size, _MIN_BYTES)) if new is None else new
+        new = self._memory[number] = self._device.allocate(max(size, MIN_BYTES)) if new is None else new
         if kept:
             self._queue.submit(DeviceCopy(new, 0, old, 0, kept))
+            self._queue.wait()
+
+    def _preserve(self, number: int, offset: int, size: int) -> None:
+        if size:
+            self._catch_up()
+            saved = self._device.allocate(size)
+            self._queue.submit(DeviceCopy(saved, 0, self._memory[number], offset, size))
+            self._journal.append((number, offset, saved, size))
+
+    def _roll_back(self) -> None:
+        for number, offset, saved, size in reversed(self._journal):
+            self._queue.submit(DeviceCopy(self._memory[number], offset, saved, 0, size))
+        if self._journal:
             self._queue.wait()
 
     def _transfer(self, is_upload: bool, pointer: int, site: int, number: int, offset: int, size: int) -> None:

@@ -60,9 +60,11 @@ Arguments parse(int argc, char **argv) {
 
 struct Release {
     void operator()(@NAME@_handle *model) const { @NAME@_destroy(model); }
+    void operator()(@NAME@_state *state) const { @NAME@_state_destroy(state); }
     void operator()(DLManagedTensor *tensor) const { tensor->deleter(tensor); }
 };
 using Model = std::unique_ptr<@NAME@_handle, Release>;
+using State = std::unique_ptr<@NAME@_state, Release>;
 using Output = std::unique_ptr<DLManagedTensor, Release>;
 
 Model create(const Arguments &arguments) {
@@ -77,10 +79,20 @@ Model create(const Arguments &arguments) {
     return Model(model);
 }
 
+State new_state() {
+    @NAME@_state *state;
+    tw_error error;
+    if (@NAME@_state_create(&state, &error)) throw std::runtime_error(error.message);
+    return State(state);
+}
+
+// Each run here starts afresh. To carry a model's state on, pass the same one to every call.
 std::vector<Output> run(const Model &model, const std::vector<DLTensor> &inputs) {
     std::vector<DLManagedTensor *> outputs(@NAME@_signature()->output_count);
     tw_error error;
-    if (@NAME@_run(model.get(), inputs.data(), inputs.size(), outputs.data(), outputs.size(), &error))
+    State state = new_state();
+    if (@NAME@_run_with_state(model.get(), state.get(), inputs.data(), inputs.size(), outputs.data(), outputs.size(),
+                              &error))
         throw std::runtime_error(error.message);
     return {outputs.begin(), outputs.end()};
 }

@@ -11,6 +11,7 @@
 #include "../runtime/interface.c"
 #include "../runtime/pool.c"
 #include "../runtime/runtime.c"
+#include "../runtime/state.c"
 #include "../runtime/tensors.c"
 
 tw_entry @NAME@_main;
@@ -39,6 +40,7 @@ static const tw_description this_model = {
     .processor_extensions = @PROCESSOR_EXTENSIONS@,
     .threads = @THREADS@,
     .block_count = @BLOCK_COUNT@,
+    .state_count = @STATE_COUNT@,
     .draws = @DRAWS@,
     .is_seeded = @IS_SEEDED@,
     .seed = @SEED@u,
@@ -61,10 +63,29 @@ void @NAME@_destroy(@NAME@_handle *model) { tw_model_destroy((tw_model *)model);
 
 tw_status @NAME@_run(@NAME@_handle *model, const DLTensor *inputs, size_t input_count,
     DLManagedTensor **outputs, size_t output_count, tw_error *error) {
-    return tw_model_run((tw_model *)model, inputs, input_count, outputs, output_count, error);
+    return tw_model_run((tw_model *)model, 0, inputs, input_count, outputs, output_count, error);
 }
 
 tw_status @NAME@_run_into(@NAME@_handle *model, const DLTensor *inputs, size_t input_count,
     const DLTensor *outputs, size_t output_count, tw_error *error) {
-    return tw_model_run_into((tw_model *)model, inputs, input_count, outputs, output_count, error);
+    return tw_model_run_into((tw_model *)model, 0, inputs, input_count, outputs, output_count, error);
+}
+
+tw_status @NAME@_state_create(@NAME@_state **state, tw_error *error) {
+    tw_state *made = 0;
+    tw_status status = tw_state_create(&this_model, state ? &made : 0, error);
+    if (state) *state = (@NAME@_state *)made;
+    return status;
+}
+
+void @NAME@_state_destroy(@NAME@_state *state) { tw_state_destroy((tw_state *)state); }
+
+tw_status @NAME@_run_with_state(@NAME@_handle *model, @NAME@_state *state, const DLTensor *inputs,
+    size_t input_count, DLManagedTensor **outputs, size_t output_count, tw_error *error) {
+    return tw_model_run((tw_model *)model, (tw_state *)state, inputs, input_count, outputs, output_count, error);
+}
+
+tw_status @NAME@_run_into_with_state(@NAME@_handle *model, @NAME@_state *state, const DLTensor *inputs,
+    size_t input_count, const DLTensor *outputs, size_t output_count, tw_error *error) {
+    return tw_model_run_into((tw_model *)model, (tw_state *)state, inputs, input_count, outputs, output_count, error);
 }
