@@ -320,8 +320,8 @@ def compile(
             One `*` in each name stands for the same text. See `Model.new_state`.
         ops: Custom operators. For each "domain::Name", a function from `te` tensors and attributes to `te` tensors.
         debug: Whether to check every read and write as the model runs.
-        precision: "f32" keeps the model's own precision. "bf16", "int8" and on a GPU "f16" lower that of its matrix
-            products and convolutions; see `Model.accuracy`.
+        precision: "f32" keeps the model's own precision. "bf16", "int8", "int4" and on a GPU "f16" lower that of
+            its matrix products and convolutions; see `Model.accuracy`.
         calibration: Typical feeds, from which "int8" finds the scales for the inputs of convolutions.
         records: A file of tuning records, to apply instead of the user's own.
         schedule: A `te.Schedule` of the whole graph, to use in place of the default. Or a list of schedules from

@@ -22,7 +22,8 @@ from tilewright.ir import builder
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
-from tilewright.passes.pipeline import run_passes
+from tilewright.passes.pipeline import Pass, run_passes
+from tilewright.passes.quantize.int4 import Int4Rounding
 from tilewright.passes.quantize.int8 import ChannelStatistics, Quantizer, with_statistics
 from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
 from tilewright.passes.quantize.sensitivity import in_groups, sensitive_layers
@@ -34,7 +35,7 @@ from tilewright.runtime.targets import parse_target
 from tilewright.target import Target
 
 Feeds = Mapping[str, Any]
-NAMES = ("f32", "bf16", "f16", "int8")
+NAMES = ("f32", "bf16", "f16", "int8", "int4")
 MAX_LISTED_LAYERS = 10
 MAX_SENSITIVITY_FEEDS = 4  # each is run once for every group of layers
 _SELECTOR = "the layers to round"  # the name of the extra input that numbers the group of layers to round
@@ -120,6 +121,8 @@ class Precision:
     def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> Rounding:
         if self.name == "f16" and not target.gpu:
             raise InputError("the precision f16 is for GPUs: on a CPU use bf16, or else the target cuda or opencl")
+        if self.name == "int4":
+            return Int4Rounding()
         if self.name != "int8":
             return functools.partial(to_16_bits, FLOAT16 if self.name == "f16" else BFLOAT16, target)
         quantize = Quantizer(target, self._calibrate(program, target, pinned))
@@ -183,7 +186,10 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
 
 
 def _rounded(program: Program, rounding: Rounding) -> Program:
-    return replace(program, graph=run_passes(program.graph, [functools.partial(with_rounding, rounding=rounding)]))
+    passes: list[Pass] = [functools.partial(with_rounding, rounding=rounding)]
+    if isinstance(rounding, Int4Rounding):
+        passes.append(rounding.with_tables_rounded)
+    return replace(program, graph=run_passes(program.graph, passes))
 
 
 def _errors_by_group(

@@ -99,6 +99,11 @@ def rounding_as_written() -> contextlib.AbstractContextManager[None]:
     return originating(*(origin._replace(may_stay_wide=False) for origin in _scope.get().origins))
 
 
+def rounding_data(is_allowed: bool) -> contextlib.AbstractContextManager[None]:
+    """Says of the products built inside whether their data may be rounded to bytes, if their weights have four bits."""
+    return originating(*(origin._replace(may_round_data=is_allowed) for origin in _scope.get().origins))
+
+
 def emit(definition: Definition, inputs: Sequence[Tensor]) -> Node:
     current = _scope.get(None)
     origins = current.origins if current else ()

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir import polynomial, semantics
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
 from tilewright.ir.indexing import is_in_range, offset_of
 from tilewright.ir.loops import Buffer
@@ -89,6 +90,8 @@ class Evaluator:
                 return functools.reduce(semantics.OPERATIONS[e.op], args)
             case "select":
                 return np.where(*args)
+            case "dot":
+                return args[0] + _dot(args[1], e.value.left, args[2], e.value.right)
             case "field":
                 return args[0][f"f{e.value}"]
             case "tuple":
@@ -132,6 +135,12 @@ class Evaluator:
         raw = array.view(f"u{array.itemsize}")  # as_strided knows only NumPy's own types
         first = np.lib.stride_tricks.as_strided(raw, (2, 1), (start, 0))[1]
         return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=False).view(array.dtype)
+
+
+def _dot(left: Array, left_type: DType, right: Array, right_type: DType) -> Array:
+    """Of two words of small integers."""
+    a, b = (x[..., None].view(dtype.working.numpy) for x, dtype in ((left, left_type), (right, right_type)))
+    return (a.astype(np.int32) * b).sum(axis=-1, dtype=np.int32)
 
 
 def _is_risky(select: Expr) -> bool:

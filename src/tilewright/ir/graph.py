@@ -34,6 +34,7 @@ class Origin(NamedTuple):
     operator: str
     may_fail: bool = False  # on some data, so that an error in a fused kernel names just these
     may_stay_wide: bool = False  # whether its 16-bit floats may pass to the next node without being rounded
+    may_round_data: bool = False  # to bytes, where that is multiplied by four-bit weights
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT8, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT4, UINT8, DType
 
 # Where the accumulators are, which also settles how the operands must lie:
 # "vector": one in each lane. The k elements of `a` are neighbours in memory, and are broadcast to every lane. Those of
@@ -36,7 +36,7 @@ class Intrinsic:
     accumulates: bool = True  # if not, a separate addition follows it, which takes a cycle and a register more
     llvm_names: tuple[tuple[int, str], ...] = ()  # by the bits of a vector
     broadcasts_last: bool = False  # whether `a` goes after `b`, in the operand that can name a single lane
-    sums_pairs_to_16_bits: bool = False  # if so, `PMADDWD` with ones then finishes the sum
+    sums_in_16_bits: int = 0  # how many of its results can be added in 16 bits, before `PMADDWD` with ones widens them
 
     def __repr__(self) -> str:
         return self.name
@@ -82,7 +82,7 @@ _PMADDUBSW = Intrinsic(
     k=4,
     accumulates=False,
     llvm_names=((128, "x86.ssse3.pmadd.ub.sw.128"), (256, "x86.avx2.pmadd.ub.sw"), (512, "x86.avx512.pmaddubs.w.512")),
-    sums_pairs_to_16_bits=True,
+    sums_in_16_bits=1,
 )
 PMADDWD = Intrinsic(
     name="pmaddwd",
@@ -127,6 +127,7 @@ INTRINSICS = (
     _SDOT,
     _VDPBF16PS,
     _PMADDUBSW,
+    replace(_PMADDUBSW, left=UINT4, right=INT8, sums_in_16_bits=8),
     replace(PMADDWD, right=INT8),  # which is widened as it is loaded
     PMADDWD,
     _MMA,

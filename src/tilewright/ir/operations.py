@@ -136,7 +136,7 @@ _INSTRUCTIONS = (
         ("total", "left", "right"),
         "The total plus the dot product of the elements of two words.",
         value="the `Intrinsic`",
-        made_by=MadeBy.LOWERING,
+        made_by=MadeBy.PASSES,
     ),
     ExprOperation(
         "shuffle",

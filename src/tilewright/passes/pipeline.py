@@ -14,6 +14,7 @@ from tilewright.passes.horizontal_fusion import fuse_horizontally
 from tilewright.passes.inline import inline
 from tilewright.passes.layout.choose import choose_layouts
 from tilewright.passes.long_scans import split_long_scans
+from tilewright.passes.panels.rewrite import use_panels
 from tilewright.passes.quantize.contractions import use_low_precision_operands
 from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
@@ -37,6 +38,7 @@ def optimized(graph: Graph, target: Target, algorithms: Knobs) -> Graph:
 def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
+        partial(use_panels, target=target),
         partial(use_low_precision_operands, target=target),
         simplify,
         separate_windows,
@@ -56,6 +58,7 @@ def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
 def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
+        partial(use_panels, target=target),
         partial(use_low_precision_operands, target=target),
         simplify,
         split_long_scans,

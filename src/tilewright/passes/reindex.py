@@ -14,6 +14,7 @@ from tilewright.ir.contraction import Contraction, contraction_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import ZERO, Expr, Shape, Size, walk
 from tilewright.ir.indexing import offset_of
+from tilewright.ir.panels import panel_width
 from tilewright.ir.rewrite import renaming
 
 
@@ -78,7 +79,7 @@ def undivided(compute: Compute) -> Compute:
 
 def contraction_in(compute: Compute) -> Contraction | None:
     """Matches a contraction, looking through the divisions by which a grouped convolution finds its group."""
-    return contraction_of(undivided(compute)) if compute.reducer else None
+    return contraction_of(undivided(compute)) if compute.reducer and panel_width(compute) is None else None
 
 
 def is_affine(load: Expr) -> bool:

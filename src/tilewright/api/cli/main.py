@@ -54,7 +54,7 @@ TARGETS = "'cpu' for this processor, a name such as 'haswell' or 'neoverse-n1', 
 Target = Annotated[str, typer.Option(help=TARGETS)]
 Threads = Annotated[int | None, typer.Option(help="By default, the cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE", help="Tuning records to apply. By default, your own.")]
-Precision = Annotated[str, typer.Option(help="'f32' keeps the model's own; 'bf16', 'f16' (GPUs) and 'int8' lower it.")]
+Precision = Annotated[str, typer.Option(help="'f32' keeps the model's own; 'bf16', 'f16', 'int8' and 'int4' lower it.")]
 Calibration = Annotated[
     list[Path] | None, typer.Option(metavar="FILE.npz", help="Typical inputs, for int8 convolutions. Repeatable.")
 ]

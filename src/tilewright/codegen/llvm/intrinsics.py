@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from tilewright.codegen.llvm.arithmetic import ArithmeticWriter
 from tilewright.codegen.llvm.code import Value, integer, vector_type
 from tilewright.ir.dtypes import BFLOAT16, DType
@@ -9,10 +12,10 @@ from tilewright.ir.intrinsics import PMADDWD, Intrinsic
 
 
 def write_intrinsic(
-    writer: ArithmeticWriter, intrinsic: Intrinsic, total: Value, left: Value, right: Value, lanes: int
+    writer: ArithmeticWriter, intrinsic: Intrinsic, total: Value, pairs: Sequence[tuple[Value, Value]], lanes: int
 ) -> Value:
-    """Returns `total` plus the products. The instruction takes whole vectors of `lanes` sums, even for a short tail."""
-    width = max(total.width, right.width)
+    """Returns `total` plus the products of pairs of words. The instruction takes `lanes` sums, even in a tail."""
+    width = max(total.width, *(word.width for pair in pairs for word in pair))
 
     def whole_vector(x: Value) -> Value:
         if x.width in (1, lanes):
@@ -21,7 +24,7 @@ def write_intrinsic(
 
     def elements(words: Value, dtype: DType) -> Value:
         words, count = whole_vector(words), intrinsic.k * lanes
-        element = "bfloat" if dtype is BFLOAT16 else f"i{dtype.bits}"
+        element = "bfloat" if dtype is BFLOAT16 else f"i{8 * dtype.bytes}"
         return writer.code.pure(f"bitcast {words} to {vector_type(element, count)}", element, count, words)
 
     def call(row: Intrinsic, result_like: Value, *operands: Value) -> Value:
@@ -29,15 +32,19 @@ def write_intrinsic(
         text = writer.code.call(f"llvm.{name}", result_like.type, *operands)
         return writer.code.pure(text, result_like.element, result_like.width, *operands)
 
+    def operands(left: Value, right: Value) -> tuple[Value, Value]:
+        a, b = elements(left, intrinsic.left), elements(right, intrinsic.right)
+        b = writer.convert("sext", b, a.element)  # weights may be stored in fewer bits than the instruction takes
+        return (b, a) if intrinsic.broadcasts_last else (a, b)
+
     total = whole_vector(total)
-    a, b = elements(left, intrinsic.left), elements(right, intrinsic.right)
-    b = writer.convert("sext", b, a.element)  # weights may be stored in fewer bits than the instruction takes
-    operands = (b, a) if intrinsic.broadcasts_last else (a, b)
-    if intrinsic.accumulates:
-        total = call(intrinsic, total, total, *operands)
-    elif intrinsic.sums_pairs_to_16_bits:
+    if intrinsic.sums_in_16_bits:
         ones = writer.splat(integer(1, "i16"), PMADDWD.k * lanes)
-        total = writer.instruction("add", total, call(PMADDWD, total, call(intrinsic, ones, *operands), ones))
+        products = [call(intrinsic, ones, *operands(*pair)) for pair in pairs]
+        halves = functools.reduce(functools.partial(writer.instruction, "add"), products)
+        total = writer.instruction("add", total, call(PMADDWD, total, halves, ones))
+    elif intrinsic.accumulates:
+        total = call(intrinsic, total, total, *operands(*pairs[0]))
     else:
-        total = writer.instruction("add", total, call(intrinsic, total, *operands))
+        total = writer.instruction("add", total, call(intrinsic, total, *operands(*pairs[0])))
     return total if width == lanes else writer.lanes(total, range(width))

@@ -54,8 +54,7 @@ class MemoryWriter(ExpressionWriter):
         if e.op == "word":
             return self._word(e)
         if e.op == "dot":
-            total, left, right = map(self.value, e.args)
-            return write_intrinsic(self, e.value, total, left, right, self._target.lanes(e.dtype.bytes))
+            return self._dot(e)
         condition, effect = e.args if e.op == "guard" else (TRUE, e)
         if effect.op == "load":
             loaded = self._load(effect, condition)
@@ -67,6 +66,16 @@ class MemoryWriter(ExpressionWriter):
         report = f"cmpxchg ptr %run, i64 0, i64 {number} monotonic monotonic"
         self.code.if_else(self.any_lane(mask or integer(1, "i1")), [report], [], is_unlikely=True)
         return constant(0, e.dtype)._replace(depth=self.code.depth)
+
+    def _dot(self, dot: Expr) -> Value:
+        """Takes in the dots that this one adds to, as far as their sums fit in 16 bits together."""
+        chain, total = [dot], dot.args[0]
+        while len(chain) < dot.value.sums_in_16_bits and total.op == "dot" and total.value == dot.value:
+            chain.insert(0, total)
+            total = total.args[0]
+        start = self.value(total)
+        pairs = [(self.value(link.args[1]), self.value(link.args[2])) for link in chain]
+        return write_intrinsic(self, dot.value, start, pairs, self._target.lanes(dot.dtype.bytes))
 
     def store(self, store: Store) -> None:
         buffer, dtype = store.buffer, store.target.dtype

@@ -12,6 +12,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.expr import Expr, index
 from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
 from tilewright.ir.loops import Buffer
+from tilewright.ir.panels import panel_width
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.layout.merge_policy import MergePolicy
 from tilewright.passes.layout.result_order import choose_declared_order, has_rows_last
@@ -44,7 +45,7 @@ def plan_as_declared(
     compute: Compute, layouts: tuple[Layout, ...], policy: MergePolicy, target: Target, knobs: Knobs
 ) -> tuple[Compute, Layout] | None:
     """Does what `plan` does for a contraction that is better off in its declared order, and otherwise returns None."""
-    if not compute.reducer:
+    if not compute.reducer or panel_width(compute) is not None:
         return None
     start = Reindexed(_reading_stored(compute, layouts), compute.axes)
     split = split_divided_axes(start, lambda compute: compute.loads)
@@ -72,11 +73,22 @@ def _reading_stored(compute: Compute, layouts: Sequence[Layout]) -> Compute:
 
 
 def _arrange_reduction(start: Reindexed, policy: MergePolicy) -> Reindexed:
+    if panel_width(start.compute) is not None:
+        return _with_rows_merged(start, policy)
     split = split_divided_axes(start, lambda compute: compute.loads)
     contraction = contraction_of(split.compute)
     if contraction is None:
         return _follow_input(start, policy)
     return _arrange_contraction(split, best_way_round(contraction), policy)
+
+
+def _with_rows_merged(start: Reindexed, policy: MergePolicy) -> Reindexed:
+    """Joins what it can of all the axes but the last."""
+    chosen = start.permuted([axis for axis in start.compute.axes if not axis.is_const])
+    for at in reversed(range(len(chosen.compute.shape) - 2)):
+        if _can_merge(chosen.compute, at, policy):
+            chosen = chosen.merged(at)
+    return chosen
 
 
 def _arrange_elementwise(start: Reindexed, layouts: Sequence[Layout], policy: MergePolicy) -> Reindexed:

@@ -42,6 +42,7 @@ class RoundedOperands(NamedTuple):
     data: Tensor
     weights: Tensor
     bias_correction: Tensor | None = None
+    may_round_data: bool = False
 
 
 # Given a layer, its data and its weights, a rounding returns new operands, or None to leave the layer in float32.
@@ -146,7 +147,8 @@ def _on_rounded_operands(layer: Layer, inputs: Sequence[Tensor], rounded: Rounde
     operands = list(inputs)
     operands[layer.data_position] = rounded.data
     operands[layer.weights_position] = rounded.weights
-    y = emit(layer.node.definition, operands).output
+    with builder.rounding_data(rounded.may_round_data):
+        y = emit(layer.node.definition, operands).output
     correction = rounded.bias_correction
     if correction is None:
         return y

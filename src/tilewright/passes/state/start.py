@@ -63,4 +63,6 @@ def _required_value(size: Expr, conditions: Sequence[Expr], fed: set[Expr]) -> E
 
 
 def _compares(condition: Expr, size: Expr) -> bool:
-    return any(e.op == "eq" and size in e.variables for e in walk(condition))
+    if condition.op in ("and", "or"):
+        return any(_compares(part, size) for part in condition.args)
+    return condition.op == "eq" and size in condition.variables

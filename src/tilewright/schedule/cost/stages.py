@@ -22,6 +22,7 @@ from tilewright.ir.integers import ceil_div
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.ordered import update_of
+from tilewright.ir.panels import panel_width
 from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.schedule.cost.core_counts import core_counts
 from tilewright.schedule.cost.iteration_spaces import iteration_space
@@ -32,6 +33,7 @@ from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
 INSTRUCTIONS_PER_CYCLE = 2
+PANEL_INSTRUCTIONS_PER_CYCLE = 5  # as the rows of a tile share those that unpack the weights
 STORE_CYCLES = 1  # for a vector
 MIN_PACKED_ROWS = 32  # fewer do not repay a copy of the right operand at run time
 PACKING_CYCLES = 4  # for a vector of the right operand
@@ -54,7 +56,11 @@ class StageModel:
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
         self.reads = {source: _indices_by_axis(compute, source) for source in compute.operands}
-        if compute.reducer and compute.reduce_shape and not self.contraction and not self.is_gated:
+        if width := panel_width(compute):  # which takes the place of a vector
+            instructions = math.prod(self.reduce_sizes) * (arithmetic(compute.body) + 1) * ceil_div(width, self.lanes)
+            self.contraction, self.lanes = None, width
+            self._cycles_per_vector = instructions / PANEL_INSTRUCTIONS_PER_CYCLE
+        elif compute.reducer and compute.reduce_shape and not self.contraction and not self.is_gated:
             self.vector_axis, self._cycles_per_vector = _by_best_tiling(compute, target)
         else:
             instructions = arithmetic(compute.body) + len(compute.loads)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.ir.ordered import recurrence_of, update_of
+from tilewright.ir.panels import panel_width
 from tilewright.schedule.cost.loop_nests import Counts
 from tilewright.schedule.cpu.elementwise import schedule_elementwise
 from tilewright.schedule.cpu.gated import is_gated, schedule_gated
@@ -16,6 +17,7 @@ from tilewright.schedule.cpu.matmul import (
     is_plain_matmul,
     schedule_matmul,
 )
+from tilewright.schedule.cpu.panels import schedule_panels
 from tilewright.schedule.cpu.scalar_runs import gathers_along_runs, schedule_scalar_runs
 from tilewright.schedule.cpu.scans import schedule_scan
 from tilewright.schedule.cpu.scatters import schedule_scatter
@@ -50,6 +52,8 @@ def apply_best_rule(group: StageGroup, target: Target) -> None:
         schedule_scatter(group, update, target)
     elif not is_reduction(group):
         schedule_elementwise(group, target)
+    elif width := panel_width(group.anchor.compute):
+        schedule_panels(group, width, target)
     elif is_gated(group):  # it seldom runs, so its speed does not count
         schedule_gated(group, target)
     elif gathers_along_runs(group, target) and group.switch("scalar", default=True):

@@ -6,9 +6,9 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, constant
-from tilewright.ir.dtypes import FLOAT32, INT64, UINT8
-from tilewright.ir.expr import Expr
+from tilewright.ir.builder import compute, constant, rounding_data
+from tilewright.ir.dtypes import FLOAT32, INT64, UINT4, UINT8
+from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.integers import ceil_div
 from tilewright.operators import linalg
@@ -18,6 +18,8 @@ from tilewright.operators.gathering import gather
 from tilewright.operators.quantization import Granularity, dequantize
 from tilewright.operators.sizes import from_end, normalize_axis, replaced, require_shape
 from tilewright.operators.views import Span, reshape, take_spans, transpose
+
+INT8_ACCURACY = 4  # the `accuracy_level` that lets the data be rounded to bytes
 
 
 def _block_size(size: int) -> int:
@@ -31,15 +33,20 @@ def _middle(bits: int) -> Tensor:
     return constant(1 << bits - 1, UINT8)
 
 
+def _codes(packed: Tensor, bits: int, count: Size) -> Tensor:
+    """Their type tells the passes that they can be stored in four bits."""
+    values = unpack_fields(packed, bits, count)
+    return cast(values, UINT4) if bits == UINT4.bits else values
+
+
 @handles("MatMulNBits", inputs=6, attributes="K N accuracy_level bits block_size", weight_prepacked=0)
 def matmul(call: OnnxCall) -> Tensor:
-    """`accuracy_level` only allows a coarser type for the data, which keeps its own here."""
     if call.optional(4) is not None:
         raise UnsupportedError("the input g_idx is not supported")
     k_extent, columns, bits = call.attribute("K"), call.attribute("N"), call.attribute("bits", 4)
     block, per_byte = _block_size(call.attribute("block_size")), fields_per_byte(bits)
     blocks = ceil_div(k_extent, block)
-    values = unpack_fields(reshape(call[1], (columns, blocks * block // per_byte)), bits, blocks * block)
+    values = _codes(reshape(call[1], (columns, blocks * block // per_byte)), bits, blocks * block)
     values, scale = take_spans(values, {1: Span(0, k_extent)}), reshape(call[2], (columns, blocks))
     if (zero := call.optional(3)) is None:
         zero = _middle(bits)
@@ -49,7 +56,9 @@ def matmul(call: OnnxCall) -> Tensor:
         zero = unpack_fields(reshape(zero, (columns, ceil_div(blocks, per_byte))), bits, blocks)
     dtype = call[0].dtype
     weights = transpose(dequantize(values, scale, zero, Granularity(1, block), dtype.working), [1, 0])
-    return cast(plus(linalg.matmul(cast(call[0], dtype.working), weights), call.optional(5)), dtype)
+    with rounding_data(call.attribute("accuracy_level", 0) == INT8_ACCURACY):
+        product = linalg.matmul(cast(call[0], dtype.working), weights)
+    return cast(plus(product, call.optional(5)), dtype)
 
 
 @handles("GatherBlockQuantized", inputs=4, attributes="bits block_size gather_axis quantize_axis")
@@ -72,13 +81,16 @@ def gather_blocks(call: OnnxCall) -> Tensor:
 
     size = scalar.cast(shape[axis], INT64)
     rows = elementwise(lambda i: scalar.clamp(from_end(i, size), 0, size - 1), indices)
-    values = gather(data, rows, axis)
+    if per_byte == 2 and data.rank == 2:  # the passes pack such a table again, as they do a product's weights
+        values = gather(_codes(data, bits, shape[-1]), rows, axis)
+    else:
+        values = gather(data, rows, axis)
+        values = unpack_fields(values, bits, shape[-1]) if per_byte > 1 else values
     if axis == blocked:
         rows, per = elementwise(lambda i: i / block, rows), Granularity(0, 1)
     else:
         per = Granularity(blocked + (indices.rank - 1) * (blocked > axis), block)
     zero = gather(zero, rows, axis) if zero is not None else _middle(bits) if data.dtype is UINT8 else None
-    values = unpack_fields(values, bits, shape[-1]) if per_byte > 1 else values
     y = dequantize(values, gather(scale, rows, axis), zero, per, scale.dtype)
 
     def element(*i: Expr) -> Expr:
