@@ -1,4 +1,4 @@
-"""Models whose inputs `past*` are replaced by their outputs `present*`. Each fails last of all if `pick` is too large."""
+"""Models whose inputs `past*` are replaced by their outputs `present*`. A large `pick` makes each fail last."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -20,6 +20,9 @@ def panel_width(compute: Compute) -> int | None:
     for load in compute.loads:
         if is_weight(load) and len(load.args) > 2 and load.args[-1].op == "mod":
             width = load.value.shape[-1]
-            if isinstance(width, int) and load.args[0] is column // width and load.args[-1] is column % width:
+            if not isinstance(width, int) or load.args[-1] is not column % width:
+                continue
+            first_panel = load.args[0] - column // width  # which data may choose, as it does an expert
+            if column not in first_panel.variables:
                 return width
     return None

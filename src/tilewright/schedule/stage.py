@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
 MAX_FACTOR = 1 << 30
+MAX_PREFETCHED_ROWS = 4096
 MAX_PADDING = 1024
 MAX_PIPELINE_DEPTH = 8
 MAX_SPLITS = 48  # of a stage; lowering recurses on the depth of a nest
@@ -69,6 +70,7 @@ class Stage:
     store_level: Level | None = None  # None for the same as `compute_level`
     storage: tuple[Axis, ...] | None = None  # the dimensions of its memory, if `store_as` has set them
     prefetches: list[tuple[Stage, Level]] = field(default_factory=list)
+    lookaheads: dict[Buffer, int] = field(default_factory=dict)  # by operand, how many rows ahead it is prefetched
     multiples: tuple[int, ...] = ()  # for each axis, what `pad` rounds the computed regions up to
     depth: int = 1  # of its pipeline: how many steps of its level its memory holds
 
@@ -439,6 +441,27 @@ class Stage:
         self.prefetches.append((source, level))
         self._record("prefetch", source, level.stage, level.axis)
 
+    def prefetch_rows(self, source: Buffer | str, distance: int) -> None:
+        """Fetches into cache, along with each read of an input, the same place some rows further on.
+
+        A processor does not foresee reads that skip, as those of one head in a cache of keys do.
+
+        Args:
+            source: An input that this stage reads, or its name.
+            distance: How far ahead, along the input's first axis.
+
+        Example:
+            s[scores].prefetch_rows(keys, 16)
+        """
+        self._refuse_inlined()
+        buffer = self._operand(source)
+        if buffer not in self.schedule.kernel.operands or not buffer.shape:
+            raise ScheduleError(f"{self} can prefetch the rows of an input, and {buffer} is a stage or has none")
+        if not isinstance(distance, int) or not 0 < distance <= MAX_PREFETCHED_ROWS:
+            raise ScheduleError(f"the distance must be from 1 to {MAX_PREFETCHED_ROWS} rows, not {distance!r}")
+        self.lookaheads[buffer] = distance
+        self._record("prefetch_rows", buffer.name, distance)
+
     # Steps that add a stage
 
     def cache_read(self, source: Stage | Buffer | str | int) -> Stage:
@@ -614,7 +637,7 @@ class Stage:
         self._refuse_inlined()
         self._refuse_ordered(step)
         self._refuse_used(loops, f"call {step} first")
-        if self.prefetches or self.multiples:
+        if self.prefetches or self.lookaheads or self.multiples:
             raise ScheduleError(f"{self} already prefetches or is padded: call {step} first")
 
     def _refuse_padding(self, multiples: tuple[int, ...]) -> None:

@@ -37,6 +37,7 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "cache_write": (Stage.cache_write, ()),
     "rfactor": (Stage.rfactor, ("axis",)),
     "prefetch": (Stage.prefetch, ("stage", "stage", "axis")),
+    "prefetch_rows": (Stage.prefetch_rows, ("source", "number")),
 }
 
 

@@ -1,4 +1,4 @@
-"""Turns a stage's `prefetch` steps into statements.
+"""Turns a stage's `prefetch` and `prefetch_rows` steps into statements.
 
 While one step of a loop reads a span of a buffer, the span after it is fetched. The fetches are spread evenly over the
 steps of the innermost loop that stays a loop. With 16 floats to a cache line, and a prefetch at `panel`:
@@ -11,11 +11,13 @@ steps of the innermost loop that stays a loop. With 16 floats to a cache line, a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from tilewright.codegen.loops.storage import Storage
-from tilewright.ir.expr import ZERO, Expr, loads
+from tilewright.ir import scalar
+from tilewright.ir.expr import ZERO, Expr, index, loads
 from tilewright.ir.indexing import offset_of, typical
 from tilewright.ir.loops import Block, Buffer, Prefetch
 from tilewright.ir.rewrite import substitute
@@ -41,6 +43,9 @@ def place_prefetches(stage: Stage, value: Expr, bounds: Bounds, storage: Mapping
         position = levels.index(level)
         rolled_inside = [variables[n] for n in rolled if n > position]
         prefetches += _fetch_next_span(reads[0], variables[position + 1 :], rolled_inside)
+    for read in (load for load in loads(value) if load.value in stage.lookaheads and rolled):
+        inside = [(variables[n], levels[n].axis.kind) for n in range(rolled[-1] + 1, len(levels))]
+        prefetches += _fetch_rows_ahead(read, stage.lookaheads[read.value], inside)
     return {levels[rolled[-1]].axis: tuple(prefetches)} if prefetches else {}
 
 
@@ -63,3 +68,19 @@ def _fetch_next_span(read: Expr, inside: Sequence[Expr], rolled_inside: Sequence
     lines = min(math.ceil(elements_per_step / elements_per_line), MAX_LINES_PER_STEP)
     first = span_start + int(span) + step * elements_per_step
     return [Prefetch(buffer, first + n * elements_per_line) for n in range(lines)]
+
+
+def _fetch_rows_ahead(read: Expr, distance: int, inside: Sequence[tuple[Expr, str]]) -> list[Prefetch]:
+    """Fetches ahead of each line that `read` touches as the unrolled and vector loops `inside` run."""
+    buffer: Buffer = read.value
+    offset = offset_of(read) + distance * index(scalar.product(buffer.shape[1:]))
+    if offset.sources:
+        return []
+    elements_per_line = CACHE_LINE_BYTES // buffer.dtype.bytes
+    steps = {
+        variable: range(0, int(variable.hi) + 1, elements_per_line if kind == "vector" else 1)
+        for variable, kind in inside
+        if variable in offset.variables
+    }
+    points = itertools.islice(itertools.product(*steps.values()), MAX_LINES_PER_STEP)
+    return [Prefetch(buffer, substitute(offset, dict(zip(steps, point, strict=True)))) for point in points]

@@ -29,11 +29,11 @@ BYTE_MASK = 255
 ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a number's nearest integer in the low bits
 LEAST_PEAK = 1e-30  # so that the reciprocal of a block's scale is finite
 
-AtStep = Callable[[Expr], Expr]  # gives something at a step of K
+AtWeight = Callable[[Expr, Expr], Expr]  # gives something for a column and a step of K
 
 
 class Operands(NamedTuple):
-    data: AtStep
+    data: Callable[[Expr], Expr]  # at a step of K
     rows: Sequence[Expr]  # the axes of the result that the data has
     column: Expr
     k_extent: int
@@ -43,30 +43,32 @@ class Codes(NamedTuple):
     """A weight is (nibble - zero) * scale."""
 
     panels: NibblePanels
-    zero: AtStep  # an int32
-    scale: AtStep
+    zero: AtWeight  # an int32
+    scale: AtWeight
 
 
 def nibble_instruction(target: Target) -> Intrinsic | None:
     return select_intrinsic(target.intrinsics, [UINT8, INT8, UINT4], [INT8])
 
 
-def plain_product(operands: Operands, weight: AtStep) -> Expr:
+def plain_product(operands: Operands, weight: AtWeight) -> Expr:
     k = reduce_axis(operands.k_extent)
-    return total(operands.data(k) * scalar.cast(weight(k), FLOAT32), [k])
+    return total(operands.data(k) * scalar.cast(weight(operands.column, k), FLOAT32), [k])
 
 
 def unpacking_product(operands: Operands, codes: Codes) -> Expr:
     block, word, nibble = map(reduce_axis, (operands.k_extent // BLOCK, WORDS_PER_BLOCK, NIBBLES_PER_WORD))
     k = NibblePanels.step(block, word, nibble)
-    centered = codes.panels.nibble(operands.column, block, word, nibble) - codes.zero(k)
-    return total(operands.data(k) * (scalar.cast(centered, FLOAT32) * codes.scale(k)), [block, word, nibble])
+    centered = codes.panels.nibble(operands.column, block, word, nibble) - codes.zero(operands.column, k)
+    return total(
+        operands.data(k) * (scalar.cast(centered, FLOAT32) * codes.scale(operands.column, k)), [block, word, nibble]
+    )
 
 
 def integer_product(operands: Operands, codes: Codes, intrinsic: Intrinsic) -> Expr:
     """The zero point and the scale must not change within a block."""
     block = reduce_axis(operands.k_extent // BLOCK)
-    zero = codes.zero(block * BLOCK)
+    zero = codes.zero(operands.column, block * BLOCK)
     data = _rounded(operands, block, times=-zero.value if zero.is_const else 1)
     sums = data.total if zero.is_const else -zero * data.total
     for word in range(WORDS_PER_BLOCK):
@@ -74,7 +76,7 @@ def integer_product(operands: Operands, codes: Codes, intrinsic: Intrinsic) -> E
         for half in range(2):
             pair = ((packed >> 4 * half) & LOW_NIBBLES, data.words[2 * word + half])
             sums = scalar.dot(intrinsic, sums, *(reversed(pair) if intrinsic.left.is_signed else pair))
-    return total(scalar.cast(sums, FLOAT32) * (data.scale * codes.scale(block * BLOCK)), [block])
+    return total(scalar.cast(sums, FLOAT32) * (data.scale * codes.scale(operands.column, block * BLOCK)), [block])
 
 
 class _RoundedBlock(NamedTuple):

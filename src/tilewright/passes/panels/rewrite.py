@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.ir import builder, scalar
-from tilewright.ir.contraction import factors_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import TRUE, Expr, loads, walk
@@ -17,7 +16,7 @@ from tilewright.ir.quantized import QuantizedOperand, quantized_form
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter, substitute
 from tilewright.passes.panels import products
-from tilewright.passes.panels.products import AtStep, Codes, Operands
+from tilewright.passes.panels.products import AtWeight, Codes, Operands
 from tilewright.passes.panels.storage import BLOCK, NibblePanels, as_exact_bfloat16
 from tilewright.passes.panels.tables import NIBBLES, Tables, key_of, source_of
 from tilewright.passes.simplify import constant_tensors, shared
@@ -30,12 +29,20 @@ GPU_PANEL_WIDTH = 1
 
 
 class _Product(NamedTuple):
-    """`y[..., column]` is the sum over `k` of data times weight, which are loads of tensors."""
+    """The sum over `k` of data times weight, which are loads of tensors. The weight is that of a matrix's `column`.
+
+    Where data chooses among several matrices, as among experts, they count as one with all their columns.
+    """
 
     data: Expr
     weight: Expr
     column: Expr
     k: Expr
+    position: Expr  # the column that an element of the result takes
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.position is not self.column
 
 
 def use_panels(graph: Graph, target: Target) -> Graph:
@@ -57,8 +64,8 @@ class _PanelRewriter:
         self._lookups = {node: found for node in computes if (found := self._lookups_in(node))}
         sources = (source_of(t[axes_of(t.shape)]) for tables in self._lookups.values() for t in tables)
         self._looked_up: set[Hashable] = {key_of(load.value) for load in sources if load.op == "load"}
-        found = ((node, self._product_in(node)) for node in computes if not target.gpu)
-        self.products = {node: product for node, product in found if product and self._gains(node, product)}
+        candidates = ((node, self._product_in(node)) for node in computes if not target.gpu)
+        self.products = {node: product for node, product in candidates if product and self._gains(node, product)}
 
     def run(self) -> Graph:
         """The products come first, as they settle the layout of the tables."""
@@ -69,13 +76,8 @@ class _PanelRewriter:
             new.update(zip(node.inputs, inputs, strict=True))
             with builder.originating(*node.origins):
                 if (formula := formulas.get(node)) is not None:
-                    product, shape = self.products[node], node.output.shape
-                    data = scalar.cast(scalar.load(new[product.data.value], product.data.args), FLOAT32)
-                    rows = [axis for axis in axes_of(shape) if axis in data.variables and not axis.is_const]
-                    operands = Operands(
-                        lambda k: substitute(data, {product.k: k}), rows, product.column, product.k.extent
-                    )
-                    return [builder.compute(shape, lambda *_: formula(operands))]
+                    operands = _operands(self.products[node], axes_of(node.output.shape), new)
+                    return [builder.compute(node.output.shape, lambda *_: formula(operands))]
                 return self._lookup(node, new) if node in self._lookups else None
 
         return transform(self._graph, visit)
@@ -90,17 +92,26 @@ class _PanelRewriter:
     def _product_in(self, node: Node) -> _Product | None:
         compute = _compute(node)
         is_sum = compute.reducer is SUM and len(compute.reduce_shape) == 1 and compute.dtype is FLOAT32
-        factors = factors_of(compute.body) if is_sum and compute.shape else None
-        if factors is None:
+        if not is_sum or not compute.shape or compute.body.op != "mul":
             return None
-        tensors = dict(zip(compute.operands, node.inputs, strict=True))
-        reads = [scalar.load(tensors[load.value], load.args) for load in factors]
+        factors = builder.opened(node, compute.axes).args
+        reads = [factor.args[0] if factor.op == "cast" else factor for factor in factors]
+        if len(reads) != 2 or any(read.op != "load" for read in reads):
+            return None
         data, weight = sorted(reads, key=lambda load: load.value in self._constants)
         column, (k,) = compute.axes[-1], compute.reduce_axes
-        if data.value in self._constants or weight.value not in self._constants:
+        if data.value in self._constants or weight.value not in self._constants or column in data.variables:
             return None
-        is_matrix = weight.variables == {column, k} and column not in data.variables
-        return _Product(data, weight, column, k) if is_matrix else None
+        if column.is_const or not isinstance(column.extent, int) or any(i.sources for i in data.args):
+            return None
+        position = column
+        choice, *others = weight.args
+        if choice.sources and choice.variables.isdisjoint((column, k)) and column.extent % self._wide_panel == 0:
+            width, column = column.extent, builder.reduce_axis(weight.value.shape[0] * column.extent)
+            at = [column // width, *(substitute(i, {position: column % width}) for i in others)]
+            weight, position = scalar.load(weight.value, at), choice * width + position
+        is_matrix = weight.variables == {column, k} and not any(i.sources for i in weight.args)
+        return _Product(data, weight, column, k, position) if is_matrix else None
 
     def _gains(self, node: Node, product: _Product) -> bool:
         columns, steps = product.column.extent, product.k.extent
@@ -111,7 +122,7 @@ class _PanelRewriter:
         source = source_of(product.weight)
         if source.op != "load" or source.value.array is None or columns * steps < MIN_FLOAT_WEIGHTS:
             return False
-        if key_of(source.value) in self._looked_up:
+        if product.is_chosen or key_of(source.value) in self._looked_up:
             return source.dtype in (FLOAT32, BFLOAT16)
         rows = scalar.product(node.output.shape[:-1])
         has_few_rows = not isinstance(rows, int) or rows < MAX_FIXED_ROWS
@@ -126,11 +137,14 @@ class _PanelRewriter:
         if (operand := _nibbles_of(product.weight)) is not None:
             return self._four_bit_formula(node, product, operand)
         source = source_of(product.weight)
-        if key_of(source.value) not in self._looked_up:  # so its schedule is free to choose the layout
+        if (
+            not product.is_chosen and key_of(source.value) not in self._looked_up
+        ):
+            # Nothing else reads it, so its schedule is free to choose the layout.
             halves = builder.constant(as_exact_bfloat16(source.value.array))[source.args]
-            return partial(products.plain_product, weight=lambda k: substitute(halves, {product.k: k}))
+            return partial(products.plain_product, weight=lambda _, k: substitute(halves, {product.k: k}))
         panels = self._tables.panels(source, product.column, product.k, self._wide_panel)
-        return None if panels is None else partial(products.plain_product, weight=partial(panels.at, product.column))
+        return None if panels is None else partial(products.plain_product, weight=panels.at)
 
     def _four_bit_formula(
         self, node: Node, product: _Product, operand: QuantizedOperand
@@ -146,12 +160,12 @@ class _PanelRewriter:
         if not isinstance(panels, NibblePanels):
             return None
         zero_at, scale_at = (self._by_blocks(e, product, panels.width) for e in (zero, scale))
-        codes = Codes(panels, lambda k: zero_at(k) + panels.offset, scale_at)
+        codes = Codes(panels, lambda column, k: zero_at(column, k) + panels.offset, scale_at)
         if intrinsic is None:
             return partial(products.unpacking_product, codes=codes)
         return partial(products.integer_product, codes=codes, intrinsic=intrinsic)
 
-    def _by_blocks(self, e: Expr, product: _Product, width: int) -> AtStep:
+    def _by_blocks(self, e: Expr, product: _Product, width: int) -> AtWeight:
         """Puts scales or zero points in panels too, if each block of each column has its own."""
         k, column = product.k, product.column
         divisors = {int(part.args[1].value) for part in walk(e) if part.op == "floordiv" and part.args[1].is_const}
@@ -161,8 +175,8 @@ class _PanelRewriter:
             block = builder.reduce_axis(k.extent // size)
             panels = self._tables.panels(substitute(e, {k: block * size}), column, block, width)
             if panels is not None:
-                return lambda step: scalar.cast(panels.at(column, step // size), e.dtype)
-        return lambda step: substitute(e, {k: step})
+                return lambda at, step: scalar.cast(panels.at(at, step // size), e.dtype)
+        return lambda at, step: substitute(e, {column: at, k: step})
 
     def _lookup(self, node: Node, new: Mapping[Tensor, Tensor]) -> Sequence[Tensor] | None:
         compute = _compute(node)
@@ -181,6 +195,13 @@ class _PanelRewriter:
 def _compute(node: Node) -> Compute:
     assert isinstance(node.definition, Compute)
     return node.definition
+
+
+def _operands(product: _Product, axes: Sequence[Expr], new: Mapping[Tensor, Tensor]) -> Operands:
+    in_new_graph = Rewriter(read=lambda tensor, at: scalar.load(new[tensor], at))
+    data = scalar.cast(in_new_graph(product.data), FLOAT32)
+    rows = [axis for axis in axes if axis in data.variables and not axis.is_const]
+    return Operands(lambda k: substitute(data, {product.k: k}), rows, in_new_graph(product.position), product.k.extent)
 
 
 def _nibbles_of(weight: Expr) -> QuantizedOperand | None:

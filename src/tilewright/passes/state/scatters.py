@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright.ir import builder, scalar
 from tilewright.ir.appends import bases_of
 from tilewright.ir.definitions import Scatter, axes_of
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.indexing import flatten
 from tilewright.ir.rewrite import Rewriter
@@ -34,7 +34,7 @@ def with_scatters_preserved(graph: Graph) -> Graph:
 def _preserved(scatter: Scatter, inputs: Sequence[Tensor]) -> Tensor:
     base, tensors = inputs[0], dict(zip(scatter.operands, inputs, strict=True))
     whole = _whole_axes(scatter)
-    first = [*scatter.indices[: base.rank - whole], *[0] * whole]
+    first = [*scatter.indices[: base.rank - whole], *[ZERO] * whole]
     start = scalar.where(scatter.condition, flatten(first, base.shape) * base.dtype.bytes, -1)
     opened = Rewriter(read=lambda source, at: tensors[source][at])(start)
     starts = builder.compute(scatter.domain[: len(scatter.domain) - whole], lambda *_: opened)

@@ -41,7 +41,7 @@ def with_start_feeds(program: Program, feeds: Mapping[str, Any]) -> dict[str, An
     sizes = {
         size: found
         for name, tensor in inputs.items()
-        for size, found in zip(tensor.shape, np.shape(feeds.get(name)), strict=False)
+        for size, found in zip(tensor.shape, np.shape(feeds.get(name, ())), strict=False)
         if isinstance(size, Expr)
     }
     start = {}

@@ -21,12 +21,12 @@ from tilewright.schedule.cost.stages import stage_cycles, stage_model
 from tilewright.schedule.cpu.fusion import fuse_groups
 from tilewright.schedule.cpu.rules import apply_best_rule
 from tilewright.schedule.cpu.stage_groups import HEAVY_BODY, StageGroup
-from tilewright.schedule.cpu.streams import stream_groups
+from tilewright.schedule.cpu.streams import prefetch_keys, stream_groups
 from tilewright.schedule.cpu.transposed_matmul import block_elements, is_transposed_a
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule, Stage
-from tilewright.schedule.streaming import streamed_reduction
+from tilewright.schedule.streaming import has_few_rows, streamed_reduction
 from tilewright.target import Target
 
 MIN_PARALLEL_CYCLES = 4000  # less work does not repay waking the threads
@@ -61,6 +61,8 @@ def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool
         fuse_groups(kernel, groups, target, knobs)
     for group in groups:
         apply_best_rule(group, target)
+        if is_streamed and has_few_rows(kernel):
+            prefetch_keys(group)
     return schedule
 
 

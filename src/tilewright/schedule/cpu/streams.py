@@ -22,6 +22,7 @@ from tilewright.schedule.streaming import has_few_rows
 from tilewright.target import Target
 
 TILES_PER_TASK = (4, 1, 2, 8)
+ROWS_AHEAD = (int(__import__("os").environ.get("AH", 24)), 0, 12, 48)
 ENOUGH_TASKS_PER_THREAD = 4  # with which an uneven share matters little
 
 
@@ -68,6 +69,19 @@ def stream_groups(kernel: Kernel, groups: list[StageGroup], target: Target, knob
     schedule_elementwise(finishing, target)
     schedule_elementwise(combining, target)
     return producers
+
+
+def prefetch_keys(group: StageGroup) -> None:
+    """Has a product of few rows prefetch an operand whose positions are outermost, as those of a growing state are."""
+    anchor = group.anchor
+    product = contraction_within_bounds(anchor.compute)
+    if product is None or product.right.value not in anchor.schedule.kernel.operands:
+        return
+    first, *others = product.right.args
+    if first.variables.isdisjoint(product.batch) and any(not i.variables.isdisjoint(product.batch) for i in others):
+        distance = group.choice("rows ahead", *ROWS_AHEAD)
+        if distance:
+            anchor.prefetch_rows(product.right.value, distance)
 
 
 def _restrict_to_its_region(group: StageGroup, bounds: Bounds) -> None:

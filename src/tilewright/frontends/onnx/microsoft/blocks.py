@@ -7,7 +7,7 @@ from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant, rounding_data
-from tilewright.ir.dtypes import FLOAT32, INT64, UINT4, UINT8
+from tilewright.ir.dtypes import FLOAT32, INT64, UINT4, UINT8, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.integers import ceil_div
@@ -39,23 +39,30 @@ def _codes(packed: Tensor, bits: int, count: Size) -> Tensor:
     return cast(values, UINT4) if bits == UINT4.bits else values
 
 
-@handles("MatMulNBits", inputs=6, attributes="K N accuracy_level bits block_size", weight_prepacked=0)
-def matmul(call: OnnxCall) -> Tensor:
-    if call.optional(4) is not None:
-        raise UnsupportedError("the input g_idx is not supported")
-    k_extent, columns, bits = call.attribute("K"), call.attribute("N"), call.attribute("bits", 4)
-    block, per_byte = _block_size(call.attribute("block_size")), fields_per_byte(bits)
-    blocks = ceil_div(k_extent, block)
-    values = _codes(reshape(call[1], (columns, blocks * block // per_byte)), bits, blocks * block)
-    values, scale = take_spans(values, {1: Span(0, k_extent)}), reshape(call[2], (columns, blocks))
-    if (zero := call.optional(3)) is None:
+def block_weights(
+    packed: Tensor, scale: Tensor, zero: Tensor | None, shape: tuple[Size, int], bits: int, block: int, dtype: DType
+) -> Tensor:
+    """Returns the real values of a matrix [columns, K] that is packed in blocks along K."""
+    columns, k_extent = shape
+    blocks, per_byte = ceil_div(k_extent, _block_size(block)), fields_per_byte(bits)
+    values = _codes(reshape(packed, (columns, blocks * block // per_byte)), bits, blocks * block)
+    values, scale = take_spans(values, {1: Span(0, k_extent)}), reshape(scale, (columns, blocks))
+    if zero is None:
         zero = _middle(bits)
     elif zero.dtype.is_float:  # it may have a fraction
         values, zero = cast(values, FLOAT32), reshape(zero, scale.shape)
     else:
         zero = unpack_fields(reshape(zero, (columns, ceil_div(blocks, per_byte))), bits, blocks)
-    dtype = call[0].dtype
-    weights = transpose(dequantize(values, scale, zero, Granularity(1, block), dtype.working), [1, 0])
+    return dequantize(values, scale, zero, Granularity(1, block), dtype)
+
+
+@handles("MatMulNBits", inputs=6, attributes="K N accuracy_level bits block_size", weight_prepacked=0)
+def matmul(call: OnnxCall) -> Tensor:
+    if call.optional(4) is not None:
+        raise UnsupportedError("the input g_idx is not supported")
+    shape, dtype = (call.attribute("N"), call.attribute("K")), call[0].dtype
+    bits, block = call.attribute("bits", 4), call.attribute("block_size")
+    weights = transpose(block_weights(call[1], call[2], call.optional(3), shape, bits, block, dtype.working), [1, 0])
     with rounding_data(call.attribute("accuracy_level", 0) == INT8_ACCURACY):
         product = linalg.matmul(cast(call[0], dtype.working), weights)
     return cast(plus(product, call.optional(5)), dtype)

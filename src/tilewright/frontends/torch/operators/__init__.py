@@ -5,6 +5,7 @@ from tilewright.frontends.torch.operators import (  # noqa: F401
     control,
     creation,
     elementwise,
+    histograms,
     indexing,
     linalg,
     normalization,
