@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles
+from tilewright.frontends.onnx.microsoft.sliding import SlidingWindow
 from tilewright.frontends.onnx.operators.operands import single_index
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute, require
@@ -68,13 +69,13 @@ def _with_rows_of(table: Tensor, pairs: Size) -> Tensor:
 @handles(
     "GroupQueryAttention",
     inputs=12,
-    attributes="do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale smooth_softmax softcap",
+    attributes="do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale sliding_window_cache "
+    "smooth_softmax softcap",
     causal=1,
     k_quant_type="NONE",
     v_quant_type="NONE",
     kv_cache_bit_width=0,
     qk_output=0,
-    sliding_window_cache=0,
 )
 def group_query_attention(call: OnnxCall) -> list[Tensor]:
     """The cache keeps its length if it has room for the new steps, and else grows to the total that is given.
@@ -93,7 +94,9 @@ def group_query_attention(call: OnnxCall) -> list[Tensor]:
         require_shape(x, (batch, shared, past[0].shape[2], features), "the past")
     total = bind_size(single_index(call[6], "the total length"))
     require(scalar.le(steps, total), "the total length is {}, which is less than the {} new steps", total, steps)
-    lengths = _lengths(reshape(call[5], [batch]), new, past[0].shape[2], total)
+    slides, held = call.attribute("sliding_window_cache", 0), past[0].shape[2]
+    most = total if slides else scalar.minimum(scalar.maximum(total, held), held + new)
+    lengths = _lengths(reshape(call[5], [batch]), most)
 
     def positions_before(count: Size) -> Tensor:
         # An example that is shorter than the steps is a prompt with padding after it.
@@ -104,13 +107,17 @@ def group_query_attention(call: OnnxCall) -> list[Tensor]:
     if call.attribute("do_rotary", 0):
         position, interleaved = _positions(call, earlier, steps, total), call.attribute("rotary_interleaved", 0)
         query, key = (rotate(x, call[7], call[8], position, interleaved) for x in (query, key))
-    room = as_size(scalar.maximum(total, past[0].shape[2]))
+    if slides:
+        window = SlidingWindow(call, held, kept)
+        kept, earlier, lengths, absolute = *map(window.in_cache, (kept, earlier, lengths)), lengths
+    room = as_size(held + new if slides else scalar.maximum(total, held))
     key, value = extend_cache(past[0], key, kept, room), extend_cache(past[1], value, kept, room)
+    present = [window.evicted(x, absolute) for x in (key, value)] if slides else [key, value]
     scores = _masked(call, _scores(call, query, key), earlier, lengths, total)
     sinks = call.optional(11)
     if sinks is None and call.attribute("smooth_softmax", 0) == 1:
         sinks = full(query.shape[1:2], scalar.const(0, scores.dtype))
-    return [merge_heads(attend(scores, value, sinks)), key, value]
+    return [merge_heads(attend(scores, value, sinks)), *present]
 
 
 def _heads(call: OnnxCall) -> list[Tensor]:
@@ -123,9 +130,8 @@ def _heads(call: OnnxCall) -> list[Tensor]:
     return [split_heads(call[position], count) for position, count in enumerate(counts)]
 
 
-def _lengths(last: Tensor, steps: Size, past: Size, total: Size) -> Tensor:
+def _lengths(last: Tensor, most: Size) -> Tensor:
     """Of each example, with the new steps, from its last position."""
-    most = scalar.minimum(scalar.maximum(total, past), past + steps)
 
     def length(b: Expr) -> Expr:
         position = scalar.cast(last[b], INDEX)
