@@ -95,10 +95,16 @@ class WeightBlob:
         """The arguments of `place`, in an order that gives the same offsets again."""
         return [(sources, packing) for _, packing, sources in self._entries.values()]
 
-    def pack_weights(self) -> np.ndarray:
+    @property
+    def size(self) -> int:
+        return self._end
+
+    def pack_weights(self, *, lets_go: bool = False) -> np.ndarray:
+        """If it `lets_go` of each array as soon as that is packed, memory need not hold the weights twice."""
         blob = aligned_bytes(self._end + SLACK_BYTES, "the weights")
         end = 0
-        for start, packing, sources in self._entries.values():
+        for key in list(self._entries):
+            start, packing, sources = self._entries.pop(key) if lets_go else self._entries[key]
             shape, dtype = _layout(sources, packing)
             blob[end:start] = 0  # the padding after the previous entry
             end = start + math.prod(shape) * dtype.itemsize

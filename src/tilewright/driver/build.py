@@ -11,6 +11,8 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from tilewright.codegen.gpu.source.dialects import DIALECTS
 from tilewright.codegen.host.lowering import lower_graph
 from tilewright.codegen.host.offload import offloaded
@@ -134,12 +136,15 @@ class Build:
         return tuple(run_pass(object_to_load, module, self._target) for module in self.modules)
 
     def executable(self) -> Executable:
+        return dataclasses.replace(self.without_weights(), weights=run_pass(self.host.weights.pack_weights))
+
+    def without_weights(self) -> Executable:
+        """Returns all but the weights, which `host.weights` has yet to pack."""
         program, target, host = self.program, self._target, self._entry
         self._progress("generating machine code")
         objects, device_code = self.objects(), self.device_code
         if device_code:
             device_code = dataclasses.replace(device_code, binaries=run_pass(nvrtc.binaries, device_code))
-        self._progress("packing weights")
         return Executable(
             triple=target.triple,
             processor=target.processor,
@@ -154,7 +159,7 @@ class Build:
             calls=tuple(map(_text_call, host.calls)),
             block_count=host.memory.block_count,
             objects=objects,
-            weights=run_pass(host.weights.pack_weights),
+            weights=np.empty(0, np.uint8),
             extensions=features_of(self.modules),
             device=device_code,
             draws=takes_state(self.graph),

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import gc
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilewright.codegen.weights import WeightBlob
 from tilewright.driver import cache, notices
 from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build, Progress
@@ -20,6 +23,7 @@ from tilewright.errors import ResourceError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.source import Imported, Source
 from tilewright.ir.digest import digest_of
+from tilewright.ir.instrument import run_pass
 from tilewright.ir.program import Program
 from tilewright.passes.state.separate import with_state_separated
 from tilewright.runtime.executable import Executable
@@ -28,6 +32,8 @@ from tilewright.runtime.threads import Threads
 from tilewright.schedule.default import Scheduler
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
+
+MIN_BYTES_TO_COLLECT = 64 << 20  # of weights, for their memory to be worth the time of a full collection
 
 
 @dataclass(frozen=True)
@@ -106,22 +112,30 @@ class Compiler:
     def _compiled(self, key: str, request: Request, imported: Imported | None = None) -> Executable:
         """Compiles, and stores the result in the cache."""
         with notices.collecting() as messages:
-            imported = imported or self._read(request)
-            recorded = self._recorded()
-            build = self._build(self._prepared(imported, request), recorded)
-            if self.by_hand:
-                build.schedules  # noqa: B018  (this meets every kernel)
-                self.by_hand.require_used(recorded.kernels, request, self.target)
-            built = dataclasses.replace(
-                build.executable(),
-                defaults=imported.defaults,
-                external_data=imported.external_data,
-                tuned=tuple(recorded.matched),
-                warnings=tuple(messages),
-            )
+            built, blob = self._without_weights(request, imported)
+        self.progress("packing weights")
+        if blob.size >= MIN_BYTES_TO_COLLECT:
+            gc.collect()  # the graphs, whose cycles still hold the model's own arrays
+        weights = run_pass(functools.partial(blob.pack_weights, lets_go=True))
+        built = dataclasses.replace(built, weights=weights, warnings=tuple(messages))
         if self.scheduler is None:
             cache.store(self._cache_name(key, request), built)
         return built
+
+    def _without_weights(self, request: Request, imported: Imported | None) -> tuple[Executable, WeightBlob]:
+        imported = imported or self._read(request)
+        recorded = self._recorded()
+        build = self._build(self._prepared(imported, request), recorded)
+        if self.by_hand:
+            build.schedules  # noqa: B018  (this meets every kernel)
+            self.by_hand.require_used(recorded.kernels, request, self.target)
+        built = dataclasses.replace(
+            build.without_weights(),
+            defaults=imported.defaults,
+            external_data=imported.external_data,
+            tuned=tuple(recorded.matched),
+        )
+        return built, build.host.weights
 
     def executables(self, request: Request, targets: Sequence[str]) -> list[Executable]:
         compilers = {compiler.target: compiler for compiler in map(self.for_target, targets)}

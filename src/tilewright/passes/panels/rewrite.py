@@ -137,9 +137,7 @@ class _PanelRewriter:
         if (operand := _nibbles_of(product.weight)) is not None:
             return self._four_bit_formula(node, product, operand)
         source = source_of(product.weight)
-        if (
-            not product.is_chosen and key_of(source.value) not in self._looked_up
-        ):
+        if not product.is_chosen and key_of(source.value) not in self._looked_up:
             # Nothing else reads it, so its schedule is free to choose the layout.
             halves = builder.constant(as_exact_bfloat16(source.value.array))[source.args]
             return partial(products.plain_product, weight=lambda _, k: substitute(halves, {product.k: k}))

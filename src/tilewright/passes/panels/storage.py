@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, dtype_of
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8, DType, dtype_of
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.runtime.memory import aligned_array
 
 BLOCK = 32  # steps of K that are packed together
 WORDS_PER_BLOCK = 4
@@ -37,15 +40,19 @@ class NibblePanels:
     high ones, are four steps that lie eight apart. The data can be packed in that order with no shuffle.
     """
 
-    def __init__(self, codes: np.ndarray, width: int) -> None:
+    def __init__(self, chunks: Iterable[np.ndarray], shape: tuple[int, int], dtype: DType, width: int) -> None:
+        """The codes come a few columns at a time, since each takes a whole byte until it is packed."""
         self.width = width
-        self._dtype = dtype_of(codes)
-        self.offset = SIGNED_OFFSET if self._dtype.is_signed else 0  # of the stored nibbles from the codes
-        nibbles = (codes.view(np.uint8) + np.uint8(self.offset)) & np.uint8(NIBBLE_MASK)
-        pairs = nibbles.reshape(len(codes), -1, INT32.bytes, WORDS_PER_BLOCK, 2)
-        packed = pairs[..., 0] | (pairs[..., 1] << 4)
-        words = np.ascontiguousarray(packed.swapaxes(-1, -2)).view("<i4")[..., 0]
-        self._tensor = _in_panels(words, width)
+        self._dtype = dtype
+        self.offset = SIGNED_OFFSET if dtype.is_signed else 0  # of the stored nibbles from the codes
+        packed = aligned_array((shape[0], shape[1] // BLOCK, WORDS_PER_BLOCK, INT32.bytes), UINT8.numpy)
+        start = 0
+        for codes in chunks:
+            nibbles = (codes.view(np.uint8) + np.uint8(self.offset)) & np.uint8(NIBBLE_MASK)
+            pairs = nibbles.reshape(len(codes), -1, INT32.bytes, WORDS_PER_BLOCK, 2)
+            packed[start : start + len(codes)] = (pairs[..., 0] | (pairs[..., 1] << 4)).swapaxes(-1, -2)
+            start += len(codes)
+        self._tensor = _in_panels(packed.view("<i4")[..., 0], width)
 
     @staticmethod
     def step(block: Expr, word: Expr, nibble: Expr) -> Expr:

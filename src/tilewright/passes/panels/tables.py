@@ -6,18 +6,18 @@ from collections.abc import Collection, Hashable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, HALVES, INT4, UINT4
-from tilewright.ir.expr import FAILURE, Expr
-from tilewright.ir.graph import Tensor
-from tilewright.ir.interpret import constant_value
+from tilewright.ir.expr import FAILURE, Expr, loads
+from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.indexing import typical
+from tilewright.ir.interpret import Interpreter, constant_value
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.panels.storage import BLOCK, NibblePanels, Panels
 
 NIBBLES = (INT4, UINT4)
+CHUNK_ELEMENTS = 1 << 20
 MAX_DEPTH = 8  # of the computes between a table and its lookup
 
 
@@ -40,11 +40,8 @@ class Tables:
         known = self._tables.get(key_of(load.value)) if is_shared else None
         if known is not None and known.is_transposed == is_transposed:
             return known.panels
-        matrix = _values(load, column, k)
-        if matrix is None:
-            return None
-        panels = NibblePanels(matrix, width) if load.dtype in NIBBLES else Panels(matrix, width)
-        if is_shared:
+        panels = _stored(load, column, k, width)
+        if panels is not None and is_shared:
             self._tables[key_of(load.value)] = _Table(panels, is_transposed)
         return panels
 
@@ -104,6 +101,30 @@ def _is_elementwise(tensor: Tensor) -> bool:
     return not any(i.sources for load in compute.loads for i in load.args)
 
 
-def _values(element: Expr, column: Expr, k: Expr) -> np.ndarray | None:
-    shape = (column.extent, k.extent if k.op == "var" else 1)
-    return constant_value(builder.compute(shape, lambda *i: renaming((column, k), i)(element)))
+def _stored(element: Expr, column: Expr, k: Expr, width: int) -> Panels | NibblePanels | None:
+    """Returns None if the values cannot be worked out at compile time."""
+    columns, steps = typical(column.extent), typical(k.extent) if k.op == "var" else 1
+
+    def part(start: int, count: int) -> Tensor:
+        return builder.compute((count, steps), lambda j, i: renaming((column, k), (start + j, i))(element))
+
+    if element.dtype not in NIBBLES:
+        matrix = constant_value(part(0, columns))
+        return None if matrix is None else Panels(matrix, width)
+    element = _expanded(element, MAX_DEPTH)
+    if any(load.value.array is None for load in loads(element)):
+        return None
+    count = max(CHUNK_ELEMENTS // steps, 1)
+    parts = (part(start, min(count, columns - start)) for start in range(0, columns, count))
+    chunks = (Interpreter().run(Graph((), (tensor,)), [])[0] for tensor in parts)
+    return NibblePanels(chunks, (columns, steps), element.dtype, width)
+
+
+def _expanded(e: Expr, depth: int) -> Expr:
+    """Substitutes the elementwise computes that an expression reads, to some depth."""
+
+    def read(tensor: Tensor, at: list[Expr]) -> Expr:
+        is_opened = depth > 0 and _is_elementwise(tensor)
+        return _expanded(builder.opened(tensor.node, at), depth - 1) if is_opened else scalar.load(tensor, at)
+
+    return Rewriter(read=read)(e)

@@ -21,7 +21,7 @@ static void free_results_as_they_expire(void *unused) {
 }
 
 /* Needs the GIL, which guards `timer`. */
-static void drop_result(void *data) {
+static void drop_result(void *data, int64_t unused) {
     if (!tw_drop_result(data)) return;
     int generation = tw_fork_count() + 1;
     if (!claim_timer(generation)) return;
@@ -36,7 +36,7 @@ static void drop_result(void *data) {
 typedef struct {
     PyObject_HEAD
     tw_block block;
-    void (*release)(void *data);
+    void (*release)(void *data, int64_t bytes);
 } Memory;
 
 static PyTypeObject *memory_type;
@@ -48,7 +48,7 @@ static int memory_buffer(PyObject *self, Py_buffer *view, int flags) {
 
 static void memory_free(PyObject *self) {
     Memory *memory = (Memory *)self;
-    memory->release(memory->block.data);
+    memory->release(memory->block.data, memory->block.bytes);
     PyObject_Free(self);
     Py_DECREF(memory_type);
 }
@@ -58,10 +58,10 @@ static PyType_Spec memory_spec = {"tilewright.runtime._native.Memory", sizeof(Me
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, memory_slots};
 
 /* An object that owns some memory, and ends by passing it to `release`. */
-static PyObject *own(void *data, int64_t bytes, void (*release)(void *)) {
+static PyObject *own(void *data, int64_t bytes, void (*release)(void *, int64_t)) {
     Memory *memory = data ? PyObject_New(Memory, memory_type) : 0;
     if (!memory) {
-        release(data);
+        release(data, 0);
         return PyErr_NoMemory();
     }
     memory->block = (tw_block){data, bytes};
@@ -71,7 +71,7 @@ static PyObject *own(void *data, int64_t bytes, void (*release)(void *)) {
 
 static PyObject *allocate(PyObject *module, PyObject *argument) {
     int64_t bytes = PyLong_AsLongLong(argument);
-    return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes, tw_free);
+    return PyErr_Occurred() ? 0 : own(tw_allocate(bytes), bytes, tw_free_to_system);
 }
 
 static PyObject *allocate_result(PyObject *module, PyObject *argument) {
@@ -247,7 +247,7 @@ static PyObject *call(PyObject *module, PyObject *const *arguments, Py_ssize_t c
         if (session->views[n].obj) {
             PyBuffer_Release(&session->views[n]);
         } else if (run->failure || PyErr_Occurred()) {
-            drop_result(tensor->data);
+            drop_result(tensor->data, tensor->bytes);
         } else {
             PyObject *shape = integers(tensor->shape, PyLong_AsSsize_t(PyList_GetItem(arrays, n)));
             PyObject *result = Py_BuildValue("NN", own(tensor->data, tensor->bytes, drop_result), shape);

@@ -22,7 +22,7 @@ from tilewright.schedule.streaming import has_few_rows
 from tilewright.target import Target
 
 TILES_PER_TASK = (4, 1, 2, 8)
-ROWS_AHEAD = (int(__import__("os").environ.get("AH", 24)), 0, 12, 48)
+ROWS_AHEAD = (16, 0, 8, 32)
 ENOUGH_TASKS_PER_THREAD = 4  # with which an uneven share matters little
 
 
@@ -78,7 +78,8 @@ def prefetch_keys(group: StageGroup) -> None:
     if product is None or product.right.value not in anchor.schedule.kernel.operands:
         return
     first, *others = product.right.args
-    if first.variables.isdisjoint(product.batch) and any(not i.variables.isdisjoint(product.batch) for i in others):
+    has_positions_first = any(v.op == "var" and v not in product.batch for v in first.variables)
+    if has_positions_first and any(not i.variables.isdisjoint(product.batch) for i in others):
         distance = group.choice("rows ahead", *ROWS_AHEAD)
         if distance:
             anchor.prefetch_rows(product.right.value, distance)
