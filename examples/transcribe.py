@@ -14,9 +14,8 @@ import numpy as np
 import scipy.io.wavfile
 import scipy.signal
 import torch
-from transformers import DynamicCache, EncoderDecoderCache, TextStreamer
+from transformers import DynamicCache, EncoderDecoderCache, TextStreamer, WhisperProcessor
 from transformers import WhisperForConditionalGeneration as Whisper
-from transformers import WhisperProcessor
 
 import tilewright as tw
 

@@ -14,7 +14,15 @@ SHAPES = {"x0": (1, "n", 4 * FEATURES), "x3": CACHE, "x4": CACHE}
 
 
 def node(steps, total, keys, values, slides):
-    inputs = [floats(1, steps, 4 * FEATURES, seed=total), None, None, keys, values, np.int32([total - 1]), np.int32(total)]
+    inputs = [
+        floats(1, steps, 4 * FEATURES, seed=total),
+        None,
+        None,
+        keys,
+        values,
+        np.int32([total - 1]),
+        np.int32(total),
+    ]
     options = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "local_window_size": WINDOW}
     options |= {"fed": (0, 3, 4, 5, 6), "outputs": "y keys values", "sliding_window_cache": slides}
     return node_model("GroupQueryAttention", [*inputs, *ANGLES], **options)
