@@ -68,6 +68,17 @@ def truncate(x: Expr) -> Expr:
     return scalar.where(x < 0, scalar.ceil(x), scalar.floor(x))
 
 
+def round_half_away(x: Expr) -> Expr:
+    """Rounds to a whole number, with halves away from zero."""
+    whole = truncate(x)
+    return scalar.where(scalar.absolute(x - whole) >= 0.5, whole + sign(x), whole)
+
+
+def unfused(product: Expr) -> Expr:
+    """A product that is rounded before anything is added to it. A sum would otherwise make one FMA of the two."""
+    return scalar.where(scalar.is_nan(product), math.nan, product)
+
+
 def cube_root(x: Expr) -> Expr:
     return sign(x) * scalar.power(scalar.absolute(x), 1 / 3)
 

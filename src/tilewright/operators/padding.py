@@ -33,6 +33,24 @@ def pad_from_data(x: Tensor, margins: Margins, mode: str) -> Tensor:
     return compute(shape, lambda *i: x[[source(j) for source, j in zip(sources, i, strict=True)]])
 
 
+def mirror_pad(x: Tensor, margins: Margins, *, repeat_edge: bool) -> Tensor:
+    """Pads with a mirror image, which must fit in the data. The mirror lies on the edge, or just beyond it."""
+    shape, gap = _padded_shape(x, margins), 0 if repeat_edge else 1
+    for size, pair in zip(x.shape, margins, strict=True):
+        for margin in pair:
+            amount = bind_size(index(margin))
+            fits = scalar.eq(amount, 0) | scalar.le(amount + gap, size)
+            require(fits, "{} elements cannot be mirrored from an axis of {}", amount, size)
+
+    def source(i: Expr, size: Size, pair: tuple[Size, Size]) -> Expr:
+        inner = i - pair[0]
+        if pair[0] != 0:
+            inner = scalar.maximum(inner, gap - 1 - inner)
+        return inner if pair[1] == 0 else scalar.minimum(inner, 2 * size - 1 - gap - inner)
+
+    return compute(shape, lambda *i: x[list(map(source, i, x.shape, margins))])
+
+
 def _padded_shape(x: Tensor, margins: Margins) -> list[Size]:
     return [bind_size(index(size) + before + after) for size, (before, after) in zip(x.shape, margins, strict=True)]
 

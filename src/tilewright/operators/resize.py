@@ -125,11 +125,21 @@ def align_corners(i: Expr, stretch: Stretch) -> Expr:
 
 
 def resize_nearest(
-    x: Tensor, stretches: Mapping[int, Stretch], transform: Transform, rounding: Rounding, fill: float = 0
+    x: Tensor,
+    stretches: Mapping[int, Stretch],
+    transform: Transform,
+    rounding: Rounding,
+    fill: float = 0,
+    *,
+    may_repeat: bool = True,
 ) -> Tensor:
-    """`fill`, here and below, is the value where a crop leaves the data."""
+    """`fill`, here and below, is the value where a crop leaves the data.
+
+    Without `may_repeat`, a whole scale is not taken to mean that each element is repeated equally often.
+    """
     stretches = _changing(stretches, FLOAT32)
-    sources = {axis: _nearest_source(stretch, transform, rounding) for axis, stretch in stretches.items()}
+    may_repeat = may_repeat and transform is not align_corners
+    sources = {axis: _nearest_source(stretch, transform, rounding, may_repeat) for axis, stretch in stretches.items()}
     shape = [stretches[axis].size if axis in stretches else size for axis, size in enumerate(x.shape)]
     y = compute(shape, lambda *i: x[[sources[axis](j) if axis in sources else j for axis, j in enumerate(i)]])
     return _filled_outside(y, stretches, transform, fill)
@@ -153,7 +163,7 @@ def resize_filtered(
         return grows, -axis if grows else axis
 
     for axis in sorted(stretches, key=turn):
-        y = _filter_axis(y, axis, _taps(stretches[axis], transform, kernel, antialias, exclude_outside, y.dtype))
+        y = filter_axis(y, axis, _taps(stretches[axis], transform, kernel, antialias, exclude_outside, y.dtype))
     return _filled_outside(from_real(y, x.dtype), stretches, transform, fill)
 
 
@@ -163,11 +173,13 @@ def _changing(stretches: Mapping[int, Stretch], dtype: DType) -> dict[int, Stret
     return {axis: stretch.for_data_of(dtype) for axis, stretch in stretches.items() if not stretch.is_identity}
 
 
-def _nearest_source(stretch: Stretch, transform: Transform, rounding: Rounding) -> Callable[[Expr], Expr]:
+def _nearest_source(
+    stretch: Stretch, transform: Transform, rounding: Rounding, may_repeat: bool
+) -> Callable[[Expr], Expr]:
     def source(i: Size) -> Expr:  # in float32, to break ties as the frameworks that models come from do
         return rounding(transform(scalar.cast(i, FLOAT32), stretch), stretch.scale)
 
-    if stretch.scale.is_const and stretch.scale.value.is_integer() and transform is not align_corners:
+    if stretch.scale.is_const and stretch.scale.value.is_integer() and may_repeat:
         factor = int(stretch.scale.value)
         repeats = scalar.eq(source(0), 0) & scalar.eq(source(factor - 1), 0)
         if factor and repeats & scalar.eq(stretch.size, stretch.length * factor) is TRUE:
@@ -204,7 +216,8 @@ def _taps(
     return Taps(taps.indices, shares, taps.length)
 
 
-def _filter_axis(x: Tensor, axis: int, taps: Taps) -> Tensor:
+def filter_axis(x: Tensor, axis: int, taps: Taps) -> Tensor:
+    """Returns the weighted sum of the taps of each new position along an axis."""
     size, count = taps.indices.shape
 
     def element(*i: Expr) -> Expr:

@@ -9,7 +9,7 @@ from tilewright.errors import ModelError
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import MAX_ELEMENTS, abbreviated, bind_size, checked_shape, compute, require
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import ZERO, Expr, Shape, Size, as_size, index
+from tilewright.ir.expr import ONE, ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten, unflatten
 from tilewright.operators.sizes import (
@@ -51,6 +51,25 @@ def missing_size(shape: Sequence[Size], given: Sequence[Size]) -> Size:
         return as_size(quotient)
     require(known > 0, "a size cannot be inferred when the others hold no elements")
     return as_size(count // scalar.maximum(known, 1))
+
+
+def completed_shape(wanted: Sequence[Expr], shape: Shape) -> list[Size]:
+    """The sizes wanted of a reshape from `shape`, with the one that is -1 inferred."""
+    if dynamic_axes := [axis for axis, e in enumerate(wanted) if e is index(-1)]:
+        if len(dynamic_axes) > 1:
+            raise ModelError(f"only one size can be -1, but the shape is {list(wanted)}")
+        given = [bind_size(e) for e in wanted if e is not index(-1)]
+        given.insert(dynamic_axes[0], missing_size(shape, given))
+        return given
+    is_dynamic = [scalar.eq(e, -1) & bool(e.sources or e.op == "select") for e in wanted]
+    known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_dynamic, wanted, strict=True))
+    valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_dynamic), 1) & scalar.lt(0, known)
+    rest = scalar.where(
+        valid,
+        scalar.floordiv(scalar.product(shape), scalar.maximum(known, 1)),
+        scalar.fail("a size of -1 can be inferred only if all the others are positive", INDEX),
+    )
+    return [bind_size(scalar.where(flag, rest, e)) for flag, e in zip(is_dynamic, wanted, strict=True)]
 
 
 def flatten_at(x: Tensor, axis: int) -> Tensor:

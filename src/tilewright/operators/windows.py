@@ -41,6 +41,12 @@ class Window:
         )
         return as_size(scalar.floordiv(padded - self.span, self.stride) + 1)
 
+    def same(self, length: Size, more_before: bool = False) -> Window:
+        """The window with SAME padding, which gives it a position for each stride that starts in `length` elements."""
+        padding = scalar.maximum((scalar.ceildiv(length, self.stride) - 1) * self.stride + self.span - length, 0)
+        before = (padding + int(more_before)) // 2
+        return Window(self.size, self.stride, self.dilation, as_size(before), as_size(padding - before))
+
     def covered(self, positions: Size) -> Size:
         """The inverse of `positions`: the least length, without the padding, that holds so many."""
         return as_size((positions - 1) * self.stride + self.span - self.before - self.after)

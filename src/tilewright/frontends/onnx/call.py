@@ -9,21 +9,15 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import onnx
 
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError
 from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.frontends.operands import elements, known_value
 from tilewright.ir import scalar
-from tilewright.ir.builder import MAX_RANK
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr
-from tilewright.ir.graph import Input, Tensor, reachable
-from tilewright.ir.indexing import unflatten
-from tilewright.ir.interpret import constant_value
-from tilewright.ir.program import NeedsFeeds
+from tilewright.ir.graph import Tensor
 from tilewright.ir.strings import StringTable
-
-MAX_LISTED = 1 << 16  # elements of an operand that lists sizes or the like
-MAX_FOR_AXES = 2 * MAX_RANK  # of one that has a number or two for each axis
 
 _REQUIRED: Any = object()
 
@@ -106,32 +100,6 @@ class OnnxCall:
             return [scalar.const(n, INDEX) for n in np.ravel(self.attributes[attribute])]
         tensor = self.optional(position)
         return None if tensor is None else [scalar.cast(e, INDEX) for e in elements(tensor)]
-
-
-def elements(tensor: Tensor) -> list[Expr]:
-    """An expression for each element of a short tensor: a constant, a formula of sizes, or else a load."""
-    require_short(tensor, MAX_LISTED)
-    if tensor.contents is not None:
-        return list(tensor.contents)
-    if (array := constant_value(tensor)) is not None:
-        return [scalar.const(x, tensor.dtype) for x in array.flat]
-    if not isinstance(tensor.size, int):
-        return [scalar.const(x, tensor.dtype) for x in known_value(tensor).flat]
-    return [tensor[unflatten(n, tensor.shape)] for n in range(tensor.size)]
-
-
-def known_value(tensor: Tensor) -> np.ndarray:
-    """The value of a tensor that decides a rank or the like. If inputs decide it, the model is specialised on them."""
-    require_short(tensor, MAX_FOR_AXES)
-    if (array := constant_value(tensor)) is not None:
-        return array
-    nodes = reachable([tensor.node], lambda node: [t.node for t in node.inputs])
-    raise NeedsFeeds(values=[node.definition.name for node in nodes if isinstance(node.definition, Input)])
-
-
-def require_short(tensor: Tensor, most: int) -> None:
-    if isinstance(tensor.size, int) and tensor.size > most:
-        raise UnsupportedError(f"a list of sizes, axes or the like has {tensor.size} elements, and the limit is {most}")
 
 
 Handler: TypeAlias = Callable[[OnnxCall], OnnxValue | Sequence[OnnxValue | None]]

@@ -6,8 +6,9 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall, handles
-from tilewright.frontends.onnx.operators.operands import single, single_index, sizes_from
+from tilewright.frontends.onnx.operators.operands import single_index, sizes_from
 from tilewright.frontends.onnx.reader import element_type
+from tilewright.frontends.operands import single
 from tilewright.ir.builder import bind_size
 from tilewright.ir.graph import Tensor
 from tilewright.operators import creation

@@ -9,9 +9,10 @@ import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx import flow
-from tilewright.frontends.onnx.call import OnnxCall, handles, known_value
-from tilewright.frontends.onnx.operators.operands import per_axis, single, single_index
+from tilewright.frontends.onnx.call import OnnxCall, handles
+from tilewright.frontends.onnx.operators.operands import per_axis, single_index
 from tilewright.frontends.onnx.values import OnnxValue, only_tensors
+from tilewright.frontends.operands import known_value, single
 from tilewright.ir import control, scalar
 from tilewright.ir.builder import MAX_RANK, bind_size, compute, require
 from tilewright.ir.dtypes import BOOL, INT64

@@ -27,14 +27,8 @@ def windows_of(call: OnnxCall, lengths: Sequence[Size], sizes: Sequence[Size]) -
     strides, dilations = per_axis(call, "strides", count, 1), per_axis(call, "dilations", count, 1)
     windows = list(map(Window, sizes, strides, dilations, pads[:count], pads[count:]))
     if mode.startswith("SAME"):
-        return [_same(window, length, mode == "SAME_LOWER") for window, length in zip(windows, lengths, strict=True)]
+        return [window.same(length, mode == "SAME_LOWER") for window, length in zip(windows, lengths, strict=True)]
     return windows
-
-
-def _same(window: Window, length: Size, more_before: bool) -> Window:
-    padding = scalar.maximum((scalar.ceildiv(length, window.stride) - 1) * window.stride + window.span - length, 0)
-    before = (padding + int(more_before)) // 2
-    return Window(window.size, window.stride, window.dilation, as_size(before), as_size(padding - before))
 
 
 def kernel_windows(call: OnnxCall, weights: Tensor) -> list[Window]:

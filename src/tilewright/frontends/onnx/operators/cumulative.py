@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import OnnxCall, handles, known_value
+from tilewright.frontends.onnx.call import OnnxCall, handles
+from tilewright.frontends.operands import known_value
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import PRODUCT, SUM
 from tilewright.operators import cumulative

@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx
 
 from tilewright.frontends.onnx.call import OnnxCall, handles
-from tilewright.frontends.onnx.operators.operands import optional_single, single
+from tilewright.frontends.onnx.operators.operands import optional_single
 from tilewright.frontends.onnx.reader import element_type
+from tilewright.frontends.operands import single
 from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor

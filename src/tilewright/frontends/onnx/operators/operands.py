@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import MAX_FOR_AXES, OnnxCall, elements, require_short
+from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.reader import element_type
+from tilewright.frontends.operands import MAX_FOR_AXES, require_short, single
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size, require
+from tilewright.ir.builder import bind_size
 from tilewright.ir.dtypes import INDEX, STRING, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.operators.tracing import traced
-from tilewright.operators.views import reshape
 
 
 def required_indices(call: OnnxCall, position: int, attribute: str | None = None) -> list[Expr]:
@@ -26,12 +26,6 @@ def required_indices(call: OnnxCall, position: int, attribute: str | None = None
 
 def sizes_from(call: OnnxCall, position: int, attribute: str | None = None) -> list[Size]:
     return [bind_size(e) for e in required_indices(call, position, attribute)]
-
-
-def single(tensor: Tensor, what: str) -> Expr:
-    """The one element of a tensor, whatever its rank."""
-    require(scalar.eq(tensor.size, 1), what + " must be a single value, but has {} elements", tensor.size)
-    return traced(elements(reshape(tensor, ()))[0])
 
 
 def optional_single(call: OnnxCall, position: int, what: str) -> Expr | None:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.call import OnnxCall, elements, handles
+from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import sizes_from
+from tilewright.frontends.operands import elements
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant, require
 from tilewright.ir.dtypes import FLOAT32

@@ -10,8 +10,7 @@ from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import required_indices, sizes_from
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, literal, require
-from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, Size, as_size, index
+from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.polynomial import exact_quotient
 from tilewright.ir.program import SIZES_GUESSED
@@ -34,7 +33,7 @@ def reshape(call: OnnxCall) -> Tensor:
     x, wanted = call[0], required_indices(call, 1, "shape")
     if not call.attribute("allowzero", 0):
         wanted = _with_zeros_copied(call, wanted, x.shape)
-    return views.reshape(x, _completed(wanted, x.shape))
+    return views.reshape(x, views.completed_shape(wanted, x.shape))
 
 
 def _with_zeros_copied(call: OnnxCall, wanted: Sequence[Expr], shape: Shape) -> list[Expr]:
@@ -70,25 +69,6 @@ def _copied_if_zero(e: Expr, shape: Shape, axis: int) -> Expr:
     if e.is_const and not e:
         raise ModelError(f"size {axis} is to be copied from the data, whose shape is {list(shape)}")
     return e
-
-
-def _completed(wanted: Sequence[Expr], shape: Shape) -> list[Size]:
-    """The sizes, with the one that is -1 inferred."""
-    if dynamic_axes := [axis for axis, e in enumerate(wanted) if e is index(-1)]:
-        if len(dynamic_axes) > 1:
-            raise ModelError(f"only one size can be -1, but the shape is {list(wanted)}")
-        given = [bind_size(e) for e in wanted if e is not index(-1)]
-        given.insert(dynamic_axes[0], views.missing_size(shape, given))
-        return given
-    is_dynamic = [scalar.eq(e, -1) & bool(e.sources or e.op == "select") for e in wanted]
-    known = scalar.product(scalar.where(flag, ONE, e) for flag, e in zip(is_dynamic, wanted, strict=True))
-    valid = scalar.le(sum(scalar.cast(flag, INDEX) for flag in is_dynamic), 1) & scalar.lt(0, known)
-    rest = scalar.where(
-        valid,
-        scalar.floordiv(scalar.product(shape), scalar.maximum(known, 1)),
-        scalar.fail("a size of -1 can be inferred only if all the others are positive", INDEX),
-    )
-    return [bind_size(scalar.where(flag, rest, e)) for flag, e in zip(is_dynamic, wanted, strict=True)]
 
 
 @handles("Flatten")
