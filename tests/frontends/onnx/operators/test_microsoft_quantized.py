@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from microsoft_checks import check_node, codes, floats, node_model
 from numpy import float32, int8, int32, int64, uint8
+from operator_checks import onnxruntime_answer
 
 import tilewright as tw
 from tilewright.errors import ModelError, UnsupportedError
@@ -121,6 +122,20 @@ def test_lstm_is_within_the_noise_of_quantised_states(shape):
 def test_blocked_weights_whose_last_block_is_short(bits, zero, bias):
     inputs = [floats(2, 3, 40), codes(uint8, 5, 3, 2 * bits), scales(5, 3), zero, None, bias]
     check_node("MatMulNBits", inputs, K=40, N=5, bits=bits, block_size=16, compiled=bits != 4)
+
+
+def test_blocked_weights_whose_scales_are_reordered():
+    """ONNX Runtime ignores packed zero points here, so it is given them as floats."""
+    groups, zero = int32(np.random.default_rng(0).permutation(128) // 32), codes(uint8, 16, 4) >> 4
+    inputs, options = [floats(3, 128), codes(uint8, 16, 4, 16), scales(16, 4)], {"K": 128, "N": 16, "block_size": 32}
+    check_node("MatMulNBits", [*inputs, None, groups], compiled=True, **options)
+    want = onnxruntime_answer(*node_model("MatMulNBits", [*inputs, np.float32(zero), groups], **options))
+    check_node("MatMulNBits", [*inputs, zero[:, 0::2] | zero[:, 1::2] << 4, groups], want, **options)
+
+
+def test_empty_blocked_weights_leave_the_bias():
+    inputs = [floats(3, 32), codes(uint8, 0, 2, 8), floats(0, 2), None, None, floats(5)]
+    check_node("MatMulNBits", inputs, K=32, N=5, block_size=16)
 
 
 @pytest.mark.parametrize(("bits", "zero"), [(4, codes(uint8, 6, 2)), (2, None), (8, codes(uint8, 6, 3))])

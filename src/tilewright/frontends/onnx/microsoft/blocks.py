@@ -6,17 +6,18 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.frontends.onnx.microsoft.domain import handles, plus
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, constant, rounding_data
+from tilewright.ir.builder import compute, constant, require, rounding_data
 from tilewright.ir.dtypes import FLOAT32, INT64, UINT4, UINT8, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.integers import ceil_div
 from tilewright.operators import linalg
 from tilewright.operators.bit_fields import fields_per_byte, unpack_fields
+from tilewright.operators.creation import full
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.gathering import gather
 from tilewright.operators.quantization import Granularity, dequantize
-from tilewright.operators.sizes import from_end, normalize_axis, replaced, require_shape
+from tilewright.operators.sizes import from_end, normalize_axis, replaced, require_rank, require_shape
 from tilewright.operators.views import Span, reshape, take_spans, transpose
 
 INT8_ACCURACY = 4  # the `accuracy_level` that lets the data be rounded to bytes
@@ -40,9 +41,19 @@ def _codes(packed: Tensor, bits: int, count: Size) -> Tensor:
 
 
 def block_weights(
-    packed: Tensor, scale: Tensor, zero: Tensor | None, shape: tuple[Size, int], bits: int, block: int, dtype: DType
+    packed: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    shape: tuple[Size, int],
+    bits: int,
+    block: int,
+    dtype: DType,
+    groups: Tensor | None = None,
 ) -> Tensor:
-    """Returns the real values of a matrix [columns, K] that is packed in blocks along K."""
+    """Returns the real values of a matrix [columns, K] that is packed in blocks along K.
+
+    `groups` gives the number of the scale for each position along K, where GPTQ has reordered them.
+    """
     columns, k_extent = shape
     blocks, per_byte = ceil_div(k_extent, _block_size(block)), fields_per_byte(bits)
     values = _codes(reshape(packed, (columns, blocks * block // per_byte)), bits, blocks * block)
@@ -53,18 +64,24 @@ def block_weights(
         values, zero = cast(values, FLOAT32), reshape(zero, scale.shape)
     else:
         zero = unpack_fields(reshape(zero, (columns, ceil_div(blocks, per_byte))), bits, blocks)
-    return dequantize(values, scale, zero, Granularity(1, block), dtype)
+    if groups is None:
+        return dequantize(values, scale, zero, Granularity(1, block), dtype)
+    require_rank(groups, "g_idx", 1, 1)
+    require(scalar.le(k_extent, groups.shape[0]), "g_idx has {} elements of {}", groups.shape[0], k_extent)
+    groups = take_spans(groups, {0: Span(0, k_extent)})
+    scale, zero = gather(scale, groups, 1), gather(zero, groups, 1) if zero.rank else zero
+    return dequantize(values, scale, zero, Granularity(1, 1), dtype)
 
 
 @handles("MatMulNBits", inputs=6, attributes="K N accuracy_level bits block_size", weight_prepacked=0)
 def matmul(call: OnnxCall) -> Tensor:
-    if call.optional(4) is not None:
-        raise UnsupportedError("the input g_idx is not supported")
     shape, dtype = (call.attribute("N"), call.attribute("K")), call[0].dtype
     bits, block = call.attribute("bits", 4), call.attribute("block_size")
-    weights = transpose(block_weights(call[1], call[2], call.optional(3), shape, bits, block, dtype.working), [1, 0])
+    if call[1].size == 0:  # stands for a projection that is left out, such as an adapter's
+        return plus(full((*call[0].shape[:-1], shape[0]), scalar.const(0, dtype)), call.optional(5))
+    weights = block_weights(call[1], call[2], call.optional(3), shape, bits, block, dtype.working, call.optional(4))
     with rounding_data(call.attribute("accuracy_level", 0) == INT8_ACCURACY):
-        product = linalg.matmul(cast(call[0], dtype.working), weights)
+        product = linalg.matmul(cast(call[0], dtype.working), transpose(weights, [1, 0]))
     return cast(plus(product, call.optional(5)), dtype)
 
 
