@@ -23,6 +23,17 @@ def test_mixture(attributes, normalize):
     check_node("MoE", inputs, fed=(0, 1), k=2, normalize_routing_weights=normalize, **attributes)
 
 
+def test_a_mixture_gated_by_gelu():
+    """ONNX Runtime has no CPU version of this activation."""
+    x, scores, (first, _), (last, _) = floats(3, WIDTH), floats(3, EXPERTS), layer(16, WIDTH), layer(WIDTH, 8)
+    hidden = np.einsum("mk,mnk->mn", x, first[scores.argmax(1)])
+    gate, linear = hidden[:, 0::2], hidden[:, 1::2]
+    gelu = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
+    want = np.einsum("mk,mnk->mn", gelu * linear, last[scores.argmax(1)])
+    options = {"activation_type": "geglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    check_node("MoE", [x, scores, first, None, last], [want], fed=(0, 1), **options)
+
+
 def assert_any_number_of_tokens_works(operator, stored, share=1e-5, **attributes):
     def node(tokens):
         return node_model(operator, [floats(tokens, WIDTH), floats(tokens, EXPERTS), *stored], fed=(0, 1), **attributes)

@@ -111,17 +111,20 @@ def _activated(call: OnnxCall, x: Tensor, linear: Tensor | None) -> Tensor:
     if name in _ACTIVATIONS:
         y = elementwise(_ACTIVATIONS[name], x)
         return y if linear is None else elementwise(scalar.mul, y, linear)
-    if name != "swiglu":
+    if name not in ("swiglu", "geglu"):
         raise UnsupportedError(f"the activation {name!r} is not supported")
     alpha, beta = call.attribute("activation_alpha", 1.0), call.attribute("activation_beta", 0.0)
     limit = call.attribute("swiglu_limit", math.inf)
 
-    def swiglu(gate: Expr, value: Expr) -> Expr:
-        return activations.swish(scalar.minimum(gate, limit), alpha) * (scalar.clamp(value, -limit, limit) + beta)
+    def gated(gate: Expr, value: Expr) -> Expr:
+        if name == "geglu":
+            return activations.tanh_gelu(gate) * value
+        gate, value = scalar.minimum(gate, limit), scalar.clamp(value, -limit, limit)
+        return scalar.mul(activations.swish(gate, alpha), value + beta)
 
     if linear is not None:
-        return elementwise(swiglu, x, linear)
+        return elementwise(gated, x, linear)
     width = x.shape[2] // 2
     same_size(2 * width, x.shape[2], "twice the gates and the outputs of the first layer")
     step, apart = (1, width) if fusion == _CONCATENATED else (2, 1)
-    return compute((*x.shape[:2], width), lambda t, r, n: swiglu(x[t, r, n * step], x[t, r, n * step + apart]))
+    return compute((*x.shape[:2], width), lambda t, r, n: gated(x[t, r, n * step], x[t, r, n * step + apart]))
