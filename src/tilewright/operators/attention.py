@@ -73,12 +73,21 @@ def attend(scores: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor
 
     A query whose every key is masked gives zeros, and has a gradient of zero.
     """
-    weights = masked_softmax(scores, [-1]) if sinks is None else _softmax_beside(scores, sinks)
-    return cast(matmul(weights, for_each_head(cast(value, scores.dtype), scores.shape[1])), value.dtype)
+    return weighted_values(attention_weights(scores, sinks), value)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, position: Callable[[Expr, Expr], Expr], interleaved: bool) -> Tensor:
-    """Turns as many pairs of features as the tables have columns, by the angles in their row `position(batch, step)`.
+def attention_weights(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+    return masked_softmax(scores, [-1]) if sinks is None else _softmax_beside(scores, sinks)
+
+
+def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    return cast(matmul(weights, for_each_head(cast(value, weights.dtype), weights.shape[1])), value.dtype)
+
+
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, position: Callable[[Expr, Expr, Expr], Expr], interleaved: bool
+) -> Tensor:
+    """Turns as many pairs of features as the tables have columns, by the angles in row `position(batch, step, pair)`.
 
     A pair is two neighbours if `interleaved`, and else has a feature in each half of those that turn.
     """
@@ -89,7 +98,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, position: Callable[[Expr, Expr],
 
     def angles(table: Tensor) -> Tensor:
         def element(b: Expr, s: Expr, pair: Expr) -> Expr:
-            row, failure = position(b, s), scalar.fail("a position lies outside the table of angles", table.dtype)
+            row, failure = position(b, s, pair), scalar.fail("a position lies outside the table of angles", table.dtype)
             return scalar.cast(scalar.where(scalar.within(row, rows), table[row, pair], failure), x.dtype.working)
 
         return compute((batch, steps, pairs), element)

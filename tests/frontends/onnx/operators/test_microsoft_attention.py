@@ -1,7 +1,10 @@
+import ml_dtypes
 import numpy as np
 import pytest
-from microsoft_checks import check_node, floats, node_model
+from microsoft_checks import check_node, codes, floats, node_model
 from numpy import int32, int64
+from operator_checks import onnxruntime_answer
+from reference import Interpreted
 
 import tilewright as tw
 from tilewright.errors import Error, UnsupportedError
@@ -62,6 +65,19 @@ def test_rotary_embedding(x, positions, pairs, options):
     check_node("RotaryEmbedding", [x, positions, *angles(pairs)], fed=(0, 1), **options)
 
 
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (floats(2, 3, 32), {"mrope_section": [2, 3, 3], "num_heads": 2, "scale": 0.5}),
+        (floats(2, 2, 3, 16), {"mrope_section": [5, 2, 1], "mrope_layout": 1, "interleaved": 1}),
+        (floats(2, 3, 40), {"mrope_section": [3, 3, 2], "mrope_layout": 1, "num_heads": 2, "rotary_embedding_dim": 16}),
+    ],
+)
+def test_multimodal_rotary_embedding(x, options):
+    positions = np.random.default_rng(0).integers(0, 12, (3, 2, 3))
+    check_node("MRotaryEmbedding", [x, positions, *angles(8)], fed=(0, 1), **options)
+
+
 def grouped(steps, room, lengths, *others, packed=False):
     """Four heads of 16 features, which share two."""
     batch = len(lengths)
@@ -83,10 +99,72 @@ GROUPED = {"fed": (0, 1, 2, 3, 4, 5, 6, 9, 10), "outputs": "y k v", "num_heads":
         (grouped(2, 9, [6]), {"local_window_size": 3}),
         (grouped(2, 3, [5], *angles(8), int64([[7, 2]]), floats(1, 1, 2, 5), floats(4)), {"do_rotary": 1}),
         (grouped(3, 0, [3, 3], *angles(8), int64([[4, 5, 6], [4, 5, 6]])), {"do_rotary": 1}),
+        (grouped(3, 2, [5]), {"causal": 0}),
+        (grouped(3, 0, [3, 3]), {"causal": 0}),
+        (grouped(3, 7, [5]), {"outputs": "y k v qk", "qk_output": 1, "local_window_size": 2, "softcap": 2.0}),
+        (grouped(1, 4, [5, 3]), {"outputs": "y k v qk", "qk_output": 2, "smooth_softmax": 1}),
+        (
+            grouped(2, 4, [9], None, None, None, floats(1, 4, 2, 9)),
+            {"local_window_size": 4, "sliding_window_cache": 1},
+        ),
     ],
 )
 def test_group_query_attention(inputs, options):
-    check_node("GroupQueryAttention", inputs, **GROUPED, **options)
+    check_node("GroupQueryAttention", inputs, **GROUPED | options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale", "cache", "bits"),
+    [
+        ("PER_TENSOR", np.float32([0.01]), codes(np.int8, 1, 2, 3, 16), 8),
+        ("PER_CHANNEL", abs(floats(32)) / 8 + 0.1, codes(np.uint8, 1, 2, 3, 8), 4),
+    ],
+)
+def test_a_quantised_cache(kind, scale, cache, bits):
+    inputs = grouped(2, 3, [5], *angles(8), None, None, None, scale, scale[::-1] * 2)
+    inputs[3:5] = cache, cache[:, ::-1]
+    options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits, "do_rotary": 1}
+    check_node("GroupQueryAttention", inputs, compiled=bits == 4, **GROUPED, **options)
+
+
+def test_a_cache_of_small_floats_is_as_if_the_keys_and_values_were_rounded():
+    """ONNX Runtime has no CPU version of it."""
+    small, scale, inputs = ml_dtypes.float8_e4m3fn, np.float32([0.25]), grouped(2, 3, [5])
+    stored = [(x / scale).astype(small) for x in inputs[1:5]]
+    rounded = [inputs[0], *(x.astype(np.float32) * scale for x in stored), *inputs[5:]]
+    options = GROUPED | {"outputs": "y _ _"}
+    want = onnxruntime_answer(*node_model("GroupQueryAttention", rounded, **GROUPED))[:1]
+    options |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+    inputs = [*inputs[:3], *stored[2:], *inputs[5:], *[None] * 5, scale, scale]
+    check_node("GroupQueryAttention", inputs, want, **options)
+
+
+def test_queries_and_keys_are_normalised_before_they_turn():
+    """ONNX Runtime has no CPU version of the norms, so it is given their results."""
+    inputs, scales = grouped(2, 3, [5], *angles(8)), [floats(16), floats(16, seed=1)]
+
+    def normalized(x, scale, epsilon):
+        heads = x.reshape(1, 2, -1, 16)
+        return (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon) * scale).reshape(x.shape)
+
+    plain = [*map(normalized, inputs[:2], scales, [0.5, 0.25]), *inputs[2:]]
+    want = onnxruntime_answer(*node_model("GroupQueryAttention", plain, do_rotary=1, **GROUPED))
+    options = {"do_rotary": 1, "qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.25}
+    check_node("GroupQueryAttention", [*inputs, *[None] * 5, *scales], want, **GROUPED, **options)
+
+
+@pytest.mark.parametrize(("room", "options"), [(16, {}), (4, {"local_window_size": 4, "sliding_window_cache": 1})])
+def test_chunks_with_padding_after_them(room, options):
+    """The last example is idle. The results for padding, and the cache's rows after the last, are unspecified."""
+    lengths, counts = [8, 5, 3], int32([3, 1, 0])
+    inputs = grouped(3, room, lengths, *angles(8), *[None] * 7, counts)
+    model, feeds = node_model("GroupQueryAttention", inputs, do_rotary=1, **GROUPED | {"fed": range(17)}, **options)
+    (y, keys, _), (wanted, wanted_keys, _) = Interpreted(model).run(feeds), onnxruntime_answer(model, feeds)
+    for b, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        np.testing.assert_allclose(y[b, :count], wanted[b, :count], atol=1e-5)
+        np.testing.assert_allclose(keys[b, :, :length], wanted_keys[b, :, :length], atol=1e-5)
+    with pytest.raises(Error, match="query_seqlens"):
+        Interpreted(model).run(feeds | {"x16": counts + 1})
 
 
 def test_a_padded_prompt_is_as_it_would_be_alone():
@@ -111,9 +189,14 @@ def test_lengths_and_positions_out_of_range_are_errors():
         ("Attention", [floats(1, 3, 6), floats(6, 24)], {"do_rotary": 1}, "do_rotary=1"),
         ("Attention", [floats(1, 3, 6), floats(6, 24), None, np.ones((1, 1, 4, 4), int32)], {}, "rank 4"),
         ("MultiHeadAttention", [floats(1, 3, 2, 3, 4)], {}, "packed"),
-        ("GroupQueryAttention", grouped(1, 4, [5]), {"kv_num_heads": 2, "k_quant_type": "PER_TENSOR"}, "k_quant_type"),
+        (
+            "GroupQueryAttention",
+            grouped(1, 4, [5]),
+            {"num_heads": 4, "kv_num_heads": 2, "k_quant_type": "PER_TOKEN"},
+            "k_quant_type",
+        ),
     ],
 )
 def test_modes_that_are_refused(operator, inputs, options, message):
     with pytest.raises(UnsupportedError, match=message):
-        tw.compile(node_model(operator, inputs, num_heads=2, **options)[0])
+        tw.compile(node_model(operator, inputs, **{"num_heads": 2} | options)[0])

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Tensor
-
-_ATTENTION_BIAS = 10  # the number of that input
 
 
 class SlidingWindow:
@@ -24,8 +22,6 @@ class SlidingWindow:
         window = call.attribute("local_window_size", -1)
         if window < 1:
             raise ModelError(f"a sliding cache needs a window, but local_window_size is {window}")
-        if call.optional(_ATTENTION_BIAS) is not None:
-            raise UnsupportedError("an attention bias is not supported with a sliding cache")
         require(scalar.eq(rows, 0) | scalar.le(window, rows), f"a cache of {{}} cannot hold a window of {window}", rows)
         self._capacity = as_size(scalar.maximum(rows, window))
         self._dropped_at_once = self._capacity - window + 1
@@ -41,6 +37,10 @@ class SlidingWindow:
         """Counts each example's position from the cache's first row."""
         return compute(positions.shape, lambda b: positions[b] - self._first[b])
 
+    def position(self, b: Expr, row: Expr) -> Expr:
+        """The position that a row of an example's cache holds."""
+        return scalar.cast(self._first[b], INDEX) + row
+
     def evicted(self, extended: Tensor, lengths: Tensor) -> Tensor:
         """Returns what stays of the cache once the new steps follow it, given the positions so far in all."""
         batch, heads, _, features = extended.shape
@@ -55,4 +55,4 @@ class SlidingWindow:
     def _dropped(self, count: Expr) -> Expr:
         """How many of `count` positions have left the cache."""
         overflow = scalar.maximum(count - self._capacity, 0)
-        return scalar.ceildiv(overflow, self._dropped_at_once) * self._dropped_at_once
+        return scalar.mul(scalar.ceildiv(overflow, self._dropped_at_once), self._dropped_at_once)
