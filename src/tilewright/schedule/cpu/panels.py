@@ -20,6 +20,7 @@ from tilewright.target import Target
 TILE_ROWS = (6, 4, 5, 3, 2)  # the default first
 MANY_TILE_ROWS = (8, 6, 4, 12)
 ROW_BLOCK_SHARE = 1 / 3  # of L2
+PANELS_AHEAD = (1, 0, 2)
 MAX_UNROLLED_STEPS = 8  # as a word has nibbles
 
 
@@ -42,6 +43,17 @@ def schedule_panels(group: StageGroup, width: int, target: Target) -> None:
     steps = anchor.reduce_axes[-1]
     if len(anchor.reduce_axes) > 1 and isinstance(steps.extent, int) and steps.extent <= MAX_UNROLLED_STEPS:
         anchor.unroll(steps)
+    _prefetch_weights(group)
+
+
+def _prefetch_weights(group: StageGroup) -> None:
+    """Unpacking fills the processor's window with arithmetic, so that too few reads would be under way at once."""
+    distance = group.choice("panels ahead", *PANELS_AHEAD)
+    operands = group.anchor.schedule.kernel.operands
+    in_panels = (load.value for load in group.anchor.compute.loads if is_weight(load) and len(load.args) > 2)
+    for weights in dict.fromkeys(in_panels):
+        if distance and weights in operands:
+            group.anchor.prefetch_rows(weights, distance)
 
 
 def _rows_per_block(group: StageGroup, target: Target) -> int:
