@@ -41,7 +41,7 @@ RESULTS = [ValueInfo, Tuned, Benchmark, Profile, KernelProfile, Accuracy, Task, 
 STEPS = [
     *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "tensorize", "dot"),
     *("compute_at", "store_at", "compute_inline", "cache_read", "cache_write", "store_as", "rfactor"),
-    *("pad", "prefetch", "pipeline"),
+    *("pad", "prefetch", "prefetch_rows", "pipeline"),
 ]
 SECTION_HEADING = re.compile(r"^(Args|Attributes|Returns|Raises|Example):\n", re.MULTILINE)
 

@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 import transformers
+from c_programs import STRICT, run
 from paths import ROOT
 
 pytestmark = pytest.mark.long
@@ -28,13 +29,19 @@ def likeliest(logits_of, count):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_chat(name):
+def test_chat(name, tmp_path):
     torch.manual_seed(0)
     example = runpy.run_path(ROOT / "examples" / "chat.py")
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).eval()
     step = example["compiled"](model)
     tokens = list(example["generate"](step, step.new_state(), PROMPT, stops=(), most=12))
     assert tokens == likeliest(lambda ids: model(ids).logits, 12) and len(set(tokens)) > 2
+
+    step.export(tmp_path, name="decoder")
+    run("make", "-C", tmp_path, "libdecoder.a")
+    sources = [ROOT / "examples" / "generate.cpp", tmp_path / "libdecoder.a"]
+    run("g++", *STRICT, "-I", tmp_path / "include", *sources, "-pthread", "-o", tmp_path / "generate")
+    assert run(tmp_path / "generate", tmp_path / "decoder.weights", 12, *PROMPT).split() == list(map(str, tokens))
 
 
 def test_transcribe():

@@ -2,11 +2,14 @@
 
 import copy
 import pickle
+import platform
+import sys
 import threading
 
 import numpy as np
 import onnx
 import pytest
+from paths import TESTS
 from reference import parse
 from stateful_models import CASES, STATE, assert_follows_its_outputs, attention_cache, concat_cache
 
@@ -111,6 +114,21 @@ def test_saved_and_pickled_models_keep_their_state(tmp_path):
     (wanted,) = model.run(feeds, state=state.copy())
     for other in (tw.load(tmp_path / "model.twm"), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(other.run(feeds, state=state.copy())[0], wanted)
+
+
+# samples/state-v2.twm is GROWING as a release saved it, with STATE, for x86-64 and AArch64 Linux. Never write it again.
+GROWING = """(float[2, n] past, float[2, m] x) => (float[2] y, float[2, k] present) <int64[1] axes = {1}> {
+    present = Concat<axis=1>(past, x)
+    y = ReduceSum<keepdims=0>(present, axes)
+}"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"), reason="no code for it")
+def test_a_file_of_version_2_still_keeps_its_state():
+    for model in (tw.load(TESTS / "samples" / "state-v2.twm"), tw.compile(parse(GROWING), state=STATE)):
+        state, x = model.new_state(), np.float32([[1, 2], [3, 4]])
+        assert [model(x, state=state).tolist() for _ in range(3)] == [[3, 7], [6, 14], [9, 21]]
+        np.testing.assert_array_equal(state["past"], np.tile(x, 3))
 
 
 def test_chosen_outputs_and_a_lower_precision_keep_the_state():

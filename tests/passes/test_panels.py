@@ -57,7 +57,7 @@ DYNAMIC = {"x0": ("b", "n", DEPTH)}
 def test_four_bit_weights_are_unpacked_exactly(block, has_zero_points, dtype):
     source, weights = four_bit_node(block, has_zero_points, dtype)
     model = tw.compile(source, DYNAMIC)
-    assert weight_bytes(model) < weights.size
+    assert weight_bytes(model) < weights.size and "prefetch(" in model.source("loops")
     for x in (floats(1, 1, DEPTH).astype(dtype), floats(2, 13, DEPTH).astype(dtype)):
         assert_near(model(x), x @ weights, 1e-6 if dtype is np.float32 else 1e-3)
 

@@ -81,6 +81,7 @@ def diamond():
         ("b.compute_at(d, d_i1); d.vectorize(d_i1)", "used as a level"),
         ("d.cache_read(2)", "no unconditional load number 2"),
         ("c.prefetch(b, c, c_i0)", "only what it reads"),
+        ("c.prefetch_rows(a, 4)", "the rows of an input"),
         ("c.prefetch(a, c, c_i0); a.compute_inline()", "cannot be inlined"),
         ("b.compute_inline(); b.compute_inline()", r"only \[a, c, d\]"),
         ("b.compute_inline(); b.cache_read(0)", r"only \[a, c, d\]"),

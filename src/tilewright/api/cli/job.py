@@ -146,9 +146,8 @@ class Job:
             return pass_report(*self.prepare(progress), after, with_times)
 
     def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
-        return self._compiler(self._source, progress).with_records(self.records), checked_request(
-            self.shapes, state=self.state
-        )
+        compiler = self._compiler(self._source, progress).with_records(self.records)
+        return compiler, checked_request(self.shapes, state=self.state)
 
     @functools.cached_property
     def _loaded(self) -> Loaded | None:

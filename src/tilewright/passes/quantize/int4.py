@@ -1,7 +1,8 @@
 """Rounds the weights of matrix products and embedding tables to four bits, with a scale for each block of 32.
 
 A block's weight of the largest magnitude would set its scale. A few scales around that one are tried, each is refined
-by least squares, and the one with the least error is kept.
+by least squares, and the one with the least error is kept. Each error counts by the square of its weight: large weights
+tend to meet large activations, and plain least squares gives language models a higher perplexity than no search does.
 """
 
 from __future__ import annotations
@@ -94,10 +95,12 @@ def _best_scales(blocks: np.ndarray) -> np.ndarray:
     low, high = blocks.min(axis=0), blocks.max(axis=0)
     peaks = np.where(-low > high, low, high)
     relative = blocks / np.where(peaks == 0, 1, peaks)  # whose squares cannot overflow
+    importance = relative * relative
     scales, gains = [], []
     for peak_code in PEAK_CODES:
         codes = np.clip(np.rint(relative * peak_code), INT4.lowest, INT4.highest)
-        agreement, norm = np.einsum("kb,kb->b", codes, relative), np.einsum("kb,kb->b", codes, codes)
+        weighted = importance * codes
+        agreement, norm = np.einsum("kb,kb->b", weighted, relative), np.einsum("kb,kb->b", weighted, codes)
         scales.append(agreement / np.maximum(norm, 1))
         gains.append(agreement * scales[-1])  # by which the squared error falls
     best: np.ndarray = np.choose(np.argmax(gains, axis=0), scales) * peaks
