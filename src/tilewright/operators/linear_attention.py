@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, total
+from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators.attention import for_each_head
 from tilewright.operators.convolution import add_channel_bias
 from tilewright.operators.creation import full
-from tilewright.operators.elementwise import cast, elementwise, onto
+from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.iteration import Track, scan
 from tilewright.operators.joining import concat
-from tilewright.operators.sizes import require_rank, require_shape
+from tilewright.operators.sizes import broadcast_read, require_broadcasts_to, require_rank, require_shape
 from tilewright.operators.views import Span, take_spans
 from tilewright.operators.windows import Window
 
@@ -53,9 +54,11 @@ def linear_attention(
 
     tracks = {"query": query, "key": key, "value": value}
     if decay is not None:
-        tracks["kept"] = onto(lambda _, share: share, key, elementwise(scalar.exp, decay), what="the decay")
+        require_broadcasts_to(decay, key.shape, "the decay")
+        tracks["kept"] = elementwise(scalar.exp, decay)
     if rate is not None:
-        tracks["rate"] = onto(lambda _, share: share, value, rate, what="the rate of the update")
+        require_broadcasts_to(rate, value.shape, "the rate of the update")
+        tracks["rate"] = rate
 
     def step(states: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         now = dict(zip(tracks, slices, strict=True))
@@ -74,9 +77,12 @@ def _updated(state: Tensor, key: Tensor, value: Tensor, kept: Tensor | None, rat
         # The decay goes on the key, so that the decayed state need not be stored.
         recalled = _read(state, key if kept is None else elementwise(scalar.mul, key, kept))
         value = elementwise(lambda v, old, share: share * (v - old), value, recalled, rate)
-    if kept is None:
-        return compute(state.shape, lambda b, h, k, v: state[b, h, k, v] + key[b, h, k] * value[b, h, v])
-    return compute(state.shape, lambda b, h, k, v: state[b, h, k, v] * kept[b, h, k] + key[b, h, k] * value[b, h, v])
+
+    def element(b: Expr, h: Expr, k: Expr, v: Expr) -> Expr:
+        old = state[b, h, k, v] if kept is None else state[b, h, k, v] * broadcast_read(kept, [b, h, k])
+        return scalar.add(old, key[b, h, k] * value[b, h, v])
+
+    return compute(state.shape, element)
 
 
 def _read(state: Tensor, probe: Tensor) -> Tensor:
