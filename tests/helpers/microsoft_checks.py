@@ -1,7 +1,7 @@
 """Checks one node of ONNX Runtime's own domain, on the interpreter and compiled."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx_cases import assert_same
 from operator_checks import onnxruntime_answer
 from reference import Interpreted
@@ -20,7 +20,10 @@ def codes(dtype, *shape, seed=0, reduced=False):
 
 
 def node_model(operator, inputs, fed=(0,), outputs="y", dynamic_sizes=False, domain="com.microsoft", **attributes):
-    """The model and its feeds. Inputs that are not `fed` are stored, and an output called _ is left out."""
+    """The model and its feeds. Inputs that are not `fed` are stored, and an output called _ is left out.
+
+    ONNX Runtime cannot infer the type of an output called qk, so that one is declared.
+    """
     names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
     feeds = {names[n]: arrays[names[n]] for n in fed if n < len(names) and names[n]}
@@ -37,7 +40,13 @@ def node_model(operator, inputs, fed=(0,), outputs="y", dynamic_sizes=False, dom
         [helper.make_node(operator, names, results, domain=domain, **attributes)],
         "main",
         ports,
-        [helper.make_empty_tensor_value_info(name) for name in results if name],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+            if name == "qk"
+            else helper.make_empty_tensor_value_info(name)
+            for name in results
+            if name
+        ],
         [numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feeds],
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]

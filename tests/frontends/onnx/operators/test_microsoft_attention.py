@@ -9,7 +9,7 @@ from reference import Interpreted
 import tilewright as tw
 from tilewright.errors import Error, UnsupportedError
 
-PAST = floats(2, 2, 2, 2, 4)
+PAST, BUFFERS = floats(2, 2, 2, 2, 4), floats(2, 2, 2, 5, 4)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,44 @@ def test_attention(mask, past, bias, options):
         ),
         (1, [floats(2, 1, 8, seed=1), floats(2, 1, 8), None, int32([[0, 1, 1]] * 2), None, *PAST], "y k v", {}),
         (1, [floats(2, 5, 8), floats(2, 5, 8, seed=1)], "y", {"unidirectional": 1}),
+        (3, [floats(2, 5, 8), floats(2, 5, 8, seed=1), None, int32([5, 2])], "y _ _ qk", {}),
+        (3, [floats(2, 3, 8, seed=1), floats(2, 3, 8, seed=2)], "y _ _ qk", {"unidirectional": 1}),
+        (
+            2,
+            [floats(2, 2, 8, seed=1), floats(2, 2, 8, seed=2), None, None, None, *BUFFERS, int32([2])],
+            "y k v",
+            {"unidirectional": 1},
+        ),
     ],
 )
 def test_multi_head_attention(steps, others, outputs, options):
     inputs = [floats(2, steps, 8), *others]
-    check_node("MultiHeadAttention", inputs, fed=(0, 1, 2, 4, 5, 6, 7), outputs=outputs, num_heads=2, **options)
+    check_node("MultiHeadAttention", inputs, fed=(0, 1, 2, 4, 5, 6, 7, 8), outputs=outputs, num_heads=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("others", "outputs"),
+    [
+        (
+            [
+                floats(2, 1, 8, seed=1),
+                floats(2, 1, 8, seed=2),
+                int32([[0, 1, 1]] * 2),
+                None,
+                *BUFFERS,
+                int32([2]),
+                None,
+                None,
+                floats(24),
+            ],
+            "y k v qk",
+        ),
+        (list(BUFFERS), "y _ _ qk"),
+    ],
+)
+def test_attention_for_one_token(others, outputs):
+    options = {"num_heads": 2, "past_present_share_buffer": int("k v" in outputs), "output_qk": 1}
+    check_node("DecoderMaskedMultiHeadAttention", [floats(2, 1, 8), *others], fed=range(8), outputs=outputs, **options)
 
 
 def angles(pairs):
