@@ -104,3 +104,15 @@ def test_a_users_own_operator_wins():
     model, feeds = node_model("Gelu", [X])
     own = {"com.microsoft::Gelu": tw.ops.relu}
     np.testing.assert_array_equal(tw.compile(model, ops=own).run(feeds)[0], np.maximum(X, 0))
+
+
+def test_operators_that_onnx_has_adopted():
+    check_node("GatherND", [floats(3, 4, 2), np.int32([[2, 1], [0, 3]])])
+    check_node("GridSample", [floats(1, 2, 4, 5), floats(1, 3, 3, 2)], fed=(0, 1), mode="bicubic", align_corners=1)
+    check_node("Trilu", [floats(2, 3, 4), np.int64(1)], upper=0)
+
+
+@pytest.mark.parametrize("activation", ["ParametricSoftplus", "ScaledTanh"])
+def test_gemm_with_an_experimental_activation(activation):
+    options = {"activation": activation, "activation_alpha": 0.5, "activation_beta": 2.0}
+    check_node("FusedGemm", [floats(3, 4), floats(4, 5)], **options)

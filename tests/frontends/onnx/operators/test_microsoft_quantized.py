@@ -133,6 +133,16 @@ def test_blocked_weights_whose_scales_are_reordered():
     check_node("MatMulNBits", [*inputs, zero[:, 0::2] | zero[:, 1::2] << 4, groups], want, **options)
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+def test_weights_from_a_codebook(kind):
+    inputs = [floats(2, 3, 23), codes(uint8, 81), scales(11)]
+    check_node("MatMulBnb4", inputs, K=23, N=7, block_size=16, quant_type=kind)
+
+
+def test_max_pool_with_channels_last():
+    check_node("NhwcMaxPool", [codes(int8, 2, 6, 7, 3)], kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
+
+
 def test_empty_blocked_weights_leave_the_bias():
     inputs = [floats(3, 32), codes(uint8, 0, 2, 8), floats(0, 2), None, None, floats(5)]
     check_node("MatMulNBits", inputs, K=32, N=5, block_size=16)
