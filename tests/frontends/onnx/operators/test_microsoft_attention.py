@@ -157,7 +157,7 @@ def test_a_quantised_cache(kind, scale, cache, bits):
     inputs = grouped(2, 3, [5], *angles(8), None, None, None, scale, scale[::-1] * 2)
     inputs[3:5] = cache, cache[:, ::-1]
     options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits, "do_rotary": 1}
-    check_node("GroupQueryAttention", inputs, compiled=bits == 4, **GROUPED, **options)
+    check_node("GroupQueryAttention", inputs, **GROUPED, **options)
 
 
 def test_a_cache_of_small_floats_is_as_if_the_keys_and_values_were_rounded():

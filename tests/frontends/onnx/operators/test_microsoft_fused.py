@@ -6,6 +6,7 @@ from microsoft_checks import check_node, floats, node_model
 from numpy import int32
 
 import tilewright as tw
+from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
 
 X = floats(2, 3, 8)
@@ -102,7 +103,7 @@ def test_refusals_name_their_cause(operator, inputs, options, error, message):
 
 def test_a_users_own_operator_wins():
     model, feeds = node_model("Gelu", [X])
-    own = {"com.microsoft::Gelu": tw.ops.relu}
+    own = {"com.microsoft::Gelu": ops.relu}
     np.testing.assert_array_equal(tw.compile(model, ops=own).run(feeds)[0], np.maximum(X, 0))
 
 
