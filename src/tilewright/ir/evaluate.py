@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.ir import polynomial, semantics
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import FAILURE, ONE, Expr, Shape, Size, index
+from tilewright.ir.expr import ONE, Expr, Shape, Size, index, walk
 from tilewright.ir.indexing import is_in_range, offset_of
 from tilewright.ir.loops import Buffer
 from tilewright.ir.semantics import Array
@@ -29,7 +29,7 @@ class Evaluator:
         """The value of `e`. Raises InputError if it fails, and IndexError if it reads out of range."""
         with np.errstate(all="ignore"):
             if e.sources:
-                self._check(e, np.True_)
+                self._check(e)
             return self._value(e)
 
     def size(self, size: Size) -> int:
@@ -38,24 +38,32 @@ class Evaluator:
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(self.size(size) for size in shape)
 
-    def _check(self, e: Expr, live: Array) -> None:
-        stack, seen = [(e, live)], {}
-        while stack:
-            e, live = stack.pop()
-            if not e.sources or (e, id(live)) in seen:
-                continue
-            seen[e, id(live)] = live
-            if e.op == "fail" and np.any(live):
+    def _check(self, root: Expr) -> None:
+        parts = [e for e in walk(root) if e.sources]
+        live = self._liveness(parts)
+        for e in parts:
+            if e.op == "fail" and np.any(live[e]):
                 raise InputError(e.value)
-            if e.op == "load" and not any(FAILURE in i.sources for i in e.args) and not is_in_range(e):
+        for e in parts:
+            if e.op == "load" and not is_in_range(e):
                 for i, size in zip(e.args, self._arrays[e.value].shape, strict=True):
-                    if np.any(live & ((self._value(i) < 0) | (self._value(i) >= size))):
+                    if np.any(live[e] & ((self._value(i) < 0) | (self._value(i) >= size))):
                         raise IndexError(f"{e} reads out of range")
+
+    def _liveness(self, parts: Sequence[Expr]) -> dict[Expr, Array]:
+        """Returns where each part is evaluated. Each comes after its operands, and the last is the whole.
+
+        A part is visited once, after all that use it. Following each path to it would double the work at every select.
+        """
+        live: dict[Expr, Array] = {parts[-1]: np.True_}
+        for e in reversed(parts):
+            masks = [live[e]] * len(e.args)
             if e.op == "select" and _is_risky(e):
                 condition = self._value(e.args[0])
-                stack += [(e.args[2], live & ~condition), (e.args[1], live & condition), (e.args[0], live)]
-            else:
-                stack += [(arg, live) for arg in e.args]
+                masks[1:] = live[e] & condition, live[e] & ~condition
+            for arg, mask in zip(e.args, masks, strict=True):
+                live[arg] = mask if live.get(arg, mask) is mask else live[arg] | mask
+        return live
 
     def _value(self, e: Expr) -> Array:
         if e not in self._done:
