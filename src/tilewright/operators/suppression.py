@@ -89,12 +89,20 @@ def kept_boxes(corners: Tensor, scores: Tensor, most: Size, max_overlap: Expr, m
 
 
 def softly_kept_boxes(
-    corners: Tensor, scores: Tensor, most: Size, sigma: Expr, max_overlap: Expr, min_score: Expr
+    corners: Tensor,
+    scores: Tensor,
+    most: Size,
+    sigma: Expr,
+    max_overlap: Expr,
+    min_score: Expr,
+    *,
+    is_strict: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Soft suppression of one list of boxes: the `most` that are kept and then -1, and their scores and then 0.
 
     Each box that is kept multiplies the others' scores by exp(-overlap² / (2 sigma)). Where `sigma` is not positive,
-    it removes those that overlap it by more than `max_overlap` instead.
+    it removes those that overlap it by more than `max_overlap` instead. If it `is_strict`, it removes those that
+    overlap it by `max_overlap` or more, whatever `sigma` is.
     """
     (count,), dtype = scores.shape, corners.dtype
     sigma, min_score = scalar.cast(sigma, dtype), scalar.cast(min_score, dtype)
@@ -122,7 +130,8 @@ def softly_kept_boxes(
                 touches, share = _overlap(winner, [corners[n, side] for side in range(4)])
                 overlap = r.let(scalar.where(touches, share, 0))
                 decay[n] *= scalar.where(sigma > 0, scalar.exp(-0.5 / sigma * overlap * overlap), 1)
-                is_left[n] = (sigma > 0) | (overlap <= scalar.cast(max_overlap, dtype))
+                limit = scalar.cast(max_overlap, dtype)
+                is_left[n] = overlap < limit if is_strict else (sigma > 0) | (overlap <= limit)
     boxes, factors = r.finish()
 
     def final_score(n: Expr) -> Expr:
