@@ -21,6 +21,11 @@ class TensorFlowFile:
 
 
 @dataclass(frozen=True)
+class TfliteFile:
+    path: Path
+
+
+@dataclass(frozen=True)
 class TorchArchive:
     path: Path
 
@@ -31,7 +36,7 @@ class MxnetCheckpoint:
     params: Path
 
 
-Format = TensorFlowFile | TorchArchive | MxnetCheckpoint
+Format = TensorFlowFile | TfliteFile | TorchArchive | MxnetCheckpoint
 
 _HEAD = 4096  # bytes
 _EXPORT = "export it with `torch.export.save(torch.export.export(module, inputs), 'model.pt2')`, or use `from_torch`"
@@ -61,7 +66,6 @@ _REFUSED = {
     rb".{4}ET\d\d": "an ExecuTorch program: save the exported program that it was made from, with `torch.export.save`",
 }
 _TENSORFLOW = {
-    rb".{4}TFL3": Kind.TFLITE,
     rb"\s*(#[^\n]*\n\s*)*node\s*:?\s*\{": Kind.GRAPH_TEXT,
     rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n(?!\s*<)": Kind.GRAPH_DEF,  # a node, its length, and its name
 }
@@ -118,6 +122,8 @@ def _file(path: Path) -> Format | str | None:
         return TensorFlowFile(path, Kind.KERAS_HDF5) if _holds(path, b"model_config\0") else _KERAS_WEIGHTS
     if head.startswith(b"\x12\x01\0\0\0\0\0\0") and head[8:9] != b"{":
         return _with_symbol(path)
+    if head[4:8] == b"TFL3":
+        return TfliteFile(path)
     if path.name in _SAVED_MODELS and re.match(rb"\x08\x01\x12|\x12|saved_model_schema_version|meta_graphs", head):
         return TensorFlowFile(path.parent, Kind.SAVED_MODEL)
     if re.search(r"\.(index|meta|data-\d+-of-\d+)$", path.name):

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tilewright.errors import InputError
-from tilewright.frontends.formats import MxnetCheckpoint, TensorFlowFile, TorchArchive, identify
+from tilewright.frontends.formats import MxnetCheckpoint, TensorFlowFile, TfliteFile, TorchArchive, identify
 from tilewright.frontends.interface import Request
 from tilewright.frontends.mxnet.source import MxnetSource
 from tilewright.frontends.onnx.importer import CustomOperator
 from tilewright.frontends.onnx.source import OnnxSource
 from tilewright.frontends.source import Source
 from tilewright.frontends.tensorflow.source import TensorFlowSource
+from tilewright.frontends.tflite.source import TfliteSource
 from tilewright.frontends.torch.source import TorchSource
 
 
@@ -28,6 +29,8 @@ def source_of(given: object, custom: Mapping[str, CustomOperator] | None = None)
     match found:
         case TensorFlowFile():
             return TensorFlowSource(found, label)
+        case TfliteFile():
+            return TfliteSource(found, label)
         case TorchArchive():
             return TorchSource(found, label)
         case MxnetCheckpoint():

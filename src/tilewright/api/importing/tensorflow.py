@@ -9,10 +9,12 @@ from tilewright.api.graph import ModelGraph
 from tilewright.api.model import FilePath
 from tilewright.driver.variants import without_feeds
 from tilewright.errors import InputError, ModelError
-from tilewright.frontends.formats import TensorFlowFile, identify
+from tilewright.frontends.formats import TensorFlowFile, TfliteFile, identify
 from tilewright.frontends.interface import Shapes, checked_names, checked_request
 from tilewright.frontends.onnx.source import OnnxSource
+from tilewright.frontends.source import Source
 from tilewright.frontends.tensorflow.source import TensorFlowSource
+from tilewright.frontends.tflite.source import TfliteSource
 from tilewright.runtime.files import path_of
 
 
@@ -41,10 +43,15 @@ def from_tensorflow(
         raise InputError(f"signature must be a name, but is {signature!r}")
     request = dataclasses.replace(checked_request(shapes, outputs), open_weights=True)
     label = str(path := path_of(path))
-    if not isinstance(file := identify(path.absolute(), label), TensorFlowFile):
+    if not isinstance(file := identify(path.absolute(), label), TensorFlowFile | TfliteFile):
         if file is None:
             OnnxSource(path).parse()  # which explains a file that is missing, empty or unknown
         raise ModelError(f"{label} is not in one of TensorFlow's formats, but `compile` takes it")
-    source = TensorFlowSource(file, label, checked_names("inputs", inputs), signature)
+    names = checked_names("inputs", inputs)
+    source: Source
+    if isinstance(file, TfliteFile):
+        source = TfliteSource(file, label, names, signature)
+    else:
+        source = TensorFlowSource(file, label, names, signature)
     with without_feeds():
         return ModelGraph(source.load(request).program)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from tilewright.frontends.tensorflow.keras_models import load_keras
 from tilewright.frontends.tensorflow.loaders import load_graph_def, load_graph_text, load_saved_model
 from tilewright.frontends.tensorflow.sizes import widen_sizes
 from tilewright.frontends.tensorflow.supplements import add_functions, supplement
-from tilewright.frontends.tensorflow.tflite import load_tflite
 
 OPSET = 18  # the latest that tf2onnx writes
 
@@ -35,14 +33,9 @@ _LOADERS: Mapping[Kind, Callable[[Path, Choice], Frozen]] = {
 
 
 def convert(path: Path, kind: Kind, choice: Choice) -> onnx.ModelProto:
-    if choice.signature is not None and kind not in (Kind.SAVED_MODEL, Kind.TFLITE):
+    if choice.signature is not None and kind is not Kind.SAVED_MODEL:
         raise InputError(f"{kind.value} has no signatures to choose from")
     with tf.device("/cpu:0"), failing_as(UnsupportedError, "tf2onnx cannot convert the model"):
-        if kind is Kind.TFLITE:
-            data, ends = load_tflite(path, choice)
-            with tempfile.TemporaryDirectory() as folder:
-                (reduced := Path(folder, "model.tflite")).write_bytes(data)
-                return _translated(None, ends, tflite_path=str(reduced))
         definition, ends = cut(_LOADERS[kind](path, choice), choice)
         with tf.Graph().as_default() as graph:
             definition = tf_loader.tf_optimize(*_tensors_of(ends), definition)  # which inlines functions

@@ -30,7 +30,6 @@ class Kind(Enum):
     GRAPH_TEXT = "a frozen GraphDef in text"
     KERAS = "a Keras model"
     KERAS_HDF5 = "a Keras model in HDF5"
-    TFLITE = "a TFLite model"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""Does a model's arithmetic on sizes exactly.
+
+TensorFlow does it in int32, where it may wrap around, so that nothing could prove `tf.shape(x)[0]` to be the batch.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from tilewright.ir import scalar
+from tilewright.ir.dtypes import BOOL, INDEX, INT32, INT64
+from tilewright.ir.expr import Expr
+
+_SIZE_TYPES = (INT32, INT64)
+
+
+def exact(e: Expr) -> Expr:
+    """Returns an integer as an index, or a condition as one on indices."""
+
+    @functools.cache
+    def convert(e: Expr) -> Expr:
+        if e.dtype is BOOL:
+            if e.op in ("lt", "le", "eq") and e.args[0].dtype in _SIZE_TYPES:
+                return scalar.BINARY[e.op](*map(convert, e.args))
+            return scalar.invert(convert(e.args[0])) if e.op == "not" else e
+        if e.dtype in _SIZE_TYPES:
+            if e.op == "cast" and e.args[0].dtype in (INDEX, INT32):
+                return convert(e.args[0])
+            if e.op in scalar.BINARY:
+                return scalar.BINARY[e.op](*map(convert, e.args))
+            if e.op == "select":
+                return scalar.where(*map(convert, e.args))
+            if e.op in ("neg", "abs"):
+                return (scalar.neg if e.op == "neg" else scalar.absolute)(convert(e.args[0]))
+        return scalar.cast(e, INDEX)
+
+    return convert(e)
