@@ -110,6 +110,11 @@ def with_sizes(ports: Sequence[Port], sizes: Mapping[tuple[str, int], int]) -> l
     ]
 
 
+def requested_ports(ports: Sequence[Port], request: Request) -> list[Port]:
+    """Applies the shapes and the sizes of a request."""
+    return with_sizes(with_shapes(ports, request.shapes), request.sizes)
+
+
 def names_apart(ports: Sequence[Port], fed: Mapping[str, Sequence[int]]) -> Shapes:
     """Shapes in which axes share a name only if they were fed the same size. Empty if the ports are so already."""
     axes = {port.name: list(zip(port.shape or (), fed[port.name], strict=True)) for port in ports}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tilewright.errors import UnsupportedError
@@ -11,7 +13,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Input, Tensor, reachable
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.interpret import constant_value
-from tilewright.ir.program import NeedsFeeds
+from tilewright.ir.program import SIZES_GUESSED, NeedsFeeds
 from tilewright.operators.tracing import traced
 from tilewright.operators.views import reshape
 
@@ -49,3 +51,13 @@ def single(tensor: Tensor, what: str) -> Expr:
     """The one element of a tensor, whatever its rank."""
     require(scalar.eq(tensor.size, 1), what + " must be a single value, but has {} elements", tensor.size)
     return traced(elements(reshape(tensor, ()))[0])
+
+
+def unit_axes(x: Tensor, guess_rank: Callable[[Expr], None]) -> list[int]:
+    """The axes that a squeeze removes if it names none. A dynamic size is guessed not to be 1, as each run checks."""
+    for axis, size in enumerate(x.shape):
+        if isinstance(size, Expr):
+            guess_rank(size)
+            cause = f"no axes are named, so a size of 1 on axis {axis} changes the rank of the result"
+            require(scalar.ne(size, 1), f"{cause}, {SIZES_GUESSED}")
+    return [axis for axis, size in enumerate(x.shape) if size == 1]

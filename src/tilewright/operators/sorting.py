@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir import control, scalar
-from tilewright.ir.builder import compute, emit, host_call, require
+from tilewright.ir.builder import compute, emit, host_call, reduce_axis, require, total
 from tilewright.ir.definitions import Sort
 from tilewright.ir.dtypes import INDEX, INT32, INT64, STRING, UINT64
 from tilewright.ir.expr import TRUE, ZERO, Expr, Size, as_size
@@ -48,6 +48,18 @@ def lexical_order(keys: Tensor) -> Tensor:
         return by_column(ZERO, unsorted)
     (order,), _ = control.loop(width, TRUE, [unsorted], body)
     return order
+
+
+def search_sorted(edges: Tensor, x: Tensor, *, right: bool) -> Tensor:
+    """Counts the edges below each value, and with `right` those equal to it. Rows of edges serve rows of values."""
+    k = reduce_axis(edges.shape[-1])
+
+    def element(*i: Expr) -> Expr:
+        edge = edges[replaced(i[: edges.rank], edges.rank - 1, k)]
+        is_beyond = edge > x[i] if right else edge >= x[i]
+        return total(scalar.cast(~is_beyond, INT64), [k])
+
+    return compute(x.shape, element)
 
 
 def _lowest_positions(keys: Tensor, k: Size) -> Tensor:

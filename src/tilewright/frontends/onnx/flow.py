@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import onnx
 
-from tilewright.errors import ModelError, UnsupportedError, literally
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.arms import either_arm, only_arm
 from tilewright.frontends.onnx.values import Form, Maybe, OnnxValue, unwrapped
 from tilewright.ir import control
 from tilewright.ir.control import Arm
@@ -42,22 +43,17 @@ def branch(
     A side that is invalid for these shapes becomes an error of the runs that take it. So does the side that `guess`
     rejects, if the two give tensors of different ranks.
     """
-    if condition.is_const:
-        return then() if condition.value else otherwise()
-    first, second = _attempt(then), _attempt(otherwise)
-    if isinstance(first, ModelError):
-        if isinstance(second, ModelError):
-            raise first
-        return _only(second, ~condition, f"the branch taken is invalid: {first}")
-    if isinstance(second, ModelError):
-        return _only(first, condition, f"the branch taken is invalid: {second}")
+    return either_arm(condition, then, otherwise, lambda first, second: _joined(condition, first, second, guess))
+
+
+def _joined(condition: Expr, first: Arm[Values], second: Arm[Values], guess: Callable[[], bool]) -> Values:
     if len(first.value) != len(second.value):
         raise ModelError(f"one branch has {len(first.value)} outputs, and the other {len(second.value)}")
     forms = []
     for a, b in zip(map(Form.of, first.value), map(Form.of, second.value), strict=True):
         if (form := a.join(b)) is None:
             kept, holds, other = (first, condition, b) if guess() else (second, ~condition, a)
-            return _only(
+            return only_arm(
                 kept, holds, f"the branch taken gives {other}, but the model was compiled for the other's rank"
             )
         forms.append(form)
@@ -104,18 +100,6 @@ def _widened(forms: Sequence[Form], others: Sequence[Form]) -> list[Form]:
             raise UnsupportedError(f"a loop must keep the rank of what it carries, but turns {form} into {other}")
         wider.append(joined)
     return wider
-
-
-def _attempt(build: Callable[[], Values]) -> Arm[Values] | ModelError:
-    try:
-        return Arm.of(build)
-    except ModelError as error:
-        return error
-
-
-def _only(arm: Arm[Values], condition: Expr, message: str) -> Values:
-    control.require_of_data(condition, literally(message))
-    return arm.inline()
 
 
 def _flatten(forms: Sequence[Form], values: Values) -> Sequence[Tensor]:

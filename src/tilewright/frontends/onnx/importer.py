@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.errors import Error, InputError, ModelError, UnsupportedError
+from tilewright.errors import InputError, ModelError, UnsupportedError
 from tilewright.frontends.faults import translating, unsupported
-from tilewright.frontends.interface import Request, with_shapes, with_sizes
+from tilewright.frontends.interface import Request, requested_ports
 from tilewright.frontends.onnx import microsoft, operators, values  # noqa: F401  (importing registers the handlers)
 from tilewright.frontends.onnx.attributes import check_attribute_types
 from tilewright.frontends.onnx.call import HANDLERS, OnnxCall
@@ -21,8 +21,8 @@ from tilewright.frontends.onnx.functions import Functions, operator_name, opsets
 from tilewright.frontends.onnx.interface import declared_port
 from tilewright.frontends.onnx.ordering import MAX_NESTING, given_names, label, needed_nodes
 from tilewright.frontends.onnx.reader import TensorReader
-from tilewright.frontends.onnx.survey import Survey, SurveyComplete
 from tilewright.frontends.onnx.values import OnnxValue
+from tilewright.frontends.survey import Survey, surveyed
 from tilewright.frontends.typical_sizes import planned_sizes
 from tilewright.ir import builder
 from tilewright.ir.dtypes import FLOAT32, STRING
@@ -36,7 +36,7 @@ CustomOperator = Callable[[Sequence[Tensor | None], Mapping[str, Any]], Sequence
 
 
 def input_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
-    return _narrowed(_declared_inputs(model, request), request)
+    return requested_ports(_declared_inputs(model, request), request)
 
 
 def _declared_inputs(model: onnx.ModelProto, request: Request) -> list[Port]:
@@ -45,10 +45,6 @@ def _declared_inputs(model: onnx.ModelProto, request: Request) -> list[Port]:
     if len({port.name for port in ports}) < len(ports):
         raise ModelError(f"two inputs share a name: {[port.name for port in ports]}")
     return ports
-
-
-def _narrowed(ports: Sequence[Port], request: Request) -> list[Port]:
-    return with_sizes(with_shapes(ports, request.shapes), request.sizes)
 
 
 def output_ports(model: onnx.ModelProto, request: Request) -> list[Port]:
@@ -72,25 +68,9 @@ def default_names(model: onnx.ModelProto) -> list[str]:
 def import_model(
     model: onnx.ModelProto, reader: TensorReader, request: Request, custom: Mapping[str, CustomOperator] | None = None
 ) -> Program:
-    """Translates a model. One with dynamic sizes gets a trial import first, for the reasons that `survey` gives."""
     declared = _declared_inputs(model, request)
     translate = functools.partial(_translate_model, model, reader, request, custom or {}, arrays={})
-    ports = _narrowed(declared, request)
-    as_given = [new if old.name in request.shapes else old for old, new in zip(declared, ports, strict=True)]
-    if not any(isinstance(size, str) for port in as_given for size in port.shape or ()):
-        return translate(ports, may_assume=True)
-    survey = Survey([new if old.shape is None else old for old, new in zip(declared, ports, strict=True)])
-    trial = None
-    try:
-        trial = translate(survey.trial_ports, may_assume=False, survey=survey)
-    except SurveyComplete:
-        pass
-    except (Error, NeedsFeeds):  # the sizes that were asked for may yet do, and otherwise the error comes again
-        return translate(ports, may_assume=True)
-    ports = _narrowed(survey.ports(assume=survey.has_products or bool(request.shapes)), request)
-    if trial is not None and ports == survey.trial_ports and not survey.has_products:
-        return trial
-    return translate(ports, may_assume=survey.has_products)
+    return surveyed(declared, request, translate)
 
 
 def _translate_model(

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tilewright.errors import ModelError
 from tilewright.frontends.onnx.call import OnnxCall, handles
 from tilewright.frontends.onnx.operators.operands import required_indices, sizes_from
+from tilewright.frontends.operands import unit_axes
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, literal, require
 from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, Shape, as_size, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.polynomial import exact_quotient
-from tilewright.ir.program import SIZES_GUESSED
 from tilewright.operators import joining, views
 from tilewright.operators.sizes import normalize_axes, normalize_axis
 
@@ -79,14 +79,7 @@ def flatten(call: OnnxCall) -> Tensor:
 @handles("Squeeze")
 def squeeze(call: OnnxCall) -> Tensor:
     x, axes = call[0], call.known_ints(1, "axes")
-    if not axes:
-        axes = [axis for axis, n in enumerate(x.shape) if n == 1]
-        for axis, n in enumerate(x.shape):
-            if isinstance(n, Expr):
-                call.context.guess_rank(n)
-                cause = f"no axes are named, so a size of 1 on axis {axis} changes the rank of the result"
-                require(scalar.ne(n, 1), f"{cause}, {SIZES_GUESSED}")
-    return views.squeeze(x, axes)
+    return views.squeeze(x, axes or unit_axes(x, call.context.guess_rank))
 
 
 @handles("Unsqueeze")

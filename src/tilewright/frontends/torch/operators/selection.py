@@ -9,7 +9,7 @@ from tilewright.frontends.torch.call import TorchCall, handles, number, size_of,
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import INDEX, INT64
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import SUM
 from tilewright.operators import selection, sorting, subscripts, views
@@ -17,7 +17,8 @@ from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.scattering import scatter_elements
-from tilewright.operators.sizes import broadcast_shapes, replaced
+from tilewright.operators.sizes import broadcast_shapes
+from tilewright.operators.sorting import search_sorted
 
 
 @handles("nonzero")
@@ -61,15 +62,6 @@ def repeat_interleave(call: TorchCall, repeats: Tensor, output_size: Size | None
 def searchsorted(
     call: TorchCall, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
-    """Counts the edges below each value, for which their order does not matter."""
-    common, k = call.promoted(), reduce_axis(edges.shape[-1])
-
-    def element(*i: Expr) -> Expr:
-        edge, value = (
-            scalar.cast(edges[replaced(i[: edges.rank], edges.rank - 1, k)], common),
-            scalar.cast(x[i], common),
-        )
-        beyond = edge > value if right or side == "right" else edge >= value
-        return total(scalar.cast(~beyond, INT64), [k])
-
-    return compute(x.shape, element)
+    """The order of the edges does not matter, so neither does a `sorter`."""
+    common = call.promoted()
+    return search_sorted(cast(edges, common), cast(x, common), right=right or side == "right")

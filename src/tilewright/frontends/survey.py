@@ -14,13 +14,15 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
-from tilewright.frontends.interface import distinct_names
+from tilewright.errors import Error
+from tilewright.frontends.interface import Request, distinct_names, requested_ports
 from tilewright.ir import builder
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import FALSE, TYPICAL_SIZE, Expr, symbols_in, walk
 from tilewright.ir.graph import Check, Node, Tensor, reachable
-from tilewright.ir.program import Port
+from tilewright.ir.program import NeedsFeeds, Port, Program
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import substitute
 
@@ -30,6 +32,30 @@ MAX_SURVEYED_AXES = 8
 
 class SurveyComplete(Exception):  # noqa: N818  (not a fault)
     """Ends a trial import that has nothing more to show."""
+
+
+class Translate(Protocol):
+    def __call__(self, inputs: Sequence[Port], *, may_assume: bool, survey: Survey | None = None) -> Program: ...
+
+
+def surveyed(declared: Sequence[Port], request: Request, translate: Translate) -> Program:
+    """Translates a model whose inputs are `declared` so. One with dynamic sizes gets a trial import first."""
+    ports = requested_ports(declared, request)
+    as_given = [new if old.name in request.shapes else old for old, new in zip(declared, ports, strict=True)]
+    if not any(isinstance(size, str) for port in as_given for size in port.shape or ()):
+        return translate(ports, may_assume=True)
+    survey = Survey([new if old.shape is None else old for old, new in zip(declared, ports, strict=True)])
+    trial = None
+    try:
+        trial = translate(survey.trial_ports, may_assume=False, survey=survey)
+    except SurveyComplete:
+        pass
+    except (Error, NeedsFeeds):  # the sizes that were asked for may yet do, and otherwise the error comes again
+        return translate(ports, may_assume=True)
+    ports = requested_ports(survey.ports(assume=survey.has_products or bool(request.shapes)), request)
+    if trial is not None and ports == survey.trial_ports and not survey.has_products:
+        return trial
+    return translate(ports, may_assume=survey.has_products)
 
 
 class Survey:
