@@ -3,14 +3,13 @@
     python benchmarks/keras_models.py [--threads N] [--rounds R] [--size PIXELS] [NAME ...]
 
 A NAME is that of a model in `keras.applications`; its weights are seeded. tilewright reads the .keras file. TensorFlow
-runs it as a `tf.function`, with and without XLA. ONNX Runtime runs two translations, as either may suit it better:
-tf2onnx's own, with its optimisers on, and the plain one that tilewright compiles.
+runs it as a `tf.function`, with and without XLA. ONNX Runtime runs what Keras exports for it, which takes
+`pip install tf2onnx`.
 The method is that of `tilewright bench --against`. It exits 1 if an answer is wrong or another engine is faster.
 """
 
 import argparse
 import functools
-import logging
 import os
 import sys
 import tempfile
@@ -32,8 +31,6 @@ TOLERANCE = 3e-4  # of the largest error, over the largest magnitude of TensorFl
 def write(name, path, shape):
     """Batch norms get the statistics of random images, without which the logits would hardly depend on the input."""
     import keras
-    import tensorflow as tf
-    import tf2onnx
 
     keras.utils.set_random_seed(0)
     source = keras.Input(shape[1:], name="image")
@@ -43,11 +40,8 @@ def write(name, path, shape):
             layer.momentum = 0.0
     model([np.random.default_rng(1).standard_normal((8, *shape[1:]), np.float32)], training=True)
     model.save(path)
-    signature = [tf.TensorSpec(shape, name="image")]
-    function = tf.function(lambda image: model([image], training=False), signature)
-    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
-    tf2onnx.convert.from_function(function, signature, opset=18, output_path=str(path.with_suffix(".onnx")))
-    path.with_suffix(".plain").write_bytes(Job(path, {"image": shape}).onnx.for_peers())
+    signature = [keras.InputSpec(shape=shape, dtype="float32", name="image")]
+    model.export(str(path.with_suffix(".onnx")), format="onnx", input_signature=[signature], verbose=False)
 
 
 def tensorflow(path, threads, jit_compile):
@@ -75,8 +69,7 @@ def is_ahead(name, folder, options):
         "tensorflow": functools.partial(tensorflow, path, options.threads, False),
         "tensorflow+xla": functools.partial(tensorflow, path, options.threads, True),
     }
-    for engine, suffix in (("onnxruntime", ".onnx"), ("onnxruntime, plain", ".plain")):
-        (engines[engine],) = loaders(Job(path.with_suffix(suffix), threads=options.threads), ["onnxruntime"]).values()
+    engines |= loaders(Job(path.with_suffix(".onnx"), threads=options.threads), ["onnxruntime"])
     results = race(engines, feeds, options.rounds)
     times = {engine: result.latency.median for engine, result in results.items()}
     errors = {engine: relative_error(r.outputs, results["tensorflow"].outputs) for engine, r in results.items()}

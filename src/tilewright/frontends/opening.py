@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tilewright.errors import InputError
 from tilewright.frontends.formats import MxnetCheckpoint, TensorFlowFile, TfliteFile, TorchArchive, identify
-from tilewright.frontends.interface import Request
 from tilewright.frontends.mxnet.source import MxnetSource
 from tilewright.frontends.onnx.importer import CustomOperator
 from tilewright.frontends.onnx.source import OnnxSource
@@ -36,9 +35,3 @@ def source_of(given: object, custom: Mapping[str, CustomOperator] | None = None)
         case MxnetCheckpoint():
             return MxnetSource(found, label)
     return OnnxSource(given, custom)
-
-
-def onnx_form(source: Source, request: Request) -> OnnxSource | None:
-    """The ONNX model that a source is, or that it passes through."""
-    form = source.translated(request)[0] if isinstance(source, TensorFlowSource) else source
-    return form if isinstance(form, OnnxSource) else None

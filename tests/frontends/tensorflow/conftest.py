@@ -7,7 +7,6 @@ import pytest
 @pytest.fixture(scope="session")
 def tf():
     """Imported only by the processes that run these tests, as it takes seconds."""
-    pytest.importorskip("tf2onnx", reason="needs the extra `tensorflow`")
     return pytest.importorskip("tensorflow", reason="needs the extra `tensorflow`")
 
 
@@ -38,10 +37,21 @@ def network(tf, keras, tmp_path_factory):
     model.save(folder / "model.keras")
     model.save(folder / "model.h5")
     model.export(folder / "saved", verbose=False)
-    (folder / "model.tflite").write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved")).convert())
     function = tf.function(model).get_concrete_function(tf.TensorSpec(photo.shape, name="photo"))
     frozen = convert_variables_to_constants_v2(function).graph.as_graph_def()
     tf.io.write_graph(frozen, str(folder), "frozen.pb", as_text=False)
     tf.io.write_graph(frozen, str(folder), "frozen.pbtxt")
     x = generator.standard_normal((2, 20, 18, 3), np.float32)
     return SimpleNamespace(model=model, folder=folder, x=x, y=model(x).numpy())
+
+
+@pytest.fixture
+def graph_def(tf, tmp_path):
+    """Writes the graph that a function of `tf.compat.v1` builds, and returns its path."""
+
+    def write(build):
+        with tf.Graph().as_default() as graph:
+            build(tf.compat.v1)
+        return tf.io.write_graph(graph, str(tmp_path), "graph.pb", as_text=False)
+
+    return write

@@ -10,7 +10,7 @@ import pytest
 
 import tilewright as tw
 
-FILES = ["saved", "model.keras", "model.h5", "model.tflite", "frozen.pb", "frozen.pbtxt"]
+FILES = ["saved", "model.keras", "model.h5", "frozen.pb", "frozen.pbtxt"]
 
 
 def assert_close(got, want):
@@ -32,9 +32,8 @@ def test_a_file_is_known_by_its_content(network, name, tmp_path):
     assert tw.from_tensorflow(tmp_path / "download", {"photo": (3, 20, 18, 3)}).outputs[0].shape == (3, 5)
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.tflite"])
-def test_no_transpose_survives_between_convolutions(network, name):
-    text = tw.compile(network.folder / name, {"photo": (1, 20, 18, 3)}).source("graph")
+def test_no_transpose_survives_between_convolutions(network):
+    text = tw.compile(network.folder / "model.keras", {"photo": (1, 20, 18, 3)}).source("graph")
     assert len(re.findall(r"add= .*\*", text)) >= 4
     assert not re.findall(r"^ +t\d+\[.*\] = [at]\d+\[[^]]*\]  for", text, re.MULTILINE)  # a stage that only moves data
 
@@ -67,7 +66,7 @@ def test_a_keras_layer_is_an_output(keras, network):
 
 def test_tasks_come_from_a_path(network):
     tasks = tw.tasks(network.folder / "saved/saved_model.pb", shapes={"photo:0": (1, 20, 18, 3)})
-    assert {"Conv", "MaxPool", "Gemm"} <= {operator for task in tasks for operator in task.operators}
+    assert {"Conv2D", "MaxPool", "MatMul"} <= {operator for task in tasks for operator in task.operators}
 
 
 def test_a_second_run_imports_no_framework(network, tmp_path, monkeypatch):
@@ -99,14 +98,3 @@ def test_the_cache_sees_new_variables(tf, tmp_path, monkeypatch):
         tf.saved_model.save(module, tmp_path, serve)
         (tmp_path / "saved_model.pb").write_bytes(graph)
         assert tw.compile(tmp_path)(np.ones(2, np.float32)).tolist() == weights
-
-
-def test_check_and_bench_use_the_onnx_form(network, capsys):
-    pytest.importorskip("onnxruntime")
-    from tilewright.api.cli.check import check
-    from tilewright.api.cli.engines import loaders
-    from tilewright.api.cli.job import Job
-
-    job = Job.parse(network.folder / "frozen.pb", ["photo=2,20,18,3"], "cpu", 1, None)
-    assert check(job, [], []) and "agrees with ONNX Runtime" in capsys.readouterr().out
-    assert_close(loaders(job, ["onnxruntime"])["onnxruntime"]()({"photo": network.x})[0], network.y)

@@ -1,4 +1,4 @@
-"""Signatures, cuts, control flow and quantisation, and what is refused."""
+"""Signatures, cuts and Keras models, and what is refused."""
 
 import shutil
 
@@ -12,12 +12,6 @@ X = np.random.default_rng(0).standard_normal((3, 4), np.float32)
 
 def assert_close(got, want):
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5)
-
-
-def graph_def(tf, folder, build):
-    with tf.Graph().as_default() as graph:
-        build(tf.compat.v1)
-    return tf.io.write_graph(graph, str(folder), "graph.pb", as_text=False)
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +28,18 @@ def two_signatures(tf, tmp_path_factory):
     def project(x):
         return {"y": tf.cond(tf.reduce_sum(x) > 0, lambda: x @ module.w, lambda: tf.tanh(x @ module.w))}
 
-    tf.saved_model.save(module, folder / "saved", {"compare": compare, "project": project})
-    (folder / "model.tflite").write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved")).convert())
+    tf.saved_model.save(module, folder, {"compare": compare, "project": project})
     return folder
 
 
-@pytest.mark.parametrize("name", ["saved", "model.tflite"])
-def test_a_signature_is_chosen(two_signatures, name):
+def test_a_signature_is_chosen(two_signatures):
     with pytest.raises(tw.InputError, match=r"\['compare', 'project'\]"):
-        tw.from_tensorflow(two_signatures / name)
-    compare = tw.compile(tw.from_tensorflow(two_signatures / name, signature="compare", outputs=["gap", "both"]))
+        tw.from_tensorflow(two_signatures)
+    compare = tw.compile(tw.from_tensorflow(two_signatures, signature="compare", outputs=["gap", "both"]))
     gap, both = compare(z=X, Also=X[::-1])
     assert_close(gap, X - 2 * X[::-1])
     assert_close(both, np.hstack([X, X[::-1]]) * 3)
-    project = tw.compile(tw.from_tensorflow(two_signatures / name, signature="project"))
+    project = tw.compile(tw.from_tensorflow(two_signatures, signature="project"))
     assert_close(project(x=abs(X)), abs(X) @ X.T)
     assert_close(project(x=-abs(X)), np.tanh(-abs(X) @ X.T))
 
@@ -65,13 +57,13 @@ def test_a_saved_model_of_tensorflow_1(tf, tmp_path):
     assert_close(twice, 2 * z)
 
 
-def test_a_graph_is_cut_past_operators_that_are_missing(tf, tmp_path):
+def test_a_graph_is_cut_past_operators_that_are_missing(tf, graph_def):
     def build(v1):
         raw = v1.placeholder(tf.float32, [4, 4], "raw")
         middle = tf.identity(tf.math.digamma(tf.linalg.cholesky(raw)), "middle")
         tf.math.lgamma(tf.nn.relu(middle - X[0], "features"), "final")
 
-    path = graph_def(tf, tmp_path, build)
+    path = graph_def(build)
     with pytest.raises(tw.UnsupportedError, match=r"graph\.pb: .*Cholesky.*Digamma.*Lgamma \(node 'final'\)"):
         tw.from_tensorflow(path)
     model = tw.compile(tw.from_tensorflow(path, inputs=["middle:0"], outputs=["features"]))
@@ -82,36 +74,20 @@ def test_a_graph_is_cut_past_operators_that_are_missing(tf, tmp_path):
         tw.from_tensorflow(path, outputs=["ghost"])
 
 
-def test_an_input_of_unknown_rank_needs_a_shape(tf, tmp_path):
-    path = graph_def(tf, tmp_path, lambda v1: tf.nn.softmax(v1.placeholder(tf.float32, name="x")))
+def test_an_input_of_unknown_rank_needs_a_shape(tf, graph_def):
+    path = graph_def(lambda v1: tf.nn.softmax(v1.placeholder(tf.float32, name="x")))
     with pytest.raises(tw.InputError, match="no shape for its input 'x'"):
         tw.compile(path)
     assert_close(tw.compile(path, {"x": ("n", 4)})(X), tf.nn.softmax(X))
 
 
-def test_a_placeholder_with_a_default_is_an_input_only_if_named(tf, tmp_path):
+def test_a_placeholder_with_a_default_is_an_input_only_if_named(tf, graph_def):
     def build(v1):
         tf.multiply(v1.placeholder(tf.float32, [3, 4], "x"), v1.placeholder_with_default(2.0, [], "gain"))
 
-    path = graph_def(tf, tmp_path, build)
+    path = graph_def(build)
     assert_close(tw.compile(path)(X), 2 * X)
     assert_close(tw.compile(tw.from_tensorflow(path, inputs=["gain", "x"]))(np.float32(3), X), 3 * X)
-
-
-def test_the_control_flow_of_tensorflow_1(tf, tmp_path):
-    def build(v1):
-        x = v1.placeholder(tf.float32, [3, 4], "x")
-        y = v1.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, y * X[0] + 1), (0, x))[1]
-        tf.identity(v1.cond(x[0, 0] > 0, lambda: y + X[1], lambda: y * 2), "y")
-
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        model = tw.compile(graph_def(tf, tmp_path, build), outputs=["y"])
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
-    for x in (X, -X):
-        y = ((x * X[0] + 1) * X[0] + 1) * X[0] + 1
-        assert_close(model(x), y + X[1] if x[0, 0] > 0 else y * 2)
 
 
 def test_a_keras_model_for_text(keras, tmp_path):
@@ -129,22 +105,6 @@ def test_a_keras_model_for_text(keras, tmp_path):
     assert {value.name for value in model.outputs} == want.keys()
     for value, got in zip(model.outputs, model.run(feeds), strict=True):
         assert_close(got, want[value.name])
-
-
-@pytest.mark.parametrize("name", ["saved", "model.tflite"])
-def test_operators_that_tf2onnx_lacks(tf, tmp_path, name):
-    @tf.function(input_signature=[tf.TensorSpec([9])])
-    def serve(x):
-        return {"exact": tf.nn.gelu(x), "rough": tf.nn.gelu(x * 1.5, approximate=True)} | (
-            {"expm1": tf.math.expm1(x), "log1p": tf.math.log1p(x)} if name == "saved" else {}
-        )
-
-    tf.saved_model.save(tf.Module(), tmp_path / "saved", serve)
-    if name != "saved":
-        (tmp_path / name).write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert())
-    model, x = tw.compile(tmp_path / name), np.float32([-1, -0.7, -0.3, -1e-9, 0, 1e-9, 0.4, 3, 50])
-    for value, got in zip(model.outputs, model.run({"x": x}), strict=True):
-        np.testing.assert_allclose(got, serve(x)[value.name], rtol=1e-5)
 
 
 def test_sizes_stay_symbols_through_int32_arithmetic(tf, tmp_path):
@@ -178,14 +138,6 @@ def test_a_layer_that_gives_two_outputs_takes_no_other_layers_name(keras, tmp_pa
     assert [value.name for value in model.outputs] == ["dense", "dense_2", "dense_1"]
     for got, want in zip(model(X), original(X), strict=True):
         assert_close(got, want)
-
-
-def test_a_quantised_tflite_model(tf, network, tmp_path):
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(network.folder / "saved"))
-    converter.optimizations, converter.representative_dataset = [tf.lite.Optimize.DEFAULT], lambda: [[network.x]]
-    (tmp_path / "int8.tflite").write_bytes(data := converter.convert())
-    (want,) = tf.lite.Interpreter(model_content=data).get_signature_runner()(photo=network.x).values()
-    np.testing.assert_allclose(tw.compile(tmp_path / "int8.tflite")(network.x), want, atol=2.5 * np.ptp(want) / 255)
 
 
 @pytest.mark.parametrize("name", ["lambda.keras", "lambda.h5"])
@@ -229,7 +181,7 @@ def test_weights_alone_are_explained(tf, network, tmp_path):
             tw.compile(path)
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.h5", "model.tflite", "frozen.pb", "saved/saved_model.pb"])
+@pytest.mark.parametrize("name", ["model.keras", "model.h5", "frozen.pb", "saved/saved_model.pb"])
 def test_a_file_cut_short(network, tmp_path, name):
     path = shutil.copytree(network.folder, tmp_path / "copy") / name
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])

@@ -91,7 +91,6 @@ def _tilewright(job: Job) -> Run:
 
 
 def loaders(job: Job, engines: Iterable[str]) -> dict[str, Callable[[], Run]]:
-    """The peers get a model that is converted already, so that their time to be ready is their own."""
     peers = {"onnxruntime": _onnxruntime, "openvino": _openvino}
     return {
         engine: functools.partial(peers[engine], job, job.onnx.for_peers())

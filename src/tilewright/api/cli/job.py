@@ -22,7 +22,7 @@ from tilewright.errors import InputError, UnsupportedError
 from tilewright.frontends.interface import Request, Shapes, checked_request
 from tilewright.frontends.onnx.importer import default_names, input_ports
 from tilewright.frontends.onnx.source import OnnxSource
-from tilewright.frontends.opening import onnx_form, source_of
+from tilewright.frontends.opening import source_of
 from tilewright.frontends.source import Source
 from tilewright.frontends.state_names import StateNames
 from tilewright.runtime import saved
@@ -113,11 +113,9 @@ class Job:
     @functools.cached_property
     def onnx(self) -> OnnxSource:
         """The model as the other engines take it."""
-        if self._loaded is not None or (form := onnx_form(self._source, Request(self.shapes))) is None:
-            raise UnsupportedError(
-                f"no other engine can run {self.path}: they need ONNX, or one of TensorFlow's formats to make it from"
-            )
-        return form
+        if self._loaded is not None or not isinstance(self._source, OnnxSource):
+            raise UnsupportedError(f"no other engine can run {self.path}: they need an ONNX file")
+        return self._source
 
     def with_default_shapes(self, shapes: Shapes) -> Job:
         return self if saved.is_saved(self.path) else dataclasses.replace(self, shapes={**shapes, **self.shapes})
@@ -134,7 +132,7 @@ class Job:
         return compiled(self._compiler(self._source, progress), checked_request(self.shapes), self.records)
 
     def compile_onnx(self, outputs: Sequence[str], progress: Progress) -> Model:
-        """For any values of the ONNX form."""
+        """For any values of an ONNX model."""
         return compiled(self._compiler(self.onnx, progress), checked_request(self.shapes, outputs), self.records)
 
     def text(self, stage: str) -> str:

@@ -1,29 +1,19 @@
-"""Where a converted model starts and ends: the names that its user knows, for the tensors that TensorFlow knows."""
+"""Where a model starts and ends: the names that its user knows, for the tensors that TensorFlow knows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.frontends.interface import given_shape
+from tilewright.frontends.tensorflow.dataflow import Edge
 
 Shape = tuple[int | str | None, ...]  # a dynamic size may have a name
 
 
-@dataclass(frozen=True)
-class Ends:
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
-    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs
-    weights: Mapping[str, tuple[str, np.ndarray]] = field(default_factory=dict)  # by tensor
-
-
 def chosen(
-    role: str, own: Mapping[str, str], names: Sequence[str] | None, find: Callable[[str], str | None]
-) -> dict[str, str]:
+    role: str, own: Mapping[str, Edge], names: Sequence[str] | None, find: Callable[[str], Edge | None]
+) -> dict[str, Edge]:
     """The model's `own` inputs or outputs, or else those named: each one of its own, or a tensor to `find`."""
     if names is None:
         return dict(own)

@@ -1,4 +1,4 @@
-"""What can be said of a conversion without importing TensorFlow, and the setting in which that is imported."""
+"""What can be said of a file without importing TensorFlow, and the setting in which that is imported."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from tilewright.errors import Error, InputError, ResourceError
 from tilewright.frontends.interface import Shapes
 from tilewright.runtime import forking
 
-# Those that have a hand in a conversion. TensorFlow goes by several names.
-DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf2onnx", "keras", "keras-hub")
+# Those that have a hand in opening a file. TensorFlow goes by several names.
+DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "keras", "keras-hub")
 
-_LOGGERS = ("tensorflow", "tf2onnx", "absl")
-_converting = forking.Lock()  # tf2onnx keeps its tables in globals
+_LOGGERS = ("tensorflow", "absl")
+_loading = forking.Lock()  # the settings that silence TensorFlow belong to the whole process
 
 
 class Kind(Enum):
@@ -54,16 +54,15 @@ class Choice:
 def tensorflow_imported() -> Iterator[None]:
     """Imports TensorFlow, and silences it meanwhile: all that matters in its logs is raised as well."""
     quiet = contextlib.redirect_stdout(io.StringIO())
-    with _converting, quiet, warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+    with _loading, quiet, warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         if "tensorflow" not in sys.modules:
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        for name in ("tensorflow", "tf2onnx"):
-            try:
-                importlib.import_module(name)
-            except ImportError as error:
-                raise ResourceError(
-                    f"TensorFlow's formats need {name}: run `pip install 'tilewright[tensorflow]'` ({error})"
-                ) from None
+        try:
+            importlib.import_module("tensorflow")
+        except ImportError as error:
+            raise ResourceError(
+                f"TensorFlow's formats need tensorflow: run `pip install 'tilewright[tensorflow]'` ({error})"
+            ) from None
         for logger in map(logging.getLogger, _LOGGERS):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
@@ -72,7 +71,7 @@ def tensorflow_imported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_as(error_type: type[Error], what: str) -> Iterator[None]:
-    """The exceptions of TensorFlow, Keras and tf2onnx share no base but Exception."""
+    """The exceptions of TensorFlow and Keras share no base but Exception."""
     try:
         yield
     except (Error, MemoryError):

@@ -10,11 +10,13 @@ from google.protobuf import text_format
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
 from tilewright.errors import ModelError
+from tilewright.frontends.tensorflow.dataflow import Edge
 from tilewright.frontends.tensorflow.ends import plain
 from tilewright.frontends.tensorflow.framework import Choice, failing_as
-from tilewright.frontends.tensorflow.frozen import Frozen, freeze, node_of
+from tilewright.frontends.tensorflow.frozen import PLACEHOLDERS, Frozen, freeze
+from tilewright.frontends.tensorflow.reader import read_nodes
 
-_NOT_RESULTS = ("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Assert")
+_NOT_RESULTS = ("Const", *PLACEHOLDERS, "PlaceholderWithDefault", "NoOp", "Assert")
 
 
 def load_saved_model(path: Path, choice: Choice) -> Frozen:
@@ -31,17 +33,19 @@ def load_saved_model(path: Path, choice: Choice) -> Frozen:
 
 def load_graph_def(path: Path, choice: Choice) -> Frozen:
     with failing_as(ModelError, "the GraphDef is cut short or damaged"):
-        return _with_ends(tf.compat.v1.GraphDef.FromString(path.read_bytes()))
+        return with_ends(tf.compat.v1.GraphDef.FromString(path.read_bytes()))
 
 
 def load_graph_text(path: Path, choice: Choice) -> Frozen:
     with failing_as(ModelError, "the text is not that of a GraphDef"):
-        return _with_ends(text_format.Parse(path.read_bytes(), tf.compat.v1.GraphDef()))
+        return with_ends(text_format.Parse(path.read_bytes(), tf.compat.v1.GraphDef()))
 
 
-def _with_ends(graph: Any) -> Frozen:
+def with_ends(graph: Any) -> Frozen:
     """A GraphDef declares nothing: its inputs are its placeholders, and its outputs the nodes that none reads."""
-    read = {node_of(name) for node in graph.node for name in node.input}
-    inputs = [node.name for node in graph.node if node.op == "Placeholder"]
-    outputs = [node.name for node in graph.node if node.name not in read and node.op not in _NOT_RESULTS]
-    return Frozen(graph, {name: f"{name}:0" for name in inputs}, {name: f"{name}:0" for name in outputs})
+    read = {Edge.parse(text.removeprefix("^")).node for proto in graph.node for text in proto.input}
+    inputs = [proto.name for proto in graph.node if proto.op in PLACEHOLDERS]
+    outputs = [proto.name for proto in graph.node if proto.name not in read and proto.op not in _NOT_RESULTS]
+    return Frozen(
+        graph, read_nodes(graph), {name: Edge(name) for name in inputs}, {name: Edge(name) for name in outputs}
+    )
