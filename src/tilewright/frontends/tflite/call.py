@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.operands import MAX_FOR_AXES, elements, known_value, require_short, single
+from tilewright.frontends.tensorflow.sizes import exact
 from tilewright.frontends.tflite.model import ABSENT, Operator, Subgraph, TensorInfo
 from tilewright.frontends.tflite.resources import Handle, Resources
-from tilewright.frontends.tflite.sizes import exact
 from tilewright.ir.builder import bind_size
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor

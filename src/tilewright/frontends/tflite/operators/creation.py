@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tilewright.frontends.tensorflow.sizes import exact
 from tilewright.frontends.tflite.call import TfliteCall, handles
-from tilewright.frontends.tflite.sizes import exact
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, literal
 from tilewright.ir.dtypes import INDEX
