@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.errors import ModelError
 from tilewright.frontends.tflite.call import Operand
 from tilewright.frontends.tflite.fixed_point import (
+    MANTISSA_BITS,
     Multiplier,
     rescaled,
     rescaled_once,
@@ -27,7 +28,7 @@ from tilewright.frontends.tflite.model import TensorInfo
 from tilewright.frontends.tflite.quantized import UNBOUNDED, Bounds, centered, from_steps
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, constant
-from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from tilewright.ir.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import MAXIMUM, MINIMUM
@@ -39,6 +40,7 @@ from tilewright.operators.quantization import ROWS
 from tilewright.operators.reduction import reduce
 
 INT8_STEPS = 255
+MAX_FLOAT_SUM = 2**22  # from twice this to four times, float32 counts in steps of one
 
 Product = Callable[[Tensor, Tensor], Tensor]  # of data and weights of one type; its result has the channels last
 
@@ -62,6 +64,7 @@ class Contraction:
     product: Product
     rows: RowQuantization
     rounding: Rounding = Rounding.TWICE
+    depthwise_taps: int | None = None  # the length of each sum, if it reads only one channel
 
     def __call__(
         self, x: Operand, weights: Operand, bias: Tensor | None, result: TensorInfo, bounds: Bounds = UNBOUNDED
@@ -89,18 +92,58 @@ class Contraction:
         self, x: Operand, weights: Operand, bias: Tensor | None, result: TensorInfo, bounds: Bounds
     ) -> Tensor:
         is_wide = x.tensor.dtype is INT16 and (bias is None or bias.dtype is INT64)
-        accumulator = INT64 if is_wide else INT32
-        sums = with_bias(self.product(cast(centered(x), accumulator), cast(centered(weights), accumulator)), bias)
+        sums = self._integer_sums(x, weights, INT64 if is_wide else INT32)
         if result.dtype is INT32 and result.quantization is None:
-            return sums
-        rescale = rescaled_once if self.rounding is Rounding.ONCE else rescaled_wide if is_wide else rescaled
+            return with_bias(sums, bias)
         parts = [split_factor(factor) for factor in _factors(x.info, weights.info, result)]
         mantissas, exponents = (_channel_table(column) for column in zip(*parts, strict=True))
+        only_shrinks = all(exponent < 0 for _, exponent in parts)
+        if self.rounding is Rounding.TWICE and not is_wide and only_shrinks and bounds.lowest >= 0:
+            return _rectified(sums, bias, mantissas, exponents, result, bounds)
+        rescale = rescaled_once if self.rounding is Rounding.ONCE else rescaled_wide if is_wide else rescaled
 
         def element(total: Expr, mantissa: Expr, exponent: Expr) -> Expr:
             return from_steps(rescale(total, Multiplier(mantissa, exponent)), result, bounds)
 
-        return onto(element, sums, mantissas, exponents, what="the scales")
+        return onto(element, with_bias(sums, bias), mantissas, exponents, what="the scales")
+
+    def _integer_sums(self, x: Operand, weights: Operand, dtype: DType) -> Tensor:
+        """No dot instruction serves a depthwise layer. There an FMA does the work of two integer instructions."""
+        is_small = self.depthwise_taps is not None and self.depthwise_taps * INT8_STEPS**2 < MAX_FLOAT_SUM
+        if not is_small or x.tensor.dtype.bytes > 1:
+            return self.product(cast(centered(x), dtype), cast(centered(weights), dtype))
+        return elementwise(_as_int32, self.product(cast(centered(x), FLOAT32), cast(centered(weights), FLOAT32)))
+
+
+def _as_int32(whole: Expr) -> Expr:
+    """Converts a small whole float by adding a number that leaves it in the low bits. A cast would have to saturate."""
+    offset = scalar.const(3 * MAX_FLOAT_SUM, FLOAT32)
+    return scalar.bitcast(whole + offset, INT32) - scalar.bitcast(offset, INT32)
+
+
+def _rectified(
+    sums: Tensor, bias: Tensor | None, mantissas: Tensor, exponents: Tensor, result: TensorInfo, bounds: Bounds
+) -> Tensor:
+    """Gives what `rescaled` does in half the instructions, for factors below 1/2 where no result is negative.
+
+    Both roundings then go upward. So they and the bias are one constant for each channel, which the product is added to:
+
+        ((sum + bias) * mantissa + 2 ** 30 + 2 ** (30 + shift)) >> (31 + shift)
+    """
+
+    def rounding(exponent: Expr) -> Expr:
+        half = scalar.const(1 << (MANTISSA_BITS - 1), INT64)
+        return half + (half << scalar.cast(-exponent, INT64))
+
+    def element(total: Expr, mantissa: Expr, offset: Expr, shift: Expr) -> Expr:
+        product = scalar.cast(total, INT64) * scalar.cast(mantissa, INT64) + offset
+        return from_steps(scalar.cast(product >> INT32.bits, INT32) >> shift, result, bounds)
+
+    offsets = elementwise(rounding, exponents)
+    if bias is not None:
+        offsets = elementwise(lambda b, m, r: b * m + r, cast(bias, INT64), cast(mantissas, INT64), offsets)
+    shifts = elementwise(lambda exponent: MANTISSA_BITS - exponent - INT32.bits, exponents)
+    return onto(element, sums, mantissas, offsets, shifts, what="the scales and the bias")
 
 
 def with_bias(sums: Tensor, bias: Tensor | None) -> Tensor:

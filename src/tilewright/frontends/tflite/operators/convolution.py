@@ -49,7 +49,9 @@ def convolution(call: TfliteCall) -> Tensor:
 
     has_channel_scales = weights.info.is_quantized and len(set(channel_scales(weights.info))) > 1
     is_asymmetric = has_channel_scales or groups > 1 or call.kind == "DEPTHWISE_CONV_2D"
-    contraction = Contraction(product, RowQuantization(x.tensor.rank - 1, is_asymmetric))
+    taps = scalar.product(sizes)
+    depthwise_taps = taps if group_channels == 1 and groups > 1 and isinstance(taps, int) else None
+    contraction = Contraction(product, RowQuantization(x.tensor.rank - 1, is_asymmetric), depthwise_taps=depthwise_taps)
     return contraction(x, weights, call.optional(2), call.result, fused_bounds(call))
 
 
