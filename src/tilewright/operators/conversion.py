@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 
 import ml_dtypes
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
-from tilewright.ir.builder import host_call
+from tilewright.ir.builder import compute, host_call
 from tilewright.ir.dtypes import (
     BOOL,
     FLOAT8_E8M0,
@@ -18,14 +19,18 @@ from tilewright.ir.dtypes import (
     INT64,
     STRING,
     UINT8,
+    UINT16,
+    UINT32,
     UINT64,
     DType,
 )
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators.elementwise import cast, elementwise
+from tilewright.operators.sizes import require_shape
 from tilewright.runtime.text_functions import parse_numbers, write_numbers
 
+_UNSIGNED = {dtype.bits: dtype for dtype in (UINT8, UINT16, UINT32, UINT64)}
 _FRACTION_BITS = 52  # of a double
 _CARRIES = {"down": 0, "nearest": 1 << _FRACTION_BITS - 1, "up": (1 << _FRACTION_BITS) - 1}
 
@@ -63,6 +68,27 @@ def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     if source.bits != target.bits or STRING in (source, target):
         raise ModelError(f"the bits of {x.dtype} cannot be read as {dtype}: both must be numbers of one width")
     return elementwise(lambda v: scalar.cast(scalar.bitcast(scalar.cast(v, source), target), dtype), x)
+
+
+def reinterpret_parts(x: Tensor, dtype: DType) -> Tensor:
+    """Like `reinterpret`, for any two widths. The narrower type has a last axis for the parts, lowest first."""
+    if x.dtype.bits == dtype.bits:
+        return reinterpret(x, dtype)
+    words, word_type = reinterpret(x, _UNSIGNED[x.dtype.bits]), _UNSIGNED[dtype.bits]
+    if x.dtype.bits > dtype.bits:
+
+        def part(*i: Expr) -> Expr:
+            return scalar.cast(words[i[:-1]] >> scalar.cast(i[-1] * dtype.bits, words.dtype), word_type)
+
+        return reinterpret(compute((*x.shape, x.dtype.bits // dtype.bits), part), dtype)
+    count = dtype.bits // x.dtype.bits
+    require_shape(x, (*x.shape[:-1], count), "the parts")
+
+    def whole(*i: Expr) -> Expr:
+        parts = [scalar.cast(words[[*i, n]], word_type) << n * x.dtype.bits for n in range(count)]
+        return functools.reduce(operator.or_, parts)
+
+    return reinterpret(compute(x.shape[:-1], whole), dtype)
 
 
 def _zero_outside(x: Expr, dtype: DType) -> Expr:

@@ -10,6 +10,7 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, Size, index
 from tilewright.ir.graph import Tensor
+from tilewright.operators.elementwise import elementwise
 from tilewright.operators.sizes import from_end, normalize_axis, replaced, require_rank, same_size
 
 
@@ -40,6 +41,30 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return checked(TRUE if extremes else valid, x[[*i[:axis], j, *i[end:]]], [size])
 
     return compute(replaced(x.shape, axis, *indices.shape), element)
+
+
+def non_negative(indices: Tensor) -> Tensor:
+    """Returns the indices, of which a negative one is an error."""
+    if indices.array is not None and indices.array.min(initial=0) >= 0:
+        return indices
+    return elementwise(lambda i: scalar.where(i < 0, scalar.fail("an index is negative", i.dtype), i), indices)
+
+
+def gather_in_batches(x: Tensor, indices: Tensor, axis: int, batch_rank: int) -> Tensor:
+    """Like `gather`, but the first `batch_rank` axes of the data and of the indices are the same axes."""
+    if not batch_rank:
+        return gather(x, indices, axis)
+    if not 0 < batch_rank <= min(axis, indices.rank):
+        raise ModelError(f"batch_dims cannot be {batch_rank}, for axis {axis} and indices of rank {indices.rank}")
+    for size, other in zip(x.shape[:batch_rank], indices.shape, strict=False):
+        same_size(size, other, "the batches of data and indices")
+    end = axis + indices.rank - batch_rank
+
+    def element(*i: Expr) -> Expr:
+        j, is_valid = position(indices, [*i[:batch_rank], *i[axis:end]], x.shape[axis])
+        return checked(is_valid, x[[*i[:axis], j, *i[end:]]], [x.shape[axis]])
+
+    return compute((*x.shape[:axis], *indices.shape[batch_rank:], *x.shape[axis + 1 :]), element)
 
 
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:

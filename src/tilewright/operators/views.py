@@ -164,6 +164,14 @@ def slice_span(size: Size, start: Size, stop: Size, step: Size = 1) -> Span:
     )
 
 
+def sized_span(size: Size, start: Size, given_length: Expr) -> Span:
+    """So many of `size` elements, from a start. A length of -1 runs to the end."""
+    length = bind_size(scalar.where(scalar.eq(given_length, -1), index(size) - start, given_length))
+    fits = scalar.le(start, size) & scalar.le(length, size - start)
+    require(fits, "{} elements from position {} do not fit in an axis of {}", length, start, size)
+    return Span(start, length)
+
+
 def slice_at(x: Tensor, axis: int, position: Size) -> Tensor:
     """`x` at a position along an axis, which must be in range."""
     return compute(replaced(x.shape, axis), lambda *i: x[[*i[:axis], position, *i[axis:]]])

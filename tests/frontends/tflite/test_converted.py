@@ -53,3 +53,27 @@ def test_a_classifier(models, tmp_path, scheme):
         assert models.difference(model(image=image), want, tolerance=tolerance) is None
     if scheme == "float16":
         assert not re.findall(r"^ +t\d+\[.*\] = [at]\d+\[[^]]*\]  for", model.source("graph"), re.MULTILINE)  # a copy
+
+
+@pytest.mark.long
+def test_flex_operators(models, tmp_path):
+    """The interpreter has no kernels for them, so TensorFlow gives the answer."""
+    tf = models.tf
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 8], name="x")], autograph=False)
+    def forward(x):
+        def step(n, state, rows):
+            state = tf.math.erf(state + x[n])
+            return n + 1, state, rows.write(n, state)
+
+        start = 0, tf.zeros(8), tf.TensorArray(tf.float32, tf.shape(x)[0])
+        rows = tf.while_loop(lambda n, *_: n < tf.shape(x)[0], step, start)[2].stack()
+        return tf.roll(rows, 1, 0) + tf.signal.irfft(tf.math.conj(tf.signal.rfft(x, [8])), [8])
+
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([forward.get_concrete_function()])
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    converter._experimental_lower_tensor_list_ops = False
+    (path := tmp_path / "model.tflite").write_bytes(content := converter.convert())
+    assert b"FlexErf" in content and b"FlexTensorListSetItem" in content
+    x = IMAGES.reshape(-1, 8)[:5]
+    assert models.difference(tw.compile(path)(x), forward(x).numpy()) is None

@@ -204,5 +204,5 @@ def test_the_missing_extra_is_named(small, tmp_path, monkeypatch):
 def test_the_manual_lists_the_operators():
     from tilewright.frontends.tflite.translator import HANDLERS
 
-    table = (ROOT / "docs/tflite.md").read_text("utf-8").partition("## Operators")[2].partition("One error")[0]
+    table = (ROOT / "docs/tflite.md").read_text("utf-8").partition("## Operators")[2].partition("A model that")[0]
     assert sorted(re.findall("`(.*?)`", table)) == sorted(HANDLERS)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,25 +59,21 @@ def _translate_model(
     """No handler here assumes anything of sizes, whether or not it `may_assume`."""
     ports = tuple(port for port in inputs if port.name not in request.pinned)
     with builder.scope() as scope:
-        importer = _TfImporter(ports, survey)
+        importer = TfImporter(ports, survey)
         planned = planned_sizes(ports, request.typical)
         fed = {port.name: input_tensor(port, planned) for port in ports}
         arguments = [fed.get(port.name) or importer.stored(request.pinned[port.name]) for port in inputs]
         function, weights = model.function, dict[Tensor, str]()
         if request.open_weights:
             function, weights = _with_weights_open(model, importer)
-        try:
+        with importer.blaming_guesses():
             results = flattened(importer.run(function, [*arguments, *weights]))
-        except ModelError:
-            if importer.guessed:
-                raise NeedsFeeds(sizes=importer.guessed) from None
-            raise
     graph = Graph(tuple(fed.values()), tuple(results), tuple(scope.effects))
     outputs = tuple(dense_port(port.name, tensor) for port, tensor in zip(model.outputs, results, strict=True))
     return Program(graph, ports, outputs, tuple(importer.strings.strings), weights=weights)
 
 
-def _with_weights_open(model: TfModel, importer: _TfImporter) -> tuple[Function, dict[Tensor, str]]:
+def _with_weights_open(model: TfModel, importer: TfImporter) -> tuple[Function, dict[Tensor, str]]:
     """Returns the function with its weights as more parameters, and a named tensor for each."""
     function = model.function
     nodes = [node for node in function.steps if node.is_weight]
@@ -89,7 +86,9 @@ def _with_weights_open(model: TfModel, importer: _TfImporter) -> tuple[Function,
     return Function(parameters, function.nodes, function.results), weights
 
 
-class _TfImporter:
+class TfImporter:
+    """Also serves TFLite's front end, whose models may hold nodes of TensorFlow."""
+
     def __init__(self, ports: Sequence[Port], survey: Survey | None) -> None:
         self.strings = StringTable()
         self.guessed: list[tuple[str, int]] = []
@@ -110,6 +109,16 @@ class _TfImporter:
     def guess_rank(self, size: Expr) -> None:
         """Notes that a rank rests on a guess about a size, so that a later fault may be the guess's."""
         self.guessed += [self._dynamic_sizes[s.name] for s in symbols_in([size]) if s.name in self._dynamic_sizes]
+
+    @contextlib.contextmanager
+    def blaming_guesses(self) -> Iterator[None]:
+        """Turns a fault that may be a guess's into a request for the sizes that were guessed."""
+        try:
+            yield
+        except ModelError:
+            if self.guessed:
+                raise NeedsFeeds(sizes=self.guessed) from None
+            raise
 
     def run(self, function: Function, arguments: Sequence[TfValue]) -> list[TfValue]:
         values = dict(zip(function.parameters, arguments, strict=True))

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.operands import MAX_FOR_AXES, elements, known_value, require_short, single
+from tilewright.frontends.tensorflow.importer import TfImporter
 from tilewright.frontends.tensorflow.sizes import exact
+from tilewright.frontends.tensorflow.values import TfValue
 from tilewright.frontends.tflite.model import ABSENT, Operator, Subgraph, TensorInfo
 from tilewright.frontends.tflite.resources import Handle, Resources
 from tilewright.ir.builder import bind_size
@@ -17,7 +19,7 @@ from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.operators.tracing import traced
 
-TfliteValue: TypeAlias = Tensor | Handle
+TfliteValue: TypeAlias = TfValue | Handle  # only Flex operators give values of TensorFlow that are not tensors
 
 _REQUIRED: Any = object()
 
@@ -33,7 +35,7 @@ class Context(Protocol):
     """What handlers may ask of the translator."""
 
     resources: Resources
-    dynamic_sizes: Mapping[str, tuple[str, int]]  # an input and an axis that have each
+    tensorflow: TfImporter  # for Flex operators. It also keeps the strings, and the guesses about ranks
 
     def subgraph(self, position: int, arguments: Sequence[TfliteValue]) -> list[TfliteValue]:
         """Translates a subgraph in place, and returns its results."""
@@ -64,8 +66,8 @@ class TfliteCall:
 
     def optional(self, position: int) -> Tensor | None:
         value = self.inputs[position] if position < len(self.inputs) else None
-        if isinstance(value, Handle):
-            raise ModelError(f"input {position} must be a tensor, but is the resource {value.name!r}")
+        if value is not None and not isinstance(value, Tensor):
+            raise ModelError(f"input {position} must be a tensor, and not a resource or a list")
         return value
 
     @property

@@ -98,7 +98,8 @@ class Contraction:
         parts = [split_factor(factor) for factor in _factors(x.info, weights.info, result)]
         mantissas, exponents = (_channel_table(column) for column in zip(*parts, strict=True))
         only_shrinks = all(exponent < 0 for _, exponent in parts)
-        if self.rounding is Rounding.TWICE and not is_wide and only_shrinks and bounds.lowest >= 0:
+        is_rectified = bounds.as_integers(result)[0] >= result.zero_point
+        if self.rounding is Rounding.TWICE and not is_wide and only_shrinks and is_rectified:
             return _rectified(sums, bias, mantissas, exponents, result, bounds)
         rescale = rescaled_once if self.rounding is Rounding.ONCE else rescaled_wide if is_wide else rescaled
 
@@ -126,7 +127,7 @@ def _rectified(
 ) -> Tensor:
     """Gives what `rescaled` does in half the instructions, for factors below 1/2 where no result is negative.
 
-    Both roundings then go upward. So they and the bias are one constant for each channel, which the product is added to:
+    Both roundings then go upward. So they and the bias become one constant for each channel:
 
         ((sum + bias) * mantissa + 2 ** 30 + 2 ** (30 + shift)) >> (31 + shift)
     """

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import InputError, ModelError, UnsupportedError
-from tilewright.frontends.interface import Request, distinct_names, input_tensor, with_shapes, with_sizes
+from tilewright.frontends.interface import Request, distinct_names, input_tensor, requested_ports
 from tilewright.frontends.tensorflow.ends import Shape, narrowed, plain
 from tilewright.frontends.tensorflow.framework import Choice
 from tilewright.frontends.tflite.model import COMPLEX, Model, Operator, Subgraph, TensorInfo
@@ -28,9 +28,6 @@ class ModelPart:
     operators: Sequence[Operator]
     inputs: Mapping[Port, int]  # each with the position of its tensor
     outputs: Mapping[Port, int]  # with no shapes
-
-    def input_ports(self, request: Request) -> list[Port]:
-        return with_sizes(with_shapes(list(self.inputs), request.shapes), request.sizes)
 
 
 def chosen_part(model: Model, choice: Choice) -> ModelPart:
@@ -90,21 +87,21 @@ def _port(name: str, info: TensorInfo, shape: Shape | None) -> Port:
 
 
 def import_part(part: ModelPart, request: Request) -> Program:
-    declared = part.input_ports(request)
+    declared = requested_ports(list(part.inputs), request)
     ports = [port for port in declared if port.name not in request.pinned]
-    axes = [(port.name, axis, size) for port in ports for axis, size in enumerate(port.shape or ())]
-    dynamic_sizes = {size: (name, axis) for name, axis, size in axes if isinstance(size, str)}
     with builder.scope() as scope:
-        translator = Translator(part.model, dynamic_sizes, open_weights=request.open_weights)
+        translator = Translator(part.model, ports, open_weights=request.open_weights)
         planned = planned_sizes(ports, request.typical)
         inputs = {port.name: input_tensor(port, planned) for port in ports}
-        given = inputs | {name: translator.constant(array) for name, array in request.pinned.items()}
+        given = inputs | {name: translator.tensorflow.stored(array) for name, array in request.pinned.items()}
         states = start_variables(translator, part.main, part.operators, [p.name for p in (*declared, *part.outputs)])
-        values = translator.run(part.main, part.operators, {n: given[port.name] for port, n in part.inputs.items()})
+        arguments = {position: given[port.name] for port, position in part.inputs.items()}
+        with translator.tensorflow.blaming_guesses():
+            values = translator.run(part.main, part.operators, arguments)
         results = {port.name: translator.value(part.main, values, n) for port, n in part.outputs.items()}
     outputs = {name: result for name, result in results.items() if isinstance(result, Tensor)}
     if len(outputs) < len(results):
-        raise ModelError("an output must be a tensor, and not a resource")
+        raise ModelError("an output must be a tensor, and not a resource or a list")
     outputs |= {state.pair.output: translator.resources.read(state.variable) for state in states}
     names = {value: plain(part.main.tensors[n].name) for n, value in values.items() if isinstance(value, Tensor)}
     ends = {*inputs.values(), *outputs.values(), *translator.weights}
@@ -112,7 +109,7 @@ def import_part(part: ModelPart, request: Request) -> Program:
         Graph((*inputs.values(), *(state.input for state in states)), tuple(outputs.values()), tuple(scope.effects)),
         (*ports, *(dense_port(state.pair.input, state.input) for state in states)),
         tuple(dense_port(name, tensor) for name, tensor in outputs.items()),
-        tuple(translator.strings.strings),
+        tuple(translator.tensorflow.strings.strings),
         names={tensor: name for tensor, name in names.items() if tensor not in ends and name not in outputs},
         weights=translator.weights,
         state_pairs=tuple(state.pair for state in states),

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from tilewright.errors import InputError, ModelError, UnsupportedError
 from tilewright.frontends.faults import translating, unsupported
+from tilewright.frontends.tensorflow.importer import TfImporter
 from tilewright.frontends.tflite import operators as _operators  # noqa: F401  (importing them registers them)
-from tilewright.frontends.tflite.call import HANDLERS, TfliteCall, TfliteValue
+from tilewright.frontends.tflite.call import HANDLERS, Handler, TfliteCall, TfliteValue
+from tilewright.frontends.tflite.flex import flex, is_flex
 from tilewright.frontends.tflite.model import ABSENT, COMPLEX, Model, Operator, Subgraph, TensorInfo
 from tilewright.frontends.tflite.operators.fourier import TAKE_COMPLEX
-from tilewright.frontends.tflite.resources import Handle, Resources, nested_operators
+from tilewright.frontends.tflite.resources import Resources, nested_operators
 from tilewright.frontends.tflite.stored import is_stored, stored_array
-from tilewright.ir import builder
-from tilewright.ir.dtypes import STRING
 from tilewright.ir.graph import Origin, Tensor
-from tilewright.ir.strings import StringTable
+from tilewright.ir.program import Port
 
 MAX_NESTING = 32  # of subgraphs, which also stops one that calls itself
 
@@ -25,17 +23,16 @@ MAX_NESTING = 32  # of subgraphs, which also stops one that calls itself
 def refuse_missing_operators(model: Model, subgraph: Subgraph, operators: Sequence[Operator]) -> None:
     missing: dict[str, str] = {}
     for holder, operator in nested_operators(model, subgraph, operators, with_initializers=True):
-        if operator.kind not in HANDLERS:
+        if _handler_for(operator.kind) is None:
             missing.setdefault(operator.kind, holder.label(operator))
     if missing:
         raise UnsupportedError(unsupported(sorted(missing.items())))
 
 
 class Translator:
-    def __init__(self, model: Model, dynamic_sizes: Mapping[str, tuple[str, int]], *, open_weights: bool) -> None:
+    def __init__(self, model: Model, inputs: Sequence[Port], *, open_weights: bool) -> None:
         self.resources = Resources(model)
-        self.dynamic_sizes = dynamic_sizes
-        self.strings = StringTable()
+        self.tensorflow = TfImporter(inputs, survey=None)
         self.weights: dict[Tensor, str] = {}
         self._model, self._open_weights = model, open_weights
         self._stored: dict[TensorInfo, Tensor] = {}
@@ -80,33 +77,33 @@ class Translator:
             raise InputError(f"the outputs depend on {info.name!r}, which inputs leaves out")
         raise ModelError(f"the tensor {info.name!r} is read before any operator writes it")
 
-    def constant(self, array: np.ndarray) -> Tensor:
-        if array.dtype.kind in "OUS":
-            return builder.constant(self.strings.encode(array), STRING)
-        return builder.constant(array)
-
     def _weight(self, info: TensorInfo) -> Tensor:
         if info not in self._stored:
             if info.dtype is COMPLEX:
                 raise UnsupportedError(f"the stored tensor {info.name!r} is complex, which is not supported")
-            tensor = self._stored[info] = self.constant(stored_array(info))
+            tensor = self._stored[info] = self.tensorflow.stored(stored_array(info))
             # Scalars and short lists of integers serve as options, and so stay folded into formulas.
             if self._open_weights and (tensor.contents is None or (tensor.dtype.is_float and tensor.rank)):
                 tensor.contents, self.weights[tensor] = None, info.name
         return self._stored[info]
 
 
+def _handler_for(kind: str) -> Handler | None:
+    return flex if is_flex(kind) else HANDLERS.get(kind)
+
+
 def _translated(call: TfliteCall) -> list[TfliteValue]:
     """Runs the handler, and checks that it has understood the operator as the file describes it."""
-    if call.kind not in HANDLERS:
+    if (handler := _handler_for(call.kind)) is None:
         raise UnsupportedError("this operator is not supported")
-    if call.kind not in TAKE_COMPLEX and any(isinstance(x, Tensor) and x.dtype is COMPLEX for x in call.inputs):
+    has_complex = any(isinstance(x, Tensor) and x.dtype is COMPLEX for x in call.inputs)
+    if has_complex and call.kind not in TAKE_COMPLEX and not is_flex(call.kind):
         raise UnsupportedError("this operator is not supported on complex numbers")
-    returned = HANDLERS[call.kind](call)
+    returned = handler(call)
     if call.unread:
         listed = ", ".join(f"{name}={value}" for name, value in call.unread.items())
         raise UnsupportedError(f"these options are not supported: {listed}")
-    results = [returned] if isinstance(returned, Tensor | Handle) else list(returned)
+    results = list(returned) if isinstance(returned, Sequence) else [returned]
     if len(results) != len(call.results):
         raise ModelError(f"it gives {len(results)} results, but the file lists {len(call.results)}")
     for result, info in zip(results, call.results, strict=True):

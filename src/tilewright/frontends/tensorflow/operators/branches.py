@@ -37,7 +37,7 @@ def to_bool(call: TfCall) -> Tensor:
 def if_(call: TfCall) -> Values:
     call.ignore("Tout", "output_shapes")  # which follow from the arms
     then, otherwise = (partial(_run, call, call.attribute(name)) for name in ("then_branch", "else_branch"))
-    return _branch(truth(call[0]), then, otherwise)
+    return branch_values(truth(call[0]), then, otherwise)
 
 
 @handles(*CASES)
@@ -51,7 +51,7 @@ def case(call: TfCall) -> Values:
         if end - first == 1:
             return _run(call, arms[first])
         middle = (first + end) // 2
-        return _branch(number < middle, partial(among, first, middle), partial(among, middle, end))
+        return branch_values(number < middle, partial(among, first, middle), partial(among, middle, end))
 
     return among(0, len(arms))
 
@@ -60,7 +60,9 @@ def _run(call: TfCall, arm: Function) -> Values:
     return call.context.run(arm, call.inputs[1:])
 
 
-def _branch(condition: Expr, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:
+def branch_values(condition: Expr, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:
+    """Returns the values of one arm or the other, which may be lists or complex numbers."""
+
     def join(first: Arm[Values], second: Arm[Values]) -> Values:
         first, second = _with_lists_like(first, second), _with_lists_like(second, first)
         return rebuilt(first.value, control.join_arms(condition, first.extended(flattened), second.extended(flattened)))

@@ -14,11 +14,11 @@ from tilewright.frontends.tensorflow.sizes import exact
 from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, Complex, zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, literal, rounding_as_written
-from tilewright.ir.dtypes import BOOL, HALVES, STRING, UINT8, UINT16, UINT32, UINT64
+from tilewright.ir.dtypes import BOOL, HALVES, STRING
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators import activations, arithmetic, text
-from tilewright.operators.conversion import reinterpret
+from tilewright.operators.conversion import reinterpret_parts
 from tilewright.operators.elementwise import cast, elementwise, fold, onto, unless_zero, widened
 from tilewright.operators.sizes import require_rank, require_shape
 from tilewright.operators.views import unsqueeze
@@ -36,7 +36,6 @@ def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: function(x) if x.dtype.is_float else x
 
 
-_UNSIGNED = {dtype.bits: dtype for dtype in (UINT8, UINT16, UINT32, UINT64)}
 _PRIMITIVES = (
     *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
@@ -207,22 +206,4 @@ def convert(call: TfCall) -> Tensor | Complex:
 
 @handles("Bitcast")
 def reinterpret_bits(call: TfCall) -> Tensor:
-    """Between types of different widths, the narrower has a last axis for the parts, with the lowest first."""
-    x, dtype = call[0], call.dtype("type")
-    if x.dtype.bits == dtype.bits:
-        return reinterpret(x, dtype)
-    words, word_type = reinterpret(x, _UNSIGNED[x.dtype.bits]), _UNSIGNED[dtype.bits]
-    if x.dtype.bits > dtype.bits:
-
-        def part(*i: Expr) -> Expr:
-            return scalar.cast(words[i[:-1]] >> scalar.cast(i[-1] * dtype.bits, words.dtype), word_type)
-
-        return reinterpret(compute((*x.shape, x.dtype.bits // dtype.bits), part), dtype)
-    count = dtype.bits // x.dtype.bits
-    require_shape(x, (*x.shape[:-1], count), "the parts")
-
-    def whole(*i: Expr) -> Expr:
-        parts = [scalar.cast(words[[*i, n]], word_type) << n * x.dtype.bits for n in range(count)]
-        return functools.reduce(operator.or_, parts)
-
-    return reinterpret(compute(x.shape[:-1], whole), dtype)
+    return reinterpret_parts(call[0], call.dtype("type"))

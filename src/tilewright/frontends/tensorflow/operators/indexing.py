@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from tilewright.errors import ModelError
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.values import zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Expr, Size
+from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.interpret import constant_value
 from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM, Reducer
 from tilewright.operators import gathering, scattering
 from tilewright.operators.creation import full
 from tilewright.operators.elementwise import elementwise
+from tilewright.operators.gathering import non_negative
 from tilewright.operators.joining import concat
 from tilewright.operators.reduction import reduce
-from tilewright.operators.sizes import normalize_axis, require_rank, same_size
+from tilewright.operators.sizes import normalize_axis, require_rank
 from tilewright.operators.views import reshape, unsqueeze
 
 _SCATTERS: dict[str, Reducer | None] = {
@@ -29,34 +29,13 @@ _SCATTERS: dict[str, Reducer | None] = {
 }
 
 
-def non_negative(indices: Tensor) -> Tensor:
-    """Returns the indices, of which a negative one is an error."""
-    if indices.array is not None and indices.array.min(initial=0) >= 0:
-        return indices
-    return elementwise(lambda i: scalar.where(i < 0, scalar.fail("an index is negative", i.dtype), i), indices)
-
-
 @handles("Gather", "GatherV2", "ResourceGather")
 def gather(call: TfCall) -> Tensor:
     call.ignore("validate_indices", "dtype")  # on a CPU, TensorFlow always checks them
     x, indices, batch_rank = call[0], non_negative(call[1]), call.attribute("batch_dims", 0)
     batch_rank += indices.rank if batch_rank < 0 else 0
     axis = normalize_axis(call.integer(2) if call.operator == "GatherV2" else batch_rank, x.rank)
-    return _gather_in_batches(x, indices, axis, batch_rank) if batch_rank else gathering.gather(x, indices, axis)
-
-
-def _gather_in_batches(x: Tensor, indices: Tensor, axis: int, batch_rank: int) -> Tensor:
-    if not 0 < batch_rank <= min(axis, indices.rank):
-        raise ModelError(f"batch_dims cannot be {batch_rank}, for axis {axis} and indices of rank {indices.rank}")
-    for size, other in zip(x.shape[:batch_rank], indices.shape, strict=False):
-        same_size(size, other, "the batches of data and indices")
-    end = axis + indices.rank - batch_rank
-
-    def element(*i: Expr) -> Expr:
-        j, is_valid = gathering.position(indices, [*i[:batch_rank], *i[axis:end]], x.shape[axis])
-        return gathering.checked(is_valid, x[[*i[:axis], j, *i[end:]]], [x.shape[axis]])
-
-    return compute((*x.shape[:axis], *indices.shape[batch_rank:], *x.shape[axis + 1 :]), element)
+    return gathering.gather_in_batches(x, indices, axis, batch_rank)
 
 
 @handles("GatherNd", "ResourceGatherNd")

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.tensorflow.call import TfCall, handles
-from tilewright.frontends.tensorflow.operators.indexing import count_covering, non_negative, scatter_rows
+from tilewright.frontends.tensorflow.operators.indexing import count_covering, scatter_rows
 from tilewright.frontends.tensorflow.values import Packed, TensorList, TfValue
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute, literal, require
@@ -19,7 +19,7 @@ from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.instantiate import as_shape
 from tilewright.operators.creation import full
-from tilewright.operators.gathering import gather
+from tilewright.operators.gathering import gather, non_negative
 from tilewright.operators.joining import concat
 from tilewright.operators.sizes import require_rank, require_shape
 from tilewright.operators.views import Span, reshape, slice_at, take_spans, unsqueeze

@@ -33,12 +33,20 @@ def while_(call: TfCall) -> list[TfValue]:
     return _Loop(call).results()
 
 
-class _ListFilled(Exception):  # noqa: N818  (not a fault)
+class ListFilled(Exception):  # noqa: N818  (not a fault)
     """The body has shown what shape of item a blank list is to hold, so the loop must be built again."""
 
     def __init__(self, models: Sequence[TfValue], inner: set[Expr]) -> None:
         super().__init__()
         self.models, self.inner = models, inner
+
+
+def carried_on(starts: Sequence[TfValue], carried: Sequence[Tensor], updated: Sequence[TfValue]) -> list[TfValue]:
+    """Returns what a trip hands to the next. Raises `ListFilled` if it has put items in a list that started blank."""
+    if any(map(fills, starts, updated)):
+        changing = _symbols_of(carried) - _symbols_of(flattened(starts))
+        raise ListFilled(updated, bound_in(current_scope()) | changing)
+    return [shaped_like(new, old, set()) for old, new in zip(starts, updated, strict=True)]
 
 
 class _Loop:
@@ -67,7 +75,7 @@ class _Loop:
             try:
                 finals, stacks = control.loop(limit, proceeds, flattened(starts), self._trip)
                 break
-            except _ListFilled as filled:
+            except ListFilled as filled:
                 for position, model in zip(self._carried, filled.models, strict=True):
                     self._initial[position] = shaped_like(self._initial[position], model, filled.inner)
         values = self._values(rebuilt(starts, finals), scalar.cast(limit, INT64))
@@ -80,10 +88,7 @@ class _Loop:
         rows = [slice_at(table, 0, number[()]) for table in self._rows.values()]
         results = self._context.run(self._step, [*self._values(rebuilt(starts, tensors), number[()]), *rows])
         updated, stacked = results[: len(starts)], results[len(starts) :]
-        if any(map(fills, starts, updated)):
-            changing = _symbols_of(tensors) - _symbols_of(flattened(starts))
-            raise _ListFilled(updated, bound_in(current_scope()) | changing)
-        updated = [shaped_like(new, old, set()) for old, new in zip(starts, updated, strict=True)]
+        updated = carried_on(starts, tensors, updated)
         if not all(isinstance(item, Tensor) for item in stacked):
             raise UnsupportedError("a list can hold only tensors of real numbers")
         proceeds = self._holds(self._values(updated, number[()] + 1)) if self._trips is None else TRUE

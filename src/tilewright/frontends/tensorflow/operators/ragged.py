@@ -8,7 +8,6 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.operands import single
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.operators.creation import range_length
-from tilewright.frontends.tensorflow.operators.indexing import non_negative
 from tilewright.frontends.tensorflow.values import zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute, literal, require, scatter
@@ -21,7 +20,7 @@ from tilewright.ir.reducer import MAXIMUM, MINIMUM, SUM
 from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
 from tilewright.operators.elementwise import cast, elementwise
-from tilewright.operators.gathering import gather
+from tilewright.operators.gathering import gather, non_negative
 from tilewright.operators.joining import concat, stack
 from tilewright.operators.reduction import reduce
 from tilewright.operators.segments import reduce_segments, sorted_segment_count

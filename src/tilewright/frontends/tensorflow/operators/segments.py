@@ -5,7 +5,6 @@ from __future__ import annotations
 import ml_dtypes
 
 from tilewright.frontends.tensorflow.call import TfCall, handles
-from tilewright.frontends.tensorflow.operators.indexing import non_negative
 from tilewright.frontends.tensorflow.values import zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, scatter
@@ -14,7 +13,7 @@ from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import MAXIMUM, MINIMUM, PRODUCT, SUM
 from tilewright.operators.creation import full
-from tilewright.operators.gathering import gather
+from tilewright.operators.gathering import gather, non_negative
 from tilewright.operators.segments import reduce_segments, sorted_segment_count
 from tilewright.operators.sizes import require_rank
 from tilewright.operators.views import reshape

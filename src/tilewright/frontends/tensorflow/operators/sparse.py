@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilewright.frontends.tensorflow.call import TfCall, handles
-from tilewright.frontends.tensorflow.operators.indexing import non_negative, scatter_rows
+from tilewright.frontends.tensorflow.operators.indexing import scatter_rows
 from tilewright.frontends.tensorflow.operators.ragged import row_lengths
 from tilewright.frontends.tensorflow.operators.reduction import first_extremum
 from tilewright.frontends.tensorflow.values import zeros
@@ -20,7 +20,7 @@ from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
 from tilewright.operators.elementwise import cast, elementwise
-from tilewright.operators.gathering import gather, gather_nd
+from tilewright.operators.gathering import gather, gather_nd, non_negative
 from tilewright.operators.joining import concat
 from tilewright.operators.reduction import reduce
 from tilewright.operators.scattering import scatter_nd

@@ -7,8 +7,8 @@ from tilewright.frontends.operands import unit_axes
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.values import TfValue
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size, compute, detached, require
-from tilewright.ir.expr import Expr, Size, index
+from tilewright.ir.builder import bind_size, compute, detached
+from tilewright.ir.expr import index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.instantiate import as_shape
 from tilewright.operators import joining, views
@@ -114,15 +114,7 @@ def slice_(call: TfCall) -> Tensor:
     x, starts, lengths = call[0], call.sizes(1), call.indices(2)
     if not len(starts) == len(lengths) == x.rank:
         raise ModelError(f"there are {len(starts)} starts and {len(lengths)} sizes for {x.rank} axes")
-    return views.take_spans(x, dict(enumerate(map(_span, x.shape, starts, lengths))))
-
-
-def _span(size: Size, start: Size, given_length: Expr) -> views.Span:
-    """A length of -1 runs to the end."""
-    length = bind_size(scalar.where(scalar.eq(given_length, -1), index(size) - start, given_length))
-    fits = scalar.le(start, size) & scalar.le(length, size - start)
-    require(fits, "{} elements from position {} do not fit in an axis of {}", length, start, size)
-    return views.Span(start, length)
+    return views.take_spans(x, dict(enumerate(map(views.sized_span, x.shape, starts, lengths))))
 
 
 @handles("StridedSlice")

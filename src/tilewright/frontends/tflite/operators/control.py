@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.operands import single
+from tilewright.frontends.tensorflow.operators.branches import branch_values, shaped_like
+from tilewright.frontends.tensorflow.operators.loops import UNLIMITED, ListFilled, carried_on
+from tilewright.frontends.tensorflow.values import TfValue, flattened, rebuilt
 from tilewright.frontends.tflite.call import TfliteCall, TfliteValue, handles
+from tilewright.frontends.tflite.resources import Handle
 from tilewright.ir import control, scalar
-from tilewright.ir.dtypes import BOOL, INT64
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-
-UNLIMITED = int(INT64.highest)
 
 
 def _arguments(call: TfliteCall, first: int = 0) -> list[TfliteValue]:
@@ -22,30 +24,31 @@ def _arguments(call: TfliteCall, first: int = 0) -> list[TfliteValue]:
     return [value for value in call.inputs[first:] if value is not None]
 
 
-def _tensors(values: Sequence[TfliteValue]) -> list[Tensor]:
-    if not all(isinstance(value, Tensor) for value in values):
+def _without_handles(values: Sequence[TfliteValue]) -> list[TfValue]:
+    found = [value for value in values if not isinstance(value, Handle)]
+    if len(found) < len(values):
         raise UnsupportedError("a branch or a loop cannot choose between resources")
-    return [value for value in values if isinstance(value, Tensor)]
+    return found
 
 
 def _condition(values: Sequence[TfliteValue]) -> Expr:
-    (flag,) = _tensors(values)
+    (flag,) = flattened(_without_handles(values))
     return scalar.cast(single(flag, "the condition"), BOOL)
 
 
 @handles("IF")
-def if_(call: TfliteCall) -> Sequence[Tensor]:
+def if_(call: TfliteCall) -> Sequence[TfValue]:
     resources = call.context.resources
     before, written = resources.variables, resources.written_by(call.subgraph, [call.operator])
 
-    def arm(position: int) -> list[Tensor]:
+    def arm(position: int) -> list[TfValue]:
         resources.variables = dict(before)
-        results = _tensors(call.context.subgraph(position, _arguments(call, first=1)))
+        results = _without_handles(call.context.subgraph(position, _arguments(call, first=1)))
         return [*map(resources.read, written), *results]
 
     then, otherwise = (functools.partial(arm, call.option(f"{side}_subgraph_index", 0)) for side in ("then", "else"))
-    results = control.branch(_condition([call[0]]), then, otherwise)
-    resources.variables = before | dict(zip(written, results, strict=False))
+    results = branch_values(_condition([call[0]]), then, otherwise)
+    resources.variables = before | dict(zip(written, flattened(results), strict=False))
     return results[len(written) :]
 
 
@@ -59,20 +62,27 @@ def while_(call: TfliteCall) -> list[TfliteValue]:
     first_condition = _condition(context.subgraph(test, initial))
     before, written = resources.variables, resources.written_by(call.subgraph, [call.operator])
 
-    def packed(values: Sequence[TfliteValue]) -> list[Tensor]:
-        return [*map(resources.read, written), *_tensors([values[n] for n in changing])]
+    def carried_of(values: Sequence[TfliteValue]) -> list[TfValue]:
+        return [*map(resources.read, written), *_without_handles([values[n] for n in changing])]
 
-    def unpacked(carried: Sequence[Tensor]) -> list[TfliteValue]:
+    def values_of(carried: Sequence[Tensor]) -> list[TfliteValue]:
         resources.variables = before | dict(zip(written, carried, strict=False))
-        changed = dict(zip(changing, carried[len(written) :], strict=True))
+        changed = dict(zip(changing, rebuilt(starts, carried)[len(written) :], strict=True))
         return [changed.get(n, value) for n, value in enumerate(initial)]
 
     def step(_: Tensor, carried: list[Tensor]) -> tuple[Expr, Sequence[Tensor], Sequence[Tensor]]:
-        following = context.subgraph(body, unpacked(carried))
-        return _condition(context.subgraph(test, following)), packed(following), []
+        following = context.subgraph(body, values_of(carried))
+        proceeds = _condition(context.subgraph(test, following))
+        return proceeds, flattened(carried_on(starts, carried, carried_of(following))), []
 
-    finals, _ = control.loop(UNLIMITED, first_condition, packed(initial), step)
-    return unpacked(finals)
+    starts = carried_of(initial)
+    while True:
+        try:
+            finals, _ = control.loop(UNLIMITED, first_condition, flattened(starts), step)
+        except ListFilled as filled:
+            starts = [shaped_like(*pair, filled.inner) for pair in zip(starts, filled.models, strict=True)]
+        else:
+            return values_of(finals)
 
 
 @handles("CALL_ONCE")

@@ -10,14 +10,12 @@ from tilewright.frontends.tflite.fixed_point import round_away
 from tilewright.frontends.tflite.model import COMPLEX
 from tilewright.frontends.tflite.quantized import dequantized, quantized, requantized, steps_of
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, reduce_axis, total
-from tilewright.ir.dtypes import BY_NAME, FLOAT32, UINT64, DType
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators.arithmetic import round_half_away
-from tilewright.operators.conversion import reinterpret
+from tilewright.operators.conversion import reinterpret_parts
 from tilewright.operators.elementwise import cast, elementwise
-from tilewright.operators.sizes import require_rank, same_size
 
 
 @handles("CAST")
@@ -73,22 +71,4 @@ def fake_quantize(call: TfliteCall) -> Tensor:
 
 @handles("BITCAST")
 def bitcast(call: TfliteCall) -> Tensor:
-    """Between types of unlike width, the narrower has a last axis over the parts of the wider, from the lowest."""
-    x, dtype = call[0], call.result.dtype
-    if x.dtype.bytes == dtype.bytes:
-        return reinterpret(x, dtype)
-    words, unsigned = cast(reinterpret(x, _unsigned(x.dtype)), UINT64), _unsigned(dtype)
-    if x.dtype.bytes > dtype.bytes:
-
-        def part(*i: Expr) -> Expr:
-            return scalar.cast(words[i[:-1]] >> scalar.cast(i[-1] * unsigned.bits, UINT64), unsigned)
-
-        return reinterpret(compute((*x.shape, x.dtype.bytes // dtype.bytes), part), dtype)
-    require_rank(x, "the data", 1)
-    k = reduce_axis(same_size(x.shape[-1], dtype.bytes // x.dtype.bytes, "the last axis and the number of parts"))
-    shift = scalar.cast(k * _unsigned(x.dtype).bits, UINT64)
-    return reinterpret(cast(compute(x.shape[:-1], lambda *i: total(words[[*i, k]] << shift, [k])), unsigned), dtype)
-
-
-def _unsigned(dtype: DType) -> DType:
-    return BY_NAME[f"uint{8 * dtype.bytes}"]
+    return reinterpret_parts(call[0], call.result.dtype)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.operands import unit_axes
 from tilewright.frontends.tflite.call import Operand, TfliteCall, handles
 from tilewright.frontends.tflite.model import TensorInfo
 from tilewright.frontends.tflite.quantized import from_steps
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size, require
+from tilewright.ir.builder import bind_size
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import Expr, Size, index, symbols_in
+from tilewright.ir.expr import Expr, Size, index
 from tilewright.ir.graph import Tensor
-from tilewright.ir.program import NeedsFeeds
 from tilewright.operators import joining, views
 from tilewright.operators.arithmetic import round_half_away, unfused
 from tilewright.operators.elementwise import elementwise
@@ -39,12 +41,7 @@ def squeeze(call: TfliteCall) -> Tensor:
     x = call[0]
     if axes := call.option("squeeze_dims", []):
         return views.squeeze(x, sorted({normalize_axis(axis, x.rank) for axis in axes}))
-    names, known = [size.name for size in symbols_in(x.shape)], call.context.dynamic_sizes
-    if any(name not in known for name in names):
-        raise UnsupportedError("the rank of the result depends on data: name the axes to remove")
-    if names:
-        raise NeedsFeeds(sizes=[known[name] for name in names])
-    return views.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+    return views.squeeze(x, unit_axes(x, call.context.tensorflow.guess_rank))
 
 
 @handles("EXPAND_DIMS")
@@ -71,12 +68,8 @@ def reverse(call: TfliteCall) -> Tensor:
 
 @handles("SLICE")
 def slice_(call: TfliteCall) -> Tensor:
-    spans = []
-    for size, start, wanted in zip(call[0].shape, call.sizes(1), call.indices(2), strict=True):
-        length = bind_size(scalar.where(scalar.eq(wanted, -1), index(size) - start, wanted))
-        require(scalar.le(start + length, size), "{} elements from {} do not fit an axis of {}", length, start, size)
-        spans.append(views.Span(start, length))
-    return views.take_spans(call[0], dict(enumerate(spans)))
+    axes = zip(call[0].shape, call.sizes(1), call.indices(2), strict=True)
+    return views.take_spans(call[0], dict(enumerate(itertools.starmap(views.sized_span, axes))))
 
 
 @handles("STRIDED_SLICE")
