@@ -7,6 +7,7 @@ import pytest
 pytest_plugins = ["gpu.fixtures"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
+os.environ["TILEWRIGHT_BUILD_PROCESSES"] = "1"  # as the tests themselves fill every core
 
 
 def pytest_collection_finish():

@@ -15,7 +15,6 @@ from tilewright.api.graph import ModelGraph, by_name, described
 from tilewright.api.state import State
 from tilewright.api.symbolic.custom import custom_operators
 from tilewright.api.te.schedule import GraphSchedule, scheduled
-from tilewright.driver.build import Progress
 from tilewright.driver.by_hand import ByHand
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.export.folder import export
@@ -418,7 +417,6 @@ def prepare(
     threads: Threads | int | None,
     outputs: Sequence[str] | None,
     debug: bool,
-    progress: Progress = lambda _: None,
     *,
     state: StateNames | None = None,
     ops: Operators | None = None,
@@ -429,7 +427,7 @@ def prepare(
     if not isinstance(threads, Threads):
         threads = Threads.of(threads)
     request = checked_request(shapes, outputs, state)
-    options = (parse_target(target, threads.count), threads, bool(debug), progress)
+    options = (parse_target(target, threads.count), threads, bool(debug))
     if ops and isinstance(model, ModelGraph):
         raise InputError("a graph's operators are defined already: give ops to from_onnx")
     if schedule is None:

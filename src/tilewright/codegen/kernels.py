@@ -9,7 +9,7 @@ from tilewright.codegen.gpu.nests import GpuNests
 from tilewright.codegen.gpu.pipeline import gpu_function
 from tilewright.codegen.gpu.routines import over_threads
 from tilewright.codegen.loops.checks import checked
-from tilewright.codegen.loops.function import Function
+from tilewright.codegen.loops.function import Function, Signature
 from tilewright.codegen.loops.nests import Nests
 from tilewright.codegen.loops.pipeline import cpu_function
 from tilewright.codegen.loops.tuples import in_words, split_tuples
@@ -23,16 +23,33 @@ from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
 
-@dataclass(eq=False)
-class Lowered:
+@dataclass(frozen=True)
+class KernelInterface:
     """Functions to call in turn, on the operands and results of a node and on some memory of their own."""
 
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]
     packings: tuple[Packing, ...]
+    signatures: tuple[Signature, ...]
+    base_copy: int | None  # the function that copies a scatter's base, which a scatter in place does without
+
+
+@dataclass(eq=False)
+class Lowered:
+    """A kernel as loops. The fields are those of its interface, with whole functions."""
+
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    temporaries: tuple[Buffer, ...]
+    packings: tuple[Packing, ...]
     functions: tuple[Function, ...]
-    base_copy: Function | None = None  # the one that copies a scatter's base, which a scatter in place does without
+    base_copy: int | None = None
+
+    @property
+    def interface(self) -> KernelInterface:
+        signatures = tuple(function.signature for function in self.functions)
+        return KernelInterface(self.operands, self.results, self.temporaries, self.packings, signatures, self.base_copy)
 
 
 def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> Lowered:
@@ -61,7 +78,7 @@ def lower_schedule(schedule: Schedule, target: Target, debug: bool = False) -> L
         return cpu_function(block, target)
 
     by_stage = {stage: function_of(block) for stage, block in blocks.items() if block}
-    base_copy = next((function for stage, function in by_stage.items() if stage.updater is not None), None)
+    base_copy = next((n for n, stage in enumerate(by_stage) if stage.updater is not None), None)
     return Lowered(operands, results, tuple(temporaries), tuple(packings), tuple(by_stage.values()), base_copy)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
 from dataclasses import dataclass
 
 from tilewright.codegen.gpu.source.kernels import device_kernel
-from tilewright.codegen.kernels import Lowered
+from tilewright.codegen.kernels import KernelInterface, Lowered
 from tilewright.codegen.llvm.kernels import kernel_module
-from tilewright.codegen.llvm.machine import LlvmModule
-from tilewright.codegen.loops.function import Function, GpuFunction
+from tilewright.codegen.llvm.machine import LlvmModule, object_to_load
+from tilewright.codegen.loops.function import GpuFunction
+from tilewright.ir.instrument import run_pass
 from tilewright.runtime.executable import DeviceKernel
 from tilewright.target import Target
 
@@ -26,19 +27,31 @@ class Messages:
 
 @dataclass(frozen=True)
 class CompilationUnit:
-    symbols: Mapping[Function, str]
+    """Functions that run on the CPU are in `module`, and then in `object_code` instead. It holds no loops."""
+
+    interface: KernelInterface
+    symbols: tuple[str, ...]  # one for each function
     messages: tuple[str, ...]  # the kernel's failure n has message n - 1
-    module: LlvmModule | None = None  # its functions, if they run on the CPU
-    device_kernels: tuple[DeviceKernel, ...] = ()  # and if they run on a GPU
+    features: tuple[str, ...] = ()  # the extensions of the instruction set that it uses
+    module: LlvmModule | None = None
+    object_code: bytes | None = None
+    device_kernels: tuple[DeviceKernel, ...] = ()  # its functions, if they run on a GPU
 
 
 def generate_code(lowered: Lowered, symbol: str, target: Target) -> CompilationUnit:
     """The first function is named `symbol`, and each later one has its position added."""
-    symbols = {function: f"{symbol}_{n}" if n else symbol for n, function in enumerate(lowered.functions)}
-    on_gpu = {function: name for function, name in symbols.items() if isinstance(function, GpuFunction)}
-    messages = Messages()
+    names = {function: f"{symbol}_{n}" if n else symbol for n, function in enumerate(lowered.functions)}
+    on_gpu = {function: name for function, name in names.items() if isinstance(function, GpuFunction)}
+    interface, symbols, messages = lowered.interface, tuple(names.values()), Messages()
     if target.gpu and on_gpu:
         kernels = [device_kernel(function, name, target.gpu, messages.number) for function, name in on_gpu.items()]
-        return CompilationUnit(symbols, tuple(messages.numbers), device_kernels=tuple(kernels))
-    module = kernel_module(symbols, target, messages.number) if symbols else None
-    return CompilationUnit(symbols, tuple(messages.numbers), module)
+        return CompilationUnit(interface, symbols, tuple(messages.numbers), device_kernels=tuple(kernels))
+    module = kernel_module(names, target, messages.number) if names else None
+    return CompilationUnit(interface, symbols, tuple(messages.numbers), module.features if module else (), module)
+
+
+def assembled(unit: CompilationUnit, target: Target) -> CompilationUnit:
+    """Returns the unit with object code that can be loaded, in place of its module."""
+    if unit.module is None:
+        return unit
+    return dataclasses.replace(unit, module=None, object_code=run_pass(object_to_load, unit.module, target))

@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,14 +19,16 @@ from tilewright.codegen.host.lowering import lower_graph
 from tilewright.codegen.host.offload import offloaded
 from tilewright.codegen.host.printer import program_text
 from tilewright.codegen.host.program import HostProgram
-from tilewright.codegen.kernels import Lowered, lower_routine, lower_schedule
+from tilewright.codegen.host.steps import FunctionName
+from tilewright.codegen.kernels import Lowered
 from tilewright.codegen.library import Library, LibraryEntry
 from tilewright.codegen.llvm.host import host_module
-from tilewright.codegen.llvm.machine import LlvmModule, assembly, features_of, object_to_export, object_to_load
-from tilewright.codegen.loops.function import GpuFunction
-from tilewright.codegen.units import CompilationUnit, Messages, generate_code
+from tilewright.codegen.llvm.machine import LlvmModule, assembly, object_to_export, object_to_load
+from tilewright.codegen.units import CompilationUnit, Messages, assembled, generate_code
+from tilewright.driver import progress
+from tilewright.driver.kernel_jobs import KernelJob, built_units
 from tilewright.errors import InputError
-from tilewright.ir.definitions import HostCall, Routine
+from tilewright.ir.definitions import HostCall
 from tilewright.ir.graph import Graph, Node, Origin, Tensor
 from tilewright.ir.instrument import for_kernel, run_pass
 from tilewright.ir.kernel import Kernel
@@ -33,20 +36,22 @@ from tilewright.ir.printer import graph_text
 from tilewright.ir.program import Program, dense_port
 from tilewright.ir.random import takes_state, with_state_fed
 from tilewright.ir.state import StateInput, state_inputs
-from tilewright.ir.verify import verify_block, verify_graph
+from tilewright.ir.verify import verify_graph
 from tilewright.passes.pipeline import optimized
 from tilewright.runtime.executable import ENTRY, DeviceCode, Executable, Site, StatePort, TensorKind, TextCall
 from tilewright.runtime.gpu import nvrtc
 from tilewright.runtime.text_functions import TEXT_FUNCTIONS
-from tilewright.schedule.default import Scheduler, default_schedule
+from tilewright.schedule.default import Scheduler
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 STAGES = ("graph", "schedule", "loops", "llvm", "asm", *DIALECTS)
 NAMED_OPERATORS = 4  # in a kernel's symbol
 MAX_OPERATOR_LENGTH = 32
-Progress = Callable[[str], None]
 
 
 class Build:
@@ -55,22 +60,25 @@ class Build:
         program: Program,
         target: Target,
         debug: bool = False,
-        progress: Progress = lambda _: None,
-        scheduler: Scheduler = default_schedule,
+        scheduler: Scheduler | None = None,
         algorithms: Knobs | None = None,
         exported_as: str | None = None,
+        shares_kernels: bool = False,
     ) -> None:
-        """`exported_as` starts every symbol, so that several models can be linked into one program."""
+        """`exported_as` starts every symbol, so that several models can be linked into one program.
+
+        If it `shares_kernels`, they come from the cache or from other processes, and so only as object code.
+        """
         self.program = program
         self.algorithms = algorithms or Knobs()
-        self._target, self._debug, self._progress = target, debug, progress
-        self._scheduler, self._exported_as = scheduler, exported_as
+        self._target, self._debug, self._scheduler = target, debug, scheduler
+        self._exported_as, self._shares_kernels = exported_as, shares_kernels
         self._host_messages = Messages()
 
     @functools.cached_property
     def graph(self) -> Graph:
         """The graph after its passes, which leave the computes grouped into kernels."""
-        self._progress("optimising the graph")
+        progress.report("optimising the graph")
         graph = with_state_fed(self.program.graph)
         if not self.program.is_grouped:
             graph = optimized(graph, self._target, self.algorithms)
@@ -83,44 +91,41 @@ class Build:
         return Library(self.graph, self._target)
 
     @functools.cached_property
+    def jobs(self) -> dict[str, KernelJob]:
+        """What is to be built for each entry of the library, by name."""
+        return {entry.name: self._job(entry) for entry in self.library.entries}
+
+    @functools.cached_property
     def schedules(self) -> dict[str, Schedule]:
-        """The schedule of each kernel, by name. A routine has none, as its loops are written out already."""
-        entries = self.library.entries
-        self._progress("scheduling kernels")
-
-        def schedule(kernel: Kernel) -> Schedule:
-            return self._scheduler(kernel, self._target)
-
-        schedules = {}
-        for entry in entries:
-            if isinstance(entry.definition, Kernel):
-                with for_kernel(entry.name):
-                    schedules[entry.name] = run_pass(schedule, entry.definition)
-        return schedules
+        """The schedule of each kernel. A routine has none, as its loops are written out already."""
+        return {name: job.schedule for name, job in self._scheduled.items() if job.schedule is not None}
 
     @functools.cached_property
     def kernels(self) -> dict[str, Lowered]:
-        """The loops of each entry of the library."""
-        return {entry.name: self._lower(entry, self.schedules.get(entry.name)) for entry in self.library.entries}
-
-    @functools.cached_property
-    def host(self) -> HostProgram:
-        return run_pass(lower_graph, self.graph, self.library, self.kernels, self._target)
+        """The loops of each entry."""
+        return _for_each("writing loops", self._scheduled, KernelJob.lowered)
 
     @functools.cached_property
     def units(self) -> dict[str, CompilationUnit]:
+        if self._shares_kernels:
+            return dict(zip(self.jobs, built_units(list(self.jobs.values())), strict=True))
+        prefix = [self._exported_as] if self._exported_as else []
         return {
-            entry.name: run_pass(generate_code, self.kernels[entry.name], self._symbol(entry), self._target)
-            for entry in self.library.entries
+            name: run_pass(generate_code, lowered, self.jobs[name].symbol(*prefix, name), self._target)
+            for name, lowered in self.kernels.items()
         }
 
     @functools.cached_property
+    def host(self) -> HostProgram:
+        kernels = self.units if self._shares_kernels else self.kernels
+        interfaces = {name: kernel.interface for name, kernel in kernels.items()}
+        progress.report("writing the host program")
+        return run_pass(lower_graph, self.graph, self.library, interfaces, self._target)
+
+    @property
     def modules(self) -> list[LlvmModule]:
         """The LLVM module of each kernel that runs on the CPU, and then that of the host program."""
-        symbols = {function: name for unit in self.units.values() for function, name in unit.symbols.items()}
-        entry = f"{self._exported_as}_main" if self._exported_as else ENTRY
-        host = run_pass(host_module, entry, self._entry, symbols, self._target, self._host_message_number)
-        return [*(unit.module for unit in self.units.values() if unit.module), host]
+        return [*(unit.module for unit in self.units.values() if unit.module), self._host_module]
 
     @functools.cached_property
     def device_code(self) -> DeviceCode | None:
@@ -133,7 +138,9 @@ class Build:
     def objects(self) -> tuple[bytes, ...]:
         if self._exported_as:
             return (run_pass(object_to_export, self.modules, self._target),)
-        return tuple(run_pass(object_to_load, module, self._target) for module in self.modules)
+        units = _for_each("generating machine code", self.units, lambda unit: assembled(unit, self._target))
+        kernels = [unit.object_code for unit in units.values() if unit.object_code]
+        return (*kernels, run_pass(object_to_load, self._host_module, self._target))
 
     def executable(self) -> Executable:
         return dataclasses.replace(self.without_weights(), weights=run_pass(self.host.weights.pack_weights))
@@ -141,7 +148,6 @@ class Build:
     def without_weights(self) -> Executable:
         """Returns all but the weights, which `host.weights` has yet to pack."""
         program, target, host = self.program, self._target, self._entry
-        self._progress("generating machine code")
         objects, device_code = self.objects(), self.device_code
         if device_code:
             device_code = dataclasses.replace(device_code, binaries=run_pass(nvrtc.binaries, device_code))
@@ -160,7 +166,7 @@ class Build:
             block_count=host.memory.block_count,
             objects=objects,
             weights=np.empty(0, np.uint8),
-            extensions=features_of(self.modules),
+            extensions=tuple(dict.fromkeys(feature for unit in self.units.values() for feature in unit.features)),
             device=device_code,
             draws=takes_state(self.graph),
             states=tuple(_state_port(*item, host) for item in state_inputs(self.graph).items()),
@@ -185,31 +191,34 @@ class Build:
         stages = [name for name in STAGES if name not in DIALECTS or (code and name == code.api)]
         raise InputError(f"there is no stage {stage!r} for this target: choose one of {', '.join(stages)}")
 
-    def _lower(self, entry: LibraryEntry, schedule: Schedule | None) -> Lowered:
-        with for_kernel(entry.name):
-            if isinstance(entry.definition, Routine):
-                lowered = run_pass(lower_routine, entry.definition, self._target, self._debug)
-            else:
-                lowered = run_pass(lower_schedule, schedule, self._target, self._debug)
-        if self._debug:
-            for function in lowered.functions:
-                verify_block(function.body, function.buffers, function.grid)
-        return lowered
-
-    def _symbol(self, entry: LibraryEntry) -> str:
-        """A kernel's symbol names the operators of its first use too, for debuggers and profilers."""
+    def _job(self, entry: LibraryEntry) -> KernelJob:
+        schedule = None
+        if self._scheduler is not None and isinstance(entry.definition, Kernel):
+            schedule = self._scheduler(entry.definition, self._target)
         operators = (re.sub(r"\W", "", origin.operator, flags=re.ASCII) for origin in entry.nodes[0].origins)
-        named = list(dict.fromkeys(operator[:MAX_OPERATOR_LENGTH] for operator in operators))[:NAMED_OPERATORS]
-        prefix = [self._exported_as] if self._exported_as else []
-        return "_".join([*prefix, entry.name, *named])
+        named = tuple(dict.fromkeys(operator[:MAX_OPERATOR_LENGTH] for operator in operators))[:NAMED_OPERATORS]
+        return KernelJob(entry.definition, schedule, self._target, self._debug, named)
+
+    @functools.cached_property
+    def _scheduled(self) -> dict[str, KernelJob]:
+        return _for_each("scheduling kernels", self.jobs, KernelJob.scheduled)
+
+    @functools.cached_property
+    def _symbols(self) -> dict[FunctionName, str]:
+        units = self.units.items()
+        return {FunctionName(name, n): symbol for name, unit in units for n, symbol in enumerate(unit.symbols)}
+
+    @functools.cached_property
+    def _host_module(self) -> LlvmModule:
+        entry = f"{self._exported_as}_main" if self._exported_as else ENTRY
+        return run_pass(host_module, entry, self._entry, self._symbols, self._target, self._host_message_number)
 
     @functools.cached_property
     def _entry(self) -> HostProgram:
         """The host program as it is compiled: with a GPU, whatever touches the device is a call to Python."""
         if self._target.gpu is None:
             return self.host
-        functions = [function for kernel in self.kernels.values() for function in kernel.functions]
-        return offloaded(self.host, [function for function in functions if isinstance(function, GpuFunction)])
+        return offloaded(self.host, [name for name in self._symbols if self.units[name.kernel].device_kernels])
 
     @functools.cached_property
     def _kernel_messages(self) -> list[str]:
@@ -229,6 +238,15 @@ class Build:
             suspects = [origin for origin in site.origins if origin.may_fail]
             sites.append(Site(site.kernel, _named(site.origins), _named(suspects), first_messages.get(site.kernel, 0)))
         return tuple(sites)
+
+
+def _for_each(stage: str, by_kernel: Mapping[str, T], step: Callable[[T], U]) -> dict[str, U]:
+    results: dict[str, U] = {}
+    for name, value in by_kernel.items():
+        progress.report(stage, len(results), len(by_kernel))
+        with for_kernel(name):
+            results[name] = step(value)
+    return results
 
 
 def _named(origins: Iterable[Origin]) -> tuple[tuple[str, str], ...]:

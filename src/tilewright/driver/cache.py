@@ -1,4 +1,4 @@
-"""Compiled models on disk, by a digest of everything that went into them.
+"""Compiled models and kernels on disk, by a digest of everything that went into them.
 
 An entry appears by an atomic rename and carries a checksum, so processes need no lock, and a damaged entry is just a
 miss. The cache is a convenience: whatever goes wrong with it, the model is compiled instead.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llvmlite
@@ -25,6 +25,7 @@ from tilewright.runtime.files import writing
 DEFAULT_MEGABYTES = 4096
 _MODEL, _NOTE = "model-", "note-"  # how the names of entries start
 _CHECKSUM_BYTES = 16
+MAX_ENTRIES = 8192  # as each store lists them all
 
 
 def folder() -> Path:
@@ -47,7 +48,8 @@ def load(name: str) -> Executable | None:
 
 
 def store(name: str, executable: Executable) -> None:
-    _add(executable.weights.size, lambda: saved.save(folder() / f"{_MODEL}{name}", [executable], durably=False))
+    if _added(executable.weights.size, lambda: saved.save(folder() / f"{_MODEL}{name}", [executable], durably=False)):
+        _trim()
 
 
 def load_note(name: str) -> bytes | None:
@@ -65,36 +67,52 @@ def load_note(name: str) -> bytes | None:
 
 def store_note(name: str, note: bytes) -> None:
     """Keeps some bytes that are slow to work out again."""
-
-    def write() -> None:
-        with writing(folder() / f"{_NOTE}{name}", durably=False) as file:
-            file.write(xxhash.xxh3_128_digest(note) + note)
-
-    _add(len(note), write)
+    with storing_notes() as store_one:
+        store_one(name, note)
 
 
-def _add(size: int, write: Callable[[], None]) -> None:
-    limit = _limit()
-    if size >= limit:
-        return
-    with contextlib.suppress(OSError, InputError):
+@contextlib.contextmanager
+def storing_notes() -> Iterator[Callable[[str, bytes], None]]:
+    """Yields a function like `store_note`, and makes room for all its notes at the end."""
+    has_grown = False
+
+    def store_one(name: str, note: bytes) -> None:
+        def write() -> None:
+            with writing(folder() / f"{_NOTE}{name}", durably=False) as file:
+                file.write(xxhash.xxh3_128_digest(note) + note)
+
+        nonlocal has_grown
+        has_grown |= _added(len(note), write)
+
+    yield store_one
+    if has_grown:
+        _trim()
+
+
+def _added(size: int, write: Callable[[], None]) -> bool:
+    if size >= _limit():
+        return False
+    try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         write()
-        _trim(limit)
+    except (OSError, InputError):
+        return False
+    return True
 
 
-def _trim(limit: int) -> None:
+def _trim() -> None:
     """Keeps the entries used most lately that fit."""
-    entries = []
-    for entry in os.scandir(folder()):
-        with contextlib.suppress(OSError):
-            if entry.name.startswith((_MODEL, _NOTE)):
-                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    for _, size, path in sorted(entries, reverse=True):
-        if size <= limit:
-            limit -= size
-        else:
-            Path(path).unlink(missing_ok=True)
+    entries, room = [], _limit()
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(folder()):
+            with contextlib.suppress(OSError):
+                if entry.name.startswith((_MODEL, _NOTE)):
+                    entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        for rank, (_, size, path) in enumerate(sorted(entries, reverse=True)):
+            if size <= room and rank < MAX_ENTRIES:
+                room -= size
+            else:
+                Path(path).unlink(missing_ok=True)
 
 
 def _limit() -> int:

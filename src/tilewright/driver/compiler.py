@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilewright.codegen.weights import WeightBlob
-from tilewright.driver import cache, notices
+from tilewright.driver import cache, notices, progress
 from tilewright.driver.applied_records import RecordsFile, read_summary
-from tilewright.driver.build import Build, Progress
+from tilewright.driver.build import Build
 from tilewright.driver.by_hand import ByHand
+from tilewright.driver.garbage import seldom_collecting
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.records import Choices, RecordsPath, algorithms_in, records_path
@@ -42,7 +43,6 @@ class Compiler:
     target: Target
     threads: Threads
     debug: bool
-    progress: Progress
     scheduler: Scheduler | None = None  # for a whole graph as one kernel, which is never cached
     by_hand: ByHand | None = None
     choices: Choices = field(default_factory=dict)  # from tuning records
@@ -93,10 +93,11 @@ class Compiler:
     def executable(self, request: Request) -> Executable:
         """The cache holds no seed, so that all seeds share an entry."""
         try:
-            if self.source.key is None:
-                found = self._by_contents(request)
-            else:
-                found = _warned_of(self.cached(request)) or self._compiled(self.source.key, request)
+            with progress.shown(), seldom_collecting():
+                if self.source.key is None:
+                    found = self._by_contents(request)
+                else:
+                    found = _warned_of(self.cached(request)) or self._compiled(self.source.key, request)
         except MemoryError:
             raise ResourceError(f"there is not enough memory to compile {self.source.label}") from None
         return dataclasses.replace(found, seed=self.seed)
@@ -113,7 +114,7 @@ class Compiler:
         """Compiles, and stores the result in the cache."""
         with notices.collecting() as messages:
             built, blob = self._without_weights(request, imported)
-        self.progress("packing weights")
+        progress.report("packing weights")
         if blob.size >= MIN_BYTES_TO_COLLECT:
             gc.collect()  # the graphs, whose cycles still hold the model's own arrays
         weights = run_pass(functools.partial(blob.pack_weights, lets_go=True))
@@ -125,9 +126,9 @@ class Compiler:
     def _without_weights(self, request: Request, imported: Imported | None) -> tuple[Executable, WeightBlob]:
         imported = imported or self._read(request)
         recorded = self._recorded()
-        build = self._build(self._prepared(imported, request), recorded)
+        build = self._build(self._prepared(imported, request), recorded, shares_kernels=True)
         if self.by_hand:
-            build.schedules  # noqa: B018  (this meets every kernel)
+            build.jobs  # noqa: B018  (this meets every kernel)
             self.by_hand.require_used(recorded.kernels, request, self.target)
         built = dataclasses.replace(
             build.without_weights(),
@@ -148,10 +149,10 @@ class Compiler:
         return self._build(self.program(request), self._recorded())
 
     def build_for_export(self, request: Request, name: str) -> Build:
-        """Returns a build that is lowered already, and whose symbols start with `name`."""
+        """Returns a build whose symbols start with `name`."""
         recorded = self._recorded()
         build = self._build(self.program(request), recorded, exported_as=name)
-        build.host  # noqa: B018  (lowering consults the records)
+        build.jobs  # noqa: B018  (this consults the records)
         self.warn_of_unused_records(recorded.matched)
         return build
 
@@ -169,17 +170,19 @@ class Compiler:
         return Recorded(self.choices, self.by_hand.steps if self.by_hand else None)
 
     def _read(self, request: Request) -> Imported:
-        self.progress("reading the model")
+        progress.report("reading the model")
         return load_with_state(self.source, request)
 
     def _prepared(self, imported: Imported, request: Request) -> Program:
         program = self.precision.applied(imported.program, self.target, _compiled_in(imported, request))
         return with_state_separated(program, self.target)
 
-    def _build(self, program: Program, recorded: Recorded, exported_as: str | None = None) -> Build:
+    def _build(
+        self, program: Program, recorded: Recorded, exported_as: str | None = None, shares_kernels: bool = False
+    ) -> Build:
         scheduler = self.scheduler or recorded
         algorithms = Knobs(algorithms_in(self.choices))
-        return Build(program, self.target, self.debug, self.progress, scheduler, algorithms, exported_as)
+        return Build(program, self.target, self.debug, scheduler, algorithms, exported_as, shares_kernels)
 
 
 def _warned_of(found: Executable | None) -> Executable | None:

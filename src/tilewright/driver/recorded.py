@@ -9,7 +9,6 @@ from tilewright.driver import notices
 from tilewright.driver.records import Choices, Steps, kernel_key
 from tilewright.errors import ScheduleError
 from tilewright.ir.kernel import Kernel
-from tilewright.schedule.default import default_schedule
 from tilewright.schedule.redundancy import repeats_work
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import replay
@@ -17,14 +16,14 @@ from tilewright.target import Target
 
 
 class Recorded:
-    """Schedules each kernel as written by hand, as the records chose, or else by default, and notes which it met."""
+    """Gives the schedule that was written by hand or that the records chose, if any, and notes which kernels it met."""
 
     def __init__(self, choices: Choices, by_hand: Mapping[str, Steps] | None = None) -> None:
         self._choices, self._by_hand = choices, by_hand or {}
         self.kernels: set[str] = set()  # their keys
         self.matched: list[bool] = []  # whether the records know each
 
-    def __call__(self, kernel: Kernel, target: Target) -> Schedule:
+    def __call__(self, kernel: Kernel, target: Target) -> Schedule | None:
         key = kernel_key(kernel) if self._choices or self._by_hand else ""
         self.kernels.add(key)
         self.matched.append(key in self._choices)
@@ -40,4 +39,4 @@ class Recorded:
             except ScheduleError as error:
                 self.matched[-1] = False
                 notices.warn(f"a tuning record is skipped, as its schedule is illegal: {error}")
-        return default_schedule(kernel, target)
+        return None

@@ -53,10 +53,6 @@ class _PickledCompiler:
         return compiler
 
 
-def _silent(step: str) -> None:
-    """Reports no progress."""
-
-
 class Variants:
     """The executables compiled so far for one model, and the compiler to make more with."""
 
@@ -119,7 +115,7 @@ class Variants:
             with contextlib.suppress(Error):  # they have changed, and the copy will say so as this model would
                 source = source.in_memory()
         try:
-            data = pickling.dumps(dataclasses.replace(compiler, source=source, progress=_silent))
+            data = pickling.dumps(dataclasses.replace(compiler, source=source))
         except (pickle.PicklingError, TypeError) as error:  # as for a custom operator that holds a lock
             problem = f"the model's source cannot be pickled ({error})"
             if usual is None:

@@ -1,4 +1,4 @@
-"""A digest of all that a program's compiled form depends on, for the cache to know a graph by."""
+"""A digest of all that a program's compiled form depends on, for the cache to know a graph or a kernel by."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ def digest_of(program: Program) -> str:
     interface = (program.inputs, program.outputs, program.defaults, program.state_pairs)
     parts = (program.graph, interface, program.strings, program.is_grouped)
     return _hashed(_Describer().text(parts))
+
+
+def digest_of_definition(definition: Definition) -> str:
+    return _Describer().text(definition)
 
 
 class _Describer:

@@ -218,22 +218,33 @@ def symbol(name: str, typical: int = TYPICAL_SIZE) -> Expr:
     return intern("symbol", INDEX, (), (name, typical), 0, math.inf)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Yields each distinct subexpression, operands before their users and left to right."""
+def walk(*roots: Expr, only_reading: bool = False) -> Iterator[Expr]:
+    """Yields each distinct subexpression, operands before their users and left to right.
+
+    With `only_reading`, it skips those that have no sources, which are most.
+    """
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        e, finished = stack.pop()
-        if finished:
-            yield e
-        elif e not in seen:
+    parents: list[Expr] = []
+    unvisited = [iter(roots)]  # the operands of each parent
+    while unvisited:
+        for e in unvisited[-1]:
+            if e in seen or (only_reading and not e.sources):
+                continue
             seen.add(e)
-            stack.append((e, True))
-            stack.extend([(arg, False) for arg in reversed(e.args)])
+            if not e.args:
+                yield e
+                continue
+            parents.append(e)
+            unvisited.append(iter(e.args))
+            break
+        else:
+            unvisited.pop()
+            if parents:
+                yield parents.pop()
 
 
 def loads(*roots: Expr) -> list[Expr]:
-    return [e for e in walk(*roots) if e.op == "load"]
+    return [e for e in walk(*roots, only_reading=True) if e.op == "load"]
 
 
 def symbols_in(values: Iterable[Size]) -> list[Expr]:

@@ -11,7 +11,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Target
 
-Scheduler = Callable[[Kernel, Target], Schedule]
+Scheduler = Callable[[Kernel, Target], Schedule | None]  # None leaves a kernel to the default
 
 
 def default_schedule(kernel: Kernel, target: Target, knobs: Knobs | None = None) -> Schedule:

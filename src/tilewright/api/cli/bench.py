@@ -49,7 +49,7 @@ def bench(
             results = {"tilewright": result}
         else:
             results = race(loaders(job, ["tilewright", *peers]), feeds, ROUNDS, progress)
-            kernels = job.compile(progress).profile(feeds) if profile or page else None
+            kernels = job.compile().profile(feeds) if profile or page else None
     if noise := noise_in(results["tilewright"].latency):
         terminal.note(f"warning: {noise}")
     if page is not None and kernels is not None:

@@ -40,7 +40,7 @@ def _say_accuracy(job: Job, singles: Sequence[str], bundles: Sequence[Path]) -> 
     is_calibrated = job.calibration and not singles and not bundles
     feeds = None if is_calibrated else read_feeds(job.interface, singles, bundles, fill=True)
     with terminal.progress() as progress:
-        model = job.compile(progress)
+        model = job.compile()
         progress("comparing each layer with float32")
         found = model.accuracy(feeds)
     terminal.say(str(found))
@@ -68,7 +68,7 @@ def _first_difference(job: Job, model: onnx.ModelProto, feeds: Feeds, wrong: Seq
 def _both(job: Job, model: onnx.ModelProto, feeds: Feeds, names: Sequence[str]) -> dict[str, tuple[Any, Any]]:
     """Each value from tilewright, and from ONNX Runtime running node by node. It adds them to the model's outputs."""
     with terminal.progress() as progress:
-        ours = job.compile_onnx(names, progress).run(feeds)
+        ours = job.compile_onnx(names).run(feeds)
         progress("running ONNX Runtime")
         declared = {output.name for output in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)

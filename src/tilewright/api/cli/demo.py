@@ -112,7 +112,7 @@ def _compile_and_run(path: Path, feeds: Feeds, target: str, threads: int) -> tup
     with terminal.progress() as progress:
         start = time.perf_counter()
         shapes = {name: x.shape for name, x in feeds.items()}
-        model = Job(path, shapes, target, thread_count(threads)).compile(progress)
+        model = Job(path, shapes, target, thread_count(threads)).compile()
         ready = duration(time.perf_counter() - start)
         progress("timing")
         latency = duration(model.benchmark(feeds).median)

@@ -13,7 +13,6 @@ from tilewright.api.cli import terminal
 from tilewright.api.cli.feeds import FeedInterface, Feeds, read_feeds
 from tilewright.api.cli.passes import pass_report
 from tilewright.api.model import Model, compiled, source_text
-from tilewright.driver.build import Progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.loaded import Loaded
 from tilewright.driver.precision import Precision
@@ -105,7 +104,7 @@ class Job:
             return FeedInterface.of(input_ports(model, Request(self.shapes, overridden=defaults)), defaults)
         if self.calibration:  # which names the model in the cache, and cannot be read before this
             return FeedInterface.of(self._source.interface(checked_request(self.shapes)).inputs)
-        compiler, request = self.prepare(lambda _: None)
+        compiler, request = self.prepare()
         return FeedInterface.of(
             (compiler.cached(request) or self._source.interface(request)).inputs
         )  # spares a framework
@@ -126,25 +125,25 @@ class Job:
             raise InputError(f"--state must look like INPUT=OUTPUT or 'past.*=present.*', but is {pairs}")
         return dataclasses.replace(self, state=names) if names else self
 
-    def compile(self, progress: Progress = lambda _: None) -> Model:
+    def compile(self) -> Model:
         if self._loaded is not None:
             return Model(self._loaded)
-        return compiled(self._compiler(self._source, progress), checked_request(self.shapes), self.records)
+        return compiled(self._compiler(self._source), checked_request(self.shapes), self.records)
 
-    def compile_onnx(self, outputs: Sequence[str], progress: Progress) -> Model:
+    def compile_onnx(self, outputs: Sequence[str]) -> Model:
         """For any values of an ONNX model."""
-        return compiled(self._compiler(self.onnx, progress), checked_request(self.shapes, outputs), self.records)
+        return compiled(self._compiler(self.onnx), checked_request(self.shapes, outputs), self.records)
 
     def text(self, stage: str) -> str:
-        with terminal.progress() as progress:
-            return source_text(*self.prepare(progress), stage)
+        with terminal.progress():
+            return source_text(*self.prepare(), stage)
 
     def pass_report(self, after: str | None, with_times: bool) -> str:
-        with terminal.progress() as progress:
-            return pass_report(*self.prepare(progress), after, with_times)
+        with terminal.progress():
+            return pass_report(*self.prepare(), after, with_times)
 
-    def prepare(self, progress: Progress) -> tuple[Compiler, Request]:
-        compiler = self._compiler(self._source, progress).with_records(self.records)
+    def prepare(self) -> tuple[Compiler, Request]:
+        compiler = self._compiler(self._source).with_records(self.records)
         return compiler, checked_request(self.shapes, state=self.state)
 
     @functools.cached_property
@@ -157,10 +156,10 @@ class Job:
     def _source(self) -> Source:
         return source_of(self.path)
 
-    def _compiler(self, source: Source, progress: Progress) -> Compiler:
+    def _compiler(self, source: Source) -> Compiler:
         target = self.device.target if self.device else parse_target(self.target, self.threads)
         lower = Precision.of(self.precision, self.calibration_feeds)
-        return Compiler(source, target, Threads.of(self.threads), self.debug, progress, precision=lower, seed=self.seed)
+        return Compiler(source, target, Threads.of(self.threads), self.debug, precision=lower, seed=self.seed)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

@@ -19,8 +19,7 @@ from typing import Any
 
 from tilewright.api.cli.engines import Run, blaming
 from tilewright.api.cli.feeds import Feeds
-from tilewright.api.cli.terminal import note_warnings
-from tilewright.driver.build import Progress
+from tilewright.api.cli.terminal import Progress, note_warnings
 from tilewright.errors import Error, ResourceError
 from tilewright.runtime.measure import Benchmark, benchmark
 

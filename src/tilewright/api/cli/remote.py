@@ -15,8 +15,8 @@ from tilewright.api.cli.ceilings import Ceilings, measure_ceilings
 from tilewright.api.cli.engines import afresh
 from tilewright.api.cli.feeds import Feeds
 from tilewright.api.cli.job import Job
+from tilewright.api.cli.terminal import Progress
 from tilewright.api.model import load
-from tilewright.driver.build import Progress
 from tilewright.driver.variants import without_feeds
 from tilewright.runtime import saved
 from tilewright.runtime.measure import Benchmark, Profile, benchmark
@@ -52,7 +52,7 @@ def ceilings(device: Device) -> Ceilings:
 def _saved(job: Job, feeds: Feeds, progress: Progress) -> bytes:
     if saved.is_saved(job.path):
         return job.path.read_bytes()
-    compiler, request = job.prepare(progress)
+    compiler, request = job.prepare()
     overridden = [name for name in feeds if name not in job.interface.required]
     with without_feeds(), tempfile.TemporaryDirectory() as folder:
         executable = compiler.executable(dataclasses.replace(request, overridden=sorted(overridden)))

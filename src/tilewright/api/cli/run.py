@@ -21,7 +21,7 @@ def run(job: Job, singles: Sequence[str], bundles: Sequence[Path], destination: 
         files.check_destination("--output", destination, [".npz"], sources)
     feeds = read_feeds(job.interface, singles, bundles)
     with terminal.progress() as progress:
-        model = job.compile(progress)
+        model = job.compile()
         progress("running")
         results = model.run(feeds, state=model.new_state())
     arrays: dict[str, np.ndarray] = {}

@@ -10,8 +10,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from tilewright.driver import progress as bar
+
+BAR_DELAY_SECONDS = 0.2
+
+Progress = Callable[[str], None]  # reports the current step
 
 
 def say(text: str = "") -> None:
@@ -36,19 +40,16 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def progress(log_seconds: float = math.inf) -> Iterator[Callable[[str], None]]:
+def progress(log_seconds: float = math.inf) -> Iterator[Progress]:
     """Shows the current step on a terminal, and leaves nothing behind. Elsewhere, it prints one every `log_seconds`."""
-    console = Console(stderr=True)
-    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    if not console.is_terminal:
+    if not bar.is_on_terminal():
         yield _occasional_note(log_seconds)
         return
-    with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as display:
-        task = display.add_task("starting", total=None)
-        yield lambda step: display.update(task, description=printable(step), refresh=True)
+    with bar.shown(BAR_DELAY_SECONDS):
+        yield lambda step: bar.report(printable(step))
 
 
-def _occasional_note(seconds: float) -> Callable[[str], None]:
+def _occasional_note(seconds: float) -> Progress:
     last = time.monotonic()
 
     def log(text: str) -> None:

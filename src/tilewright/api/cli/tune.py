@@ -80,7 +80,7 @@ def _kernel_sections(job: Job) -> list[str]:
                 _, profile = remote.measure(job, job.device, feeds, rounds=1, with_profile=True, progress=progress)
                 assert profile is not None
                 return report.kernel_sections(profile, remote.ceilings(job.device))
-            model = job.compile(progress)
+            model = job.compile()
             progress("timing each kernel")
             return report.kernel_sections(model.profile(feeds), measure_ceilings(job.target, job.threads))
     except InputError as error:

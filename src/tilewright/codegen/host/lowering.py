@@ -23,7 +23,7 @@ from tilewright.codegen.host.program import HostProgram, ProgramBuilder
 from tilewright.codegen.host.state import hand_back, read_state_sizes, start_if_new
 from tilewright.codegen.host.steps import NO_SITE, Place
 from tilewright.codegen.host.updates import can_update_in_place, original, readers_first
-from tilewright.codegen.kernels import Lowered
+from tilewright.codegen.kernels import KernelInterface
 from tilewright.codegen.library import Library
 from tilewright.errors import literally
 from tilewright.ir import scalar
@@ -35,8 +35,8 @@ from tilewright.ir.state import StateInput, state_inputs
 from tilewright.target import Target
 
 
-def lower_graph(graph: Graph, library: Library, kernels: Mapping[str, Lowered], target: Target) -> HostProgram:
-    """Returns the host program of a whole model. `kernels` has each entry of the library, lowered, by its name."""
+def lower_graph(graph: Graph, library: Library, kernels: Mapping[str, KernelInterface], target: Target) -> HostProgram:
+    """Returns the host program of a whole model. `kernels` has the interface of each entry of the library, by name."""
 
     def lower_region(region: Graph, inputs: Sequence[Memory], targets: Mapping[int, Memory]) -> list[Memory]:
         return _RegionLowering(builder, nodes, region, inputs, targets, has_gpu=target.gpu is not None).run()

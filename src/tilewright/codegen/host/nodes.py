@@ -108,23 +108,23 @@ class NodeLowering:
     def _call_functions(
         self, node: Node, instance: Instance, site: int, memory_of: FindMemory, results: list[Memory]
     ) -> None:
-        builder, lowered = self._builder, instance.lowered
+        builder, interface = self._builder, instance.interface
         temporaries = [builder.reserve(site, builder.allocate(needed), needed) for needed in instance.temporaries]
 
-        written = zip(lowered.results + lowered.temporaries, results + temporaries, strict=True)
+        written = zip(interface.results + interface.temporaries, results + temporaries, strict=True)
         places = {buffer: memory.place for buffer, memory in written}
-        operands = dict(zip(lowered.operands, node.inputs, strict=True))
-        for packing in lowered.packings:
+        operands = dict(zip(interface.operands, node.inputs, strict=True))
+        for packing in interface.packings:
             sources = [operands[buffer].array for buffer in packing.compute.operands]
             offset = builder.program.weights.place([array for array in sources if array is not None], packing)
             places[packing.buffer] = Place("weights", offset=offset)
 
         is_in_place = isinstance(node.definition, Scatter) and results[0] is memory_of(node.inputs[0])
-        for function, sizes in zip(lowered.functions, instance.launches, strict=True):
-            if is_in_place and function is lowered.base_copy:
+        for position, (signature, sizes) in enumerate(zip(interface.signatures, instance.launches, strict=True)):
+            if is_in_place and position == interface.base_copy:
                 continue
-            pointers = [places.get(buffer) or memory_of(operands[buffer]).place for buffer in function.buffers]
-            builder.emit(steps.Launch(site, function, tuple(pointers), sizes))
+            pointers = [places.get(buffer) or memory_of(operands[buffer]).place for buffer in signature.buffers]
+            builder.emit(steps.Launch(site, steps.FunctionName(instance.name, position), tuple(pointers), sizes))
         builder.release(*temporaries)
 
     def _append(self, node: Node, append: Append, base: Memory, tail: Memory, result: Memory) -> Memory:

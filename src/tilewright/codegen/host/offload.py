@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.program import HostProgram
-from tilewright.codegen.host.steps import MAX_BYTES, NO_SITE, WORD_BYTES, Place, Step
-from tilewright.codegen.loops.function import Function
+from tilewright.codegen.host.steps import MAX_BYTES, NO_SITE, WORD_BYTES, FunctionName, Place, Step
 from tilewright.ir.expr import Size, index
 from tilewright.runtime.gpu.operations import Operation, slot
 
@@ -19,7 +18,7 @@ _FRAME = Place("arguments")
 _AFTER_TRANSFER = _FRAME.word(5)  # the first place in the frame that a transfer leaves free
 
 
-def offloaded(program: HostProgram, kernels: Sequence[Function]) -> HostProgram:
+def offloaded(program: HostProgram, kernels: Sequence[FunctionName]) -> HostProgram:
     """`kernels` are the functions that run on the device, in the order of its code."""
     arena_bytes = min(program.memory.arena_bytes, MAX_BYTES)
     reserve_arena = _call(NO_SITE, Operation.RESERVE, slot("block", steps.ARENA), arena_bytes, 0)
@@ -27,11 +26,11 @@ def offloaded(program: HostProgram, kernels: Sequence[Function]) -> HostProgram:
     return dataclasses.replace(program, steps=[reserve_arena, *rewritten], memory=program.staging)
 
 
-def _block(block: Sequence[Step], kernels: dict[Function, int]) -> list[Step]:
+def _block(block: Sequence[Step], kernels: dict[FunctionName, int]) -> list[Step]:
     return [new for step in block for new in _step(step, kernels)]
 
 
-def _step(step: Step, kernels: dict[Function, int]) -> Iterator[Step]:
+def _step(step: Step, kernels: dict[FunctionName, int]) -> Iterator[Step]:
     match step:
         case steps.Launch(site, function, places, sizes) if function in kernels:
             counts = sizes.tasks, sizes.flops, sizes.traffic_bytes

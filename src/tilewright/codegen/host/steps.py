@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.codegen.loops.function import Function
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr
 
@@ -43,6 +42,14 @@ class Place(NamedTuple):
         return f"{name}+{self.offset}" if self.offset else name
 
 
+class FunctionName(NamedTuple):
+    kernel: str  # in the library
+    position: int  # among that kernel's functions
+
+    def __str__(self) -> str:
+        return f"{self.kernel}_{self.position}" if self.position else self.kernel
+
+
 class LaunchSizes(NamedTuple):
     arguments: tuple[Expr, ...]  # for the function's symbols
     tasks: Expr
@@ -54,7 +61,7 @@ class LaunchSizes(NamedTuple):
 @dataclass(frozen=True)
 class Launch:
     site: int
-    function: Function
+    function: FunctionName
     places: tuple[Place, ...]
     sizes: LaunchSizes
 

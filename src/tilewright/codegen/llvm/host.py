@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.codegen.host import steps
 from tilewright.codegen.host.program import HostProgram
-from tilewright.codegen.host.steps import MAX_BYTES, NO_SITE, WORD_BYTES, Place, Step
+from tilewright.codegen.host.steps import MAX_BYTES, NO_SITE, WORD_BYTES, FunctionName, Place, Step
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import ExpressionWriter
 from tilewright.codegen.llvm.machine import LlvmModule, module_text
-from tilewright.codegen.loops.function import Function
 from tilewright.codegen.loops.math_functions import plain_arithmetic
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
@@ -41,7 +40,11 @@ _RUN = Value("%run", "ptr")
 
 
 def host_module(
-    name: str, program: HostProgram, names: Mapping[Function, str], target: Target, message_number: Callable[[str], int]
+    name: str,
+    program: HostProgram,
+    names: Mapping[FunctionName, str],
+    target: Target,
+    message_number: Callable[[str], int],
 ) -> LlvmModule:
     """Writes the host program as the function `name`. `names` has the symbol of each function that it launches."""
     declarations: dict[str, None] = {}
@@ -73,7 +76,7 @@ def _service_text(name: str) -> str:
 
 
 class _HostWriter(ExpressionWriter):
-    def __init__(self, code: Code, names: Mapping[Function, str], message_number: Callable[[str], int]) -> None:
+    def __init__(self, code: Code, names: Mapping[FunctionName, str], message_number: Callable[[str], int]) -> None:
         super().__init__(code)
         self.variables: dict[Expr, int] = {}
         self.most_arguments = 0

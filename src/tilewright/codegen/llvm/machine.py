@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from tilewright.target import Target
 
+MAX_STRENGTH_REDUCED_LINES = 600
 # GNU's assembler for Windows refuses these and the section flag "i", and x86-64 code needs neither.
 _EPILOGUE_MARKS = re.compile(r"^\t\.seh_(start|end)epilogue\n", re.MULTILINE)
 
@@ -63,7 +64,23 @@ def _linked(modules: Sequence[LlvmModule], target: Target, is_loaded: bool) -> I
     with machine, llvm.create_context() as context, _parsed(modules[0], machine, context) as linked:
         for module in modules[1:]:
             linked.link_in(_parsed(module, machine, context))
-        yield machine, linked
+        is_long = any(module.text.count("\n") > MAX_STRENGTH_REDUCED_LINES for module in modules)
+        with _without_strength_reduction() if is_long else contextlib.nullcontext():
+            yield machine, linked
+
+
+@contextlib.contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """That pass takes two thirds of LLVM's time on long unrolled loops, to save an instruction or two in each.
+
+    The option is the whole process's, so no other thread may call LLVM meanwhile.
+    """
+    with llvm.ffi.lib._lock._lock:
+        llvm.set_option("tilewright", "-disable-lsr=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("tilewright", "-disable-lsr=false")
 
 
 def _parsed(module: LlvmModule, machine: Any, context: Any) -> Any:

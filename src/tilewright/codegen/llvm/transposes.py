@@ -36,7 +36,7 @@ def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr
     stores = [store for store in loops.statements(tuple(vectors)) if isinstance(store, Store)]
     written = {store.buffer for store in stores}
     found: dict[tuple[Buffer, Expr], dict[int, Expr]] = {}
-    parts = list(walk(*(store.value for store in stores)))
+    parts = list(walk(*(store.value for store in stores), only_reading=True))
     guarded = {e.args[1] for e in parts if e.op == "guard"}
     for load in parts:
         if load.op == "load" and load not in guarded and load.value not in written and load.dtype is not BOOL:

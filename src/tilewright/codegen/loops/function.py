@@ -20,6 +20,15 @@ class ScratchLayout(NamedTuple):
     size: Expr
 
 
+class Signature(NamedTuple):
+    """What its caller needs to know of a function."""
+
+    buffers: tuple[Buffer, ...]
+    symbols: tuple[Expr, ...]
+    tasks: Expr
+    scratch_bytes: Expr
+
+
 @dataclass(eq=False)
 class Function:
     """Runs `body` for each point of `grid`, in any order. It is passed `buffers`, then `symbols`."""
@@ -48,6 +57,10 @@ class Function:
     @property
     def tasks(self) -> Size:
         return scalar.product(i.extent for i in self.grid)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(tuple(self.buffers), tuple(self.symbols), index(self.tasks), self.scratch.size)
 
     @functools.cached_property
     def scratch(self) -> ScratchLayout:

@@ -28,7 +28,7 @@ def version_interior(block: Block) -> Block:
 
 
 def _version(statement: Statement) -> Statement:
-    guards = [e for e in walk(*map(index, loops.expressions((statement,)))) if _is_padded_load(e)]
+    guards = [e for e in walk(*map(index, loops.expressions((statement,))), only_reading=True) if _is_padded_load(e)]
     if len(guards) < MIN_GUARDED_LOADS:
         return statement
     conditions = list(dict.fromkeys(part for guard in guards for part in conjuncts(guard.args[0])))

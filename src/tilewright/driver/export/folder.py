@@ -10,8 +10,10 @@ from pathlib import Path
 import xxhash
 
 from tilewright import runtime
+from tilewright.driver import progress
 from tilewright.driver.compiler import Compiler
 from tilewright.driver.export import source
+from tilewright.driver.garbage import seldom_collecting
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.runtime import _native
@@ -49,6 +51,15 @@ def export(compiler: Compiler, request: Request, folder: Path, name: str) -> Non
         raise UnsupportedError(
             f"cannot export a model for the target {gpu.api!r}: Python drives its kernels. Use save, or a CPU target"
         )
+    with progress.shown(), seldom_collecting():
+        files = _files(compiler, request, name)
+    inputs = compiler.files
+    for file in (MANIFEST, *files):
+        refuse_overwriting("the export", folder / file, inputs)
+    _write(folder, files)
+
+
+def _files(compiler: Compiler, request: Request, name: str) -> dict[str, Contents]:
     build = compiler.build_for_export(request, name)
     source.refuse_ports(build.program.inputs, build.program.outputs)
     if calls := build.host.calls:
@@ -66,10 +77,7 @@ def export(compiler: Compiler, request: Request, folder: Path, name: str) -> Non
     (files[f"code/{name}.o"],) = executable.objects
     files[f"code/{name}.s"] = build.text("asm").encode()
     files[f"{name}.weights"] = executable.weights.data
-    inputs = compiler.files
-    for file in (MANIFEST, *files):
-        refuse_overwriting("the export", folder / file, inputs)
-    _write(folder, files)
+    return files
 
 
 def _check_name(name: object) -> None:

@@ -12,6 +12,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import TRUE, Expr, loads, walk
 from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.indexing import typical
 from tilewright.ir.quantized import QuantizedOperand, quantized_form
 from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter, substitute
@@ -199,7 +200,9 @@ def _operands(product: _Product, axes: Sequence[Expr], new: Mapping[Tensor, Tens
     in_new_graph = Rewriter(read=lambda tensor, at: scalar.load(new[tensor], at))
     data = scalar.cast(in_new_graph(product.data), FLOAT32)
     rows = [axis for axis in axes if axis in data.variables and not axis.is_const]
-    return Operands(lambda k: substitute(data, {product.k: k}), rows, in_new_graph(product.position), product.k.extent)
+    return Operands(
+        lambda k: substitute(data, {product.k: k}), rows, in_new_graph(product.position), typical(product.k.extent)
+    )
 
 
 def _nibbles_of(weight: Expr) -> QuantizedOperand | None:
