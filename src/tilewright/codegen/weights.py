@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.definitions import Compute
-from tilewright.ir.evaluate_computes import evaluate_compute
+from tilewright.ir.definitions import Compute, Deferred
+from tilewright.ir.evaluate_computes import evaluate_compute, evaluate_rows
+from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
+from tilewright.runtime.side_threads import on_threads
 from tilewright.schedule.schedule import Axis, Stage
 
 CHUNK_BYTES = 16 << 20  # packed at a time, which bounds the memory that padding takes
+CHUNK_ELEMENTS = 1 << 17  # of a formula, whose intermediates then stay in cache
+MIN_BYTES_PER_THREAD = 8 << 20
+MAX_THREADS = 4  # each holds the copies of one entry
 SLACK_BYTES = 128  # after the last weight, since a whole vector may be read from its last element
 
 
@@ -50,9 +55,15 @@ class Packing:
         return Packing(buffer, stage.compute, tuple(splits), order=tuple(map(axes.index, layout)))
 
     def fill(self, target: np.ndarray, sources: Sequence[np.ndarray]) -> None:
-        """Writes the packed weights, in chunks along an axis that is not split, since padding copies what it pads."""
-        values = evaluate_compute(self.compute, list(sources), {})
+        """Writes the packed weights, in chunks along an unsplit axis, since formulas and padding make copies."""
         target = target.transpose(np.argsort(self.order))
+        if not self.splits and not self.compute.reducer and target.size > CHUNK_ELEMENTS:
+            count = max(CHUNK_ELEMENTS * len(target) // target.size, 1)
+            for start in range(0, len(target), count):
+                rows = range(start, min(start + count, len(target)))
+                target[rows.start : rows.stop] = evaluate_rows(self.compute, sources, rows)
+            return
+        values = evaluate_compute(self.compute, list(sources), {})
         first_split = min((axis for axis, _ in self.splits), default=0)
         if first_split == 0:
             target[...] = self._split(values)
@@ -102,19 +113,30 @@ class WeightBlob:
     def pack_weights(self, *, lets_go: bool = False) -> np.ndarray:
         """If it `lets_go` of each array as soon as that is packed, memory need not hold the weights twice."""
         blob = aligned_bytes(self._end + SLACK_BYTES, "the weights")
-        end = 0
-        for key in list(self._entries):
+
+        def pack(key: tuple[object, ...]) -> None:
             start, packing, sources = self._entries.pop(key) if lets_go else self._entries[key]
             shape, dtype = _layout(sources, packing)
-            blob[end:start] = 0  # the padding after the previous entry
             end = start + math.prod(shape) * dtype.itemsize
             target = blob[start:end].view(dtype).reshape(shape)
             if packing is None:
                 target[...] = sources[0]
             else:
                 packing.fill(target, sources)
-        blob[end:] = 0
+            blob[end : aligned(end)] = 0
+
+        on_threads(pack, list(self._entries), min(self._end // MIN_BYTES_PER_THREAD, MAX_THREADS))
+        blob[self._end :] = 0
         return blob
+
+
+def stored_form(tensor: Tensor) -> tuple[Sequence[np.ndarray], Packing | None] | None:
+    """Returns the arguments of `WeightBlob.place` for a tensor, if it is a weight."""
+    definition = tensor.node.definition
+    if isinstance(definition, Deferred):
+        buffer = Buffer("deferred", tensor.shape, tensor.dtype)
+        return definition.arrays, Packing(buffer, definition.compute, splits=(), order=tuple(range(tensor.rank)))
+    return None if tensor.array is None else ([tensor.array], None)
 
 
 def _layout(sources: Sequence[np.ndarray], packing: Packing | None) -> tuple[tuple[int, ...], np.dtype[Any]]:

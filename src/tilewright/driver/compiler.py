@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gc
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from tilewright.driver import cache, notices, progress
 from tilewright.driver.applied_records import RecordsFile, read_summary
 from tilewright.driver.build import Build
 from tilewright.driver.by_hand import ByHand
-from tilewright.driver.garbage import seldom_collecting
+from tilewright.driver.garbage import collect_graphs, seldom_collecting
 from tilewright.driver.precision import Accuracy, Feeds, Precision
 from tilewright.driver.recorded import Recorded
 from tilewright.driver.records import Choices, RecordsPath, algorithms_in, records_path
@@ -116,7 +115,7 @@ class Compiler:
             built, blob = self._without_weights(request, imported)
         progress.report("packing weights")
         if blob.size >= MIN_BYTES_TO_COLLECT:
-            gc.collect()  # the graphs, whose cycles still hold the model's own arrays
+            collect_graphs()
         weights = run_pass(functools.partial(blob.pack_weights, lets_go=True))
         built = dataclasses.replace(built, weights=weights, warnings=tuple(messages))
         if self.scheduler is None:

@@ -1,4 +1,4 @@
-"""Makes Python collect garbage less often during a compile, where it would take a tenth of the time."""
+"""When Python collects garbage during a compile. Left to itself, it would take a tenth of the time."""
 
 from __future__ import annotations
 
@@ -21,3 +21,9 @@ def seldom_collecting() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def collect_graphs() -> None:
+    """Frees the graphs that are no longer used, whose cycles would keep the model's own arrays."""
+    gc.collect()
+    gc.collect()  # as the table of expressions held their tensors until the expressions themselves had gone

@@ -123,6 +123,21 @@ class Sort(Definition):
         return (Type((self.keys.shape[0], self.count), INT64),)
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred(Definition):
+    """Weights that an elementwise compute makes of stored arrays. No pass needs their values.
+
+    So they are worked out only into their place in the compiled model, and are never held beside all the arrays.
+    """
+
+    compute: Compute
+    arrays: tuple[np.ndarray, ...]
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        return self.compute.types
+
+
 @dataclass(frozen=True)
 class Append(Definition):
     """The first `kept` rows of one input along `axis`, followed by all the rows of another.

@@ -135,9 +135,9 @@ class Evaluator:
         shape, strides = [1] * rank, [0] * rank
         for axis, stride in terms.items():
             grid = np.asarray(self._values[axis])
-            if grid.size == 1:
-                start += int(grid.item()) * stride
-            elif grid.size:
+            if grid.size:
+                start += int(grid.flat[0]) * stride
+            if grid.size > 1:
                 position = grid.shape.index(grid.size)
                 shape[position], strides[position] = grid.size, stride
         raw = array.view(f"u{array.itemsize}")  # as_strided knows only NumPy's own types

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,14 @@ def evaluate_compute(definition: Compute, inputs: list[np.ndarray], symbols: Map
         if recurrence := recurrence_of(definition):
             return evaluation.scanned(recurrence)
         return evaluation.reduced(definition.reducer) if definition.reducer else evaluation.elements()
+
+
+def evaluate_rows(definition: Compute, inputs: Sequence[np.ndarray], rows: range) -> np.ndarray:
+    """A part of the first axis of an elementwise compute of fixed sizes. It may need broadcasting."""
+    grid = grids(definition.axes, (len(rows), *Evaluator({}).shape(definition.shape[1:])))
+    if (first := definition.axes[0]) in grid:
+        grid[first] += rows.start
+    return np.asarray(Evaluator(grid, dict(zip(definition.operands, inputs, strict=True)))(definition.body))
 
 
 class _Evaluation:

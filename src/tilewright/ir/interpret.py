@@ -14,6 +14,7 @@ from tilewright.ir.definitions import (
     Bind,
     Branch,
     Compute,
+    Deferred,
     HostCall,
     Let,
     Loop,
@@ -64,6 +65,8 @@ class Interpreter:
         match definition:
             case Constant():
                 return [definition.array]
+            case Deferred():
+                return [evaluate_compute(definition.compute, list(definition.arrays), {})]
             case Compute():
                 return [evaluate_compute(definition, inputs, self._symbols)]
             case Scatter():
@@ -187,6 +190,8 @@ def constant_value(tensor: Tensor) -> np.ndarray | None:
     """The values of a tensor, if they follow from stored ones at a modest cost."""
     if tensor.array is not None:
         return tensor.array
+    if isinstance(tensor.node.definition, Deferred):
+        return Interpreter().step(tensor.node, [])[0]
     nodes = reachable([tensor.node], lambda node: [t.node for t in node.inputs])
     for node in nodes:
         definition = node.definition

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.ir import scalar
 from tilewright.ir.builder import constant
-from tilewright.ir.definitions import Compute, Routine, Scan, Scatter, Sort
+from tilewright.ir.definitions import Compute, Deferred, Routine, Scan, Scatter, Sort
 from tilewright.ir.evaluate_computes import evaluate_compute
 from tilewright.ir.expr import Expr, Shape
 from tilewright.ir.graph import Constant, Definition, Graph, Node, Tensor, copy, transform
@@ -91,7 +91,7 @@ def _contents_of(tensor: Tensor) -> Expr | _Contents:
     """Returns the value of every element, if that is one constant, and otherwise whether the tensor is stored."""
     array = tensor.array
     if array is None:
-        return _Contents.UNKNOWN
+        return _Contents.STORED if isinstance(tensor.node.definition, Deferred) else _Contents.UNKNOWN
     bits = array.view(f"u{array.itemsize}")  # Bits tell -0.0 from 0.0, and make a NaN equal to itself.
     # Comparing the two ends first saves a scan of most weights.
     if bits.size == 0 or bits.flat[0] != bits.flat[-1] or bits.min() != bits.max():

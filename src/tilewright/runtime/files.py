@@ -52,10 +52,10 @@ def path_of(given: object) -> Path:
 
 def digest_of(path: Path) -> str:
     """Returns a digest of what a file holds now, in little memory."""
-    digest = xxhash.xxh3_128()
+    digest, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
-        while chunk := file.read(CHUNK_BYTES):
-            digest.update(chunk)
+        while count := file.readinto(chunk):
+            digest.update(chunk[:count])
     return digest.hexdigest()
 
 

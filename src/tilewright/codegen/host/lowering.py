@@ -25,9 +25,10 @@ from tilewright.codegen.host.steps import NO_SITE, Place
 from tilewright.codegen.host.updates import can_update_in_place, original, readers_first
 from tilewright.codegen.kernels import KernelInterface
 from tilewright.codegen.library import Library
+from tilewright.codegen.weights import stored_form
 from tilewright.errors import literally
 from tilewright.ir import scalar
-from tilewright.ir.definitions import HostCall, Routine
+from tilewright.ir.definitions import Deferred, HostCall, Routine
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Expr, Shape, Size, index
 from tilewright.ir.graph import Constant, Graph, Input, Node, Tensor
@@ -135,7 +136,7 @@ class _RegionLowering:
         for tensor in self._output_reuse.spaces:
             builder.reserve(builder.new_site(tensor.node), self._written_to_target[tensor], tensor)
         for node in self._order:
-            if not isinstance(node.definition, Constant):
+            if not isinstance(node.definition, Constant | Deferred):
                 self._lower_node(node)
         return self._deliver_outputs()
 
@@ -154,7 +155,7 @@ class _RegionLowering:
         self._builder.release(*(self._memory[tensor] for tensor in dead))
 
     def _is_dead_after(self, tensor: Tensor, node: Node) -> bool:
-        if tensor.array is not None or tensor in self._output_counts:
+        if stored_form(tensor) is not None or tensor in self._output_counts:
             return False
         return self._last_reader.get(tensor, node) is node
 
@@ -169,7 +170,7 @@ class _RegionLowering:
                 builder.move(builder.new_site(tensor.node), target, memory, tensor, is_last_use=is_last_use)
         handed_over = [memory.share() for n, memory in enumerate(memories) if n not in self.targets]
         for tensor in dict.fromkeys(outputs):
-            if tensor.array is None and not isinstance(tensor.node.definition, Input):
+            if stored_form(tensor) is None and not isinstance(tensor.node.definition, Input):
                 builder.release(self._memory[tensor])
         return handed_over
 
@@ -181,9 +182,9 @@ class _RegionLowering:
                 self.targets[n] = own
 
     def _memory_of(self, tensor: Tensor) -> Memory:
-        if tensor.array is None:
+        if (stored := stored_form(tensor)) is None:
             return self._memory[tensor]
-        return Memory(Place("weights", offset=self._builder.program.weights.place([tensor.array])))
+        return Memory(Place("weights", offset=self._builder.program.weights.place(*stored)))
 
     def _allocate(self, tensor: Tensor) -> Memory:
         if tensor in self._updated_in_place:

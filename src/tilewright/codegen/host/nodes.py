@@ -17,6 +17,7 @@ from tilewright.ir.definitions import Append, Bind, Branch, HostCall, Let, Loop,
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Expr, index
 from tilewright.ir.graph import Check, Definition, Node, Tensor, Type
+from tilewright.ir.interpret import constant_value
 from tilewright.ir.kernel import Alias, Kernel
 from tilewright.ir.state import Preserve
 
@@ -115,7 +116,7 @@ class NodeLowering:
         places = {buffer: memory.place for buffer, memory in written}
         operands = dict(zip(interface.operands, node.inputs, strict=True))
         for packing in interface.packings:
-            sources = [operands[buffer].array for buffer in packing.compute.operands]
+            sources = [constant_value(operands[buffer]) for buffer in packing.compute.operands]
             offset = builder.program.weights.place([array for array in sources if array is not None], packing)
             places[packing.buffer] = Place("weights", offset=offset)
 

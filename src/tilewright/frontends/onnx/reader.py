@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.contents import Contents
 from tilewright.frontends.onnx.external import Extent, ExternalFiles, external_tensors
 from tilewright.frontends.onnx.wire import IN_PLACE, without_weights
 from tilewright.ir.dtypes import BY_NAME, STRING, DType
@@ -26,18 +28,17 @@ _OTHER_FORMATS = {
 }
 
 
-def parse_model(data: memoryview, label: str, whole: bool = False) -> onnx.ModelProto:
-    """Unless it is wanted `whole`, the model refers to `data` for its large weights, and `TensorReader` needs that."""
-    if not data:
+def parse_model(file: BinaryIO, label: str, whole: bool = False) -> onnx.ModelProto:
+    """Unless it is wanted `whole`, the model refers to the file for its large weights, which `TensorReader` reads."""
+    if not (head := file.read(64)):
         raise ModelError(f"{label} is empty")
-    head = bytes(data[:64])
     if what := failed_download(head):
         raise ModelError(f"{label} is {what}")
     for start, what in _OTHER_FORMATS.items():
         if head.lstrip().lower().startswith(start):
             raise ModelError(f"{label} is {what}")
     try:
-        model = onnx.ModelProto.FromString(bytes(data) if whole else without_weights(data))
+        model = onnx.ModelProto.FromString(head + file.read() if whole else without_weights(file))
     except (DecodeError, ValueError) as error:
         raise ModelError(f"{label} is not an ONNX model, or is cut short or damaged ({error})") from None
     if not model.HasField("graph"):
@@ -61,10 +62,10 @@ class TensorReader:
     """Turns stored tensors into arrays. External data is looked for beside the model's file."""
 
     def __init__(
-        self, path: Path | None, data: memoryview | None = None, held: Mapping[Extent, np.ndarray] | None = None
+        self, path: Path | None, contents: Contents | None = None, held: Mapping[Extent, np.ndarray] | None = None
     ) -> None:
         self.external = ExternalFiles(path, held)
-        self._data = data
+        self._contents = contents
 
     def dense(self, tensor: onnx.TensorProto) -> np.ndarray:
         dtype = element_type(tensor.data_type)
@@ -109,8 +110,8 @@ class TensorReader:
 
     def _external(self, tensor: onnx.TensorProto) -> np.ndarray:
         extent = extent_of(tensor)
-        if extent.location == IN_PLACE and self._data is not None:
-            return np.frombuffer(self._data, np.uint8, extent.length, extent.offset)
+        if extent.location == IN_PLACE and self._contents is not None:
+            return self._contents.array(extent.offset, extent.length)
         is_whole_file = not any(entry.key in ("offset", "length") for entry in tensor.external_data)
         return self.external.read(extent, is_whole_file)
 

@@ -16,20 +16,22 @@ from google.protobuf.message import EncodeError
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontends.interface import Request
 from tilewright.frontends.onnx import importer
+from tilewright.frontends.onnx.contents import Contents, InFile, InMemory
 from tilewright.frontends.onnx.external import Extent, ExternalFiles, external_tensors
 from tilewright.frontends.onnx.importer import CustomOperator
 from tilewright.frontends.onnx.reader import TensorReader, extent_of, parse_model
 from tilewright.frontends.onnx.wire import IN_PLACE
 from tilewright.frontends.source import Imported, Interface, Source, changed, file_digest, unreadable
 from tilewright.runtime.executable import ExternalData
-from tilewright.runtime.memory import aligned_bytes
+from tilewright.runtime.files import FileState
 
 
 class OnnxSource:
     def __init__(self, given: object, custom: Mapping[str, CustomOperator] | None = None) -> None:
         self._custom = custom
         self.path: Path | None = None
-        self._data: bytes | memoryview | None = None
+        self._data: bytes | None = None
+        self._just_digested: FileState | None = None
         self._external_digests: dict[Extent, str] | None = None  # as they were when first read
         self._held: dict[Extent, np.ndarray] = {}
         self.label = "the model"
@@ -48,6 +50,7 @@ class OnnxSource:
                 f"a model must be a path, bytes, an onnx.ModelProto or a graph, not {type(given).__name__}"
             )
         if self.path is not None and os.path.isfile(self.path):
+            self._just_digested = self._file_state(self.path)
             self.digest = file_digest(self.path, self.label)
         else:  # which may be a pipe, and so readable only once
             self._data = self._data if self.path is None else self._read(self.path)
@@ -86,6 +89,7 @@ class OnnxSource:
 
     def has_external_data(self, expected: ExternalData) -> bool:
         digests = {Extent(location, offset, length): digest for location, offset, length, digest in expected}
+        self._just_digested = None  # the model may be read only much later
         known, files = self._external_digests or {}, ExternalFiles(self.path)
         try:
             if any((known.get(extent) or files.digest(extent)) != digest for extent, digest in digests.items()):
@@ -97,7 +101,8 @@ class OnnxSource:
 
     def in_memory(self) -> Source:
         kept = copy.copy(self)
-        kept._data = self._contents()
+        with self._contents().opened() as file:
+            kept._data = file.read()
         model, reader = kept.parse()
         kept._held = reader.read_all_external(model)
         kept._settle(reader.external.digests)
@@ -113,28 +118,34 @@ class OnnxSource:
 
     def for_peers(self) -> Path | bytes:
         """In a form that other engines open."""
-        return self.path or bytes(self._data or b"")
+        return self.path or self._data or b""
 
     def parse(self, whole: bool = False) -> tuple[onnx.ModelProto, TensorReader]:
         """The model, and the reader of its tensors. Only one parsed `whole` holds its large weights itself."""
-        data = self._contents()
-        return parse_model(data, self.label, whole), TensorReader(self.path, data, self._held)
+        contents = self._contents()
+        with contents.opened() as file:
+            return parse_model(file, self.label, whole), TensorReader(self.path, contents, self._held)
 
-    def _contents(self) -> memoryview:
+    def _contents(self) -> Contents:
+        """A file is digested again, unless it is read for the first time and has not been touched."""
         if self._data is not None:
-            return memoryview(self._data)
+            return InMemory(self._data)
         assert self.path is not None
-        data = self._read(self.path)
-        if xxhash.xxh3_128_hexdigest(data) != self.digest:
+        state, just_digested = self._file_state(self.path), self._just_digested
+        self._just_digested = None
+        if state != just_digested and file_digest(self.path, self.label) != self.digest:
             raise changed(self.label)
-        return data
+        return InFile(self.path, self.label, state)
 
-    def _read(self, path: Path) -> memoryview:
+    def _file_state(self, path: Path) -> FileState:
         try:
-            with path.open("rb") as file:
-                data = aligned_bytes(os.fstat(file.fileno()).st_size, self.label).data  # far fewer page faults
-                data = data[: file.readinto(data)]
-                return memoryview(bytes(data) + rest) if (rest := file.read()) else data.toreadonly()
+            return FileState.of(path)
+        except OSError as error:
+            raise unreadable(self.label, error) from None
+
+    def _read(self, path: Path) -> bytes:
+        try:
+            return path.read_bytes()
         except (OSError, ValueError) as error:
             raise unreadable(self.label, error) from None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 import onnx
 
@@ -12,19 +14,20 @@ IN_PLACE = "\0"  # the location of such a weight, which no file can have
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+_MAX_VARINT_BYTES = 10
 _VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
-def without_weights(data: memoryview) -> bytes:
+def without_weights(file: BinaryIO) -> bytes:
     """The model, with each large initializer as external data at `IN_PLACE`. Raises ValueError if it is malformed."""
 
     def replaced(start: int, end: int, number: int, replacement: Callable[[int, int], bytes]) -> bytes:
         parts, copied = [], start
-        for field, first, payload, last in _delimited_fields(data, start, end):
+        for field, first, payload, last in _delimited_fields(file, start, end):
             if field == number and last - payload >= MIN_BYTES:
-                parts += [bytes(data[copied:first]), replacement(payload, last)]
+                parts += [_read(file, copied, first), replacement(payload, last)]
                 copied = last
-        return b"".join([*parts, data[copied:end]])
+        return b"".join([*parts, _read(file, copied, end)])
 
     def reference(start: int, end: int) -> bytes:
         entries = {"location": IN_PLACE, "offset": str(start), "length": str(end - start)}
@@ -37,29 +40,37 @@ def without_weights(data: memoryview) -> bytes:
             slim.data_location = onnx.TensorProto.EXTERNAL  # the file may say otherwise further on
         return _field(_INITIALIZER, slim.SerializeToString())
 
-    return replaced(0, len(data), _GRAPH, lambda start, end: _field(_GRAPH, replaced(start, end, _INITIALIZER, tensor)))
+    def graph(start: int, end: int) -> bytes:
+        return _field(_GRAPH, replaced(start, end, _INITIALIZER, tensor))
+
+    return replaced(0, file.seek(0, os.SEEK_END), _GRAPH, graph)
 
 
-def _delimited_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _read(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _delimited_fields(file: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """The number of each field that has a length, where it starts, where its payload does, and where it ends."""
     while at < end:
         first = at
-        tag, at = _varint(data, at)
+        tag, at = _varint(file, at)
         if tag & 7 == _LENGTH_DELIMITED:
-            length, payload = _varint(data, at)
+            length, payload = _varint(file, at)
             if (at := payload + length) <= end:
                 yield tag >> 3, first, payload, at
         elif tag & 7 == _VARINT:
-            at = _varint(data, at)[1]
+            at = _varint(file, at)[1]
         else:
             at += _FIXED_BYTES.get(tag & 7, end)
     if at > end:
         raise ValueError("a field runs past the end of its message")
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
+def _varint(file: BinaryIO, at: int) -> tuple[int, int]:
     value = 0
-    for n, byte in enumerate(data[at : at + 10]):
+    for n, byte in enumerate(_read(file, at, at + _MAX_VARINT_BYTES)):
         value |= (byte & 127) << 7 * n
         if byte < 128:
             return value, at + n + 1

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import numpy as np
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import constant
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8, DType, dtype_of
-from tilewright.ir.expr import Expr, Size
-from tilewright.ir.graph import Tensor
-from tilewright.runtime.memory import aligned_array
+from tilewright.ir.builder import compute, constant
+from tilewright.ir.definitions import Compute, Deferred
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType, dtype_of
+from tilewright.ir.expr import Expr, Size, index
+from tilewright.ir.graph import Node, Tensor
+from tilewright.ir.integers import ceil_div
 
 BLOCK = 32  # steps of K that are packed together
 WORDS_PER_BLOCK = 4
@@ -40,19 +41,25 @@ class NibblePanels:
     high ones, are four steps that lie eight apart. The data can be packed in that order with no shuffle.
     """
 
-    def __init__(self, chunks: Iterable[np.ndarray], shape: tuple[int, int], dtype: DType, width: int) -> None:
-        """The codes come a few columns at a time, since each takes a whole byte until it is packed."""
+    def __init__(self, code: Callable[[Expr, Expr], Expr], shape: tuple[int, int], dtype: DType, width: int) -> None:
+        """`code` gives the code at a column and a step, as a formula of stored tensors."""
         self.width = width
         self._dtype = dtype
         self.offset = SIGNED_OFFSET if dtype.is_signed else 0  # of the stored nibbles from the codes
-        packed = aligned_array((shape[0], shape[1] // BLOCK, WORDS_PER_BLOCK, INT32.bytes), UINT8.numpy)
-        start = 0
-        for codes in chunks:
-            nibbles = (codes.view(np.uint8) + np.uint8(self.offset)) & np.uint8(NIBBLE_MASK)
-            pairs = nibbles.reshape(len(codes), -1, INT32.bytes, WORDS_PER_BLOCK, 2)
-            packed[start : start + len(codes)] = (pairs[..., 0] | (pairs[..., 1] << 4)).swapaxes(-1, -2)
-            start += len(codes)
-        self._tensor = _in_panels(packed.view("<i4")[..., 0], width)
+        columns, steps = shape
+
+        def packed(panel: Expr, block: Expr, word: Expr, lane: Expr) -> Expr:
+            column = scalar.minimum(panel * width + lane, columns - 1)  # the last panel may be short
+            result = scalar.const(0, INT32)
+            for n in range(NIBBLES_PER_WORD):
+                nibble = scalar.cast(code(column, self.step(block, word, index(n))), INT32) + self.offset
+                result |= nibble << 4 * n
+            return result
+
+        node = compute((ceil_div(columns, width), steps // BLOCK, WORDS_PER_BLOCK, width), packed).node
+        assert isinstance(node.definition, Compute)
+        arrays = tuple(tensor.array for tensor in node.inputs if tensor.array is not None)
+        self._tensor = Node(Deferred(node.definition, arrays), ()).output
 
     @staticmethod
     def step(block: Expr, word: Expr, nibble: Expr) -> Expr:

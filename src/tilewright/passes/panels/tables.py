@@ -10,14 +10,13 @@ from tilewright.ir import builder, scalar
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32, HALVES, INT4, UINT4
 from tilewright.ir.expr import FAILURE, Expr, loads
-from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import typical
-from tilewright.ir.interpret import Interpreter, constant_value
+from tilewright.ir.interpret import constant_value
 from tilewright.ir.rewrite import Rewriter, renaming
 from tilewright.passes.panels.storage import BLOCK, NibblePanels, Panels
 
 NIBBLES = (INT4, UINT4)
-CHUNK_ELEMENTS = 1 << 20
 MAX_DEPTH = 8  # of the computes between a table and its lookup
 
 
@@ -105,19 +104,16 @@ def _stored(element: Expr, column: Expr, k: Expr, width: int) -> Panels | Nibble
     """Returns None if the values cannot be worked out at compile time."""
     columns, steps = typical(column.extent), typical(k.extent) if k.op == "var" else 1
 
-    def part(start: int, count: int) -> Tensor:
-        return builder.compute((count, steps), lambda j, i: renaming((column, k), (start + j, i))(element))
+    def at(j: Expr, i: Expr) -> Expr:
+        return renaming((column, k), (j, i))(element)
 
     if element.dtype not in NIBBLES:
-        matrix = constant_value(part(0, columns))
+        matrix = constant_value(builder.compute((columns, steps), at))
         return None if matrix is None else Panels(matrix, width)
     element = _expanded(element, MAX_DEPTH)
     if any(load.value.array is None for load in loads(element)):
         return None
-    count = max(CHUNK_ELEMENTS // steps, 1)
-    parts = (part(start, min(count, columns - start)) for start in range(0, columns, count))
-    chunks = (Interpreter().run(Graph((), (tensor,)), [])[0] for tensor in parts)
-    return NibblePanels(chunks, (columns, steps), element.dtype, width)
+    return NibblePanels(at, (columns, steps), element.dtype, width)
 
 
 def _expanded(e: Expr, depth: int) -> Expr:
