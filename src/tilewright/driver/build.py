@@ -6,6 +6,7 @@ graph -> library -> schedules -> kernels (as loops) -> units (as LLVM or GPU sou
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -26,6 +27,7 @@ from tilewright.codegen.llvm.host import host_module
 from tilewright.codegen.llvm.machine import LlvmModule, assembly, object_to_export, object_to_load
 from tilewright.codegen.units import CompilationUnit, Messages, assembled, generate_code
 from tilewright.driver import progress
+from tilewright.driver.estimates import remembered_estimates
 from tilewright.driver.kernel_jobs import KernelJob, built_units
 from tilewright.errors import InputError
 from tilewright.ir.definitions import HostCall
@@ -81,7 +83,8 @@ class Build:
         progress.report("optimising the graph")
         graph = with_state_fed(self.program.graph)
         if not self.program.is_grouped:
-            graph = optimized(graph, self._target, self.algorithms)
+            with remembered_estimates(self._target) if self._shares_kernels else contextlib.nullcontext() as estimates:
+                graph = optimized(graph, self._target, self.algorithms, estimates)
         if self._debug:
             verify_graph(graph)
         return graph

@@ -13,7 +13,7 @@ from tilewright.codegen.units import CompilationUnit, assembled, generate_code
 from tilewright.driver import cache, progress
 from tilewright.driver.workers import on_every_core
 from tilewright.ir.definitions import Routine
-from tilewright.ir.digest import digest_of_definition
+from tilewright.ir.digest import Describer
 from tilewright.ir.instrument import run_pass
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.verify import verify_block
@@ -80,11 +80,11 @@ def built_units(jobs: Sequence[KernelJob]) -> list[CompilationUnit]:
 
 def _keys(jobs: Sequence[KernelJob]) -> list[str]:
     """Jobs that are alike are numbered, as one model cannot define a symbol twice."""
-    keys = []
+    keys, describer = [], Describer()
     seen: Counter[str] = Counter()
     for job in jobs:
         steps = None if job.schedule is None else job.schedule.steps
-        contents = cache.key(digest_of_definition(job.definition), steps, job.target, job.debug, job.operators)
+        contents = cache.key(describer.digest(job.definition), steps, job.target, job.debug, job.operators)
         keys.append(cache.key(contents, seen[contents]))
         seen[contents] += 1
     return keys

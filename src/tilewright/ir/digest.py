@@ -19,19 +19,19 @@ from tilewright.ir.reducer import CustomReducer, Reducer
 def digest_of(program: Program) -> str:
     interface = (program.inputs, program.outputs, program.defaults, program.state_pairs)
     parts = (program.graph, interface, program.strings, program.is_grouped)
-    return _hashed(_Describer().text(parts))
+    return Describer().digest(parts)
 
 
-def digest_of_definition(definition: Definition) -> str:
-    return _Describer().text(definition)
-
-
-class _Describer:
+class Describer:
     """Writes values as text that tells any two apart. What is shared is described once, and then by its digest."""
 
     def __init__(self) -> None:
         self._expressions: dict[Expr, str] = {}
         self._definitions: dict[int, str] = {}  # by identity, as equal ones would be slow to find
+        self._kept: list[Definition] = []  # so that no identity is used again
+
+    def digest(self, value: object) -> str:
+        return _hashed(self.text(value))
 
     def text(self, value: object) -> str:
         match value:
@@ -56,6 +56,7 @@ class _Describer:
             case Definition() if id(value) in self._definitions:
                 return self._definitions[id(value)]
             case Definition():
+                self._kept.append(value)
                 return self._definitions.setdefault(id(value), _hashed(self._fields(value)))
         return getattr(value, "__qualname__", None) or self._fields(value)
 

@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -150,6 +151,7 @@ _DIGEST_MODULUS = 2**61 - 1
 _NOTHING: frozenset[Any] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_recent: deque[Expr] = deque(maxlen=1 << 13)  # kept alive, as the same indices are made and dropped again and again
 
 
 def _release_in_child() -> None:
@@ -185,9 +187,12 @@ def intern(
             variables = variables | arg.variables if variables else arg.variables
         if not arg.sources <= sources:
             sources = sources | arg.sources if sources else arg.sources
-        depth = max(depth, arg.depth)
+        if arg.depth > depth:
+            depth = arg.depth
         digest = (digest * _DIGEST_MULTIPLIER + arg.digest) % _DIGEST_MODULUS
     new.variables, new.sources, new.depth, new.digest = variables, sources, depth + 1, digest
+    if not sources:  # or it might keep a tensor's weights
+        _recent.append(new)
     with _interning:
         return _interned.setdefault(key, new)
 

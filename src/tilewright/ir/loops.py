@@ -126,10 +126,11 @@ def children(statement: Statement) -> Block:
 
 def statements(block: Block) -> Iterator[Statement]:
     """Yields every statement of a block, at any depth, outer ones first."""
-    for statement in block:
-        yield statement
+    stack = list(reversed(block))
+    while stack:
+        yield (statement := stack.pop())
         if not isinstance(statement, Leaf):
-            yield from statements(children(statement))
+            stack += reversed(children(statement))
 
 
 def expressions(block: Block) -> Iterator[Size]:
@@ -155,6 +156,8 @@ def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statem
     """Applies `change` to the blocks directly inside a statement."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, For):
+        return For(statement.variable, statement.extent, change(statement.body), statement.kind)
     return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
@@ -166,7 +169,9 @@ def map_expressions(block: Sequence[Statement], change: Callable[[Expr], Expr]) 
             case For():
                 extent = change(statement.extent)
                 if extent.hi > 0:
-                    result.append(replace(statement, extent=extent, body=map_expressions(statement.body, change)))
+                    result.append(
+                        For(statement.variable, extent, map_expressions(statement.body, change), statement.kind)
+                    )
             case While():
                 result.append(While(change(statement.condition), map_expressions(statement.body, change)))
             case If():

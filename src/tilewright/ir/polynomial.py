@@ -12,7 +12,9 @@ Divisors are taken to be positive. Every rewrite holds for all values within the
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.dtypes import INDEX
@@ -20,6 +22,7 @@ from tilewright.ir.expr import ONE, ZERO, Bound, Expr, index, intern
 
 Terms: TypeAlias = dict[Expr, int]  # coefficient by monomial; ONE stands for the constant term
 MAX_PROOF_DEPTH = 6  # bounds that one proof may substitute in turn; the work grows exponentially with it
+_digest = operator.attrgetter("digest")
 
 
 def terms(e: Expr) -> Terms:
@@ -62,6 +65,9 @@ def from_terms(found: Terms) -> Expr:
 
 def accumulate(total: Terms, e: Expr, scale: int = 1) -> Terms:
     """Adds scale * e to `total` in place, and returns it."""
+    if e.op not in ("sum", "const"):
+        total[e] = total.get(e, 0) + scale
+        return total
     for m, coefficient in terms(e).items():
         total[m] = total.get(m, 0) + coefficient * scale
     return total
@@ -145,9 +151,16 @@ def at_most(a: Expr, b: Expr, margin: int = 0) -> bool:
         return True
     if a.lo + margin > b.hi:
         return False
-    difference = accumulate(terms(b), a, -1)
-    difference[ONE] = difference.get(ONE, 0) - margin
-    return _is_nonnegative(from_terms(difference), MAX_PROOF_DEPTH)
+    found = accumulate(terms(b), a, -1)
+    found[ONE] = found.get(ONE, 0) - margin
+    difference = from_terms(found)
+    return _is_nonnegative(difference, MAX_PROOF_DEPTH) if difference.sources else _has_proof(difference)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_proof(difference: Expr) -> bool:
+    """Only for an index with no sources, as the cache would keep a tensor's weights."""
+    return _is_nonnegative(difference, MAX_PROOF_DEPTH)
 
 
 def highest(e: Expr, depth: int = MAX_PROOF_DEPTH) -> Bound:
@@ -170,18 +183,18 @@ def highest(e: Expr, depth: int = MAX_PROOF_DEPTH) -> Bound:
 
 def coefficient_of(e: Expr, variable: Expr) -> Expr | None:
     """Returns the step of `e` when `variable` grows by one, or None if that is not always the same."""
+    if variable not in e.variables:
+        return ZERO
     found: Terms = {}
     for m, coefficient in terms(e).items():
-        if variable in m.variables:
+        if m is variable:
+            found[ONE] = coefficient
+        elif variable in m.variables:
             others = [f for f in factors(m) if f is not variable]
             if len(others) != len(factors(m)) - 1 or any(variable in f.variables for f in others):
                 return None
             found[_monomial(others)] = coefficient
     return from_terms(found)
-
-
-def _digest(e: Expr) -> int:
-    return e.digest
 
 
 def _wins(op: str, a: Expr, b: Expr) -> bool:
@@ -286,7 +299,7 @@ def _common_factor(a: Expr, d: Expr) -> _CommonFactor | None:
 
 def _join_digits(found: Terms, monomials: list[Expr]) -> Terms | None:
     """Turns x // d * d + x % d back into x, and longer runs of digits likewise."""
-    remainders = [(m, f) for m in monomials for f in factors(m) if f.op == "mod"]
+    remainders = [(m, f) for m in monomials if m.args for f in factors(m) if f.op == "mod"]
     if not remainders or sum(f.op in ("mod", "floordiv") for m in monomials for f in factors(m)) < 2:
         return None
     expansions: dict[Expr, Terms] = {}  # each term with its x % d written as x - x // d * d

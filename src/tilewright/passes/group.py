@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 import xxhash
 
 from tilewright.ir.definitions import Compute
+from tilewright.ir.digest import Describer
 from tilewright.ir.expr import FAILURE
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
@@ -38,16 +39,25 @@ LEEWAY = 0.1  # of a kernel's time; another grouping that is expected to lose le
 # A cheap key that stands for a kernel: each stage's compute, and the sources that it reads. Sources number the stages
 # 0, 1, 2... and the kernel's inputs -1, -2, -3...
 _Wiring = tuple[tuple[Compute, tuple[int, ...]], ...]
+# What kernels are expected to cost on one target, by their digests. Earlier compiles may have filled it in.
+Estimates = dict[str, float]
 
 
-def group_kernels(graph: Graph, target: Target, knobs: Knobs) -> Graph:
-    kernel_of = functools.cache(_kernel)
+def group_kernels(graph: Graph, target: Target, knobs: Knobs, estimates: Estimates | None = None) -> Graph:
+    kernel_of, describer = functools.cache(_kernel), Describer()
 
-    @functools.cache
-    def cost(wiring: _Wiring) -> float:
+    def estimate(wiring: _Wiring) -> float:
         if target.gpu:
             return launches(kernel_of(wiring), target.gpu)
         return best_fusion_tile(kernel_of(wiring), target).cycles
+
+    @functools.cache
+    def cost(wiring: _Wiring) -> float:
+        if estimates is None:
+            return estimate(wiring)
+        if (key := describer.digest(wiring)) not in estimates:
+            estimates[key] = estimate(wiring)
+        return estimates[key]
 
     def merged(nodes: list[Node]) -> MergedNode:
         wiring, inputs = _wire(nodes)

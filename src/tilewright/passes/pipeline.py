@@ -9,7 +9,7 @@ from tilewright.ir.graph import Graph, Node, Tensor, transform
 from tilewright.ir.instrument import run_in_order
 from tilewright.passes.attention.blocks import attend_by_blocks
 from tilewright.passes.excess_precision import keep_excess_precision
-from tilewright.passes.group import group_kernels
+from tilewright.passes.group import Estimates, group_kernels
 from tilewright.passes.horizontal_fusion import fuse_horizontally
 from tilewright.passes.inline import inline
 from tilewright.passes.layout.choose import choose_layouts
@@ -29,13 +29,14 @@ from tilewright.target import Target
 Pass = Callable[[Graph], Graph]
 
 
-def optimized(graph: Graph, target: Target, algorithms: Knobs) -> Graph:
+def optimized(graph: Graph, target: Target, algorithms: Knobs, estimates: Estimates | None = None) -> Graph:
     """Runs the passes for a target. `algorithms` holds the choices between ways to compute, such as Winograd's."""
     graph = run_passes(graph, [partial(expand_sorts, target=target)])  # first, as the rest must reach its loops too
-    return run_passes(graph, _gpu_passes(target, algorithms) if target.gpu else _cpu_passes(target, algorithms))
+    passes = _gpu_passes if target.gpu else _cpu_passes
+    return run_passes(graph, passes(target, algorithms, estimates))
 
 
-def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
+def _cpu_passes(target: Target, algorithms: Knobs, estimates: Estimates | None) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
         partial(use_panels, target=target),
@@ -51,11 +52,11 @@ def _cpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         recompute,
         inline,
         partial(choose_layouts, target=target, knobs=algorithms),
-        partial(group_kernels, target=target, knobs=algorithms),
+        partial(group_kernels, target=target, knobs=algorithms, estimates=estimates),
     )
 
 
-def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
+def _gpu_passes(target: Target, algorithms: Knobs, estimates: Estimates | None) -> Sequence[Pass]:
     return (
         partial(keep_excess_precision, target=target),
         partial(use_panels, target=target),
@@ -71,7 +72,7 @@ def _gpu_passes(target: Target, algorithms: Knobs) -> Sequence[Pass]:
         recompute,
         inline,
         partial(choose_layouts, target=target, knobs=algorithms, as_matrices=True),
-        partial(group_kernels, target=target, knobs=algorithms),
+        partial(group_kernels, target=target, knobs=algorithms, estimates=estimates),
     )
 
 

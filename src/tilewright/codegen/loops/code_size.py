@@ -6,6 +6,7 @@ for and so cannot be refused for. Where that comes to too much, the outermost of
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from tilewright.codegen.loops.unroll import width_of
@@ -22,7 +23,20 @@ MAX_SHORT_VECTORS = 8  # a vector loop of more vectors than this is long
 
 
 def is_affordable(code: Block) -> bool:
-    return _cost(code, vector=None) <= MAX_COST
+    """Unrolled copies of a store cost about the same, so only the first of each kind is looked into."""
+    costs: dict[Hashable, int] = {}
+
+    def cost(statement: Statement, vector: For | None) -> int:
+        if isinstance(statement, Store):
+            lanes = vector and (vector.variable, vector.extent.is_const)
+            kind = (statement.buffer, statement.value.depth, statement.value.sources, lanes)
+            if kind not in costs:
+                costs[kind] = _store_cost(statement, vector)
+            return costs[kind]
+        vector = statement if isinstance(statement, For) and statement.kind == "vector" else None
+        return sum(cost(inner, vector) for inner in loops.children(statement))
+
+    return sum(cost(statement, vector=None) for statement in code) <= MAX_COST
 
 
 def rolled(block: Block, target: Target) -> Block:
@@ -38,20 +52,8 @@ def rolled(block: Block, target: Target) -> Block:
     return tuple(map(roll, block))
 
 
-def _cost(block: Block, vector: For | None) -> int:
-    """Counts the operations of a block. `vector` is the vector loop whose body it is, if any."""
-    total = 0
-    for statement in block:
-        if isinstance(statement, Store):
-            total += _store_cost(statement, vector)
-        elif isinstance(statement, For) and statement.kind == "vector":
-            total += _cost(statement.body, vector=statement)
-        else:
-            total += _cost(loops.children(statement), vector=None)
-    return total
-
-
 def _store_cost(store: Store, vector: For | None) -> int:
+    """Counts its operations. `vector` is the vector loop around it, if any."""
     parts = list(walk(store.target, store.value))
     if vector is None:
         return len(parts)

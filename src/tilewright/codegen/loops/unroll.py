@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.ir import loops, scalar
-from tilewright.ir.expr import Expr, index, variable
+from tilewright.ir.expr import FALSE, TRUE, Expr, index, variable
 from tilewright.ir.loops import Block, For, If, Statement, Store
 from tilewright.ir.rewrite import Rewriter
 from tilewright.target import Target
@@ -37,7 +37,11 @@ def _unroll(statement: Statement, target: Target) -> Iterator[Statement]:
         if lanes > 1:
             yield For(lane, scalar.minimum(statement.extent - first, lanes), body, "vector")
         else:
-            yield from loops.without_dead_code([If(statement.extent > first, unroll(body, target))])
+            runs = statement.extent > first
+            if runs is TRUE:
+                yield from unroll(body, target)
+            elif runs is not FALSE:
+                yield If(runs, unroll(body, target))
 
 
 def _body_at(loop: For, step: Expr) -> Block:

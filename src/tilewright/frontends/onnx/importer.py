@@ -173,7 +173,7 @@ class _OnnxImporter:
     def initializers(self, protos: Iterable[onnx.TensorProto], arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
         """The stored tensors by name. Their values come from `arrays`, or else are read and left there."""
         by_name = {proto.name: proto for proto in protos}
-        arrays.update({name: self._reader.dense(proto) for name, proto in by_name.items() if name not in arrays})
+        arrays.update(self._reader.all_dense({name: proto for name, proto in by_name.items() if name not in arrays}))
         return {name: self.stored(arrays[name]) for name in by_name}
 
     def assume(self, condition: Expr, otherwise: str) -> bool:

@@ -17,9 +17,12 @@ from tilewright.frontends.onnx.external import Extent, ExternalFiles, external_t
 from tilewright.frontends.onnx.wire import IN_PLACE, without_weights
 from tilewright.ir.dtypes import BY_NAME, STRING, DType
 from tilewright.runtime.files import failed_download
+from tilewright.runtime.side_threads import on_threads
 
 FREE_SPARSE_ELEMENTS = 1 << 26  # a sparse tensor is stored densely, and may always have this many
 MAX_SPARSITY = 1000  # beyond that, how many for each value that the file holds
+MIN_ELEMENTS_PER_THREAD = 1 << 22
+MAX_THREADS = 4
 
 _OTHER_FORMATS = {
     b"pk\x03\x04": "a zip archive (perhaps a PyTorch checkpoint), not an ONNX model",
@@ -81,6 +84,17 @@ class TensorReader:
             return onnx.numpy_helper.to_array(packed)
         except (ValueError, TypeError, OverflowError) as error:
             raise _damaged(tensor, error) from None
+
+    def all_dense(self, tensors: Mapping[str, onnx.TensorProto]) -> dict[str, np.ndarray]:
+        """Reads many on a few threads, as most of the time goes to page faults."""
+        arrays: dict[str, np.ndarray] = {}
+
+        def read(name: str) -> None:
+            arrays[name] = self.dense(tensors[name])
+
+        elements = sum(math.prod(tensor.dims) for tensor in tensors.values())
+        on_threads(read, tensors, min(elements // MIN_ELEMENTS_PER_THREAD, MAX_THREADS))
+        return {name: arrays[name] for name in tensors}
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)

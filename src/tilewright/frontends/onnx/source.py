@@ -79,7 +79,7 @@ class OnnxSource:
             with contextlib.suppress(ModelError):
                 reader.external.digest(extent)
         self._settle(reader.external.digests)
-        external = tuple((*extent, digest) for extent, digest in reader.external.digests.items())
+        external = tuple((*extent, digest) for extent, digest in sorted(reader.external.digests.items()))
         return Imported(program, tuple(importer.default_names(model)), external)
 
     def interface(self, request: Request) -> Interface:
