@@ -11,7 +11,6 @@ import onnx
 from tilewright.frontends.onnx import microsoft, operators  # noqa: F401  (importing registers the handlers)
 from tilewright.frontends.onnx.call import HANDLERS
 from tilewright.frontends.onnx.functions import Functions
-from tilewright.frontends.onnx.microsoft import nchwc
 from tilewright.frontends.onnx.microsoft.domain import PREFIX
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -29,9 +28,8 @@ def table():
     }
     lines = ["| Translated | Count | Operators |", "|---|--:|---|"]
     lines += [f"| {how} | {len(listed)} | {', '.join(listed)} |" for how, listed in rows.items() if listed]
-    for prefix in (PREFIX, nchwc.PREFIX):
-        theirs = sorted(name.removeprefix(prefix) for name in HANDLERS if name.startswith(prefix))
-        lines += ["", f"For `{prefix.removesuffix('::')}`: {', '.join(theirs)}."]
+    theirs = sorted(name.removeprefix(PREFIX) for name in HANDLERS if name.startswith(PREFIX))
+    lines += ["", f"For `{PREFIX.removesuffix('::')}`: {', '.join(theirs)}."]
     return "\n".join([f"For {onnx_release()}:", "", *lines])
 
 

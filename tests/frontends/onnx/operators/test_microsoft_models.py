@@ -216,29 +216,6 @@ def test_a_fused_cnn(tmp_path):
     check(saved_by_a_session(cnn(), tmp_path / "s.onnx"), "FusedConv QuickGelu", images(0))
 
 
-def test_a_cnn_in_blocks_of_channels(tmp_path):
-    text = """(float[batch,3,8,8] x) => (float[batch,20,8,8] y) {
-        c1 = Conv<pads=[1,1,1,1]>(x, w1, b1)
-        r1 = Relu(c1)
-        small = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r1)
-        c2 = Conv<pads=[1,1,1,1], group=32>(small, w2)
-        mean = GlobalAveragePool(c2)
-        gated = Mul(c2, mean)
-        c3 = Conv<group=2>(gated, w3)
-        sum = Add(c3, small)
-        both = Concat<axis=1>(sum, c2)
-        large = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(both, "", twice)
-        y = Conv<pads=[0,1,0,1]>(large, w4)
-    }"""
-    weights = {"w1": (32, 3, 3, 3), "b1": (32,), "w2": (32, 1, 3, 3), "w3": (32, 16, 1, 1), "w4": (20, 64, 1, 3)}
-    source = build(text, twice=np.float32([1, 1, 2, 2]), **weights)
-    model = saved_by_a_session(source, tmp_path / "s.onnx", ort.GraphOptimizationLevel.ORT_ENABLE_ALL)
-    if all(node.domain != "com.microsoft.nchwc" for node in model.graph.node):
-        pytest.skip("ONNX Runtime does not use blocks of channels on this processor")
-    with pytest.warns(UserWarning, match="optimised for one processor"):
-        check(model, "ReorderOutput Upsample", images(0))
-
-
 QOPERATORS = """QLinearConv QLinearLeakyRelu QLinearAdd QLinearSigmoid QLinearMul QLinearConcat QLinearAveragePool
     QLinearGlobalAveragePool QGemm QLinearSoftmax"""
 
