@@ -17,6 +17,7 @@ from small_network import PIXELS, WEIGHTS, assert_dense, dense, saved_with_exter
 import tilewright as tw
 from tilewright.driver.build import Build
 from tilewright.driver.precision import several_feeds
+from tilewright.frontends.onnx.contents import InFile
 from tilewright.frontends.onnx.external import ExternalFiles
 from tilewright.runtime import files
 
@@ -49,11 +50,20 @@ def with_entries(path, **entries):
 
 
 def test_weights_replaced_during_a_compile_stay_out_of_the_cache(path, weights, monkeypatch):
-    build = Build.executable
+    build, others = Build.without_weights, (-WEIGHTS).tobytes()
     with monkeypatch.context() as patched:
-        patched.setattr(Build, "executable", lambda self: weights.write_bytes((-WEIGHTS).tobytes()) and build(self))
+        patched.setattr(Build, "without_weights", lambda self: weights.write_bytes(others) and build(self))
         assert_dense(tw.compile(path)(PIXELS))
     assert_dense(tw.compile(path)(PIXELS), weights=-WEIGHTS)
+
+
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_a_model_that_is_cut_short_while_it_is_read_is_refused(tmp_path, monkeypatch, kept):
+    onnx.save(dense(), path := tmp_path / "whole.onnx")
+    array = InFile.array
+    monkeypatch.setattr(InFile, "array", lambda *arguments: os.truncate(path, kept) or array(*arguments))
+    with pytest.raises(tw.ModelError, match="has changed"):
+        tw.compile(path)
 
 
 def test_tensors_of_two_versions_are_not_mixed(tmp_path, monkeypatch):
@@ -280,4 +290,4 @@ def test_a_cache_hit_repeats_the_warnings(monkeypatch):
         with warnings.catch_warnings(record=True, action="always") as caught:
             tw.compile(source, precision="int8")
         assert ["stay in float32" in str(warning.message) for warning in caught] == [True]
-        monkeypatch.setattr(Build, "executable", None)
+        monkeypatch.setattr(Build, "without_weights", None)

@@ -20,13 +20,13 @@ from tilewright.driver.build import Build
 def builds(monkeypatch):
     """The executables that are really built."""
     monkeypatch.delenv("TILEWRIGHT_CACHE_MB", raising=False)
-    made, build = [], Build.executable
-    monkeypatch.setattr(Build, "executable", lambda self: made.append(build(self)) or made[-1])
+    made, build = [], Build.without_weights
+    monkeypatch.setattr(Build, "without_weights", lambda self: made.append(build(self)) or made[-1])
     return made
 
 
 def entries():
-    return sorted(cache.folder().iterdir())
+    return sorted(cache.folder().glob("model-*"))
 
 
 def with_rows(rows):
@@ -82,7 +82,7 @@ def test_the_entry_unused_for_longest_goes_first(builds, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")  # room for three
     for rows in (1, 2, 3, 1, 4):
         with_rows(rows)
-        for entry in entries():  # as if a minute passed
+        for entry in cache.folder().iterdir():  # as if a minute passed
             os.utime(entry, (0, entry.stat().st_mtime - 60))
     assert len(builds) == 4 and sum(entry.stat().st_size for entry in entries()) <= 1 << 20
     for rows in (1, 3, 4):

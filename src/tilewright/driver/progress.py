@@ -30,12 +30,13 @@ def report(stage: str, done: int = 0, total: int | None = None) -> None:
 
 
 @contextlib.contextmanager
-def shown(delay: float = DELAY_SECONDS) -> Iterator[None]:
-    """Draws a bar of what is reported in the block, once that has taken `delay` seconds, and erases it at the end."""
+def shown(*, at_once: bool = False) -> Iterator[None]:
+    """Draws a bar of what is reported in the block, if that takes long, and erases it at the end."""
     if _status.get() or not is_on_terminal():
         yield
         return
     status, has_ended = _Status(), threading.Event()
+    delay = REFRESH_SECONDS if at_once else DELAY_SECONDS
     drawing = threading.Thread(target=_draw, args=(status, has_ended, delay), name="tilewright progress", daemon=True)
     token = _status.set(status)
     drawing.start()

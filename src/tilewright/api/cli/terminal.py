@@ -13,8 +13,6 @@ from rich.cells import cell_len
 
 from tilewright.driver import progress as bar
 
-BAR_DELAY_SECONDS = 0.2
-
 Progress = Callable[[str], None]  # reports the current step
 
 
@@ -45,7 +43,7 @@ def progress(log_seconds: float = math.inf) -> Iterator[Progress]:
     if not bar.is_on_terminal():
         yield _occasional_note(log_seconds)
         return
-    with bar.shown(BAR_DELAY_SECONDS):
+    with bar.shown(at_once=True):
         yield lambda step: bar.report(printable(step))
 
 
