@@ -139,7 +139,7 @@ def test_a_record_that_repeats_work_is_skipped():
     kernel = centred_rows()
     recorded = Recorded({kernel_key(kernel): tiled(kernel, axis=1).steps})
     with pytest.warns(UserWarning, match="repeats more and more work"):
-        assert not repeats_work(recorded(kernel, TARGET))
+        assert recorded(kernel, TARGET) is None and recorded.matched == [False]
 
 
 def test_convolutions_of_a_dynamic_image_fuse_with_scratch_memory_for_a_few_rows():

@@ -3,10 +3,12 @@
 import json
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 import tilewright as tw
+from tilewright.driver import kernel_jobs
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 from torch_checks import assert_same, randn  # noqa: E402
@@ -42,6 +44,7 @@ def edited(path, folder, suffix, change):
 
 
 def test_a_saved_program_runs_with_nothing_unpickled(saved, monkeypatch):
+    monkeypatch.setattr(kernel_jobs, "pickle", SimpleNamespace(**vars(pickle)))  # which is for the compiler's own data
     for module, name in ((torch, "load"), (pickle, "load"), (pickle, "loads")):
         monkeypatch.setattr(module, name, None)
     model = tw.compile(saved)

@@ -113,7 +113,8 @@ def test_only_code_that_uses_an_extension_needs_it(monkeypatch, tmp_path):
         with pytest.raises(tw.ResourceError, match="lacks avxvnni"):
             use()
     model.save(tmp_path / "both.twm", ["alderlake", "haswell"])
-    np.testing.assert_array_equal(tw.load(tmp_path / "both.twm")(x), tw.compile(quantized_network())(x))
+    without = tw.compile(quantized_network(), target="haswell")
+    np.testing.assert_array_equal(tw.load(tmp_path / "both.twm")(x), without(x))
 
 
 @pytest.mark.parametrize(("depth", "count"), [(24, 2), (24, 4), (23, 2)])

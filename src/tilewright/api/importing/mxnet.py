@@ -11,7 +11,6 @@ from pathlib import Path
 from tilewright.api.graph import ModelGraph
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.interface import Shapes, checked_request
-from tilewright.frontends.mxnet.checkpoint import read_checkpoint
 
 _SYMBOL_ENDING = "-symbol.json"
 
@@ -45,4 +44,6 @@ def from_mxnet(
         saved = sorted(map(os.path.basename, glob.glob(f"{glob.escape(stem)}-[0-9]*.params")))
         advice = f": choose the epoch of one of {', '.join(saved)}" if saved else ""
         raise ModelError(f"{params} does not exist{advice}")
+    from tilewright.frontends.mxnet.checkpoint import read_checkpoint  # with its operators, which take time to import
+
     return ModelGraph(read_checkpoint(symbol, params, request.shapes, request.outputs))

@@ -21,20 +21,23 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tilewright.ir import loops, scalar
-from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.definitions import Compute
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, as_size, index, variable
 from tilewright.ir.indexing import flatten
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store
-from tilewright.ir.reducer import SUM, Reducer
+from tilewright.ir.reducer import SUM
 from tilewright.ir.rewrite import Rewriter
 
-MAX_PLAIN_STEPS = 1 << 13  # equal terms, which are the worst, drift by up to 1e-4 over this many
+MAX_PLAIN_STEPS = 1 << 11
+MAX_PLAIN_PRODUCTS = 1 << 13  # as a matmul would feel the cost; equal terms, the worst, drift by 1e-4 over so many
 BLOCK_STEPS = 1 << 10
 
 
-def may_drift(reducer: Reducer | None, dtype: DType, steps: Sequence[Expr]) -> bool:
+def may_drift(compute: Compute, steps: Sequence[Expr]) -> bool:
     """`steps` are the variables of the loops whose terms one accumulator takes in turn."""
-    return reducer is SUM and dtype is FLOAT32 and _most_steps(steps) > MAX_PLAIN_STEPS
+    limit = MAX_PLAIN_PRODUCTS if len(compute.loads) > 1 else MAX_PLAIN_STEPS
+    return compute.reducer is SUM and compute.dtype is FLOAT32 and _most_steps(steps) > limit
 
 
 def compensated(clear: Block, update: Block, steps: Sequence[Expr], local: Callable[[Buffer], Buffer]) -> Block:

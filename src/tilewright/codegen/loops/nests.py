@@ -200,8 +200,7 @@ class Nests:
         return clear + update
 
     def _may_drift(self, nest: Nest, loops: Sequence[Axis]) -> bool:
-        compute = nest.stage.compute
-        return long_sums.may_drift(compute.reducer, compute.dtype, sequential_steps(nest, loops))
+        return long_sums.may_drift(nest.stage.compute, sequential_steps(nest, loops))
 
     def _update(
         self, nest: Nest, loops: Sequence[Axis], cell: Expr, term: Expr, reducer: Reducer
