@@ -26,3 +26,10 @@ def panel_width(compute: Compute) -> int | None:
             if column not in first_panel.variables:
                 return width
     return None
+
+
+def has_chosen_weights(compute: Compute) -> bool:
+    """Whether it is such a product, and data chooses its panels, as it does an expert's."""
+    return panel_width(compute) is not None and any(
+        is_weight(load) and load.args[0].sources for load in compute.loads if load.args
+    )

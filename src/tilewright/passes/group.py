@@ -24,6 +24,7 @@ from tilewright.ir.expr import FAILURE
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.kernel import Kernel, pruned, reading
 from tilewright.ir.loops import Buffer
+from tilewright.ir.panels import has_chosen_weights
 from tilewright.ir.printer import formula
 from tilewright.ir.reductions import is_epilogue
 from tilewright.passes.merging import MergedNode, with_merged_computes
@@ -173,8 +174,12 @@ class _Grouping:
         readers = self._readers[tensor]
         if len(readers) > len(nodes) or not all(reader in nodes for reader in readers):
             return False
+        members = self._stage_groups[tensor.node]
+        # Only a run knows how many experts are chosen, so such a product must be free to share out any of its axes.
+        if any(has_chosen_weights(_compute(node)) for node in (*nodes, *members)):
+            return False
         # A stage inside another computes only what is read, but one that can fail must look at every element.
-        return not any(FAILURE in _compute(member).body.sources for member in self._stage_groups[tensor.node])
+        return not any(FAILURE in _compute(member).body.sources for member in members)
 
 
 def _compute(node: Node) -> Compute:

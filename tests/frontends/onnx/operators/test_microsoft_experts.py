@@ -7,6 +7,7 @@ from operator_checks import onnxruntime_answer
 from reference import parse
 
 import tilewright as tw
+from tilewright.ir.panels import has_chosen_weights
 
 EXPERTS, WIDTH, INNER = 5, 128, 128
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.7, "activation_beta": 1.0}
@@ -95,3 +96,13 @@ def test_gates():
         )
     inputs = [floats(2, 3, 4), floats(4), floats(4, seed=1), floats(2, 3, 4, seed=1)]
     check_node("LinearAttentionGate", inputs, fed=(0, 3), outputs="decay beta")
+
+
+def test_each_product_of_the_experts_shares_its_own_work_among_the_threads():
+    """Inside the kernel that gathers their results, every thread would repeat them."""
+    inputs = [floats(1, WIDTH), floats(1, EXPERTS), *layer(INNER, WIDTH), *layer(WIDTH, INNER)]
+    model, _ = node_model("MoE", inputs, fed=(0, 1), k=2)
+    tasks = tw.tasks(model, {"x0": ("n", WIDTH), "x1": ("n", EXPERTS)}, threads=2)
+    kernels = [[stage.compute for stage in task.schedule().stages] for task in tasks]
+    products = [computes for computes in kernels if any(map(has_chosen_weights, computes))]
+    assert products and all(len(computes) <= 2 and has_chosen_weights(computes[0]) for computes in products)
