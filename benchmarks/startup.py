@@ -1,20 +1,25 @@
-"""Measures fixed costs: compiling each model cold and from the cache, and calling a model of one node.
+"""Measures fixed costs: compiling each model, and calling a model of one node.
 
-    python benchmarks/startup.py [--threads N] [NAME ...]
+    python benchmarks/startup.py [--threads N] [--beside SOURCE] [NAME ...]
 
-Each compile has a fresh process. Its time includes importing tilewright, and its peak memory includes one run.
+A model is compiled with an empty cache, then again, and then with other weights. Each compile has a fresh process,
+whose import of tilewright is timed apart. `--beside` names the `src` of another checkout, for cold compiles too.
 """
 
+import argparse
 import multiprocessing
 import os
-import resource
+import statistics
 import sys
 import tempfile
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import shipped
 import zoo
 
 ONE_NODE = '<ir_version: 10, opset_import: ["": 20]> one (float[16] x) => (float[16] y) { y = Relu(x) }'
@@ -26,19 +31,53 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def compile_cost(path, feeds, threads, cache):
-    """Seconds, and peak megabytes."""
+class Cost(NamedTuple):
+    importing: float
+    compiling: float
+    peak_megabytes: int
+
+
+def compile_cost(path, threads, cache, source=None):
     os.environ["TILEWRIGHT_CACHE"] = cache
     os.environ.pop("TILEWRIGHT_CACHE_MB", None)
+    if source:
+        sys.path.insert(0, source)
     start = time.perf_counter()
     import tilewright as tw
 
-    model = tw.compile(path, {name: x.shape for name, x in feeds.items()}, threads=threads)
-    seconds = time.perf_counter() - start
-    model.run(feeds)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
+    imported = time.perf_counter()
+    tw.compile(path, threads=threads)
+    seconds = time.perf_counter() - imported
+    status = Path("/proc/self/status").read_text()  # as getrusage would count the parent's memory too
+    return Cost(imported - start, seconds, int(status.partition("VmHWM:")[2].split()[0]) >> 10)
+
+
+def write_with_other_weights(path, destination):
+    import onnx
+
+    model, rng = onnx.load(path), np.random.default_rng(0)
+    constants = (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant")
+    for tensor in (*model.graph.initializer, *constants):
+        if len(tensor.dims) > 1 and (array := onnx.numpy_helper.to_array(tensor)).dtype.kind == "f" and array.size > 64:
+            factors = rng.uniform(0.9, 1.1, array.shape[-1]).astype(array.dtype)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array * factors, tensor.name))
+    onnx.save(model, destination)
+
+
+def measure(name, options):
+    """Prints a row, and returns the costs of the cold compiles: this checkout's, and the other's."""
+    path, _ = (shipped if name in shipped.MODELS else zoo).load(name)
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as scratch:
+        other = options.beside and in_fresh_process(compile_cost, path, options.threads, scratch, options.beside)
+        cold = in_fresh_process(compile_cost, path, options.threads, cache)
+        packed = max(entry.stat().st_size for entry in Path(cache).rglob("model-*")) >> 20
+        cached = in_fresh_process(compile_cost, path, options.threads, cache)
+        in_fresh_process(write_with_other_weights, path, changed := Path(scratch) / "changed.onnx")
+        again = in_fresh_process(compile_cost, changed, options.threads, cache)
+    seconds = cold.importing, cold.compiling, again.compiling, cached.compiling
+    beside = f"{other.compiling:8.1f}{other.peak_megabytes:8}" if other else ""
+    print(f"{name:14}{''.join(f'{x:8.1f}' for x in seconds)}{packed:8}{cold.peak_megabytes:8}{beside}", flush=True)
+    return cold, other
 
 
 def call_costs(threads):
@@ -56,16 +95,17 @@ def call_costs(threads):
 
 
 def main():
-    parser = zoo.argument_parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=[*zoo.MODELS, *shipped.MODELS])
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--beside", metavar="SOURCE")
     options = parser.parse_args()
-    print(f"{'model':16} {'file':>8} {'cold':>8} {'peak':>8} {'cached':>8} {'peak':>8}")
-    for name in options.names:
-        path, feeds = zoo.load(name)
-        with tempfile.TemporaryDirectory() as cache:
-            costs = [in_fresh_process(compile_cost, path, feeds, options.threads, cache) for _ in ("cold", "cached")]
-        cells = (f"{seconds:6.2f} s {megabytes:5.0f} MB" for seconds, megabytes in costs)
-        print(f"{name:16} {path.stat().st_size / 1e6:5.0f} MB", *cells, flush=True)
+    titles = ["import", "cold", "others", "cached", "packed", "peak"] + ["beside", "peak"] * bool(options.beside)
+    print(f"{'s and MB':14}{''.join(f'{title:>8}' for title in titles)}")
+    costs = [measure(name, options) for name in options.names]
+    if options.beside:
+        ratio = statistics.geometric_mean(other.compiling / cold.compiling for cold, other in costs)
+        print(f"cold compiles are {ratio:.2f} times as fast as the other checkout's")
     ours, theirs = in_fresh_process(call_costs, options.threads)
     print(f"a call of one node: tilewright {ours * 1e6:.2f} us, onnxruntime {theirs * 1e6:.2f} us")
 
