@@ -2,10 +2,12 @@
 
     python benchmarks/pytorch.py [--threads N] [--rounds R] [--attention eager] [NAME ...]
     python benchmarks/pytorch.py --backend [--threads N] [--rounds R] [NAME ...]
+    python benchmarks/pytorch.py --import-time [NAME ...]
 
 The first times `from_torch` beside the same module exported to ONNX. The second times `torch.compile` with this backend
 beside its default, each from an empty cache; "ready" includes the first call, which is when both compile. Each engine
-has a process of its own, and they take turns. Every result is checked against eager mode.
+has a process of its own, and they take turns. Every result is checked against eager mode. The third prints the
+processor time of `torch.export`, and that of `from_torch` on the exported program.
 """
 
 import argparse
@@ -105,10 +107,23 @@ def compare(name, options, folder):
     print(f"{name:16}", " | ".join(cells), f"| {rival / ours:.2f} times as fast", flush=True)
 
 
+def time_import(name, attention):
+    import torch
+
+    module, inputs = first_output(name, attention)
+    start = time.process_time()
+    exported = torch.export.export(module, tuple(inputs))
+    exporting = time.process_time() - start
+    tw.from_torch(exported)
+    importing = time.process_time() - start - exporting
+    print(f"{name:16} torch.export {exporting:5.2f} s | from_torch {importing:5.2f} s", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ENTRIES))
     parser.add_argument("--backend", action="store_true", help="compare the backends of torch.compile")
+    parser.add_argument("--import-time", action="store_true", help="compare from_torch's time with torch.export's")
     parser.add_argument("--attention", help="transformers' attn_implementation (default: the one that it prefers)")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
@@ -117,6 +132,9 @@ def main():
         parser.error(f"{unknown[0]!r} is not one of {', '.join(ENTRIES)}")
     usual = ["resnet18", "bert-base"] if options.backend else [*zoo.MODELS, *MORE, "convnext-tiny"]
     for name in options.names or usual:
+        if options.import_time:
+            time_import(name, options.attention)
+            continue
         with tempfile.TemporaryDirectory() as folder:
             compare(name, options, Path(folder))
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
@@ -18,9 +17,9 @@ from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.faults import unsupported
 from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
-from tilewright.frontends.torch.call import HANDLERS, is_random, tensor_of
+from tilewright.frontends.torch.call import is_random, tensor_of
 from tilewright.frontends.torch.conversion import converted
-from tilewright.frontends.torch.decompositions import export_decompositions
+from tilewright.frontends.torch.core_program import core_program
 from tilewright.frontends.torch.guards import require_guard
 from tilewright.frontends.torch.inputs import Feed, receive
 from tilewright.frontends.torch.translator import Translator
@@ -36,10 +35,10 @@ MAX_LISTED = 5
 
 def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Program:
     """`guards` are conditions of the trace beyond those that the program holds."""
-    core = _decomposed(exported)
-    written = _written_buffers(core)
+    core = core_program(exported)
+    written = _written_buffers(core.signature)
     signature = exported.module_call_graph[0].signature
-    specs = dict(zip(core.graph.find_nodes(op="placeholder"), core.graph_signature.input_specs, strict=True))
+    specs = dict(zip(core.graph.find_nodes(op="placeholder"), core.signature.input_specs, strict=True))
     given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
     with builder.scope() as scope:
         translator = Translator()
@@ -54,7 +53,7 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
         _require_ranges(translator, exported)
         for guard in (*exported._guards_code, *guards):
             require_guard(guard, _arguments(signature, (translator.values[node] for node in given)))
-        stored, weights = {**core.constants, **core.state_dict}, {}
+        stored, weights = core.stored, {}
         buffers: dict[StatePair, Tensor] = {}
         for node, spec in specs.items():
             if spec.kind is InputKind.BUFFER and spec.target in written:
@@ -89,18 +88,9 @@ def _is_inner(node: Node, value: Any, outputs: dict[str, Tensor]) -> bool:
     return node.op == "call_function" and isinstance(value, Tensor) and node.name not in outputs
 
 
-def _decomposed(exported: ExportedProgram) -> ExportedProgram:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's use of its own deprecated classes
-            return exported.run_decompositions(export_decompositions(HANDLERS))
-    except Exception as error:  # PyTorch's share no other base
-        raise ModelError(f"PyTorch cannot decompose the model into core operators: {error}") from error
-
-
-def _written_buffers(core: ExportedProgram) -> list[str]:
+def _written_buffers(signature: ExportGraphSignature) -> list[str]:
     """Returns their names, in the order of their new values. A change of anything else is refused."""
-    specs = [spec for spec in core.graph_signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
+    specs = [spec for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
     if changed := [spec.target or "an outside state" for spec in specs if spec.kind is not OutputKind.BUFFER_MUTATION]:
         listed = ", ".join(map(repr, changed[:MAX_LISTED])) + ", ..." * (len(changed) > MAX_LISTED)
         raise UnsupportedError(
