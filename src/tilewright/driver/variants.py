@@ -169,7 +169,7 @@ class Variants:
             sizes = {
                 (port.name, axis): size
                 for port in self._ports.values()
-                if port.name in feeds and not (port.sequence or port.optional)
+                if port.name in feeds and port.tensor_count == 1
                 for axis, size in enumerate(self._array(port.name, feeds).shape)
                 if size == 1 or not only_ones
             }
@@ -190,7 +190,7 @@ class Variants:
             for port in self.inputs
             if port.shape and len(port.shape) == len(fed.get(port.name, ())) and port.name not in self._request.shapes
         ]
-        shapes = names_apart([port for port in ports if not (port.sequence or port.optional)], fed)
+        shapes = names_apart([port for port in ports if port.tensor_count == 1], fed)
         return shapes if shapes and isinstance(self._compiler.source, OnnxSource) else {}
 
     def select(

@@ -99,7 +99,7 @@ class Survey:
 
     def _separated(self, ports: Sequence[Port]) -> list[Port]:
         """The first axis of a name keeps it, and the others get a number after it."""
-        shapes = {port.name: list(port.shape or ()) for port in ports if not (port.sequence or port.optional)}
+        shapes = {port.name: list(port.shape or ()) for port in ports if port.tensor_count == 1}
         axes = [
             (shape, axis, size) for shape in shapes.values() for axis, size in enumerate(shape) if isinstance(size, str)
         ]

@@ -24,6 +24,9 @@ class Port:
     An optional starts with a bool scalar that says whether it is present. A sequence is two tensors: the elements of
     all its items in one vector, and their shapes as an int64 matrix with a row for each item. Where items differ in
     rank, the shorter rows end in -1.
+
+    A map is two vectors: its keys, and its values. As an output it may have a matrix of values instead, and is then a
+    list with a map for each row.
     """
 
     name: str
@@ -31,10 +34,11 @@ class Port:
     shape: tuple[int | str, ...] | None  # of an item, for a sequence; None if not even the rank is known
     sequence: bool = False
     optional: bool = False
+    key_dtype: DType | None = None  # of a map, whose `dtype` and `shape` are those of its values
 
     @property
     def tensor_count(self) -> int:
-        return 1 + self.sequence + self.optional
+        return 1 + self.sequence + self.optional + (self.key_dtype is not None)
 
 
 def dense_port(name: str, tensor: Tensor) -> Port:
@@ -89,7 +93,7 @@ class Program:
 
     def require_plain(self, action: str) -> None:
         if any(port.tensor_count > 1 for port in self.inputs + self.outputs) or len(self.strings) > 1:
-            raise UnsupportedError(f"a graph with sequences, optionals or stored strings cannot be {action}")
+            raise UnsupportedError(f"a graph with sequences, maps, optionals or stored strings cannot be {action}")
 
 
 def _dense_tensors(ports: Sequence[Port], tensors: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""Sequences, optionals and strings on their way into and out of a graph of plain tensors (see `Port`)."""
+"""Sequences, maps, optionals and strings on their way into and out of a graph of plain tensors (see `Port`)."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def dynamic_shape(name: str, feed: Any) -> tuple[str, ...]:
 def pack(port: Port, feed: Any, as_array: Callable[[Port, Any], np.ndarray]) -> list[np.ndarray]:
     """The tensors that carry a feed. An absent optional is zeros, with every dynamic size zero."""
     assert port.shape is not None
+    if port.key_dtype is not None:
+        if not isinstance(feed, Mapping):
+            raise InputError(f"the input {port.name!r} is a map and must be a dict, not {type(feed).__name__}")
+        keys_port = replace(port, name=f"{port.name}.keys", dtype=port.key_dtype)
+        return [as_array(keys_port, list(feed)), as_array(port, list(feed.values()))]
     present = [np.asarray(feed is not None)] if port.optional else []
     if port.optional and feed is None and not port.sequence:
         return [*present, np.zeros([size if isinstance(size, int) else 0 for size in port.shape], port.dtype.numpy)]
@@ -46,6 +52,12 @@ def pack(port: Port, feed: Any, as_array: Callable[[Port, Any], np.ndarray]) -> 
 
 def unpack(port: Port, tensors: Iterator[np.ndarray], strings: StringTable) -> Any:
     """An output, from the next few tensors."""
+    if port.key_dtype is not None:
+        keys, values = (
+            (strings.decode(next(tensors)) if dtype is STRING else next(tensors))
+            for dtype in (port.key_dtype, port.dtype)
+        )
+        return _dicts(keys.tolist(), values)
     present = bool(next(tensors)) if port.optional else True
     elements = next(tensors)
     shapes = [[size for size in row if size >= 0] for row in next(tensors).tolist()] if port.sequence else []
@@ -57,3 +69,9 @@ def unpack(port: Port, tensors: Iterator[np.ndarray], strings: StringTable) -> A
         return elements
     ends = np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64)
     return [elements[end - math.prod(shape) : end].reshape(shape) for end, shape in zip(ends, shapes, strict=True)]
+
+
+def _dicts(keys: list[Any], values: np.ndarray) -> Any:
+    if values.ndim == 1:
+        return dict(zip(keys, values.tolist(), strict=True))
+    return [dict(zip(keys, row, strict=True)) for row in values.tolist()]

@@ -58,7 +58,7 @@ class Runner:
         self._linked = Linked(executable.objects, ENTRY)
         self._idle = IdleSessions()  # each concurrent call takes its own
         ports = executable.inputs + executable.outputs
-        self._is_plain = not executable.calls and not any(p.sequence or p.optional or p.dtype is STRING for p in ports)
+        self._is_plain = not executable.calls and not any(p.tensor_count > 1 or p.dtype is STRING for p in ports)
         self._inputs = [(port.name, port.dtype.numpy, len(port.shape or ())) for port in executable.inputs]
         self._outputs = list(map(_Output.of, executable.output_tensors))
         self._has_dynamic_outputs = any(output.is_dynamic for output in self._outputs)
@@ -113,7 +113,7 @@ class Runner:
     def _run_into(self, inputs: list[Any], out: Sequence[Any], tallies: int, state: StateStore | None) -> list[Any]:
         ports = self.executable.outputs
         if not self._is_plain:
-            raise InputError("out= is only for models of plain tensors, without strings, sequences or optionals")
+            raise InputError("out= is only for models of plain tensors, without strings, sequences, maps or optionals")
         if not isinstance(out, list | tuple) or len(out) != len(ports):
             raise InputError(f"out= must be a list of {len(ports)} arrays, for {[port.name for port in ports]}")
         try:

@@ -32,7 +32,7 @@ STORED_CLASSES = {
         "triple processor instruction_set threads inputs outputs output_tensors strings messages sites calls "
         "block_count objects weights tuned defaults external_data extensions device warnings draws seed states",
     ),
-    "Port": _stored(Port, "name dtype shape sequence optional"),
+    "Port": _stored(Port, "name dtype shape sequence optional key_dtype"),
     "StatePort": _stored(StatePort, "name dtype shape moved_axis initial_offset"),
     "TensorKind": _stored(TensorKind, "dtype shape"),
     "Site": _stored(Site, "kernel nodes suspects first_message"),

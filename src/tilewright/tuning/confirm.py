@@ -149,6 +149,8 @@ def made_up_feeds(program: Program, setting: Mapping[Expr, int]) -> Feeds:
         shape = [size if isinstance(size, int) else typical(substitute(size, setting)) for size in tensor.shape]
         if port.optional:
             feeds[port.name] = None
+        elif port.key_dtype is not None:
+            feeds[port.name] = {}
         elif port.sequence:
             feeds[port.name] = []
         elif port.dtype is STRING:

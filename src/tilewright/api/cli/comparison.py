@@ -19,6 +19,8 @@ def relative_error(got: Any, want: Any) -> float:
         return 0.0 if got is want else math.inf
     if isinstance(got, list) and isinstance(want, list):
         return max(map(relative_error, got, want), default=0.0) if len(got) == len(want) else math.inf
+    if isinstance(got, dict) and isinstance(want, dict):
+        return relative_error(_in_key_order(got), _in_key_order(want)) if got.keys() == want.keys() else math.inf
     got, want = in_numpy_type(np.asarray(got)), in_numpy_type(np.asarray(want))
     if got.shape != want.shape or want.dtype.kind == "U":
         return 0.0 if np.array_equal(got, want) else math.inf
@@ -35,6 +37,8 @@ def difference(got: Any, want: Any) -> str | None:
     """Says how a value differs from its reference by more than rounding, if it does."""
     if _form(got) != _form(want):
         return f"it is {_form(got)}, not {_form(want)}"
+    if isinstance(want, dict):
+        return difference(_in_key_order(got), _in_key_order(want))
     if not isinstance(want, np.ndarray):
         return next(filter(None, map(difference, got or (), want or ())), None)
     if want.dtype.kind == "f":
@@ -49,7 +53,13 @@ def difference(got: Any, want: Any) -> str | None:
     return f"at {[int(i) for i in at]} it is {got[at]!s}, not {want[at]!s}"
 
 
+def _in_key_order(scores: dict[Any, float]) -> np.ndarray:
+    return np.array([scores[key] for key in sorted(scores)], np.float32)
+
+
 def _form(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"a map of {sorted(value)}"
     if isinstance(value, list):
         return f"a sequence of {len(value)}"
     return "absent" if value is None else f"{value.dtype}{list(value.shape)}"

@@ -28,6 +28,8 @@ def run(job: Job, singles: Sequence[str], bundles: Sequence[Path], destination: 
     for output, result in zip(model.outputs, results, strict=True):
         if isinstance(result, np.ndarray):
             arrays[output.name] = result
+        elif result and isinstance(result, list) and isinstance(result[0], dict):
+            arrays.update((f"{output.name}[{key!r}]", np.array([row[key] for row in result])) for key in result[0])
         elif result:
             arrays.update((f"{output.name}[{n}]", item) for n, item in enumerate(result))
         else:

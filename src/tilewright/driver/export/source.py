@@ -37,6 +37,8 @@ def tensors_of(executable: Executable) -> tuple[list[ExportedTensor], list[Expor
 def refuse_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
     for role, ports in (("input", inputs), ("output", outputs)):
         for port in ports:
+            if port.key_dtype is not None:
+                raise UnsupportedError(f"cannot export the {role} {port.name!r}: maps, such as ZipMap's, need Python")
             if port.dtype is STRING:
                 raise UnsupportedError(f"cannot export the {role} {port.name!r}: strings need Python")
             if port.dtype.bits < 8 and port.dtype is not BOOL:

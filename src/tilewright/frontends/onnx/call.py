@@ -61,7 +61,7 @@ class OnnxCall:
     def optional(self, position: int) -> Tensor | None:
         value = self.inputs[position] if position < len(self.inputs) else None
         if value is not None and not isinstance(value, Tensor):
-            raise ModelError(f"input {position} must be a tensor, not a sequence or an optional")
+            raise ModelError(f"input {position} must be a tensor, not a sequence, a map or an optional")
         return value
 
     def __getitem__(self, position: int) -> Tensor:

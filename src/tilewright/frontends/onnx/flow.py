@@ -107,7 +107,7 @@ def _flatten(forms: Sequence[Form], values: Values) -> Sequence[Tensor]:
     for form, value in zip(forms, values, strict=True):
         tensors += form.tensors(value)
         if _carries_ends(form):
-            payload = value.payload if isinstance(value, Maybe) else value
+            payload = value.payload if isinstance(value, Maybe) else unwrapped(value)
             is_absent = isinstance(value, Maybe) and value.present is FALSE
             sequence = form.blank() if is_absent else payload
             assert not isinstance(sequence, Tensor)

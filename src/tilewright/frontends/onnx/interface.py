@@ -14,6 +14,10 @@ def declared_port(name: str, kind: onnx.TypeProto) -> Port:
     kind = kind.optional_type.elem_type if optional else kind
     sequence = kind.HasField("sequence_type")
     kind = kind.sequence_type.elem_type if sequence else kind
+    if kind.HasField("map_type") and not optional:
+        shape_of_values = (f"{name}.length", f"{name}.keys") if sequence else (f"{name}.keys",)
+        value_dtype = declared_port(name, kind.map_type.value_type).dtype
+        return Port(name, value_dtype, shape_of_values, key_dtype=element_type(kind.map_type.key_type))
     if not kind.HasField("tensor_type"):
         if kind.WhichOneof("value") is None:
             raise ModelError(f"{name!r} has no type")

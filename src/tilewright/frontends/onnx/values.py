@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.interface import input_tensor
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, placeholder
@@ -28,11 +28,22 @@ class Maybe:
     payload: Payload
 
 
-OnnxValue: TypeAlias = Payload | Maybe
+@dataclass(frozen=True)
+class Maps:
+    """One map, if the values are a vector. If they are a matrix, a sequence of maps that share their keys."""
+
+    keys: Tensor
+    values: Tensor
+
+
+OnnxValue: TypeAlias = Payload | Maybe | Maps
+_MAPS_MISPLACED = "a map cannot be part of an optional or a sequence, or pass through a branch or a loop"
 
 
 def unwrapped(value: OnnxValue) -> Payload:
     """The element of an optional, which must be present. Any other value stands for itself."""
+    if isinstance(value, Maps):
+        raise UnsupportedError(_MAPS_MISPLACED)
     if not isinstance(value, Maybe):
         return value
     require_of_data(value.present, "the optional is empty")
@@ -58,6 +69,8 @@ class Form:
 
     @staticmethod
     def of(value: OnnxValue) -> Form:
+        if isinstance(value, Maps):
+            raise UnsupportedError(_MAPS_MISPLACED)
         if isinstance(value, Maybe):
             return replace(Form.of(value.payload), optional=True, absent=value.present is FALSE)
         return Form(type(value), value.dtype, (outline(value.shape),) if isinstance(value, Tensor) else value.outlines)
@@ -91,7 +104,7 @@ class Form:
 
     def tensors(self, value: OnnxValue) -> list[Tensor]:
         """The tensors that carry a value in this form."""
-        present, payload = (value.present, value.payload) if isinstance(value, Maybe) else (TRUE, value)
+        present, payload = (value.present, value.payload) if isinstance(value, Maybe) else (TRUE, unwrapped(value))
         payload = self.blank() if present is FALSE else payload
         flag = [compute((), lambda: present)] if self.optional else []
         if isinstance(payload, Tensor):
@@ -128,6 +141,12 @@ class Form:
 def receive(port: Port, planned: Mapping[str, int]) -> tuple[OnnxValue, Sequence[Tensor]]:
     """The value of an input whose rank is known, and the placeholders that carry it."""
     assert port.shape is not None
+    if port.key_dtype is not None:
+        if len(port.shape) != 1:
+            raise UnsupportedError(f"the input {port.name!r} is a sequence of maps, which is not supported")
+        values = input_tensor(port, planned)
+        keys = placeholder(port.name, values.shape, port.key_dtype)
+        return Maps(keys, values), [keys, values]
     name, tensors = port.name, [placeholder(port.name, (), BOOL)] if port.optional else []
     if port.sequence:
         tensors.append(placeholder(name, [symbol(f"{name}.elements")], port.dtype))
@@ -140,6 +159,8 @@ def receive(port: Port, planned: Mapping[str, int]) -> tuple[OnnxValue, Sequence
 
 def send(name: str, value: OnnxValue) -> tuple[Port, Sequence[Tensor]]:
     """The port of an output, and the tensors that carry it."""
+    if isinstance(value, Maps):
+        return replace(dense_port(name, value.values), key_dtype=value.keys.dtype), [value.keys, value.values]
     form = Form.of(value)
     if form.container is Tensor:
         tensors = form.tensors(value)
