@@ -14,6 +14,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 # Answers that depend on NumPy's random stream, or that the case's own expanded graph is too coarse to give.
 UNREACHABLE = re.compile(r"bernoulli|training_dropout(?!_zero_ratio)|small_log_probability.*expanded")
+DOMAINS = ("", "ai.onnx.ml")
 
 
 @functools.cache
@@ -24,7 +25,7 @@ def cases():
     return {
         case.name: case
         for case in found
-        if not UNREACHABLE.search(case.name) and all(node.domain == "" for node in case.model.graph.node)
+        if not UNREACHABLE.search(case.name) and all(node.domain in DOMAINS for node in case.model.graph.node)
     }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tilewright.ir import control, scalar
 from tilewright.ir.builder import compute, emit, host_call, reduce_axis, require, total
 from tilewright.ir.definitions import Sort
@@ -75,3 +77,12 @@ def rising_key(value: Expr) -> Expr:
     signed = INT32 if value.dtype.bits == 32 else INT64
     magnitude = scalar.bitcast(scalar.absolute(value), signed)
     return scalar.where(scalar.is_nan(value), signed.highest, scalar.where(value < 0, -magnitude, magnitude))
+
+
+def rising_keys(values: np.ndarray) -> np.ndarray:
+    """Returns what `rising_key` gives for stored values, which are signed integers, float32 or float64."""
+    if values.dtype.kind != "f":
+        return values
+    signed = np.dtype(f"i{values.itemsize}")
+    magnitudes = np.abs(values).view(signed)
+    return np.where(np.isnan(values), np.iinfo(signed).max, np.where(values < 0, -magnitudes, magnitudes))

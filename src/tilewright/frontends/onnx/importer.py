@@ -102,7 +102,7 @@ def _translate_model(
         stored = importer.initializers([proto for proto in model.graph.initializer if proto.name not in given], arrays)
         weights = _opened(stored) if request.open_weights else {}
         given.update(stored)
-        importer.pinnable = {port.name for port in ports if not (port.sequence or port.optional)}
+        importer.pinnable = {port.name for port in ports if port.tensor_count == 1}
         importer.dynamic_sizes = {
             size: (port.name, axis)
             for port in ports
@@ -146,6 +146,8 @@ class _Frame:
 
 class _OnnxImporter:
     def __init__(self, model: onnx.ModelProto, reader: TensorReader, custom: Mapping[str, CustomOperator]) -> None:
+        from tilewright.frontends.onnx import ml  # noqa: F401  (registers its handlers, which few programs need)
+
         self.strings = StringTable()
         self.pinnable: set[str] = set()
         self.dynamic_sizes: Mapping[str, tuple[str, int]] = {}
@@ -265,7 +267,9 @@ class _OnnxImporter:
         return [next(found, None) if name else None for name in node.output]
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        return self._plain(onnx.helper.get_attribute_value(attribute))
+        value = onnx.helper.get_attribute_value(attribute)
+        is_numbers = attribute.type in (onnx.AttributeProto.INTS, onnx.AttributeProto.FLOATS)  # a forest has millions
+        return value if is_numbers else self._plain(value)
 
     def _plain(self, value: Any) -> Any:
         match value:
