@@ -12,6 +12,7 @@ from small_network import PIXELS, WEIGHTS, dense, with_weights
 import tilewright as tw
 from tilewright.codegen.weights import Packing
 from tilewright.driver import cache, compiler, kernel_jobs
+from tilewright.driver.garbage import collect_graphs
 from tilewright.frontends.onnx.contents import InFile
 from tilewright.passes import group
 
@@ -76,6 +77,23 @@ def test_the_cache_keeps_a_bounded_number_of_entries(monkeypatch):
         for n in range(10):
             store(str(n), b"note")
     assert len(list(cache.folder().iterdir())) == 3
+
+
+def test_no_cache_of_the_compilers_keeps_a_graph_alive():
+    """A size that depends on data is an expression that reads tensors, and so reaches their weights."""
+    text = """(float[4,256] x) => (float[n] y) <int64[1] axes = {0}> {
+        t = MatMul(x, w)  top = ReduceMax<keepdims=0>(t)  whole = Cast<to=7>(top)  size = Unsqueeze(whole, axes)
+        y = ConstantOfShape(size) }"""
+    graph = tw.from_onnx(with_weights(parse(text), w=WEIGHTS))
+    (array,) = (weakref.ref(node.output.array) for node in graph._program.graph.nodes if is_weights(node))
+    tw.compile(graph)
+    del graph
+    collect_graphs()
+    assert array() is None
+
+
+def is_weights(node):
+    return any(tensor.array is not None and tensor.array.size == WEIGHTS.size for tensor in node.outputs)
 
 
 def test_each_weight_is_freed_once_it_is_packed(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from tilewright.ir.evaluate_computes import evaluate_compute, evaluate_rows
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Buffer
+from tilewright.runtime import _native
 from tilewright.runtime.memory import ALIGNMENT, aligned_bytes
 from tilewright.runtime.side_threads import on_threads
 from tilewright.schedule.schedule import Axis, Stage
@@ -22,6 +23,8 @@ CHUNK_BYTES = 16 << 20  # packed at a time, which bounds the memory that padding
 CHUNK_ELEMENTS = 1 << 17  # of a formula, whose intermediates then stay in cache
 MIN_BYTES_PER_THREAD = 8 << 20
 MAX_THREADS = 4  # each holds the copies of one entry
+MIN_BYTES_BETWEEN_TRIMS = 16 << 20
+MAX_TRIMS = 32
 SLACK_BYTES = 128  # after the last weight, since a whole vector may be read from its last element
 
 
@@ -113,6 +116,7 @@ class WeightBlob:
     def pack_weights(self, *, lets_go: bool = False) -> np.ndarray:
         """If it `lets_go` of each array as soon as that is packed, memory need not hold the weights twice."""
         blob = aligned_bytes(self._end + SLACK_BYTES, "the weights")
+        trim_bytes = max(MIN_BYTES_BETWEEN_TRIMS, self._end // MAX_TRIMS)
 
         def pack(key: tuple[object, ...]) -> None:
             start, packing, sources = self._entries.pop(key) if lets_go else self._entries[key]
@@ -124,6 +128,8 @@ class WeightBlob:
             else:
                 packing.fill(target, sources)
             blob[end : aligned(end)] = 0
+            if lets_go and start // trim_bytes != aligned(end) // trim_bytes:
+                _native.trim_heap()
 
         on_threads(pack, list(self._entries), min(self._end // MIN_BYTES_PER_THREAD, MAX_THREADS))
         blob[self._end :] = 0

@@ -33,7 +33,7 @@ from tilewright.schedule.default import Scheduler
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
-MIN_BYTES_TO_COLLECT = 128 << 20  # of weights, for their memory to be worth the time of a full collection
+MIN_BYTES_TO_COLLECT = 96 << 20  # of weights, for their memory to be worth the time of a full collection
 
 
 @dataclass(frozen=True)

@@ -125,10 +125,14 @@ _INTERVAL_RULES = {
 
 def typical(size: Size) -> int:
     """Returns a size to plan for, with every symbol at its typical value and every loop at its start."""
-    return size if isinstance(size, int) else _typical_value(size)
+    if isinstance(size, int):
+        return size
+    return _typical_value(size) if size.sources else _remembered_typical_value(size)  # or it would keep a graph alive
 
 
-@functools.lru_cache(maxsize=4096)
 def _typical_value(size: Expr) -> int:
     guess = substitute(size, {v: v.typical if v.op == "symbol" else 0 for v in size.variables})
     return max(int(guess.value), 1) if guess.is_const else TYPICAL_SIZE
+
+
+_remembered_typical_value = functools.lru_cache(maxsize=4096)(_typical_value)

@@ -15,6 +15,9 @@ def spare_result_bytes() -> int:
 def free_spare_results() -> None:
     """Gives that memory back now, rather than when it has lain unused for a second."""
 
+def trim_heap() -> None:
+    """Gives back the memory of freed arrays that glibc would keep."""
+
 def create_pool(threads: int, cores: tuple[int, ...], openmp: int, /) -> int:
     """The address of a pool that lasts as long as the process. Its threads start when first needed.
 

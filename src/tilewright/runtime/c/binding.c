@@ -3,6 +3,9 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 /* While there are spare results, a thread frees those that expire. It never touches Python, so it may start wherever an
  * array is dropped, and may still be asleep at exit. A forked child lacks it, so these name a generation of forks. */
@@ -85,6 +88,13 @@ static PyObject *spare_result_bytes(PyObject *module, PyObject *unused) {
 
 static PyObject *free_spare_results(PyObject *module, PyObject *unused) {
     tw_free_spare_results();
+    Py_RETURN_NONE;
+}
+
+static PyObject *trim_heap(PyObject *module, PyObject *unused) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
     Py_RETURN_NONE;
 }
 
@@ -348,6 +358,7 @@ static PyMethodDef methods[] = {
     {"allocate_result", allocate_result, METH_O, 0},
     {"spare_result_bytes", spare_result_bytes, METH_NOARGS, 0},
     {"free_spare_results", free_spare_results, METH_NOARGS, 0},
+    {"trim_heap", trim_heap, METH_NOARGS, 0},
     {"create_pool", create_pool, METH_VARARGS, 0},
     {"create_session", create_session, METH_VARARGS, 0},
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, 0},
