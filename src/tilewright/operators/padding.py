@@ -21,6 +21,19 @@ def pad(x: Tensor, margins: Margins, fill: Expr) -> Tensor:
     return compute(_padded_shape(x, margins), element)
 
 
+def dilate(x: Tensor, factors: Sequence[int], fill: Expr) -> Tensor:
+    """Pads between the elements, so that those along each axis lie a factor apart."""
+    if min(factors, default=1) < 1:
+        raise ModelError(f"each dilation must be positive, but they are {list(factors)}")
+    shape = [scalar.maximum((size - 1) * factor + 1, 0) for size, factor in zip(x.shape, factors, strict=True)]
+
+    def element(*i: Expr) -> Expr:
+        is_original = scalar.all_of(scalar.eq(j % factor, 0) for j, factor in zip(i, factors, strict=True))
+        return scalar.where(is_original, x[list(map(scalar.floordiv, i, factors))], fill)
+
+    return compute(shape, element)
+
+
 def pad_from_data(x: Tensor, margins: Margins, mode: str) -> Tensor:
     """Pads by repeating the "edge", by going on from the other side ("wrap"), or by turning back ("reflect")."""
     if mode not in ("edge", "wrap", "reflect"):

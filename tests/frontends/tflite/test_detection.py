@@ -43,3 +43,21 @@ def test_the_transposed_convolution_of_mediapipe(net, check):
         options = struct.pack("<3i", padding, 2, 2)
         net.case("Convolution2DTransposeBias", x, (5, size, size, 3), (5,), shape=shape, custom=options)
     check(net, kernels="XNNPACK")
+
+
+def test_the_crops_of_mediapipe(models, net, tmp_path):
+    """Only MediaPipe has kernels for them. The landmarks span a turned box of 10 x 5, around (12, 9)."""
+    turn = np.float32([[0.8, 0.6], [-0.6, 0.8]])
+    corners = np.float32([[-5, -2.5], [5, -2.5], [5, 2.5], [-5, 2.5]]) @ turn + np.float32([12, 9])
+    landmarks = net.input(np.pad(corners, [(0, 1), (0, 1)], constant_values=99)[None])
+    options = {"left_rotation_idx": 0, "right_rotation_idx": 1, "target_rotation_radians": 0.0, "scale_x": 1.0}
+    size = {"output_width": 4, "output_height": 2}
+    matrix = net.op("Landmarks2TransformMatrix", landmarks, subset_idxs=[0, 1, 2, 3], scale_y=1.0, **options, **size)
+    net.case("TransformLandmarks", np.float32([[[0, 0, 7], [4, 0, 7], [4, 2, 7], [0, 2, 7]]]), matrix)
+    centers = np.stack(np.meshgrid(np.arange(16), np.arange(20)), -1) + 0.5  # each pixel holds its own position
+    net.case("TransformTensorBilinear", np.float32(centers[None]), matrix, **size)
+    ((points, crop),) = models.interpreted_results(net.save(tmp_path), [list(net.feeds.values())])
+    np.testing.assert_allclose(points[0], np.pad(corners, [(0, 0), (0, 1)], constant_values=7), atol=1e-4)
+    samples = np.stack(np.meshgrid([-3.75, -1.25, 1.25, 3.75], [-1.25, 1.25]), -1) @ turn + [12, 9]
+    np.testing.assert_allclose(crop[0], samples * (samples[..., :1] <= 15.5), atol=1e-4)
+    assert not crop[0, 0, 3].any()

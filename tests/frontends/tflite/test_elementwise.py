@@ -149,9 +149,8 @@ def test_quantised_arithmetic(models, net, check, dtype):
         for kind in ("ADD", "SUB", "MUL"):
             net.case(kind, a, b, out=quantized(0.043, -17), fused_activation_function=activation)
     net.case("MAXIMUM", a, net.input((70,), a.type))
-    if dtype is not np.int16:
-        for kind in ("EQUAL", "LESS", "GREATER_EQUAL"):
-            net.case(kind, a, b, out=bool)
+    for kind in ("EQUAL", "NOT_EQUAL", "LESS", "GREATER_EQUAL"):
+        net.case(kind, a, b, out=bool)
     if dtype is np.int8:
         net.case("SQUARED_DIFFERENCE", a, b, out=quantized(0.11, -128))
     if dtype is np.uint8:

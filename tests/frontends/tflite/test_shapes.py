@@ -91,3 +91,27 @@ def test_tensors_from_sizes(net, check):
     net.case("RANK", x, out=np.int32)
     net.case("BROADCAST_ARGS", shape, [2, 1, 1, 4])
     check(net)
+
+
+def test_operators_of_stablehlo(net, check):
+    def combining(kind):
+        body = net.subgraph()
+        old, new = body.input(0.0), body.input(0.0)
+        body.output(body.op(kind, old, new) if kind else new)
+        return body.position
+
+    x, starts = net.input((4, 5, 3)), net.input([[0, 3, 9], [1, 1, 0]])
+    for kind in ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"):
+        net.case(f"STABLEHLO_{kind}", x, (4, 5, 3))
+    net.case(
+        "STABLEHLO_PAD", x, 0.5, edge_padding_low=[1, -2, 0], edge_padding_high=[0, 2, -1], interior_padding=[0, 2, 1]
+    )
+    windows = {"window_dimensions": [2, 3, 1], "window_strides": [1, 2, 1], "window_dilations": [2, 1, 1]}
+    windows |= {"base_dilations": [1, 2, 1], "padding": [1, 0, 0, 2, 0, 0]}
+    net.case("STABLEHLO_REDUCE_WINDOW", x, -0.5, body_subgraph_index=combining("STABLEHLO_MAXIMUM"), **windows)
+    axes = {"offset_dims": [1, 2], "collapsed_slice_dims": [0], "start_index_map": [1, 0], "index_vector_dim": 0}
+    net.case("STABLEHLO_GATHER", x, starts, shape=(3, 2, 3), slice_sizes=[1, 2, 3], **axes)
+    axes = {"update_window_dims": [1, 2], "inserted_window_dims": [0], "scatter_dims_to_operand_dims": [1, 0]}
+    for kind in (None, "STABLEHLO_ADD"):
+        net.case("STABLEHLO_SCATTER", x, starts, (3, 2, 3), update_computation_subgraph_index=combining(kind), **axes)
+    check(net, kernels="default")

@@ -19,6 +19,7 @@ from tilewright.frontends.tflite.operators import (  # noqa: F401
     recurrent,
     reduction,
     resizing,
+    stablehlo,
     variables,
     views,
 )

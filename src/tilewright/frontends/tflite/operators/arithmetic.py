@@ -56,7 +56,8 @@ def function(call: TfliteCall) -> Tensor:
 @handles(*_COMPARISONS)
 def comparison(call: TfliteCall) -> Tensor:
     compare, left, right = _COMPARISONS[call.kind], call.info(0), call.info(1)
-    if not left.is_quantized or left.dtype is INT16:
+    # On 16 bits, TFLite takes the scales into account only to test for equality.
+    if not left.is_quantized or (left.dtype is INT16 and call.kind not in ("EQUAL", "NOT_EQUAL")):
         return elementwise(compare, call[0], call[1])
 
     def element(a: Expr, b: Expr) -> Expr:

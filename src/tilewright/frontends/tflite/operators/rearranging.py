@@ -35,14 +35,7 @@ def mirror_pad(call: TfliteCall) -> Tensor:
 
 @handles("DILATE")
 def dilate(call: TfliteCall) -> Tensor:
-    x, gaps, fill = call[0], call.integers(1), call.single(2)
-    shape = [as_size(scalar.maximum((size - 1) * gap + 1, 0)) for size, gap in zip(x.shape, gaps, strict=True)]
-
-    def element(*i: Expr) -> Expr:
-        is_original = scalar.all_of(scalar.eq(j % gap, 0) for j, gap in zip(i, gaps, strict=True))
-        return scalar.where(is_original, x[list(map(scalar.floordiv, i, gaps))], fill)
-
-    return compute(shape, element)
+    return padding.dilate(call[0], call.integers(1), call.single(2))
 
 
 @handles("TILE")
