@@ -10,7 +10,7 @@ import ml_dtypes
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
-from tilewright.ir.dtypes import FLOAT64, INT32, INT64, DType
+from tilewright.ir.dtypes import FLOAT64, INT32, INT64, UINT64, DType
 from tilewright.ir.expr import TRUE, Expr, Size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import flatten
@@ -19,6 +19,7 @@ from tilewright.ir.reducer import MAXIMUM
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.reduction import arg_extremum
 from tilewright.operators.sizes import require_rank
+from tilewright.operators.sorting import top_k
 
 
 def uniform(shape: Sequence[Size], dtype: DType, key: Tensor, low: float = 0, high: float = 1) -> Tensor:
@@ -36,6 +37,21 @@ def normal(shape: Sequence[Size], dtype: DType, key: Tensor, mean: float = 0, de
         return scalar.cast(standard * deviation + mean, dtype)
 
     return compute(shape, element)
+
+
+def integers(shape: Sequence[Size], low: Expr, high: Expr, key: Tensor) -> Tensor:
+    """From `low` up to but not including `high`, in their type."""
+    count = scalar.cast(high, UINT64) - scalar.cast(low, UINT64)
+
+    def element(*i: Expr) -> Expr:
+        drawn = low + scalar.cast(scalar.rem(hashed(key[()], flatten(i, shape)), count), low.dtype)
+        return scalar.where(low < high, drawn, scalar.fail("the lower bound must be less than the upper", low.dtype))
+
+    return compute(shape, element)
+
+
+def permutation(count: Size, key: Tensor) -> Tensor:
+    return top_k(compute([count], lambda n: hashed(key[()], n)), count, 0, largest=False)[1]
 
 
 def bernoulli(chances: Tensor, dtype: DType, key: Tensor) -> Tensor:

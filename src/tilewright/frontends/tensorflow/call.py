@@ -13,11 +13,12 @@ from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.operands import elements, known_value, single
 from tilewright.frontends.tensorflow.dataflow import Function, TfNode
 from tilewright.frontends.tensorflow.sizes import exact
-from tilewright.frontends.tensorflow.values import Complex, Packed, TensorList, TfValue, element_type
+from tilewright.frontends.tensorflow.values import Packed, TensorList, TfValue, element_type
 from tilewright.ir.builder import bind_size
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Size, as_size
 from tilewright.ir.graph import Tensor
+from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.tracing import traced
 
 _REQUIRED: Any = object()

@@ -11,6 +11,7 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
 from tilewright.ir.expr import Shape, Size
 from tilewright.ir.graph import Tensor
+from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.creation import full
 
 COMPLEX_PARTS = {"complex64": FLOAT32, "complex128": FLOAT64}
@@ -25,12 +26,6 @@ def element_type(name: str) -> DType:
 def zeros(shape: Sequence[Size], dtype: DType) -> Tensor:
     """For strings, these are empty ones."""
     return full(shape, scalar.const(0, dtype))
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Tensor
-    imaginary: Tensor
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.tensorflow.call import is_supported
 from tilewright.frontends.tensorflow.dataflow import TfNode
 from tilewright.frontends.tensorflow.framework import failing_as, tensorflow_imported
-from tilewright.frontends.tensorflow.values import Complex, TfValue
+from tilewright.frontends.tensorflow.values import TfValue
 from tilewright.frontends.tflite.call import TfliteCall, TfliteValue
 from tilewright.frontends.tflite.model import COMPLEX
 from tilewright.frontends.tflite.resources import Handle
 from tilewright.ir import scalar
 from tilewright.ir.graph import Tensor
+from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.elementwise import elementwise
 
 PREFIX = "Flex"

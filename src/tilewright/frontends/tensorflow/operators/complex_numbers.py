@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from tilewright.errors import ModelError
 from tilewright.frontends.tensorflow.call import TfCall, handles, handles_complex
-from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, Complex, TfValue, flattened
-from tilewright.ir import scalar
-from tilewright.ir.expr import Expr
+from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, TfValue, flattened
 from tilewright.ir.graph import Tensor
-from tilewright.operators.arithmetic import atan2, is_finite
-from tilewright.operators.elementwise import cast, elementwise
-from tilewright.operators.sizes import broadcast_shapes
-from tilewright.operators.views import expand
+from tilewright.operators import complex_numbers
+from tilewright.operators.complex_numbers import Complex
+from tilewright.operators.elementwise import cast
 
 # These only move elements or add them, so they treat the two parts alike.
 _LINEAR = (
@@ -39,8 +36,7 @@ def on_each_part(call: TfCall) -> list[TfValue]:
 @handles("Complex")
 def from_parts(call: TfCall) -> Complex:
     call.choice("Tout", COMPLEX_PARTS)
-    shape = broadcast_shapes(call[0].shape, call[1].shape)
-    return Complex(expand(call[0], shape), expand(call[1], shape))
+    return complex_numbers.from_parts(call[0], call[1])
 
 
 @handles_complex("Real", "Imag", "Angle", "ComplexAbs")
@@ -48,20 +44,12 @@ def to_real(call: TfCall) -> Tensor:
     z, dtype = complex_input(call, 0), call.dtype("Tout")
     if call.operator in ("Real", "Imag"):
         return cast(z.real if call.operator == "Real" else z.imaginary, dtype)
-    return cast(elementwise(atan2 if call.operator == "Angle" else _hypotenuse, z.imaginary, z.real), dtype)
-
-
-def _hypotenuse(a: Expr, b: Expr) -> Expr:
-    """The sides are scaled by the longer, so that no square leaves the range."""
-    longer = scalar.maximum(scalar.absolute(a), scalar.absolute(b))
-    scale = scalar.where((longer > 0) & is_finite(longer), longer, 1)
-    return scalar.sqrt((a / scale) * (a / scale) + (b / scale) * (b / scale)) * scale
+    return cast(complex_numbers.phase(z) if call.operator == "Angle" else complex_numbers.magnitude(z), dtype)
 
 
 @handles_complex("Conj")
 def conjugate(call: TfCall) -> Complex:
-    z = complex_input(call, 0)
-    return Complex(z.real, elementwise(scalar.neg, z.imaginary))
+    return complex_numbers.conjugate(complex_input(call, 0))
 
 
 @handles_complex("Cast")
@@ -75,27 +63,14 @@ def convert(call: TfCall) -> TfValue:
 
 @handles_complex("Mul")
 def multiply(call: TfCall) -> Complex:
-    parts = flattened(complex_input(call, position) for position in range(2))
-    return Complex(
-        elementwise(lambda a, b, c, d: a * c - b * d, *parts), elementwise(lambda a, b, c, d: a * d + b * c, *parts)
-    )
+    return complex_numbers.multiply(complex_input(call, 0), complex_input(call, 1))
 
 
 @handles_complex("RealDiv")
 def divide(call: TfCall) -> Complex:
-    def part_along(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
-        """Returns the real part of (a + bi) / (c + di)."""
-        length = _hypotenuse(c, d)
-        return (a * (c / length) + b * (d / length)) / length
-
-    parts = flattened(complex_input(call, position) for position in range(2))
-    return Complex(elementwise(part_along, *parts), elementwise(lambda a, b, c, d: part_along(b, -a, c, d), *parts))
+    return complex_numbers.divide(complex_input(call, 0), complex_input(call, 1))
 
 
 @handles_complex("Exp")
 def exponential(call: TfCall) -> Complex:
-    z = complex_input(call, 0)
-    return Complex(
-        elementwise(lambda a, b: scalar.exp(a) * scalar.unary("cos", b), z.real, z.imaginary),
-        elementwise(lambda a, b: scalar.exp(a) * scalar.unary("sin", b), z.real, z.imaginary),
-    )
+    return complex_numbers.exponential(complex_input(call, 0))

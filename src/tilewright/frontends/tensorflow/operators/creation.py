@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.sizes import exact
-from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, Complex, flattened, zeros
+from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, flattened, zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import MAX_ELEMENTS, bind_size, compute, constant, literal
 from tilewright.ir.dtypes import INDEX, INT32, INT64
@@ -12,6 +12,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators import creation
 from tilewright.operators.arithmetic import unfused
+from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.elementwise import cast, elementwise
 from tilewright.operators.sizes import broadcast_shapes
 from tilewright.operators.views import reshape

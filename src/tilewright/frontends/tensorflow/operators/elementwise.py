@@ -11,13 +11,14 @@ import numpy as np
 
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.sizes import exact
-from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, Complex, zeros
+from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, zeros
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, literal, rounding_as_written
 from tilewright.ir.dtypes import BOOL, HALVES, STRING
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
 from tilewright.operators import activations, arithmetic, text
+from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.conversion import reinterpret_parts
 from tilewright.operators.elementwise import cast, elementwise, fold, onto, unless_zero, widened
 from tilewright.operators.sizes import require_rank, require_shape

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tilewright.frontends.tensorflow.call import TfCall, handles, handles_complex
 from tilewright.frontends.tensorflow.operators.complex_numbers import complex_input
-from tilewright.frontends.tensorflow.values import COMPLEX_PARTS, Complex, flattened
+from tilewright.frontends.tensorflow.values import COMPLEX_PARTS
 from tilewright.ir.graph import Tensor
+from tilewright.operators.complex_numbers import Complex, as_pairs, from_pairs
 from tilewright.operators.elementwise import cast
 from tilewright.operators.fourier import dft
-from tilewright.operators.joining import stack
 from tilewright.operators.sizes import require_rank
-from tilewright.operators.views import slice_at, squeeze, unsqueeze
+from tilewright.operators.views import squeeze, unsqueeze
 
 _RANKS = {"": 1, "2D": 2, "3D": 3}  # by the end of an operator's name
 
@@ -26,16 +26,12 @@ def _axes(call: TfCall, signal: Tensor) -> range:
     return range(signal.rank - 1 - count, signal.rank - 1)
 
 
-def _complex(signal: Tensor) -> Complex:
-    return Complex(slice_at(signal, signal.rank - 1, 0), slice_at(signal, signal.rank - 1, 1))
-
-
 @handles_complex(*_names("FFT", "IFFT"))
 def transform(call: TfCall) -> Complex:
-    signal = stack(flattened([complex_input(call, 0)]), -1)
+    signal = as_pairs(complex_input(call, 0))
     for axis in _axes(call, signal):
         signal = dft(signal, axis, inverse=call.operator.startswith("I"))
-    return _complex(signal)
+    return from_pairs(signal)
 
 
 @handles(*_names("RFFT"))
@@ -44,12 +40,12 @@ def real_transform(call: TfCall) -> Complex:
     axes = _axes(call, signal)
     for axis, length in reversed(list(zip(axes, call.sizes(1), strict=True))):
         signal = dft(signal, axis, length, onesided=axis == axes[-1])
-    return _complex(signal)
+    return from_pairs(signal)
 
 
 @handles_complex(*_names("IRFFT"))
 def inverse_real_transform(call: TfCall) -> Tensor:
-    signal = stack(flattened([complex_input(call, 0)]), -1)
+    signal = as_pairs(complex_input(call, 0))
     axes = _axes(call, signal)
     for axis, length in zip(axes, call.sizes(1), strict=True):
         signal = dft(signal, axis, length, inverse=True, onesided=axis == axes[-1])

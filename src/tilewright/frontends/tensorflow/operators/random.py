@@ -8,12 +8,10 @@ from tilewright.ir.builder import compute
 from tilewright.ir.dtypes import UINT64
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.ir.indexing import flatten
 from tilewright.ir.random import hashed, new_key
 from tilewright.operators import random
 from tilewright.operators.elementwise import cast
 from tilewright.operators.gathering import gather
-from tilewright.operators.sorting import top_k
 
 MAX_DEVIATIONS = 2  # of a truncated normal
 TRUNCATED_DRAWS = 8  # all of which fall outside once in 5e10 elements
@@ -32,14 +30,7 @@ def uniform(call: TfCall) -> Tensor:
 
 @handles("RandomUniformInt")
 def uniform_integers(call: TfCall) -> Tensor:
-    shape, key, low, high = call.sizes(0), key_of(call), call.scalar(1), call.scalar(2)
-    count = scalar.cast(high, UINT64) - scalar.cast(low, UINT64)
-
-    def element(*i: Expr) -> Expr:
-        drawn = low + scalar.cast(scalar.rem(hashed(key[()], flatten(i, shape)), count), low.dtype)
-        return scalar.where(low < high, drawn, scalar.fail("minval must be less than maxval", low.dtype))
-
-    return compute(shape, element)
+    return random.integers(call.sizes(0), call.scalar(1), call.scalar(2), key_of(call))
 
 
 @handles("RandomStandardNormal")
@@ -66,8 +57,7 @@ def shuffle(call: TfCall) -> Tensor:
     x, key = call[0], key_of(call)
     if not x.rank:
         return x
-    _, order = top_k(compute(x.shape[:1], lambda n: hashed(key[()], n)), x.shape[0], 0, largest=False)
-    return gather(x, order, 0)
+    return gather(x, random.permutation(x.shape[0], key), 0)
 
 
 @handles("Multinomial")
