@@ -47,23 +47,55 @@ def average_pool(
 
 def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
     """The means of so many bins along each spatial axis. Bins that do not divide an axis overlap."""
-    require_rank(x, "the data", len(counts) + 2, len(counts) + 2)
-    for count in counts:
-        require(scalar.lt(0, count), "a pooled size must be positive, but is {}", count)
-    lengths, data = x.shape[2:], cast(x, x.dtype.working)
-    # A bin that starts within an element can take one more than its share.
-    longest = [scalar.ceildiv(n, count) + int(n % count != 0) for n, count in zip(lengths, counts, strict=True)]
-    tap = [reduce_axis(as_size(n)) for n in longest]
+    tap, data = _bin_taps(x, counts), cast(x, x.dtype.working)
 
     def element(n: Expr, c: Expr, *bins: Expr) -> Expr:
-        axes = list(zip(bins, lengths, counts, strict=True))
-        starts = [i * length // count for i, length, count in axes]
-        ends = [scalar.ceildiv((i + 1) * length, count) for i, length, count in axes]
+        starts, ends = _bin_bounds(bins, x.shape[2:], counts)
         at = list(map(scalar.add, starts, tap))
         inside = scalar.where(scalar.all_of(map(scalar.lt, at, ends)), data[[n, c, *at]], 0)
         return total(inside, tap) / scalar.cast(scalar.product(map(scalar.sub, ends, starts)), data.dtype)
 
     return cast(compute((*x.shape[:2], *counts), element), x.dtype)
+
+
+def adaptive_max_pool(x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor]:
+    """The peaks of the same bins, and the offset of each within its channel."""
+    tap, lengths = _bin_taps(x, counts), x.shape[2:]
+
+    def over_bins(reducer: Reducer, term: Callable[[Sequence[Expr], Sequence[Expr]], Expr]) -> Tensor:
+        def element(*i: Expr) -> Expr:
+            starts, ends = _bin_bounds(i[2:], lengths, counts)
+            at = list(map(scalar.add, starts, tap))
+            value = term(i, [*i[:2], *at])
+            inside = scalar.where(scalar.all_of(map(scalar.lt, at, ends)), value, reducer.identity(value.dtype))
+            return reduce(reducer, inside, tap)
+
+        return compute((*x.shape[:2], *counts), element)
+
+    def offset_if_peak(i: Sequence[Expr], at: Sequence[Expr]) -> Expr:
+        is_peak = scalar.eq(data[at], peaks[i]) | scalar.is_nan(data[at])
+        return scalar.where(is_peak, scalar.cast(flatten(at[2:], lengths), INT64), INT64.highest)
+
+    data = cast(x, x.dtype.working)
+    peaks = over_bins(MAXIMUM, lambda _, at: data[at])
+    return cast(peaks, x.dtype), over_bins(MINIMUM, offset_if_peak)
+
+
+def _bin_taps(x: Tensor, counts: Sequence[Size]) -> list[Expr]:
+    """An axis of reduction for each spatial axis, as long as its longest bin."""
+    require_rank(x, "the data", len(counts) + 2, len(counts) + 2)
+    for count in counts:
+        require(scalar.lt(0, count), "a pooled size must be positive, but is {}", count)
+    # A bin that starts within an element can take one more than its share.
+    longest = [scalar.ceildiv(n, count) + int(n % count != 0) for n, count in zip(x.shape[2:], counts, strict=True)]
+    return [reduce_axis(as_size(n)) for n in longest]
+
+
+def _bin_bounds(bins: Sequence[Expr], lengths: Sequence[Size], counts: Sequence[Size]) -> tuple[list[Expr], list[Expr]]:
+    """Where a bin starts along each axis, and where it ends."""
+    axes = list(zip(bins, lengths, counts, strict=True))
+    starts = [i * length // count for i, length, count in axes]
+    return starts, [scalar.ceildiv((i + 1) * length, count) for i, length, count in axes]
 
 
 def sum_pool(x: Tensor, windows: Sequence[Window], round_up: bool = False) -> Tensor:

@@ -23,6 +23,7 @@ def unary(x, odd):
     yield from (getattr(F, name)(x * 3) for name in names.split())
     yield from (F.gelu(x, approximate="tanh"), F.prelu(x, x[0]), F.glu(x), 2**x, x.clamp(min=x[0]), x.clamp(1, -1))
     yield from (torch.fmax(odd[:, None], odd), torch.copysign(x[0, 0], odd[1:]), x.round(decimals=1))
+    yield from (x.hypot(x[0]), odd.angle(), odd.signbit(), torch.ldexp(x * 1e-30, (x * 0 + 150).int()))
     yield from (odd.isnan(), odd.isinf(), odd.isfinite(), odd.sign(), odd.relu(), odd.nan_to_num(), odd.clamp(-1, 1))
     yield from (torch.atan2(odd[:, None], odd), torch.maximum(odd[:, None], odd), odd[:, None] >= odd, odd.bool())
 
@@ -123,6 +124,7 @@ def reductions(x):
     yield from (x.norm(dim=1), x.norm(1), F.normalize(x), x.softmax(1), x.log_softmax(-1), x[0, 0, 0].sum(0))
     yield from (x @ x.mT, x @ x[0, 0], torch.addmm(x[0, 0, :3], x[0], x[1].T, beta=2, alpha=0.5), F.linear(x, x[0]))
     yield from (torch.einsum("bij,bik->jk", x, x), torch.cdist(x, x.flip(1), 1), F.cross_entropy(x[0], x[1].argmax(1)))
+    yield from (F.pdist(x[0]), x[0, :, :3].addbmm(x, x.mT, alpha=2), F.bilinear(x[0], x[0, :, :3], x.mT, x[:, 0, 0]))
     yield from (F.layer_norm(x, (3, 4)), F.layer_norm(x, (4,), x[0, 0], x[0, 1]), F.rms_norm(x, (4,), x[0, 0]))
     yield from (F.group_norm(x.mT, 2, x[0, 0]), F.instance_norm(x), F.batch_norm(x, x[0, :, 0], x[1, :, 0].exp()))
 
@@ -133,7 +135,7 @@ def windows(x, w):
     yield from (*F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.max_pool2d(x[0], 2, dilation=2))
     yield from (F.avg_pool2d(x, 3, 2, 1, True, counted) for counted in (True, False))
     yield from (F.avg_pool2d(x, 2, divisor_override=3), F.avg_pool3d(x, 2), F.fold(F.unfold(x, 2), (7, 6), 2))
-    yield from F.adaptive_max_pool2d(x, (1, 2), return_indices=True)
+    yield from (*F.adaptive_max_pool2d(x, (1, 2), return_indices=True), *F.adaptive_max_pool2d(x[0], (3, 4), True))
     yield from (F.adaptive_avg_pool2d(x, size) for size in (1, (3, 4), (7, 2)))
 
 
@@ -181,6 +183,16 @@ def test_recurrent_layers_are_loops(kind):
     model = tw.compile(tw.from_torch(layer, (x,)))
     assert_same(model(x), layer(x))
     assert "loop" in model.source("graph")
+
+
+def test_unpooling_gives_each_repeated_index_a_gradient():
+    def function(x):
+        return F.max_unpool1d(*F.max_pool1d(x, 3, 1, return_indices=True), 3, 1).square().sum()
+
+    x = randn(2, 7)
+    graph = tw.from_torch(Function(function), (x,))
+    found = tw.compile(graph)(x), tw.compile(tw.grad(graph, wrt="inputs_0"))(x)
+    assert_same(found, (function(x), torch.func.grad(function)(x)))
 
 
 def test_an_embedding_refuses_an_index_out_of_range():

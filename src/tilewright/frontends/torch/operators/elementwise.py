@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright.errors import UnsupportedError
@@ -10,11 +11,12 @@ from tilewright.frontends.torch.call import HANDLERS, Operand, TorchCall, handle
 from tilewright.frontends.torch.operators.numbers import COMPARISONS
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from tilewright.ir.expr import Expr, Value
 from tilewright.ir.graph import Tensor
 from tilewright.ir.semantics import MATH
 from tilewright.operators import activations, arithmetic
+from tilewright.operators.complex_numbers import hypotenuse
 from tilewright.operators.elementwise import cast, elementwise, unless_zero
 from tilewright.operators.sizes import broadcast_read, broadcast_shapes
 
@@ -57,6 +59,12 @@ def _x_log_y(x: Expr, y: Expr) -> Expr:
     return scalar.where(scalar.eq(x, 0) & ~scalar.is_nan(y), 0, x * scalar.log(y))
 
 
+def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
+    """In two steps, as the whole power may overflow where the product does not."""
+    half = scalar.where(arithmetic.is_finite(exponent), scalar.floor(exponent / 2), 0)
+    return x * scalar.power(2, half) * scalar.power(2, exponent - half)
+
+
 def _interpolate(start: Expr, end: Expr, weight: Expr) -> Expr:
     """From the nearer end, so that both ends come out exactly."""
     gap = end - start
@@ -89,9 +97,12 @@ _FORMULAS: dict[str, Formula] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": arithmetic.inverse_root,
     "exp2": lambda x: scalar.power(2, x),
+    "ldexp.Tensor": _times_power_of_two,
     "log2": arithmetic.log2,
     "log10": arithmetic.log10,
     "atan2": arithmetic.atan2,
+    "hypot": hypotenuse,
+    "angle": lambda x: scalar.where(scalar.is_nan(x), x, scalar.cast(x < 0, x.dtype) * math.pi),
     "maximum": scalar.maximum,
     "minimum": scalar.minimum,
     "fmax": _ignoring_nan(scalar.maximum),
@@ -209,6 +220,13 @@ def clamp(call: TorchCall, x: Tensor, lowest: Operand | None, highest: Operand |
 def classify(call: TorchCall, x: Tensor) -> Tensor:
     test: Formula = scalar.is_nan if call.name == "isnan" else arithmetic.is_infinite
     return elementwise(lambda v: test(v) if v.dtype.is_float else scalar.const(False, BOOL), x)
+
+
+@handles("signbit")
+def sign_bit(call: TorchCall, x: Tensor) -> Tensor:
+    if not x.dtype.is_float:
+        return elementwise(lambda v: scalar.cast(v, INT64) < 0, x)
+    return elementwise(lambda v: scalar.bitcast(scalar.cast(v, FLOAT64), INT64) < 0, x)
 
 
 @handles("where.self")

@@ -117,6 +117,12 @@ def index_put(call: TorchCall, x: Tensor, indices: subscripts.Indices, values: T
     return subscripts.assign(x, _with_masks(indices), converted(values, x.dtype), accumulate)
 
 
+@handles("put")
+def put(call: TorchCall, x: Tensor, offsets: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    flat, offsets, values = (views.reshape(y, [y.size]) for y in (x, offsets, values))
+    return views.reshape(index_put(call, flat, [offsets], values, accumulate), x.shape)
+
+
 @handles("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
 def scatter(
     call: TorchCall,

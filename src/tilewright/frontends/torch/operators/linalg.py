@@ -12,8 +12,10 @@ from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import Expr, Value, index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import MAXIMUM, SUM
-from tilewright.operators import experts, linalg, reduction, views
+from tilewright.operators import experts, linalg, reduction, selection, views
+from tilewright.operators.einsum import einsum
 from tilewright.operators.elementwise import elementwise
+from tilewright.operators.gathering import gather
 from tilewright.operators.sizes import require_shape
 
 
@@ -30,9 +32,21 @@ def addmm(call: TorchCall, addend: Tensor, a: Tensor, b: Tensor, beta: Value, al
     return linalg.gemm(a, b, addend, *factors)
 
 
+@handles("addbmm")
+def addbmm(call: TorchCall, addend: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+    """A sum of products is one product, whose inner axis takes in the batch."""
+    return addmm(call, addend, views.flatten_at(views.move_axis(a, 0, 1), 1), views.flatten_at(b, 2), beta, alpha)
+
+
 @handles("linear")
 def linear(call: TorchCall, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     return linalg.gemm(x, views.move_axis(weights, 0, -1), bias)
+
+
+@handles("bilinear")
+def bilinear(call: TorchCall, a: Tensor, b: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    y = einsum("...i,oij,...j->...o", [a, weights, b])
+    return y if bias is None else elementwise(scalar.add, y, bias)
 
 
 @handles("_grouped_mm", "transformers::grouped_mm_fallback")
@@ -53,7 +67,20 @@ def grouped_matmul(
 
 @handles("_cdist_forward")
 def cdist(call: TorchCall, a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    gaps = elementwise(lambda u, v: scalar.absolute(u - v), views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3]))
+    return _distances(views.unsqueeze(a, [-2]), views.unsqueeze(b, [-3]), p)
+
+
+@handles("_pdist_forward")
+def pdist(call: TorchCall, x: Tensor, p: float) -> Tensor:
+    """Between each row and every later one."""
+    rows = x.shape[0]
+    pairs = selection.nonzero(compute((rows, rows), scalar.lt))
+    first, second = (gather(x, views.slice_at(pairs, 0, side), 0) for side in range(2))
+    return _distances(first, second, p)
+
+
+def _distances(a: Tensor, b: Tensor, p: float) -> Tensor:
+    gaps = elementwise(lambda u, v: scalar.absolute(u - v), a, b)
     if p == math.inf:
         return reduction.reduce(MAXIMUM, gaps, [-1])
     if p == 0:

@@ -26,6 +26,12 @@ def nonzero(call: TorchCall, x: Tensor) -> Tensor:
     return views.transpose(selection.nonzero(x), [1, 0])
 
 
+@handles("nonzero_static")
+def nonzero_static(call: TorchCall, x: Tensor, size: Size, fill_value: int) -> Tensor:
+    found = nonzero(call, x)
+    return compute([size_of(size), x.rank], lambda n, a: scalar.where(n < found.shape[0], found[n, a], fill_value))
+
+
 @handles("masked_select")
 def masked_select(call: TorchCall, x: Tensor, mask: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)

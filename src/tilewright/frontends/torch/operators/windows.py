@@ -6,13 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import TorchCall, handles, shape_of
+from tilewright.frontends.torch.call import TorchCall, handles, number, shape_of
 from tilewright.ir import scalar
+from tilewright.ir.builder import detached
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import Size
+from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import SUM
 from tilewright.operators import convolution, pooling, views
+from tilewright.operators.arithmetic import is_finite
+from tilewright.operators.creation import full
 from tilewright.operators.elementwise import elementwise
+from tilewright.operators.scattering import scatter_elements
 from tilewright.operators.transposed_convolution import conv_transpose
 from tilewright.operators.windows import Window
 
@@ -100,12 +105,24 @@ def adaptive_pool(call: TorchCall, x: Tensor, lengths: Sequence[Size]) -> Tensor
 
 
 @handles("adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_max_pool(call: TorchCall, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    lengths = x.shape[-len(counts) :]
-    sizes = [n // count for n, count in zip(lengths, counts, strict=True) if isinstance(n, int) and n % count == 0]
-    if len(sizes) < len(counts):
-        raise UnsupportedError(f"with {list(counts)} bins, which must divide {list(lengths)}")
-    return max_pool(call, x, sizes, sizes, 0, 1, False)
+def adaptive_max_pool(call: TorchCall, x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
+    data = views.unsqueeze(x, [0]) if x.rank == len(counts) + 1 else x
+    return [views.reshape(y, y.shape[-x.rank :]) for y in pooling.adaptive_max_pool(data, shape_of(counts))]
+
+
+@handles("max_unpool2d", "max_unpool3d")
+def max_unpool(call: TorchCall, x: Tensor, indices: Tensor, lengths: Sequence[Size], *window: Ints) -> Tensor:
+    """Windows that overlap may repeat an index. Eager mode gives each repeat a gradient, which an overwrite would not.
+
+    So the values are written without a gradient, and then zeros that carry one are added.
+    """
+    sizes = shape_of(lengths)
+    planes, offsets = (views.flatten_at(y, -len(sizes)) for y in (x, indices))
+    values = detached(elementwise(lambda v: v, planes))
+    zeros = elementwise(lambda v, same: scalar.where(is_finite(v), v - same, 0), planes, values)
+    blank = full((planes.shape[0], as_size(scalar.product(sizes))), number(0, x.dtype))
+    y = scatter_elements(scatter_elements(blank, offsets, values, 1, None), offsets, zeros, 1, SUM)
+    return views.reshape(y, (*x.shape[: -len(sizes)], *sizes))
 
 
 @handles("col2im")
