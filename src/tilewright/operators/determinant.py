@@ -26,23 +26,29 @@ def determinant(x: Tensor) -> Tensor:
         a = r.scratch((n, n), x.dtype.working)
         with r.loop(n) as i, r.loop(n) as j:
             a[i, j] = scalar.cast(x[[*at, i, j]], x.dtype.working)
-        product = r.variable(scalar.const(1, x.dtype.working))
+        product = r.variable(triangulate(r, a, n, n))
         with r.loop(n) as k:
-            best = r.variable(k)
-            with r.loop(n - k) as i, r.when(scalar.absolute(a[k + i, k]) > scalar.absolute(a[best.value, k])):
-                best.set(k + i)
-            with r.loop(n) as j:
-                displaced = r.let(a[k, j])
-                a[k, j] = a[best.value, j]
-                a[best.value, j] = displaced
-            pivot = r.let(a[k, k])
-            product.set(product.value * scalar.where(scalar.eq(best.value, k), pivot, -pivot))
-            with r.when(scalar.ne(pivot, 0)), r.loop(n - k - 1) as i:
-                factor = r.let(a[k + 1 + i, k] / pivot)
-                with r.loop(n - k) as j:
-                    a[k + 1 + i, k + j] -= factor * a[k, k + j]
+            product.set(product.value * a[k, k])
         result[at] = scalar.cast(product.value, x.dtype)
     return r.finish(_determinant_gradient)[0]
+
+
+def triangulate(r: RoutineBuilder, a: Array, n: Size, width: Size) -> Expr:
+    """Eliminates what is below the diagonal of `n` rows, in place. Returns the sign of the rows' new order."""
+    sign = r.variable(scalar.const(1, a.buffer.dtype))
+    with r.loop(n) as k:
+        best = r.variable(k)
+        with r.loop(n - k) as i, r.when(scalar.absolute(a[k + i, k]) > scalar.absolute(a[best.value, k])):
+            best.set(k + i)
+        with r.loop(width) as j:
+            _swap(r, a[k, j], a[best.value, j])
+        sign.set(scalar.where(scalar.eq(best.value, k), sign.value, -sign.value))
+        pivot = r.let(a[k, k])
+        with r.when(scalar.ne(pivot, 0)), r.loop(n - k - 1) as i:
+            factor = r.let(a[k + 1 + i, k] / pivot)
+            with r.loop(width - k) as j:
+                a[k + 1 + i, k + j] -= factor * a[k, k + j]
+    return sign.value
 
 
 def _determinant_gradient(given: Backward) -> list[Tensor]:

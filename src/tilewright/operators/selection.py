@@ -75,18 +75,28 @@ def unique(x: Tensor, axis: int, ascending: bool) -> Unique:
     """The distinct slices along an axis, ascending or else in order of appearance. NaN equals NaN."""
     axis = normalize_axis(axis, x.rank)
     keys = flatten_at(move_axis(sort_keys(x), axis, 0), 1)
-    order = lexical_order(keys)
-    opens_run = _differs_from_previous(keys, order)
-    starts = true_offsets(opens_run)
-    firsts = gather(order, starts, 0)
-    total = scalar.cast(index(order.size), INT64)
-    counts = compute(starts.shape, lambda n: scalar.where(n + 1 < starts.size, starts[n + 1], total) - starts[n])
-    runs, ranks = cumulative(SUM, cast(opens_run, INT64), 0), _inverted(order)
-    inverse = compute(order.shape, lambda n: runs[ranks[n]] - 1)
+    firsts, inverse, counts = _runs(keys, lexical_order(keys))
     if not ascending:
         firsts, appearance = top_k(firsts, firsts.size, 0, largest=False)
         counts, inverse = gather(counts, appearance, 0), gather(_inverted(appearance), inverse, 0)
     return Unique(gather(x, firsts, axis), firsts, inverse, counts)
+
+
+def unique_runs(x: Tensor, axis: int) -> Unique:
+    """One slice for each run of equal neighbours along an axis."""
+    keys = flatten_at(move_axis(sort_keys(x), axis, 0), 1)
+    firsts, inverse, counts = _runs(keys, compute(keys.shape[:1], lambda n: n))
+    return Unique(gather(x, firsts, axis), firsts, inverse, counts)
+
+
+def _runs(keys: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the runs of equal rows in some order: the first row of each, the run of each row, and their lengths."""
+    opens_run = _differs_from_previous(keys, order)
+    starts = true_offsets(opens_run)
+    total = scalar.cast(index(order.size), INT64)
+    counts = compute(starts.shape, lambda n: scalar.where(n + 1 < starts.size, starts[n + 1], total) - starts[n])
+    runs, ranks = cumulative(SUM, cast(opens_run, INT64), 0), _inverted(order)
+    return gather(order, starts, 0), compute(order.shape, lambda n: runs[ranks[n]] - 1), counts
 
 
 def _differs_from_previous(keys: Tensor, order: Tensor) -> Tensor:

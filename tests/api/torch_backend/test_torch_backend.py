@@ -145,11 +145,11 @@ def test_dynamic_sizes_compile_once(models):
 
 def test_an_unsupported_operator_stays_in_pytorch_with_one_warning(models):
     def function(x):
-        y = (x.T * 2).lgamma()
-        return (y.T.view(-1) + 1).lgamma() + x.flatten(), torch.fft.rfft(y).abs()
+        y = torch.special.airy_ai(x.T * 2)
+        return torch.special.airy_ai(y.T.view(-1) + 1) + x.flatten(), torch.fft.rfft(y).abs()
 
     module, x = fast(function), randn(3, 4)
-    with pytest.warns(UserWarning, match="aten::lgamma") as caught:
+    with pytest.warns(UserWarning, match="aten::special_airy_ai") as caught:
         found = module(x), module(-x)
     assert_same(found, (function(x), function(-x)))
     assert len([warning for warning in caught if "tilewright" in str(warning.message)]) == 1
@@ -159,11 +159,23 @@ def test_an_unsupported_operator_stays_in_pytorch_with_one_warning(models):
 def test_control_flow_and_sizes_that_data_decides():
     def function(x):
         y = torch.cond(x.sum() > 0, torch.cos, lambda x: x.cumsum(0), (x,))
-        return y[y > 0.5].lgamma() * 2, (y.argmax().item() + 1) * x
+        return torch.special.airy_ai(y[y > 0.5]) * 2, (y.argmax().item() + 1) * x
 
     module, x = fast(function), randn(7).abs()
-    with torch.inference_mode(), pytest.warns(UserWarning, match="support: aten::lgamma$"):
+    with torch.inference_mode(), pytest.warns(UserWarning, match="support: aten::special_airy_ai$"):
         assert_same([module(x), module(-x)], [function(x), function(-x)])
+
+
+def test_draws_inside_a_branch_and_solvers_stay_in_pytorch():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.rand_like(x), torch.cos, (x,)), torch.linalg.inv(x) * 2
+
+    x = randn(3, 3).abs()
+    with torch.no_grad(), pytest.warns(UserWarning, match="aten::linalg_inv_ex"):
+        torch.manual_seed(0)
+        found = fast(function)(x)
+    torch.manual_seed(0)
+    assert_same(found, (x + torch.rand_like(x), x.inverse() * 2))
 
 
 def test_views_strides_and_writes_are_those_of_eager_mode():

@@ -117,9 +117,9 @@ def test_bfloat16_weights():
 
 def test_every_missing_operator_is_named():
     def function(x):
-        return torch.cond(x.sum() > 0, torch.digamma, torch.sin, (x.lgamma(),)) + nn.functional.dropout(x)
+        return torch.cond(x.sum() > 0, torch.special.bessel_y0, torch.sin, (torch.special.airy_ai(x),))
 
-    with pytest.raises(tw.UnsupportedError, match=r"aten::lgamma.*aten::digamma.*dropout.*\.eval\(\)"):
+    with pytest.raises(tw.UnsupportedError, match=r"aten::special_airy_ai.*aten::special_bessel_y0"):
         tw.from_torch(Function(function), (randn(3),))
 
 

@@ -21,6 +21,8 @@ from tilewright.api.torch_backend.tracing import eager_operators
 from tilewright.errors import InputError
 from tilewright.frontends.torch.call import HANDLERS, is_random
 from tilewright.frontends.torch.decompositions import decompositions
+from tilewright.frontends.torch.operators.random import DRAWS
+from tilewright.frontends.torch.operators.solvers import SOLVERS
 
 
 def backend(
@@ -65,7 +67,10 @@ def _weights(module: GraphModule) -> set[Node]:
 
 
 def _compiled(module: GraphModule, weights: Collection[Node], warned: set[str]) -> Any:
-    handlers, refused = {**HANDLERS, **BACKWARD}, dict[Node, list[str]]()
+    # Draws must be PyTorch's own, even inside a branch, and its LAPACK is made for large matrices.
+    left_out = {*DRAWS, *SOLVERS}
+    handlers = {name: handler for name, handler in {**HANDLERS, **BACKWARD}.items() if name not in left_out}
+    refused: dict[Node, list[str]] = {}
     while True:  # some refusals show only on translation
         partition = Partition(module, handlers, refused)
         pieces = [Piece(part, handlers, weights) for part in partition.parts]

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from tilewright.frontends.handlers import Handlers
 from tilewright.frontends.torch.arrays import element_type
+from tilewright.frontends.torch.complex_values import part_type
 from tilewright.ir import scalar
 from tilewright.ir.builder import bind_size, compute
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, DType
@@ -28,6 +29,12 @@ Operand: TypeAlias = Tensor | Value  # a symbolic number is an index, a float64 
 Handler: TypeAlias = Callable[..., Any]
 HANDLERS = Handlers[Handler]()  # by the names that `operator_name` gives
 handles = HANDLERS.handles
+COMPLEX_HANDLERS = Handlers[Handler]()  # for the nodes that take or give a complex tensor
+handles_complex = COMPLEX_HANDLERS.handles
+
+
+def handled_names() -> set[str]:
+    return {*HANDLERS, *COMPLEX_HANDLERS}
 
 
 def operator_name(target: Any) -> str:
@@ -50,15 +57,20 @@ class TorchCall:
     run: Callable[[GraphModule, Sequence[Any]], list[Any]]  # translates a nested graph
 
     @property
+    def overload(self) -> str:
+        """The name that its handler is listed under."""
+        return operator_name(self.node.target)
+
+    @property
     def name(self) -> str:
         """Without the overload."""
-        return operator_name(self.node.target).partition(".")[0]
+        return self.overload.partition(".")[0]
 
     @property
     def dtype(self) -> DType:
-        """Of the first result."""
+        """Of the first result, or of its parts if it is complex."""
         example = self.node.meta["val"]
-        return element_type((example[0] if isinstance(example, list | tuple) else example).dtype)
+        return element_type(part_type((example[0] if isinstance(example, list | tuple) else example).dtype))
 
     def example(self, position: int) -> Any:
         """An argument as PyTorch traced it."""

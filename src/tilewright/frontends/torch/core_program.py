@@ -20,7 +20,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tilewright.errors import ModelError
-from tilewright.frontends.torch.call import HANDLERS, operator_name
+from tilewright.frontends.torch.call import COMPLEX_HANDLERS, HANDLERS, handled_names, operator_name
 from tilewright.frontends.torch.decompositions import export_decompositions
 from tilewright.frontends.torch.expansions import Expansions, NeedsRetracing, operands_of
 from tilewright.frontends.torch.translator import examples_around
@@ -46,7 +46,7 @@ def core_program(exported: ExportedProgram) -> CoreProgram:
 
 def _retraced(exported: ExportedProgram) -> ExportedProgram:
     try:
-        return exported.run_decompositions(export_decompositions(HANDLERS))
+        return exported.run_decompositions(export_decompositions(handled_names()))
     except Exception as error:  # PyTorch's share no other base
         raise ModelError(f"PyTorch cannot decompose the model into core operators: {error}") from error
 
@@ -156,7 +156,8 @@ class _Expander:
 
 
 def _is_handled(node: Node) -> bool:
-    return node.target is operator.getitem or operator_name(node.target) in HANDLERS
+    name = operator_name(node.target)
+    return node.target is operator.getitem or name in HANDLERS or name in COMPLEX_HANDLERS
 
 
 def _may_reshape_operand(target: torch._ops.OpOverload) -> bool:

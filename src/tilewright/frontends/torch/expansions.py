@@ -18,7 +18,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tilewright.frontends.torch.call import HANDLERS
+from tilewright.frontends.torch.call import handled_names
 from tilewright.frontends.torch.decompositions import split_decompositions
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -49,7 +49,7 @@ class Expansions:
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         self._fake_mode = fake_mode
         self._known: dict[Hashable, Expansion] = {}
-        self._composites, self._rules = split_decompositions(HANDLERS)
+        self._composites, self._rules = split_decompositions(handled_names())
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -17,7 +17,8 @@ from tilewright.errors import ModelError, UnsupportedError, literally
 from tilewright.frontends.faults import unsupported
 from tilewright.frontends.interface import distinct_names
 from tilewright.frontends.torch.arrays import snapshot
-from tilewright.frontends.torch.call import is_random, tensor_of
+from tilewright.frontends.torch.call import tensor_of
+from tilewright.frontends.torch.complex_values import is_complex, stored_form
 from tilewright.frontends.torch.conversion import converted
 from tilewright.frontends.torch.core_program import core_program
 from tilewright.frontends.torch.guards import require_guard
@@ -28,6 +29,7 @@ from tilewright.ir import builder, scalar
 from tilewright.ir.graph import Graph, Tensor
 from tilewright.ir.program import Program, dense_port
 from tilewright.ir.state import StatePair
+from tilewright.operators.complex_numbers import Complex, from_pairs
 from tilewright.operators.views import expand
 
 MAX_LISTED = 5
@@ -59,13 +61,18 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
             if spec.kind is InputKind.BUFFER and spec.target in written:
                 pair, translator.values[node] = _buffer(spec.target, stored.get(spec.target), taken=names)
                 buffers[pair] = translator.values[node]
+            elif spec.kind is InputKind.TOKEN:  # it only orders the operators that have effects
+                translator.values[node] = None
             elif spec.kind is not InputKind.USER_INPUT and node.users:
-                tensor = translator.values[node] = _stored(spec.target, stored.get(spec.target))
+                value = stored.get(spec.target)
+                tensor = _stored(spec.target, stored_form(value))
+                translator.values[node] = from_pairs(tensor) if is_complex(value) else tensor
                 if tensor.contents is None or (tensor.dtype.is_float and spec.kind is not InputKind.CONSTANT_TENSOR):
                     tensor.contents, weights[tensor] = None, spec.target
         translator.translate(core.graph.nodes)
         _refuse_operators(translator)
-        results = map_arg(core.graph.output_node().args[0], translator.values.__getitem__)
+        returned = zip(core.graph.output_node().args[0], core.signature.output_specs, strict=True)
+        results = [_result(translator, node) for node, spec in returned if spec.kind is not OutputKind.TOKEN]
         updates, results = dict(zip(written, results, strict=False)), results[len(written) :]  # these come first
         names = distinct_names(list(leaf_names(nested(signature.out_spec, iter(results)))))
         outputs = {name: tensor_of(value) for name, value in zip(names, results, strict=True) if value is not None}
@@ -84,13 +91,20 @@ def import_exported(exported: ExportedProgram, guards: Sequence[str] = ()) -> Pr
     )
 
 
+def _result(translator: Translator, returned: Any) -> Any:
+    value = map_arg(returned, translator.values.__getitem__)
+    if isinstance(value, Complex):
+        raise UnsupportedError(f"the result {returned.name!r} is complex: return torch.view_as_real of it")
+    return value
+
+
 def _is_inner(node: Node, value: Any, outputs: dict[str, Tensor]) -> bool:
     return node.op == "call_function" and isinstance(value, Tensor) and node.name not in outputs
 
 
 def _written_buffers(signature: ExportGraphSignature) -> list[str]:
     """Returns their names, in the order of their new values. A change of anything else is refused."""
-    specs = [spec for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
+    specs = [spec for spec in signature.output_specs if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)]
     if changed := [spec.target or "an outside state" for spec in specs if spec.kind is not OutputKind.BUFFER_MUTATION]:
         listed = ", ".join(map(repr, changed[:MAX_LISTED])) + ", ..." * (len(changed) > MAX_LISTED)
         raise UnsupportedError(
@@ -119,9 +133,7 @@ def _as_buffer(value: Any, buffer: Tensor) -> Tensor:
 def _refuse_operators(translator: Translator) -> None:
     first = {name: node for node, names in reversed(translator.refused.items()) for name in names}
     if first:
-        draws = any(is_random(node.target) for node in first.values())
-        hint = "; if the random numbers are for dropout, call .eval() on the module" * draws
-        raise UnsupportedError(unsupported((name, node.name) for name, node in reversed(first.items())) + hint)
+        raise UnsupportedError(unsupported((name, node.name) for name, node in reversed(first.items())))
 
 
 def _stored(name: str, value: Any) -> Tensor:

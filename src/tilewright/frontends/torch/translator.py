@@ -13,13 +13,15 @@ from torch.utils._pytree import tree_leaves
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.torch import operators  # noqa: F401  (importing them registers them)
 from tilewright.frontends.torch.arrays import element_type, snapshot
-from tilewright.frontends.torch.call import HANDLERS, Handler, TorchCall, operator_name
+from tilewright.frontends.torch.call import COMPLEX_HANDLERS, HANDLERS, Handler, TorchCall, operator_name
+from tilewright.frontends.torch.complex_values import is_complex, part_type, stored_form
 from tilewright.frontends.torch.conversion import converted
 from tilewright.frontends.torch.sizes import Sizes
 from tilewright.ir import builder, scalar
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from tilewright.ir.graph import Origin, Tensor
 from tilewright.ir.instantiate import as_shape
+from tilewright.operators.complex_numbers import Complex, from_pairs
 
 # Where and how a result is stored, which changes no value. Its type is known from the trace.
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -46,7 +48,7 @@ class Translator:
         for node in nodes:
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(node.graph.owning_module)
-                self.values[node] = builder.constant(snapshot(found)) if isinstance(found, torch.Tensor) else found
+                self.values[node] = _constant(found) if isinstance(found, torch.Tensor) else found
             elif node.op == "call_function":
                 self.values[node] = self._result(node)
 
@@ -55,15 +57,17 @@ class Translator:
         if node.target is operator.getitem:
             whole = self.values[node.args[0]]
             return whole and whole[node.args[1]]
-        if name not in self._handlers:
-            self.refused[node] = [label(node)]
+        has_complex = any(map(is_complex, examples_around(node)))
+        handler = (COMPLEX_HANDLERS if has_complex else self._handlers).get(name)
+        if handler is None:
+            self.refused[node] = [label(node) + " (of complex numbers)" * has_complex]
             return self._stand_in(example)
         try:
             with builder.originating(Origin(_place(node), name.partition(".")[0])):
-                require_dense(node)
+                require_dense(node, allows_complex=True)
                 positional, named = map_arg(_arguments(node), self.values.__getitem__)
                 call = TorchCall(node, lambda module, inputs: self._nested(node, module, inputs))
-                return self._conformed(self._handlers[name](call, *positional, **named), example)
+                return self._conformed(handler(call, *positional, **named), example)
         except (Error, TypeError) as error:  # PyTorch accepted the node, so the lack is ours
             self.refused.setdefault(node, [f"{label(node)} ({error})"])
             return self._stand_in(example)
@@ -80,6 +84,8 @@ class Translator:
     def _conformed(self, value: Any, example: Any) -> Any:
         if isinstance(example, list | tuple):
             return [self._conformed(*pair) for pair in zip(value, example, strict=True)]
+        if isinstance(value, Complex):
+            return Complex(self._conformed(value.real, example), self._conformed(value.imaginary, example))
         if not isinstance(value, Tensor):
             return value
         if type(example) in NUMBER_TYPES:  # a number that control flow has carried as a tensor
@@ -92,7 +98,7 @@ class Translator:
             self.sizes.unify(theirs, ours, f"as the model was traced, the size of axis {axis}")
             for axis, (theirs, ours) in enumerate(zip(example.shape, value.shape, strict=True))
         ]
-        return as_shape(converted(value, element_type(example.dtype)), tuple(shape))
+        return as_shape(converted(value, element_type(part_type(example.dtype))), tuple(shape))
 
     def _stand_in(self, example: Any) -> Any:
         if isinstance(example, list | tuple):
@@ -101,13 +107,21 @@ class Translator:
             return self._conformed(builder.placeholder("missing", (), NUMBER_TYPES[type(example)]), example)
         try:
             shape = [builder.fresh_symbol() if size is None else size for size in map(self.sizes.find, example.shape)]
-            return builder.placeholder("missing", shape, element_type(example.dtype))
+            missing = builder.placeholder("missing", shape, element_type(part_type(example.dtype)))
+            return Complex(missing, missing) if is_complex(example) else missing
         except (AttributeError, UnsupportedError):  # and whatever reads it is refused in turn
             return None
 
 
+def _constant(tensor: torch.Tensor) -> Tensor | Complex:
+    stored = builder.constant(snapshot(stored_form(tensor)))
+    return from_pairs(stored) if is_complex(tensor) else stored
+
+
 def label(node: Node) -> str:
     name = operator_name(node.target)
+    if name == "higher_order::with_effects":  # PyTorch's wrapper for an operator that must not be reordered
+        name = operator_name(node.args[1])
     return name if "::" in name else f"aten::{name}"
 
 
@@ -117,10 +131,10 @@ def examples_around(node: Node) -> list[Any]:
     return found
 
 
-def require_dense(node: Node) -> None:
+def require_dense(node: Node, *, allows_complex: bool = False) -> None:
     for example in examples_around(node):
         if isinstance(example, torch.Tensor):
-            element_type(example.dtype)
+            element_type(part_type(example.dtype) if allows_complex else example.dtype)
             if example.layout != torch.strided:
                 raise UnsupportedError(f"the layout {example.layout}")
 

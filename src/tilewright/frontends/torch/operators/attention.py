@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.call import TorchCall, handles
+from tilewright.frontends.torch.call import TorchCall, handles, number
 from tilewright.ir.graph import Tensor
-from tilewright.operators import linalg, normalization, reduction
+from tilewright.ir.random import new_key
+from tilewright.operators import linalg, normalization, random, reduction
 from tilewright.operators.attention import for_each_head, masked, scaled_products
-from tilewright.operators.elementwise import cast
+from tilewright.operators.elementwise import cast, elementwise
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
 ) -> list[Tensor]:
     """The result, and the logarithm of the sum that normalises each of its rows."""
-    if dropout:
-        raise UnsupportedError("with dropout: call .eval() on the module")
     scores = scaled_products(query, _shared(key, query), scale, is_causal)
     if mask is not None:
         scores = masked(scores, mask)
     weights = (normalization.softmax if mask is None else normalization.masked_softmax)(scores, [-1])
+    if dropout == 1:
+        weights = elementwise(lambda v: v * 0, weights)
+    elif dropout:
+        weights, _ = random.dropout(weights, number(dropout), new_key(None))
     return [linalg.matmul(weights, cast(_shared(value, query), scores.dtype)), reduction.log_sum_exp(scores, [-1])]
 
 
@@ -55,4 +58,6 @@ def flash_attention(
     attn_mask: Tensor | None,
     scale: float | None,
 ) -> list[Tensor]:
+    if dropout:  # `torch.compile` comes this way, and its draws must be PyTorch's own
+        raise UnsupportedError("with dropout")
     return attend(query, key, value, attn_mask, dropout, is_causal, scale)

@@ -15,8 +15,10 @@ from tilewright.ir.control import require_of_data
 from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from tilewright.ir.expr import Expr, Size, Value
 from tilewright.ir.graph import Tensor
+from tilewright.ir.reducer import MINIMUM
 from tilewright.operators import arithmetic
 from tilewright.operators.elementwise import unless_zero
+from tilewright.operators.reduction import reduce
 
 
 def _whole(rounding: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -139,6 +141,10 @@ def item(call: TorchCall, x: Tensor) -> Expr:
 def assertion(call: TorchCall, condition: Tensor | Value, message: str = "an assertion failed") -> None:
     holds = number(item(call, condition) if isinstance(condition, Tensor) else condition, BOOL)
     require_of_data(holds, literally(message))
+
+
+def require_all(holds: Tensor, message: str) -> None:
+    require_of_data(reduce(MINIMUM, holds, range(holds.rank))[()], literally(message))
 
 
 @handles("sym_constrain_range", "sym_constrain_range_for_size")
