@@ -31,7 +31,7 @@ from tilewright.operators.elementwise import elementwise
 from tilewright.operators.joining import concat
 from tilewright.operators.sorting import rising_key, rising_keys
 
-MAX_UNROLLED_STEPS = 8  # deeper trees are walked by a loop
+MAX_UNROLLED_STEPS = 6  # deeper trees are walked by a loop, in groups that stay in the cache
 STEPS_PER_TRIP = 2  # of that loop; a longer chain of dependent loads leaves the core waiting
 MAX_GROUP_TREES = 64
 HALF_WORD_BITS = 32

@@ -9,6 +9,7 @@ from operator_checks import onnxruntime_answer
 from reference import Interpreted
 
 import tilewright as tw
+from tilewright.operators.forests import MAX_GROUP_TREES, MAX_UNROLLED_STEPS
 
 ALL_MODES = (*ORDERED_MODES, "BRANCH_EQ", "BRANCH_NEQ")
 
@@ -24,7 +25,7 @@ def agree(operator, x, engine=Interpreted, **attributes):
 
 
 def test_one_compile_takes_any_number_of_rows(rng):
-    attributes = forest(rng, "target", [0, 1], trees=19, depth=7, modes=ALL_MODES)
+    attributes = forest(rng, "target", [0, 1], trees=19, depth=MAX_UNROLLED_STEPS, modes=ALL_MODES)
     model = single("TreeEnsembleRegressor", {"x": features(rng, 1)}, n_targets=2, base_values=[1.0, 2.0], **attributes)
     compiled = tw.compile(model)
     for rows in (1, 7, 8, 37, 1024, 2051):
@@ -86,6 +87,11 @@ def test_a_very_deep_tree_beside_a_lone_leaf():
     votes += [(0, 140, 0, -1.0), (1, 0, 0, 0.5)]
     x = np.arange(-1, 72, dtype=np.float32)[:, None]
     agree("TreeEnsembleRegressor", x, tw.compile, n_targets=1, **listed("target", nodes, votes))
+
+
+def test_deep_trees_in_groups_of_which_the_last_is_short(rng):
+    attributes = forest(rng, "target", [0, 1], trees=MAX_GROUP_TREES + 1, depth=MAX_UNROLLED_STEPS + 1)
+    agree("TreeEnsembleRegressor", features(rng, 20), tw.compile, n_targets=2, **attributes)
 
 
 def test_a_forest_with_no_branches(rng):
