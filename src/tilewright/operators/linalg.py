@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and distances, which have the same loops."""
 
 from __future__ import annotations
 
@@ -38,3 +38,14 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float =
     if c is not None and beta != 0:
         y = onto(lambda v, addend: v + scalar.cast(addend, v.dtype) * beta, y, c, what="the addend")
     return cast(y, a.dtype)
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """From each row of `a` to each column of `b`."""
+    k = reduce_axis(same_size(a.shape[1], b.shape[0], "the coordinates of two sets of points"))
+
+    def element(row: Expr, column: Expr) -> Expr:
+        difference = a[row, k] - b[k, column]  # as a matrix product, large coordinates would cancel
+        return total(difference * difference, [k])
+
+    return compute((a.shape[0], b.shape[1]), element)

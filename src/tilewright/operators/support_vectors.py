@@ -16,7 +16,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.routine import Array, RoutineBuilder
 from tilewright.operators.activations import sigmoid
 from tilewright.operators.elementwise import elementwise
-from tilewright.operators.linalg import matmul
+from tilewright.operators.linalg import matmul, squared_distances
 from tilewright.operators.sizes import same_size
 
 # LIBSVM's limits. Its iteration stops well short of convergence, so other ones would give other probabilities.
@@ -34,13 +34,8 @@ class KernelFunction(NamedTuple):
 
 def similarities(x: Tensor, vectors: np.ndarray, kernel: KernelFunction) -> Tensor:
     """Returns the kernel function of each row and each support vector."""
-    k = reduce_axis(same_size(x.shape[1], vectors.shape[1], "the features of the input and of the support vectors"))
+    same_size(x.shape[1], vectors.shape[1], "the features of the input and of the support vectors")
     columns = constant(vectors.T.copy(), x.dtype)
-
-    def squared_distance(row: Expr, vector: Expr) -> Expr:
-        difference = x[row, k] - columns[k, vector]  # as a matrix product, large features would cancel
-        return total(difference * difference, [k])
-
     match kernel.name:
         case "LINEAR":
             return matmul(x, columns)
@@ -51,8 +46,7 @@ def similarities(x: Tensor, vectors: np.ndarray, kernel: KernelFunction) -> Tens
         case "SIGMOID":
             return elementwise(lambda dot: scalar.tanh(dot * kernel.gamma + kernel.offset), matmul(x, columns))
         case "RBF":
-            distances = compute((x.shape[0], len(vectors)), squared_distance)
-            return elementwise(lambda distance: scalar.exp(distance * -kernel.gamma), distances)
+            return elementwise(lambda distance: scalar.exp(distance * -kernel.gamma), squared_distances(x, columns))
     raise ModelError(f"the kernel must be LINEAR, POLY, RBF or SIGMOID, but is {kernel.name!r}")
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilewright.errors import ModelError
 from tilewright.ir.builder import host_call
-from tilewright.ir.dtypes import BOOL, INT64, STRING
+from tilewright.ir.dtypes import BOOL, INT64, STRING, UINT32
 from tilewright.ir.graph import Tensor
 from tilewright.operators.sizes import broadcast_shapes
 from tilewright.operators.views import expand
@@ -15,8 +15,11 @@ from tilewright.runtime.letter_case import CASES
 from tilewright.runtime.text_functions import (
     compiled_pattern,
     concatenate_strings,
+    find_matches,
+    hash_strings,
     match_re2,
     normalize_words,
+    split_at_matches,
     split_strings,
 )
 
@@ -46,6 +49,26 @@ def full_match(x: Tensor, pattern: str) -> Tensor:
     """Whether each whole string matches a regular expression in RE2's syntax."""
     compiled_pattern(pattern)  # so that a bad pattern is refused with the model
     return host_call(partial(match_re2, pattern=pattern), [_strings(x)], [(x.shape, BOOL)])[0]
+
+
+def matches(x: Tensor, pattern: str, padding: str) -> Tensor:
+    """The longest matches of a regular expression in each string, along a new last axis. Empty ones are left out."""
+    compiled_pattern(pattern)
+    function = partial(find_matches, pattern=pattern, padding=padding)
+    return host_call(function, [_strings(x)], [((*x.shape, None), STRING)])[0]
+
+
+def between_matches(x: Tensor, patterns: Sequence[str], padding: str) -> Tensor:
+    """Like `matches`, but gives the pieces that are left once each pattern in turn has cut the string."""
+    for pattern in patterns:
+        compiled_pattern(pattern)
+    function = partial(split_at_matches, patterns=list(patterns), padding=padding)
+    return host_call(function, [_strings(x)], [((*x.shape, None), STRING)])[0]
+
+
+def hashes(x: Tensor, seed: int) -> Tensor:
+    """The 32-bit MurmurHash3 of each string's UTF-8."""
+    return host_call(partial(hash_strings, seed=seed), [_strings(x)], [(x.shape, UINT32)])[0]
 
 
 def _strings(x: Tensor) -> Tensor:

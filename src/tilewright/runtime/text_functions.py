@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import (
     BY_NAME,
 )
 from tilewright.runtime.letter_case import with_case
+from tilewright.runtime.murmur_hash import murmur_hash
 
 CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
 _IMAGE_FORMATS = (
@@ -57,17 +58,22 @@ def normalize_words(
 
 def split_strings(x: np.ndarray, delimiter: str | None, most_cuts: int) -> list[np.ndarray]:
     rows = [text.split(delimiter, most_cuts) for text in x.flat]
+    return [_padded(rows, "", x.shape), np.array([len(row) for row in rows], np.int64).reshape(x.shape)]
+
+
+def _padded(rows: list[list[str]], padding: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an array of this shape and one more axis, along which the rows lie."""
     width = max(map(len, rows), default=0)
-    pieces = np.array([row + [""] * (width - len(row)) for row in rows], object)
-    return [pieces.reshape(*x.shape, width), np.array([len(row) for row in rows], np.int64).reshape(x.shape)]
+    return np.array([row + [padding] * (width - len(row)) for row in rows], object).reshape(*shape, width)
 
 
 @lru_cache(maxsize=64)
-def compiled_pattern(pattern: str) -> Any:
+def compiled_pattern(pattern: str, *, prefers_longest: bool = False) -> Any:
     import re2  # type: ignore[import-untyped]  # here, as few models need it
 
     options = re2.Options()
     options.log_errors, options.never_capture = False, True
+    options.longest_match = prefers_longest
     try:
         return re2.compile(_utf8(pattern), options)
     except re2.error as error:
@@ -81,6 +87,29 @@ def _utf8(text: str) -> bytes:
 def match_re2(x: np.ndarray, pattern: str) -> list[np.ndarray]:
     matches = compiled_pattern(pattern).fullmatch
     return [np.array([matches(_utf8(text)) is not None for text in x.flat], bool).reshape(x.shape)]
+
+
+def find_matches(x: np.ndarray, pattern: str, padding: str) -> list[np.ndarray]:
+    find = compiled_pattern(pattern, prefers_longest=True).finditer
+    rows = [[match.group() for match in find(_utf8(text))] for text in x.flat]
+    return [_padded([_tokens(row) for row in rows], padding, x.shape)]
+
+
+def split_at_matches(x: np.ndarray, patterns: list[str], padding: str) -> list[np.ndarray]:
+    rows = [[_utf8(text)] for text in x.flat]
+    for pattern in patterns:
+        separator = compiled_pattern(pattern, prefers_longest=True)
+        step = 1 + separator.groups  # `split` also gives what each named group matched
+        rows = [[piece for text in row for piece in separator.split(text)[::step]] for row in rows]
+    return [_padded([_tokens(row) for row in rows], padding, x.shape)]
+
+
+def _tokens(pieces: list[bytes]) -> list[str]:
+    return [piece.decode(errors="surrogateescape") for piece in pieces if piece]
+
+
+def hash_strings(x: np.ndarray, seed: int) -> list[np.ndarray]:
+    return [np.array([murmur_hash(_utf8(text), seed) for text in x.flat], np.uint32).reshape(x.shape)]
 
 
 def match_python(x: np.ndarray, pattern: str) -> list[np.ndarray]:
@@ -124,6 +153,9 @@ TEXT_FUNCTIONS: dict[str, Callable[..., list[np.ndarray]]] = {
     "split": split_strings,
     "re2_full_match": match_re2,
     "full_match": match_python,
+    "find_matches": find_matches,
+    "split_at_matches": split_at_matches,
+    "murmur_hash": hash_strings,
     "write": write_numbers,
     "parse": parse_numbers,
     "alphabetical_ranks": alphabetical_ranks,
