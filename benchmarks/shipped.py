@@ -26,15 +26,20 @@ PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
 
 
-def printed_page(height, width, batch=1):
-    """Lines of black text on white, scaled to lie between -1 and 1."""
+def printed_image(height, width):
+    """Lines of black text on white."""
     from PIL import Image, ImageDraw
 
     page = Image.new("RGB", (width, height), "white")
     pen = ImageDraw.Draw(page)
     for top in range(8, height - 30, 45):
         pen.text((10, top), f"Line {top} of a page with some words on it", fill="black", font_size=28)
-    pixels = np.asarray(page, np.float32).transpose(2, 0, 1) / 127.5 - 1
+    return page
+
+
+def printed_page(height, width, batch=1):
+    """A printed image, scaled to lie between -1 and 1."""
+    pixels = np.asarray(printed_image(height, width), np.float32).transpose(2, 0, 1) / 127.5 - 1
     return {"x": np.stack([pixels] * batch)}
 
 
