@@ -89,6 +89,11 @@ _PROCESSORS = {
     "cortex-a710 cortex-a720 cortex-x1 cortex-x2 cortex-x3 cortex-x4 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 "
     "ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
 }
+_WITH_AMX = "sapphirerapids emeraldrapids graniterapids diamondrapids"
+_WITH_ARM_MATRICES = (
+    "cortex-a710 cortex-a720 cortex-x2 cortex-x3 cortex-x4 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 apple-m2 "
+    "apple-m3 apple-m4"
+)
 PROCESSORS = {name: isa for isa, names in _PROCESSORS.items() for name in names.split()}
 # Instructions beyond those sets, by LLVM's names, in the order of the C runtime's bits. Code needs those it uses.
 PROCESSORS_WITH = {
@@ -98,8 +103,21 @@ PROCESSORS_WITH = {
     "avx512bf16": "cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5",
     "dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a710 cortex-a720 cortex-x1 cortex-x2 "
     "cortex-x3 cortex-x4 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
+    "amx-int8": _WITH_AMX,
+    "amx-bf16": _WITH_AMX,
+    "i8mm": _WITH_ARM_MATRICES,
+    "bf16": _WITH_ARM_MATRICES,
 }
 EXTENSIONS = tuple(PROCESSORS_WITH)
+
+# Multiply-adds in each cycle of one core, by family. An instruction that is not listed is always worth using.
+# Those of Zen 5 and Sapphire Rapids are measured. Apple's are from published measurements of the M2.
+_RATES = {
+    "intel": {"float32": 32, "vdpbf16ps": 16},
+    "zen": {"float32": 32, "vdpbf16ps": 64},
+    "apple": {"float32": 16, "bfmmla": 16, "sdot": 64, "smmla": 64},
+}
+_REPLACED = {"vdpbf16ps": "float32", "bfmmla": "float32", "smmla": "sdot"}  # what would be used in its place
 
 _MIN_LANE_BYTES = 4
 
@@ -123,6 +141,21 @@ class Target:
         if self.gpu:
             return self.gpu.intrinsics
         return available_intrinsics(self.isa.architecture, self.isa.level, self.extensions)
+
+    @property
+    def fast_intrinsics(self) -> list[Intrinsic]:
+        """Those that beat what they would replace on this family of processors. The compiler chooses no others."""
+        rates = _RATES.get(self.family, {})
+        replaceable = rates.keys() & _REPLACED.keys()
+        slow = {name for name in replaceable if rates[name] <= rates[_REPLACED[name]]}
+        return [row for row in self.intrinsics if row.name not in slow]
+
+    @property
+    def family(self) -> str:
+        """A key of `_RATES`, or "arm". A processor of x86-64 that is not known to be a Zen counts as Intel's."""
+        if self.isa.architecture == "aarch64":
+            return "apple" if self.processor.startswith("apple") or self.system == "apple" else "arm"
+        return "zen" if self.processor.startswith("znver") else "intel"
 
     @property
     def system(self) -> str:

@@ -12,12 +12,22 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, SMALL_INT8, UINT4, UINT8, DType
+from tilewright.ir.expr import Size
+from tilewright.ir.integers import ceil_div, round_up
 
 # Where the accumulators are, which also settles how the operands must lie:
 # "vector": one in each lane. The k elements of `a` are neighbours in memory, and are broadcast to every lane. Those of
 #     `b` are neighbours too, and follow on from one lane to the next.
+# "square": 2 x 2 in each vector. The operands lie as for "vector", and one instruction takes two rows of `a`.
+# "tile": in a tile register, whose shape is configured, up to m x n. The rows of `a` are any fixed distance apart, and
+#     `b` lies as for "vector", in groups of 32 bits along k. One instruction takes any number of groups, up to its k.
 # "warp": spread over the registers of a GPU's warp. Each thread reads its own pairs of elements along k.
-AccumulatorScope = Literal["vector", "warp"]
+AccumulatorScope = Literal["vector", "square", "tile", "warp"]
+
+TILE_REGISTERS = 8
+TILE_GROUP_BYTES = 4
+MIN_TILE_GROUPS = 4  # with fewer in an instruction, vectors are as fast
+MAX_EXTRA_STEPS = 1.5  # how many times as many instructions are better than a padded copy of the data
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -42,9 +52,29 @@ class Intrinsic:
         return self.name
 
     @property
-    def k_multiple(self) -> int:
-        """What the passes must pad a sum to. For a warp, the schedule pads whole tiles itself."""
-        return self.k if self.scope == "vector" else 1
+    def k_group(self) -> int:
+        """How many steps of K lie side by side in each column of `b`."""
+        return TILE_GROUP_BYTES // self.right.bytes if self.scope == "tile" else self.k
+
+    def takes(self, steps: int) -> bool:
+        """Whether one instruction can take so many steps of K."""
+        if self.scope == "tile":
+            return steps % self.k_group == 0 and MIN_TILE_GROUPS * self.k_group <= steps <= self.k
+        return steps == self.k
+
+    def k_multiple(self, extent: Size) -> int:
+        """The steps that each instruction should take of a sum of some length, which must be padded to a multiple.
+
+        For a warp, the schedule pads whole tiles itself.
+        """
+        if self.scope == "warp":
+            return 1
+        if self.scope != "tile" or not isinstance(extent, int) or extent == 0:
+            return self.k
+        fewest = ceil_div(extent, self.k)
+        counts = range(fewest, int(MAX_EXTRA_STEPS * fewest) + 1)
+        count = next((count for count in counts if extent % (count * self.k_group) == 0), fewest)
+        return round_up(ceil_div(extent, count), self.k_group)
 
 
 def _at_each_width(pattern: str) -> tuple[tuple[int, str], ...]:
@@ -52,6 +82,21 @@ def _at_each_width(pattern: str) -> tuple[tuple[int, str], ...]:
 
 
 # Intel's Software Developer's Manual, volume 2.
+_TDPBUSD = Intrinsic(
+    name="tdpbusd",
+    architecture="x86_64",
+    feature="amx-int8",
+    left=UINT8,
+    right=INT8,
+    accumulator=INT32,
+    scope="tile",
+    m=16,
+    n=16,
+    k=64,
+)
+_TDPBF16PS = replace(
+    _TDPBUSD, name="tdpbf16ps", feature="amx-bf16", left=BFLOAT16, right=BFLOAT16, accumulator=FLOAT32, k=32
+)
 _VPDPBUSD = Intrinsic(
     name="vpdpbusd",
     architecture="x86_64",
@@ -106,6 +151,29 @@ _SDOT = Intrinsic(
     llvm_names=((128, "aarch64.neon.sdot.v4i32.v16i8"),),
     broadcasts_last=True,
 )
+_SMMLA = Intrinsic(
+    name="smmla",
+    architecture="aarch64",
+    feature="i8mm",
+    left=INT8,
+    right=INT8,
+    accumulator=INT32,
+    scope="square",
+    m=2,
+    n=2,
+    k=8,
+    llvm_names=((128, "aarch64.neon.smmla.v4i32.v16i8"),),
+)
+_BFMMLA = replace(
+    _SMMLA,
+    name="bfmmla",
+    feature="bf16",
+    left=BFLOAT16,
+    right=BFLOAT16,
+    accumulator=FLOAT32,
+    k=4,
+    llvm_names=((128, "aarch64.neon.bfmmla"),),
+)
 # NVIDIA's PTX ISA: mma.sync.aligned.m16n8k16. The CUDA prelude has a function of each name.
 _MMA = Intrinsic(
     name="multiply_float16",
@@ -122,8 +190,13 @@ _MMA = Intrinsic(
 
 # Where several fit, the earlier is the faster.
 INTRINSICS = (
+    _TDPBUSD,
+    replace(_TDPBUSD, name="tdpbssd", left=INT8),
+    _TDPBF16PS,
     _VPDPBUSD,
     replace(_VPDPBUSD, feature="avxvnni"),
+    _SMMLA,
+    _BFMMLA,
     _SDOT,
     _VDPBF16PS,
     _PMADDUBSW,
@@ -144,8 +217,15 @@ def available_intrinsics(architecture: str, level: int, features: Collection[str
     ]
 
 
+def intrinsics_for(
+    available: Iterable[Intrinsic], left: Collection[DType], right: Collection[DType]
+) -> list[Intrinsic]:
+    """The instructions whose operands have one of the `left` types and one of the `right` types, fastest first."""
+    return [row for row in available if row.left in left and row.right in right]
+
+
 def select_intrinsic(
     available: Iterable[Intrinsic], left: Collection[DType], right: Collection[DType]
 ) -> Intrinsic | None:
-    """The fastest instruction whose operands have one of the `left` types and one of the `right` types."""
-    return next((row for row in available if row.left in left and row.right in right), None)
+    """The fastest of `intrinsics_for`."""
+    return next(iter(intrinsics_for(available, left, right)), None)

@@ -98,7 +98,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Instruction:
-    """Something that only a GPU does. `codegen/gpu/instructions.py` says what each means."""
+    """What only some targets do. `codegen/gpu/instructions.py` and `codegen/loops/matrix_tiles.py` define each."""
 
     name: str
     args: tuple[Expr, ...] = ()
@@ -115,6 +115,13 @@ def over(axes: Sequence[Expr], body: Block) -> Block:
         if not axis.is_const:
             body = (For(axis, index(axis.extent), body),)
     return body
+
+
+def with_allocations(buffers: Sequence[Buffer], block: Block) -> Block:
+    """Allocates buffers around a block, with the first outermost."""
+    for buffer in reversed(buffers):
+        block = (Allocate(buffer, block),)
+    return block
 
 
 def children(statement: Statement) -> Block:

@@ -133,8 +133,8 @@ _INSTRUCTIONS = (
     ),
     ExprOperation(
         "dot",
-        ("total", "left", "right"),
-        "The total plus the dot product of the elements of two words.",
+        ("total", "left", "right", ...),
+        "The total plus the dot product of the elements of two words. For two rows at once, there are two left words.",
         value="the `Intrinsic`",
         made_by=MadeBy.PASSES,
     ),

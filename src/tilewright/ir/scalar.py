@@ -299,12 +299,12 @@ def guard(condition: Expr, effect: Expr) -> Expr:
 
 def word(first: Expr, count: int) -> Expr:
     """Reads the bits of `count` neighbouring elements, from the one that a load reads. It is an operand of `dot`."""
-    return intern("word", INT16 if count * first.dtype.bytes == 2 else INT32, (first,), count)
+    return intern("word", {2: INT16, 4: INT32, 8: INT64}[count * first.dtype.bytes], (first,), count)
 
 
-def dot(instruction: Intrinsic, total: Expr, left: Expr, right: Expr) -> Expr:
-    """Returns `total` plus the products of the elements of two words."""
-    return intern("dot", total.dtype, (total, left, right), instruction)
+def dot(instruction: Intrinsic, total: Expr, *words: Expr) -> Expr:
+    """Returns `total` plus the products of the elements of a left word, for each row, and a right word."""
+    return intern("dot", total.dtype, (total, *words), instruction)
 
 
 def shuffle(x: Expr, distance: int) -> Expr:

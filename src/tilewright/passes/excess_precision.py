@@ -104,7 +104,7 @@ def _only_moves_data(definition: Compute) -> bool:
 
 def _nodes_of_16_bit_contractions(graph: Graph, target: Target) -> set[Node]:
     """Returns the contractions that the target may do in 16 bits, and the casts and views that widen their operands."""
-    native_types = [dtype for dtype in HALVES if select_intrinsic(target.intrinsics, [dtype], [dtype])]
+    native_types = [dtype for dtype in HALVES if select_intrinsic(target.fast_intrinsics, [dtype], [dtype])]
     if not native_types:
         return set()
     is_contraction = functools.cache(contraction_in)

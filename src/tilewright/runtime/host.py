@@ -19,8 +19,11 @@ def host_features() -> frozenset[str]:
         return frozenset()
 
 
+@functools.cache
 def host_extensions() -> tuple[str, ...]:
-    return tuple(name for bit, name in enumerate(EXTENSIONS) if _native.processor_extensions() >> bit & 1)
+    """Those that this process may use. AMX is not among them if the operating system refuses it."""
+    found = _native.processor_extensions()
+    return tuple(name for bit, name in enumerate(EXTENSIONS) if found >> bit & 1)
 
 
 def host_processor() -> str:

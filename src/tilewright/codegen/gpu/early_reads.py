@@ -12,12 +12,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection
 
-from tilewright.codegen.gpu.instructions import may_fail, touched, with_allocations, written
+from tilewright.codegen.gpu.instructions import may_fail, touched, written
 from tilewright.codegen.gpu.vectors import reads_in
 from tilewright.ir import loops
 from tilewright.ir.expr import FAILURE, Expr
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, Statement, Store, with_allocations
 from tilewright.ir.rewrite import Rewriter
 
 MAX_EARLY_BYTES = 96  # of one thread's registers

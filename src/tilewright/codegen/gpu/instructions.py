@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tilewright.ir import loops, polynomial, scalar
 from tilewright.ir.expr import FAILURE, ONE, TRUE, Expr, index
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Instruction, Store
+from tilewright.ir.loops import Block, Buffer, For, Instruction, Store
 from tilewright.ir.rewrite import substitute
 
 BARRIER = Instruction("barrier")  # for all the threads of a block
@@ -49,13 +49,6 @@ def thread_loops(block: Block) -> list[For]:
 def thread_variables(block: Block) -> list[Expr]:
     """Returns the thread loops' variables, from the outermost. In a nest, they are the digits of a thread's number."""
     return list(dict.fromkeys(loop.variable for loop in thread_loops(block)))
-
-
-def with_allocations(buffers: Sequence[Buffer], block: Block) -> Block:
-    """Allocates buffers around a block, with the first outermost."""
-    for buffer in reversed(buffers):
-        block = (Allocate(buffer, block),)
-    return block
 
 
 def as_padded_load(value: Expr) -> tuple[Expr, Expr] | None:

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 
 from tilewright.codegen.gpu import instructions
 from tilewright.codegen.gpu.early_reads import map_leaves, split_off_reads
-from tilewright.codegen.gpu.instructions import BARRIER, COMMIT, as_padded_load, with_allocations, written
+from tilewright.codegen.gpu.instructions import BARRIER, COMMIT, as_padded_load, written
 from tilewright.codegen.gpu.limits import check_private
 from tilewright.codegen.gpu.vectors import with_wide_accesses
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import ONE, ZERO, Expr, index
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store, with_allocations
 from tilewright.ir.rewrite import Rewriter
 from tilewright.target import Gpu
 

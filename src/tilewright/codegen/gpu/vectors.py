@@ -12,12 +12,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from tilewright.codegen.gpu.instructions import COPY, access_width, as_padded_load, lane_count, with_allocations
+from tilewright.codegen.gpu.instructions import COPY, access_width, as_padded_load, lane_count
 from tilewright.ir import loops, polynomial
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import TRUE, Expr, index
 from tilewright.ir.indexing import is_in_range
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Statement, Store, with_allocations
 from tilewright.ir.rewrite import Rewriter, expand, substitute
 
 

@@ -23,14 +23,9 @@ def write_intrinsic(
         return writer.shuffle(x, x, list(range(x.width)) * (lanes // x.width))
 
     def elements(words: Value, dtype: DType) -> Value:
-        words, count = whole_vector(words), intrinsic.k * lanes
-        element = "bfloat" if dtype is BFLOAT16 else f"i{8 * dtype.bytes}"
-        return writer.code.pure(f"bitcast {words} to {vector_type(element, count)}", element, count, words)
+        return _as_elements(writer, whole_vector(words), dtype, intrinsic.k * lanes)
 
-    def call(row: Intrinsic, result_like: Value, *operands: Value) -> Value:
-        name = dict(row.llvm_names)[lanes * row.accumulator.bits]
-        text = writer.code.call(f"llvm.{name}", result_like.type, *operands)
-        return writer.code.pure(text, result_like.element, result_like.width, *operands)
+    call = functools.partial(_call, writer, lanes)
 
     def operands(left: Value, right: Value) -> tuple[Value, Value]:
         a, b = elements(left, intrinsic.left), elements(right, intrinsic.right)
@@ -48,3 +43,24 @@ def write_intrinsic(
     else:
         total = writer.instruction("add", total, call(intrinsic, total, *operands(*pairs[0])))
     return total if width == lanes else writer.lanes(total, range(width))
+
+
+def write_square(
+    writer: ArithmeticWriter, intrinsic: Intrinsic, total: Value, upper: Value, lower: Value, right: Value
+) -> Value:
+    """Returns a square of sums plus the products of two rows, which are a word each, and two columns."""
+    rows = writer.shuffle(writer.splat(upper, 2), writer.splat(lower, 2), [0, 2])
+    a = _as_elements(writer, rows, intrinsic.left, intrinsic.m * intrinsic.k)
+    b = _as_elements(writer, right, intrinsic.right, a.width)
+    return _call(writer, total.width, intrinsic, total, total, a, b)
+
+
+def _as_elements(writer: ArithmeticWriter, words: Value, dtype: DType, count: int) -> Value:
+    element = "bfloat" if dtype is BFLOAT16 else f"i{8 * dtype.bytes}"
+    return writer.code.pure(f"bitcast {words} to {vector_type(element, count)}", element, count, words)
+
+
+def _call(writer: ArithmeticWriter, lanes: int, intrinsic: Intrinsic, result_like: Value, *operands: Value) -> Value:
+    name = dict(intrinsic.llvm_names)[lanes * intrinsic.accumulator.bits]
+    text = writer.code.call(f"llvm.{name}", result_like.type, *operands)
+    return writer.code.pure(text, result_like.element, result_like.width, *operands)

@@ -9,12 +9,14 @@ from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import lane_count
 from tilewright.codegen.llvm.machine import LlvmModule, module_text
 from tilewright.codegen.llvm.memory import STACK_SLACK, ZEROS, MemoryWriter
+from tilewright.codegen.llvm.tiles import TileWriter
 from tilewright.codegen.llvm.transposes import preload_squares
 from tilewright.codegen.loops.function import Function
+from tilewright.codegen.loops.matrix_tiles import written_by
 from tilewright.ir import loops
 from tilewright.ir.expr import ONE, Expr, index
 from tilewright.ir.indexing import typical
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch, Statement, Store, While
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Prefetch, Statement, Store, While
 from tilewright.target import Target
 
 # The arguments of llvm.prefetch that ask to read, into L2, data rather than instructions.
@@ -44,6 +46,8 @@ def _function_text(
             code.remember(parameter, argument)
     for buffer, start in function.scratch.starts.items():
         writer.bases[buffer] = code.here(f"getelementptr i8, ptr %scratch, {writer.value(start)}", "ptr")
+    if any(isinstance(statement, Instruction) for statement in loops.statements(function.body)):
+        writer.tiles = TileWriter(writer)
     begin, end = Value("%begin", "i64"), Value("%end", "i64")
     with code.counting(begin, end, is_certain=True, written=_written(function.body)) as task:
         for variable in reversed(function.grid):  # the task's number is an offset in the grid, in row-major order
@@ -54,11 +58,19 @@ def _function_text(
                 code.remember(variable, writer.floor_division("mod", task, extent, is_nonnegative=True))
                 task = writer.floor_division("floordiv", task, extent, is_nonnegative=True)
         writer.block(function.body)
+    if writer.tiles:
+        writer.tiles.release()
     return code.text(f"define hidden void @{name}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch, ptr %run) #0")
 
 
 def _written(block: Block) -> dict[Buffer, None]:
-    return dict.fromkeys(store.buffer for store in loops.statements(block) if isinstance(store, Store))
+    buffers: list[Buffer] = []
+    for statement in loops.statements(block):
+        if isinstance(statement, Store):
+            buffers.append(statement.buffer)
+        elif isinstance(statement, Instruction):
+            buffers += written_by(statement)
+    return dict.fromkeys(buffers)
 
 
 def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
@@ -68,6 +80,8 @@ def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
 
 
 class _KernelWriter(MemoryWriter):
+    tiles: TileWriter | None = None
+
     def block(self, block: Block) -> None:
         for lanes, group in itertools.groupby(block, _lanes):
             if lanes is None:
@@ -115,6 +129,9 @@ class _KernelWriter(MemoryWriter):
                 case Prefetch():
                     address = self.address(statement.buffer, statement.offset)
                     code.line(code.call("llvm.prefetch.p0", "void", address, *_READ_INTO_L2))
+                case Instruction():
+                    assert self.tiles is not None
+                    self.tiles.write(statement)
 
     def _lines_of(self, block: Block) -> list[str]:
         with self.code.nested() as lines:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable
 
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers, mangled, vector_type
 from tilewright.codegen.llvm.expressions import ExpressionWriter, lane_count
-from tilewright.codegen.llvm.intrinsics import write_intrinsic
+from tilewright.codegen.llvm.intrinsics import write_intrinsic, write_square
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.dtypes import BOOL, FLOAT32, DType
@@ -69,6 +69,8 @@ class MemoryWriter(ExpressionWriter):
 
     def _dot(self, dot: Expr) -> Value:
         """Takes in the dots that this one adds to, as far as their sums fit in 16 bits together."""
+        if dot.value.scope == "square":
+            return write_square(self, dot.value, *map(self.value, dot.args))
         chain, total = [dot], dot.args[0]
         while len(chain) < dot.value.sums_in_16_bits and total.op == "dot" and total.value == dot.value:
             chain.insert(0, total)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tilewright.ir import loops, scalar
 from tilewright.ir.expr import Expr, Size, index, loads, symbols_in, walk
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Prefetch
+from tilewright.ir.intrinsics import INTRINSICS
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Prefetch
 from tilewright.runtime.memory import ALIGNMENT
 
 
@@ -51,7 +52,9 @@ class Function:
     @functools.cached_property
     def features(self) -> list[str]:
         """The extensions of the instruction set that it uses."""
-        used = (e.value for e in walk(*map(index, loops.expressions(self.outline))) if e.op == "dot")
+        used = [e.value for e in walk(*map(index, loops.expressions(self.outline))) if e.op == "dot"]
+        names = {statement.name for statement in loops.statements(self.outline) if isinstance(statement, Instruction)}
+        used += [intrinsic for intrinsic in INTRINSICS if intrinsic.name in names]
         return list(dict.fromkeys(intrinsic.feature for intrinsic in used if intrinsic.feature))
 
     @property

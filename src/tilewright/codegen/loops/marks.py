@@ -10,10 +10,11 @@ from tilewright.ir.expr import TRUE, index
 from tilewright.ir.ordered import is_ordered, update_of
 from tilewright.schedule.bounds import Bounds
 from tilewright.schedule.nest import Nest
-from tilewright.schedule.schedule import Level, Schedule, Stage
+from tilewright.schedule.schedule import Axis, Level, Schedule, Stage
 from tilewright.target import Target
 
 MAX_UNROLLED = 1024  # copies of a stage's body
+MAX_UNROLLED_PRODUCT = 16
 MAX_UNROLLED_ON_GPU = 4096  # where they are scalars
 
 
@@ -25,6 +26,11 @@ def check_marks(schedule: Schedule, bounds: Bounds, target: Target) -> None:
         _check_prefetches(stage, bounds.loops_around(stage))
         if is_ordered(stage.compute) and (update := update_of(replace(stage.compute, body=nest.body()))):
             check_update(nest, update)
+
+
+def is_long_product(loop: Axis) -> bool:
+    """Whether a loop is marked for an instruction that takes many steps. It stays a loop where none is used."""
+    return loop.tensorization is not None and index(loop.extent).lo > MAX_UNROLLED_PRODUCT
 
 
 def _check_vectors(nest: Nest) -> None:
@@ -74,7 +80,7 @@ def _check_copies(stage: Stage, bounds: Bounds, target: Target) -> None:
     for level in bounds.loops_around(stage):
         loop = level.axis
         bound = bounds.nests[level.stage].bounds[loop]
-        if loop.kind in ("vector", "unrolled"):
+        if loop.kind in ("vector", "unrolled") and not is_long_product(loop):
             lanes = target.lanes(stage.buffer.dtype.lane_bytes) if loop.kind == "vector" and not target.gpu else 1
             copies *= max(index(bound).hi / lanes, 1)
             if copies > limit:

@@ -22,18 +22,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.codegen.loops import long_sums
-from tilewright.codegen.loops.marks import check_marks
+from tilewright.codegen.loops.marks import check_marks, is_long_product
+from tilewright.codegen.loops.matrix_squares import tensorize_squares
+from tilewright.codegen.loops.matrix_tiles import tensorize_tiles
 from tilewright.codegen.loops.ordered import scan_loops, update_loops
 from tilewright.codegen.loops.prefetches import place_prefetches
 from tilewright.codegen.loops.reductions import TileAccumulators, first_in_registers, first_reduction, sequential_steps
 from tilewright.codegen.loops.storage import Storage, local_buffer
-from tilewright.codegen.loops.tensorize import NoIntrinsicError, Tensorized, tensorize_vector
+from tilewright.codegen.loops.tensorize import (
+    MatrixLoops,
+    NoIntrinsicError,
+    Tensorized,
+    marked_product,
+    tensorize_vector,
+)
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
 from tilewright.ir.cost import gate_of
 from tilewright.ir.expr import TRUE, ZERO, Expr
 from tilewright.ir.guards import guarded
-from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store, without_dead_code
+from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Statement, Store, with_allocations, without_dead_code
 from tilewright.ir.ordered import recurrence_of, update_of
 from tilewright.ir.reducer import CustomReducer, Reducer
 from tilewright.ir.rewrite import Rewriter
@@ -168,6 +176,10 @@ class Nests:
     ) -> Block:
         """Builds the loops from `start` inwards. Unless they are the whole reduction, `target` has the total so far."""
         outer, inner = nest.stage.loops[:start], nest.stage.loops[start:]
+        if (matrix := self._as_matrices(nest, inner, target, value, is_whole=is_whole)) is not None:
+            left = [loop for loop in inner if loop.is_reduction and not loop.tensorization]
+            steps = self._loops(nest, left, outer, matrix.step, prefetches=self._prefetches(nest, value))
+            return with_allocations(matrix.buffers, matrix.before + steps + matrix.after)
         tile = TileAccumulators(nest, inner, target.dtype, self._registers)
         clear, finish = self._clear_and_finish(nest, tile, target, reducer, is_whole=is_whole)
         statement, remaining = self._update(nest, inner, tile.accumulator, value, reducer)
@@ -175,6 +187,25 @@ class Nests:
         clear = self._loops(nest, tile.spatial_loops, outer, clear, attach=False)
         finish = self._loops(nest, tile.spatial_loops, outer, finish, attach=False)
         return (Allocate(tile.buffer, self._summed(nest, remaining, clear, update) + finish),)
+
+    def _as_matrices(
+        self, nest: Nest, inner: Sequence[Axis], target: Expr, term: Expr, *, is_whole: bool
+    ) -> MatrixLoops | None:
+        """Returns a register tile's loops for an instruction that takes several rows at once, if one is asked for."""
+        marked = [loop for loop in inner if loop.tensorization]
+        if not marked or self._target.gpu:
+            return None
+        try:
+            product = marked_product(nest, term, self._target.intrinsics)
+            if product.intrinsic.scope == "vector":
+                return None
+            tensorize = tensorize_tiles if product.intrinsic.scope == "tile" else tensorize_squares
+            matrix = tensorize(nest, inner, target, product, is_whole=is_whole)
+        except NoIntrinsicError as reason:
+            self._refusals.update(dict.fromkeys(marked, str(reason)))
+            return None
+        self._refusals.update(dict.fromkeys(marked, None))
+        return None if self._debug else matrix
 
     def _clear_and_finish(
         self, nest: Nest, tile: TileAccumulators, target: Expr, reducer: Reducer, *, is_whole: bool
@@ -208,7 +239,7 @@ class Nests:
         """Returns the statement that combines `term` into `cell`, and those of `loops` that must still go around it."""
         plain = Store(cell, reducer.combine(cell, term))
         marked = [loop for loop in loops if loop.tensorization]
-        if not marked:
+        if not marked or marked[0] in self._refusals:  # which `_as_matrices` has settled
             return plain, loops
         try:
             tensorized, replaced = self._tensorize(nest, cell, term)
@@ -243,7 +274,7 @@ class Nests:
         return self._target.lanes(sums.dtype.lane_bytes)
 
     def _tensorize(self, nest: Nest, cell: Expr, term: Expr) -> Tensorized:
-        return tensorize_vector(nest, cell, term, self._target.intrinsics)
+        return tensorize_vector(marked_product(nest, term, self._target.intrinsics), cell)
 
     def _prefetches(self, nest: Nest, value: Expr) -> Callable[[Axis], Block]:
         by_loop = place_prefetches(nest.stage, value, self._bounds, self.storage)
@@ -260,7 +291,7 @@ def _one_loop(nest: Nest, loop: Axis, outer: Sequence[Axis], body: Block) -> Blo
     if extent.hi <= 0 or nest.bounds[loop] == 0:
         return ()
     if variable is not ZERO:
-        return (For(variable, extent, body, loop.kind),)
+        return (For(variable, extent, body, "serial" if is_long_product(loop) else loop.kind),)
     has_a_step = extent > 0
     return body if has_a_step.is_const else (If(has_a_step, body),)
 

@@ -15,6 +15,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from tilewright.codegen.loops.marks import is_long_product
 from tilewright.codegen.loops.storage import Storage
 from tilewright.ir import scalar
 from tilewright.ir.expr import ZERO, Expr, index, loads
@@ -26,6 +27,7 @@ from tilewright.schedule.cost.accesses import CACHE_LINE_BYTES
 from tilewright.schedule.schedule import Axis, Stage
 
 MAX_LINES_PER_STEP = 8  # for each buffer
+MAX_LINES_PER_MATRIX_STEP = 32
 
 
 def place_prefetches(stage: Stage, value: Expr, bounds: Bounds, storage: Mapping[Buffer, Storage]) -> dict[Axis, Block]:
@@ -34,6 +36,7 @@ def place_prefetches(stage: Stage, value: Expr, bounds: Bounds, storage: Mapping
     variables = [bounds.nests[level.stage].variables[level.axis] for level in levels]
     rolled = [n for n, level in enumerate(levels) if level.axis.kind in ("serial", "parallel")]
     rolled = [n for n in rolled if variables[n] is not ZERO]  # a loop of one step is left out
+    most_lines = MAX_LINES_PER_MATRIX_STEP if any(map(is_long_product, stage.loops)) else MAX_LINES_PER_STEP
     prefetches: list[Prefetch] = []
     for source, level in stage.prefetches:
         buffer = storage[source.buffer].buffer
@@ -42,14 +45,16 @@ def place_prefetches(stage: Stage, value: Expr, bounds: Bounds, storage: Mapping
             continue
         position = levels.index(level)
         rolled_inside = [variables[n] for n in rolled if n > position]
-        prefetches += _fetch_next_span(reads[0], variables[position + 1 :], rolled_inside)
+        prefetches += _fetch_next_span(reads[0], variables[position + 1 :], rolled_inside, most_lines)
     for read in (load for load in loads(value) if load.value in stage.lookaheads and rolled):
         inside = [(variables[n], levels[n].axis.kind) for n in range(rolled[-1] + 1, len(levels))]
         prefetches += _fetch_rows_ahead(read, stage.lookaheads[read.value], inside)
     return {levels[rolled[-1]].axis: tuple(prefetches)} if prefetches else {}
 
 
-def _fetch_next_span(read: Expr, inside: Sequence[Expr], rolled_inside: Sequence[Expr]) -> list[Prefetch]:
+def _fetch_next_span(
+    read: Expr, inside: Sequence[Expr], rolled_inside: Sequence[Expr], most_lines: int
+) -> list[Prefetch]:
     """`read` covers a span as the variables `inside` run. Each step of `rolled_inside` fetches a share of the next."""
     buffer: Buffer = read.value
     offset = offset_of(read)
@@ -65,7 +70,7 @@ def _fetch_next_span(read: Expr, inside: Sequence[Expr], rolled_inside: Sequence
         return []
     elements_per_step = math.ceil(span / step_count)
     elements_per_line = CACHE_LINE_BYTES // buffer.dtype.bytes
-    lines = min(math.ceil(elements_per_step / elements_per_line), MAX_LINES_PER_STEP)
+    lines = min(math.ceil(elements_per_step / elements_per_line), most_lines)
     first = span_start + int(span) + step * elements_per_step
     return [Prefetch(buffer, first + n * elements_per_line) for n in range(lines)]
 

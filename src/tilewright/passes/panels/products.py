@@ -48,7 +48,8 @@ class Codes(NamedTuple):
 
 
 def nibble_instruction(target: Target) -> Intrinsic | None:
-    return select_intrinsic(target.intrinsics, [UINT8, INT8, UINT4], [INT8])
+    in_vectors = (row for row in target.fast_intrinsics if row.scope == "vector")
+    return select_intrinsic(in_vectors, [UINT8, INT8, UINT4], [INT8])
 
 
 def plain_product(operands: Operands, weight: AtWeight) -> Expr:

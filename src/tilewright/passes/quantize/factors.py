@@ -11,6 +11,7 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import INT8, INT32, SMALL_INT8, DType
 from tilewright.ir.expr import Expr, as_size, index
 from tilewright.ir.interpret import constant_value
+from tilewright.ir.intrinsics import Intrinsic
 from tilewright.ir.quantized import QuantizedOperand, real_value
 from tilewright.ir.rewrite import renaming
 
@@ -77,7 +78,7 @@ def centered_weights(weights: Factor) -> Factor:
     return weights
 
 
-def k_axis_of(definition: Compute, left: Expr, right: Expr, multiple: int) -> KAxis | None:
+def k_axis_of(definition: Compute, left: Expr, right: Expr, intrinsic: Intrinsic) -> KAxis | None:
     """Picks the last reduction axis that is, or can be padded to, a multiple of the instruction's K.
 
     Padding needs the axis to be a whole dimension of both operands.
@@ -87,6 +88,7 @@ def k_axis_of(definition: Compute, left: Expr, right: Expr, multiple: int) -> KA
         if not _is_whole_dimension(axis, right):
             continue
         others = [other for other in axes if other is not axis]
+        multiple = intrinsic.k_multiple(axis.extent)
         padded_extent = scalar.ceildiv(axis.extent, multiple) * multiple
         if _is_whole_dimension(axis, left):
             padded = reduce_axis(as_size(padded_extent))

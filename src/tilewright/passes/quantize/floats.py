@@ -18,10 +18,10 @@ MAX_ROWS = 64  # from here on, integer weights are best widened at compile time
 
 def half_precision_matmul(definition: Compute, x: Factor, w: Factor, target: Target) -> Expr | None:
     """Multiplies two operands of one 16-bit type, if the target has an instruction for that."""
-    intrinsic = select_intrinsic(target.intrinsics, [x.dtype], [w.dtype])
+    intrinsic = select_intrinsic(target.fast_intrinsics, [x.dtype], [w.dtype])
     if intrinsic is None:
         return None
-    k = k_axis_of(definition, x.load, w.load, intrinsic.k_multiple)
+    k = k_axis_of(definition, x.load, w.load, intrinsic)
     if k is None:
         return None
     return total(_widened(x, k) * _widened(w, k), k.reduce_axes)

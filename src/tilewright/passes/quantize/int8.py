@@ -69,7 +69,7 @@ class Quantizer:
 
     def __init__(self, target: Target, statistics: Mapping[Node, ChannelStatistics]) -> None:
         self._statistics = statistics
-        fastest = select_intrinsic(target.intrinsics, [UINT8, INT8], [INT8, SMALL_INT8])
+        fastest = select_intrinsic(target.fast_intrinsics, [UINT8, INT8], [INT8, SMALL_INT8])
         self._prefers_7_bit_weights = fastest is not None and fastest.right is SMALL_INT8
         self._quantized_data: dict[tuple[Tensor, int, bool], Tensor] = {}  # Several layers may read the same data.
 

@@ -34,8 +34,8 @@ def integer_matmul(definition: Compute, x: Factor, w: Factor, target: Target, *,
         return None
     if has_weights:
         w = centered_weights(w)
-    intrinsic = select_intrinsic(target.intrinsics, [UINT8, INT8], [INT8, w.dtype])
-    k = k_axis_of(definition, x.load, w.load, (intrinsic or PMADDWD).k_multiple)
+    intrinsic = select_intrinsic(target.fast_intrinsics, [UINT8, INT8], [INT8, w.dtype])
+    k = k_axis_of(definition, x.load, w.load, intrinsic or PMADDWD)
     if k is None:
         return None
     int32_sum = _sum_in_16_bits(x, w, k) if intrinsic is None else _sum_in_8_bits(x, w, k, intrinsic)

@@ -126,12 +126,12 @@ def with_rounding(
 def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor) -> RoundedOperands | None:
     """Rounds the weights to `dtype`, and the data too if the target has an instruction that multiplies in it.
 
-    A convolution with taps reads each weight many times and can use Winograd's method, so only tensor cores gain there.
+    A convolution with taps reads each weight many times and can use Winograd's method, so only a matrix unit gains.
     """
-    has_instruction = select_intrinsic(target.intrinsics, [dtype], [dtype]) is not None
-    if layer.has_taps and not (target.gpu and has_instruction):
+    intrinsic = select_intrinsic(target.fast_intrinsics, [dtype], [dtype])
+    if layer.has_taps and not (intrinsic and intrinsic.scope in ("tile", "warp")):
         return None
-    data = _rounded_to(dtype, x) if has_instruction else x
+    data = _rounded_to(dtype, x) if intrinsic else x
     return RoundedOperands(data, _rounded_to(dtype, w))
 
 

@@ -126,7 +126,7 @@ def _integer_intrinsic(definition: Compute, contraction: Contraction, target: Ta
     )
     if not has_types or not contraction.has_weights:
         return None
-    return select_intrinsic(target.intrinsics, [INT16], [INT16])
+    return select_intrinsic(target.fast_intrinsics, [INT16], [INT16])
 
 
 def _as_convolution(definition: Compute, contraction: Contraction) -> Convolution | None:

@@ -334,7 +334,7 @@ static PyObject *cache_bytes(PyObject *module, PyObject *level) {
 }
 
 static PyObject *processor_extensions(PyObject *module, PyObject *unused) {
-    return PyLong_FromLong(tw_processor_extensions());
+    return PyLong_FromLong(tw_processor_extensions(~0));
 }
 
 static PyObject *evict(PyObject *module, PyObject *array) {

@@ -194,7 +194,7 @@ tw_status tw_model_create(const tw_description *description, const char *weights
     if (!result) return tw_fail(error, TW_BAD_ARGUMENT, "the place for the model's handle is null");
     *result = 0;
     if (tw_processor_level() < description->processor_level ||
-        description->processor_extensions & ~tw_processor_extensions())
+        description->processor_extensions & ~tw_processor_extensions(description->processor_extensions))
         return tw_fail(error, TW_BAD_PROCESSOR, "the model is compiled for %s, which this processor lacks",
                        description->target);
     tw_model *model = calloc(1, sizeof *model);

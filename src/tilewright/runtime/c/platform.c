@@ -63,13 +63,34 @@ int tw_processor_level(void) {
 #endif
 }
 
-int tw_processor_extensions(void) {
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+/* The permission is for all the threads of the process. It is refused if one has too small a stack for signals. */
+static int may_use_tiles(void) {
+    enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+    return !syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+}
+#elif defined(_WIN32)
+static int may_use_tiles(void) { return 1; } /* Windows makes room for them when a thread first uses them */
+#else
+static int may_use_tiles(void) { return 0; }
+#endif
+
+static int tile_extensions(int wanted) {
+    enum { EDX = 3, TILE_STATE = 0x60000 };
+    wanted &= has_bits(7, EDX, 1u << 24 | 1u << 25) * TW_AMX_INT8 | has_bits(7, EDX, 1u << 24 | 1u << 22) * TW_AMX_BF16;
+    return wanted && (saved_registers() & TILE_STATE) == TILE_STATE && may_use_tiles() ? wanted : 0;
+}
+
+int tw_processor_extensions(int wanted) {
     int first[4], second[4] = {0};
     if (tw_processor_level() < 3) return 0;
     ask_processor(7, 0, first);
     if (first[0] >= 1) ask_processor(7, 1, second);
     int wide = (first[2] >> 11 & 1) * TW_AVX512_VNNI | (second[0] >> 5 & 1) * TW_AVX512_BF16;
-    return (second[0] >> 4 & 1) * TW_AVX_VNNI | (tw_processor_level() == 4 ? wide : 0);
+    int found = (second[0] >> 4 & 1) * TW_AVX_VNNI | (tw_processor_level() == 4 ? wide | tile_extensions(wanted) : 0);
+    return found & wanted;
 }
 
 void tw_evict(const char *memory, int64_t bytes) {
@@ -87,11 +108,27 @@ int tw_processor_level(void) { return 1; }
 
 #if defined(__linux__)
 #include <sys/auxv.h>
-int tw_processor_extensions(void) { return getauxval(AT_HWCAP) >> 20 & 1 ? TW_ARM_DOT : 0; }
-#elif defined(__APPLE__) || defined(__ARM_FEATURE_DOTPROD)
-int tw_processor_extensions(void) { return TW_ARM_DOT; }
+int tw_processor_extensions(int wanted) {
+    int first = (int)getauxval(AT_HWCAP), second = (int)getauxval(AT_HWCAP2);
+    int matrices = (second >> 13 & 1) * TW_ARM_I8MM | (second >> 14 & 1) * TW_ARM_BF16;
+    return ((first >> 20 & 1) * TW_ARM_DOT | matrices) & wanted;
+}
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+static int has_feature(const char *name) {
+    int value = 0;
+    size_t width = sizeof value;
+    return !sysctlbyname(name, &value, &width, 0, 0) && value;
+}
+int tw_processor_extensions(int wanted) {
+    int matrices = has_feature("hw.optional.arm.FEAT_I8MM") * TW_ARM_I8MM |
+                   has_feature("hw.optional.arm.FEAT_BF16") * TW_ARM_BF16;
+    return (TW_ARM_DOT | matrices) & wanted;
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+int tw_processor_extensions(int wanted) { return TW_ARM_DOT & wanted; }
 #else
-int tw_processor_extensions(void) { return 0; }
+int tw_processor_extensions(int wanted) { return (void)wanted, 0; }
 #endif
 
 void tw_evict(const char *memory, int64_t bytes) {

@@ -133,8 +133,18 @@ TW_INTERNAL uint64_t tw_new_seed(void); /* which differs from call to call and f
 TW_INTERNAL int tw_usable_cores(void);
 TW_INTERNAL int64_t tw_cache_bytes(int level); /* of a core's first or second data cache, or 0 if unknown */
 TW_INTERNAL int tw_processor_level(void);      /* of x86-64, from 1 to 4; any other processor has level 1 */
-enum { TW_AVX512_VNNI = 1, TW_AVX_VNNI = 2, TW_AVX512_BF16 = 4, TW_ARM_DOT = 8 };
-TW_INTERNAL int tw_processor_extensions(void); /* those of the above that it has */
+enum {
+    TW_AVX512_VNNI = 1,
+    TW_AVX_VNNI = 2,
+    TW_AVX512_BF16 = 4,
+    TW_ARM_DOT = 8,
+    TW_AMX_INT8 = 16,
+    TW_AMX_BF16 = 32,
+    TW_ARM_I8MM = 64,
+    TW_ARM_BF16 = 128
+};
+/* Those of the `wanted` extensions that this process may use. For AMX, it asks the system's permission. */
+TW_INTERNAL int tw_processor_extensions(int wanted);
 TW_INTERNAL void tw_evict(const char *memory, int64_t bytes); /* from every cache of every core */
 TW_INTERNAL int tw_get_affinity(tw_core_set *cores);          /* of this thread. Both return 0 if they cannot. */
 TW_INTERNAL int tw_set_affinity(const tw_core_set *cores);

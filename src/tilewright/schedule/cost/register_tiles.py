@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ir.integers import ceil_div
+from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.intrinsics import Intrinsic
 from tilewright.target import InstructionSet, Target
 
@@ -60,6 +60,13 @@ def register_tiles(
         for n in cycles.argsort(kind="stable")
         if allowed[n]
     ]
+
+
+def suits_squares(tile: RegisterTile, rows: int, lanes: int, isa: InstructionSet) -> bool:
+    """Whether a tile suits an instruction that sums 2 x 2. Rows go in pairs, and a panel's row takes twice the room."""
+    vectors = tile.columns // lanes
+    fits = (round_up(tile.rows, 2) + 2) * vectors + 1 <= isa.registers
+    return fits and (tile.rows % 2 == 0 or tile.rows >= rows)
 
 
 def matmul_cycles(rows: Counts, columns: Counts, k: int, lanes: int, target: Target) -> Counts:

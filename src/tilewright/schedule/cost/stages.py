@@ -27,6 +27,7 @@ from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.schedule.cost.core_counts import core_counts
 from tilewright.schedule.cost.iteration_spaces import iteration_space
 from tilewright.schedule.cost.loop_nests import CORE_PRICES, priced
+from tilewright.schedule.cost.matrix_tiles import matrix_cycles
 from tilewright.schedule.cost.register_tiles import Counts, equivalent_float_matmul, matmul_cycles
 from tilewright.schedule.cost.tilings import best_register_tiles, best_vector_axis
 from tilewright.schedule.tensorization import intrinsic_for
@@ -84,9 +85,14 @@ class StageModel:
         size_of = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(size_of[contraction.rows[-1]] if contraction.rows else 1, 1)
         columns = np.maximum(size_of[contraction.columns[-1]], 1)
-        intrinsic = intrinsic_for(self.compute, contraction, self._target.intrinsics)
-        steps, target = equivalent_float_matmul(k, intrinsic, self._target)
-        per_element = matmul_cycles(rows, columns, steps, self.lanes, target) / (rows * columns)
+        intrinsic = intrinsic_for(self.compute, contraction, self._target.fast_intrinsics)
+        if intrinsic and intrinsic.scope == "tile":
+            steps = k // intrinsic.k_multiple(self.compute.reduce_shape[-1])
+            cycles = matrix_cycles(rows, columns, steps, intrinsic)
+        else:
+            steps, target = equivalent_float_matmul(k, intrinsic, self._target)
+            cycles = matmul_cycles(rows, columns, steps, self.lanes, target)
+        per_element = cycles / (rows * columns)
         if with_packing and not contraction.has_weights:
             rows_served = np.maximum(math.prod(size_of[axis] for axis in contraction.rows), 1)
             per_element = per_element + k * PACKING_CYCLES / self.lanes / rows_served
@@ -102,7 +108,7 @@ def _as_matmul(compute: Compute, target: Target) -> Contraction | None:
     is_contiguous = contraction.has_weights or stride(contraction.right, compute.axes[-1]) is ONE
     rows = math.prod(typical(axis.extent) for axis in contraction.rows)
     is_plain = fills_vectors and (is_contiguous or rows >= MIN_PACKED_ROWS)
-    return contraction if is_plain or intrinsic_for(compute, contraction, target.intrinsics) else None
+    return contraction if is_plain or intrinsic_for(compute, contraction, target.fast_intrinsics) else None
 
 
 def _by_best_tiling(compute: Compute, target: Target) -> tuple[int, float]:

@@ -71,7 +71,7 @@ def is_plain_matmul(group: StageGroup, target: Target) -> bool:
 def has_matrix_instruction(group: StageGroup, target: Target) -> bool:
     compute = group.anchor.compute
     contraction = contraction_within_bounds(compute)
-    return contraction is not None and intrinsic_for(compute, contraction, target.intrinsics) is not None
+    return contraction is not None and intrinsic_for(compute, contraction, target.fast_intrinsics) is not None
 
 
 def schedule_matmul(group: StageGroup, target: Target) -> None:
@@ -91,7 +91,8 @@ def schedule_matmul(group: StageGroup, target: Target) -> None:
 
     k_block = plan.choose_k_block()
     if k_block is None:
-        group.place_register_tile(outer + inner, tile, may_unroll_epilogue=not plan.has_dynamic_rows)
+        may_unroll = not plan.has_dynamic_rows and not plan.uses_tile_registers
+        group.place_register_tile(outer + inner, tile, may_unroll_epilogue=may_unroll)
         each_panel = Level(consumer, panels)
     else:
         k_blocks = group.place_k_blocks(outer, row_tiles[0], tile, k_block)
@@ -127,7 +128,7 @@ def _schedule_k_loop(group: StageGroup, plan: MatmulPlan) -> None:
     anchor = group.anchor
     k = anchor.reduce_axes[-1]
     if plan.intrinsic:
-        _, steps = anchor.split(k, plan.intrinsic.k)
+        _, steps = anchor.split(k, plan.k_step)
         *others, vector = anchor.loops
         others.remove(steps)
         anchor.reorder(*others, steps, vector)

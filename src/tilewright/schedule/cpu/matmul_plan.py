@@ -12,7 +12,14 @@ from tilewright.ir.expr import TYPICAL_SIZE, ZERO, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.ragged import contraction_within_bounds, ragged_axes
-from tilewright.schedule.cost.register_tiles import MAX_ROWS, RegisterTile, equivalent_float_matmul, register_tiles
+from tilewright.schedule.cost.matrix_tiles import matrix_tiles
+from tilewright.schedule.cost.register_tiles import (
+    MAX_ROWS,
+    RegisterTile,
+    equivalent_float_matmul,
+    register_tiles,
+    suits_squares,
+)
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers
 from tilewright.schedule.tensorization import intrinsic_for
@@ -63,8 +70,10 @@ class MatmulPlan:
         self._row_bytes = self._k * contraction.left.dtype.bytes
         self._column_bytes = self._k * contraction.right.dtype.bytes
 
-        self.intrinsic = intrinsic_for(compute, contraction, target.intrinsics)
+        self.intrinsic = intrinsic_for(compute, contraction, target.fast_intrinsics)
         self.k_group = self._k_group()
+        self.k_step = self.intrinsic.k_multiple(compute.reduce_shape[-1]) if self.intrinsic else self.k_group
+        self.uses_tile_registers = self.intrinsic is not None and self.intrinsic.scope == "tile"
         self.tile = self._choose_register_tile()
         self.is_packed_once = contraction.has_weights or self._choose_to_pack_once()
         self.order = self._choose_order()
@@ -136,7 +145,7 @@ class MatmulPlan:
     def _k_group(self) -> int:
         """Returns how many steps of K lie side by side in each column of a panel."""
         if self.intrinsic:
-            return self.intrinsic.k
+            return self.intrinsic.k_group
         # Two bfloat16 in a word are each one shift or mask away from a float32.
         right, k = self.contraction.right, self._group.anchor.compute.reduce_axes[-1]
         has_bfloat16_weights = self.contraction.has_weights and right.dtype is BFLOAT16
@@ -144,16 +153,25 @@ class MatmulPlan:
 
     def _choose_register_tile(self) -> RegisterTile:
         group = self._group
-        lanes = self._target.lanes(group.anchor.compute.dtype.lane_bytes)
-        k, target = equivalent_float_matmul(self._k, self.intrinsic, self._target)
-        tiles = register_tiles(
-            self.height, self._n, k, lanes, target, max_rows=self._max_tile_rows(), whole_panels=group.is_tiled[-1]
-        )
+        tiles = self._register_tiles()
         if not isinstance(group.anchor.compute.shape[-1], int):  # the last panel is half empty, on average
             tiles.sort(key=lambda tile: tile.cycles * (1 + tile.columns / 2 / max(self._n, 1)))
         slowest = MAX_TILE_SLOWDOWN * tiles[0].cycles
         by_shape = {(tile.rows, tile.columns): tile for tile in tiles if tile.cycles <= slowest}
         return by_shape[group.choice("tile", *by_shape)]
+
+    def _register_tiles(self) -> list[RegisterTile]:
+        if self.intrinsic and self.uses_tile_registers:
+            return matrix_tiles(self.height, self._n, self._k // self.k_step, self.intrinsic)
+        group = self._group
+        lanes = self._target.lanes(group.anchor.compute.dtype.lane_bytes)
+        k, target = equivalent_float_matmul(self._k, self.intrinsic, self._target)
+        tiles = register_tiles(
+            self.height, self._n, k, lanes, target, max_rows=self._max_tile_rows(), whole_panels=group.is_tiled[-1]
+        )
+        if self.intrinsic and self.intrinsic.scope == "square":
+            return [tile for tile in tiles if suits_squares(tile, self.height, lanes, target.isa)]
+        return tiles
 
     def _max_tile_rows(self) -> int:
         """Limits a tile whose rows are a multiple of 2 KB apart, as they crowd a set of L1, or a dynamic distance
