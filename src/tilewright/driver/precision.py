@@ -23,6 +23,7 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT64
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.program import Program, dense_port
 from tilewright.passes.pipeline import Pass, run_passes
+from tilewright.passes.quantize.fed_products import round_attention
 from tilewright.passes.quantize.int4 import Int4Rounding
 from tilewright.passes.quantize.int8 import ChannelStatistics, Quantizer, with_statistics
 from tilewright.passes.quantize.layers import Layer, Rounding, layers_in, to_16_bits, with_rounding
@@ -100,7 +101,7 @@ class Precision:
         """Returns the program with its layers rounded. The `pinned` inputs are compiled into it already."""
         if self.name == "f32":
             return program
-        return _rounded(program, self._rounding(program, target, pinned))
+        return self._rounded(program, self._rounding(program, target, pinned), target)
 
     def accuracy(self, program: Program, target: Target, pinned: Collection[str], feeds: Sequence[Feeds]) -> Accuracy:
         """Runs the feeds in float32, in this precision, and with each layer alone in this precision."""
@@ -108,7 +109,7 @@ class Precision:
         layers = list(layers_in(program.graph))
         groups = [[layer] for layer in layers]
         exact, errors_alone = _errors_by_group(program, rounding, groups, target, pinned, feeds)
-        run_rounded = _runner(_rounded(program, rounding), target, pinned)
+        run_rounded = _runner(self._rounded(program, rounding, target), target, pinned)
         errors = _relative_errors(map(run_rounded, feeds), exact)
         layer_errors = []
         for layer, error in zip(layers, errors_alone, strict=True):
@@ -117,6 +118,14 @@ class Precision:
                 layer_errors.append(LayerError(name, operator, error))
         outputs = {program.outputs[position].name: error for position, error in errors.items()}
         return Accuracy(outputs, tuple(sorted(layer_errors, key=lambda layer: -layer.error)))
+
+    def _rounded(self, program: Program, rounding: Rounding, target: Target) -> Program:
+        passes: list[Pass] = [functools.partial(with_rounding, rounding=rounding)]
+        if isinstance(rounding, Int4Rounding):
+            passes.append(rounding.with_tables_rounded)
+        if self.name == "bf16":
+            passes.append(functools.partial(round_attention, target=target))
+        return replace(program, graph=run_passes(program.graph, passes))
 
     def _rounding(self, program: Program, target: Target, pinned: Collection[str]) -> Rounding:
         if self.name == "f16" and not target.gpu:
@@ -183,13 +192,6 @@ def several_feeds(given: object, what: str) -> tuple[Feeds, ...]:
         return tuple({name: copied(x) for name, x in feeds.items()} for feeds in listed)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"an array in {what} cannot be read: {error}") from None
-
-
-def _rounded(program: Program, rounding: Rounding) -> Program:
-    passes: list[Pass] = [functools.partial(with_rounding, rounding=rounding)]
-    if isinstance(rounding, Int4Rounding):
-        passes.append(rounding.with_tables_rounded)
-    return replace(program, graph=run_passes(program.graph, passes))
 
 
 def _errors_by_group(

@@ -16,6 +16,7 @@ from tilewright.passes.layout.choose import choose_layouts
 from tilewright.passes.long_scans import split_long_scans
 from tilewright.passes.panels.rewrite import use_panels
 from tilewright.passes.quantize.contractions import use_low_precision_operands
+from tilewright.passes.quantize.fed_products import pad_fed_products
 from tilewright.passes.quantize.requantize import gather_factors
 from tilewright.passes.recompute import recompute
 from tilewright.passes.scales import fold_scales
@@ -45,6 +46,7 @@ def _cpu_passes(target: Target, algorithms: Knobs, estimates: Estimates | None) 
         separate_windows,
         inline,
         partial(attend_by_blocks, target=target),
+        partial(pad_fed_products, target=target),
         fold_scales,
         gather_factors,
         partial(use_winograd, target=target, knobs=algorithms),

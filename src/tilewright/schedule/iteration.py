@@ -123,13 +123,21 @@ class Iteration:
         steps = self._extents[leaf]
         axis, stride = leaf, 1
         while axis.parent is not None and axis.parent.parts is not None:
-            outer_part, _ = axis.parent.parts
-            if axis is outer_part:
-                stride *= axis.parent.factor
+            is_outer_part = axis is axis.parent.parts[0]
             axis = axis.parent
+            if is_outer_part:
+                stride *= axis.factor
+            elif self._is_in_whole_tile(axis, entered):
+                continue
             remaining = self._extents[axis] - self._offset(axis, entered)
             steps = scalar.minimum(steps, scalar.ceildiv(remaining, stride))
         return steps
+
+    def _is_in_whole_tile(self, split: Axis, entered: Collection[Axis]) -> bool:
+        """Whether a tile of a split axis has been chosen, and all are whole. Ranges alone may not show that."""
+        assert split.parts is not None
+        has_chosen_tile = all(leaf in entered for leaf, _ in split.parts[0].leaves())
+        return has_chosen_tile and scalar.mod(self._extents[split], split.factor) is ZERO
 
     def _is_partly_entered(self, axis: Axis, entered: Collection[Axis]) -> bool:
         return any(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilewright.codegen.llvm.code import Code, Value, integer
 from tilewright.codegen.llvm.expressions import lane_count
+from tilewright.codegen.llvm.interleaving import MAX_JOINED, as_words
 from tilewright.codegen.llvm.machine import LlvmModule, module_text
 from tilewright.codegen.llvm.memory import STACK_SLACK, ZEROS, MemoryWriter
 from tilewright.codegen.llvm.tiles import TileWriter
@@ -93,9 +94,17 @@ class _KernelWriter(MemoryWriter):
             self.lane, self.active_lanes = lanes
             if len(vectors) >= lane_count(self.lane):
                 preload_squares(self, vectors)
-            for vector in vectors:
-                self._statements(vector.body)
+            self._vectors(vectors)
             self.lane, self.active_lanes = None, ONE
+
+    def _vectors(self, vectors: Sequence[For]) -> None:
+        position = 0
+        while position < len(vectors):
+            if joined := as_words(vectors[position : position + MAX_JOINED]):
+                self.store_words(joined.target, joined.words)
+            else:
+                self._statements(vectors[position].body)
+            position += joined.loops if joined else 1
 
     def _statements(self, statements: Iterable[Statement]) -> None:
         code = self.code

@@ -103,6 +103,17 @@ class MemoryWriter(ExpressionWriter):
             self._store_contiguous(store.target, value, mask)
         self.forget([buffer])
 
+    def store_words(self, first: Expr, words: Expr) -> None:
+        """Stores a word for each lane. They follow one another in memory, from the element that `first` reads."""
+        buffer, offset = first.value, offset_of(first)
+        value = self.splat(self.value(words), self._width(offset))
+        address = self.address(buffer, self._first(offset))
+        if (mask := self._mask(TRUE, per_lane=True)) is None:
+            self.code.line(f"store {value}, {address}, align {buffer.dtype.bytes}")
+        else:
+            self._masked("store", value, address, mask, buffer.dtype.bytes)
+        self.forget([buffer])
+
     def _may_keep_old_lanes(self, store: Store) -> bool:
         """Says whether a store of floats may be a choice between a new value and what was just read from its place."""
         if store.target.dtype is not FLOAT32 or store.buffer.scope == "stack" or self._target.isa.has_mask_registers:
@@ -202,11 +213,14 @@ class MemoryWriter(ExpressionWriter):
         return self._masked("load", zero, address, mask, size)
 
     def _word(self, word: Expr) -> Value:
-        """Loads a word for each lane. The words either follow one another in memory, or are all the same one."""
+        """Loads a word for each lane."""
         buffer, offset = word.args[0].value, offset_of(word.args[0])
         zero = Value("zeroinitializer", element_type(word.dtype), self._width(offset))
-        address = self.address(buffer, self._first(offset))
         mask = self._mask(TRUE, per_lane=zero.width > 1)
+        stride = self._stride(offset)
+        if zero.width > 1 and stride is not index(word.value):
+            return self._masked("gather", zero, self._addresses(buffer, offset, stride), mask, buffer.dtype.bytes)
+        address = self.address(buffer, self._first(offset))
         if mask is None or (buffer.scope == "constant" and self.active_lanes.lo > 0):
             return self._unmasked_load(buffer, address, zero)
         if zero.width == 1:

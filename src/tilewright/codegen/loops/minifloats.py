@@ -103,6 +103,11 @@ def _widen(bits: Expr, form: _FloatFormat) -> Expr:
 
 
 def _narrow(bits: Expr, form: _FloatFormat) -> Expr:
+    if form.infinite and not form.rebias:  # the upper half of a float32, whose rounding carries into infinity by itself
+        upper = bits >> form.shift
+        rounded = bits + ((1 << form.shift - 1) - 1) + (upper & 1) >> form.shift
+        value = scalar.bitcast(bits, FLOAT32)
+        return scalar.where(scalar.eq(value, value), rounded, form.nan)
     magnitude = bits & _SIGN - 1
     odd = magnitude >> form.shift & 1 if form.mantissa else 1  # with no mantissa, the last digit is the leading one
     code = magnitude + ((1 << form.shift - 1) - 1 - form.rebias) + odd >> form.shift

@@ -9,6 +9,7 @@ from tilewright.codegen.loops.code_size import is_affordable, rolled
 from tilewright.codegen.loops.function import Function, as_tasks
 from tilewright.codegen.loops.interior import version_interior
 from tilewright.codegen.loops.math_functions import with_plain_arithmetic
+from tilewright.codegen.loops.overlap import overlap_epilogues
 from tilewright.codegen.loops.partition import partition
 from tilewright.codegen.loops.specialize import specialize
 from tilewright.codegen.loops.unroll import unroll
@@ -21,6 +22,7 @@ from tilewright.target import Target
 
 def loop_passes(target: Target) -> Sequence[Callable[[Block], Block]]:
     return (
+        overlap_epilogues,  # keeps a matrix unit and the vector units busy at once
         unswitch,  # moves what seldom happens out of the inner loops
         partition,  # settles the conditions along a row of vectors, such as a Concat's
         specialize,  # gives each shape of tail a version of its own

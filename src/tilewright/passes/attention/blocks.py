@@ -23,7 +23,7 @@ import numpy as np
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import opened, reduce, reduce_axis, total
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, DType
 from tilewright.ir.expr import FALSE, ZERO, Expr, as_size, index, loads, variable, walk
 from tilewright.ir.graph import Graph, Node, Origin, Tensor, reachable, transform
 from tilewright.ir.indexing import typical
@@ -34,6 +34,7 @@ from tilewright.passes.attention.masks import visible_keys
 from tilewright.passes.attention.match import HIGHEST, PRODUCTS, TOTAL, WEIGHTED, Attention, attention_in
 from tilewright.passes.group import as_one_kernel
 from tilewright.passes.layout.arrange import in_memory_order
+from tilewright.schedule.tensorization import bfloat16_tiles, repays_packing
 from tilewright.target import Target
 
 CPU_BLOCK_KEYS = 256  # so that a block's keys, values and scores stay in L2
@@ -156,12 +157,19 @@ def _cpu_block_keys(attention: Attention) -> int:
     return 2 * CPU_BLOCK_KEYS if is_narrow and isinstance(attention.key.extent, int) else CPU_BLOCK_KEYS
 
 
+def _suits_tiles(attention: Attention) -> bool:
+    (values,) = loads(attention.value_read)
+    is_bfloat16 = attention.weight_type is values.dtype is BFLOAT16 and attention.dtype is FLOAT32
+    return is_bfloat16 and repays_packing(attention.rows, [attention.key])
+
+
 class _Stages:
     def __init__(self, attention: Attention, outer: Sequence[Expr], target: Target) -> None:
         self._attention, self._outer = attention, outer
         self._block_keys = GPU_BLOCK_KEYS if target.gpu else _cpu_block_keys(attention)
         self._limits = visible_keys(attention.score, attention.key)
         self._trims_blocks = target.gpu is None  # a GPU's threads take a block at once
+        self._tiles = bfloat16_tiles(target) if _suits_tiles(attention) else None
         shared = attention.key_read.variables | attention.value_read.variables
         self._batch = [axis for axis in outer if axis in shared]
         # Register tiles run along the last of the rows, which should be the queries.
@@ -184,6 +192,9 @@ class _Stages:
 
         block = variable("block", as_size(scalar.ceildiv(key.extent, self._block_keys)))
         trimmed = as_size(scalar.minimum(key.extent, self._block_keys))
+        if self._tiles:
+            k = self._tiles.k
+            trimmed = as_size(scalar.minimum(scalar.ceildiv(key.extent, k), self._block_keys // k) * k)
         step = reduce_axis(trimmed if self._trims_blocks else self._block_keys)
         at_step = Rewriter({key: block * self._block_keys + step})
         is_key = at_step(key) < key.extent  # the last block may be short
@@ -199,7 +210,12 @@ class _Stages:
         weight_total = self.add(by_block, total(scalar.where(is_needed, weights, 0), [step]))
         if attention.weight_type is not dtype:
             weights = scalar.cast(self.add([*by_block, step], scalar.cast(weights, attention.weight_type)), dtype)
-        term = scalar.where(is_needed, weights * at_step(attention.value_read), 0)
+        if self._tiles:  # which take whole blocks, so the values are padded as the weights are
+            (values,) = loads(at_step(attention.value_read))
+            padded = self.add([*self._batch, block, step, column], scalar.where(is_key, values, 0))
+            term = weights * scalar.cast(padded, dtype)
+        else:
+            term = scalar.where(is_needed, weights * at_step(attention.value_read), 0)
         weighted = self.add([*by_block, column], total(term, [step]))
 
         softmax = _online_softmax(dtype)

@@ -45,6 +45,13 @@ class Attention:
     peak: Expr  # from HIGHEST, which is the maximum of the scores
     result: Expr  # from HIGHEST, and from the sums of exp(score - peak): alone as TOTAL, and times values as WEIGHTED
     weight_type: DType  # which the weights are rounded to before they meet the values
+    products: Node  # which sums queries times keys
+
+    @property
+    def rows(self) -> list[Expr]:
+        """The axes of the queries that neither the keys nor the values have."""
+        shared = self.key_read.variables | self.value_read.variables
+        return [axis for axis in self.axes if not axis.is_const and axis not in shared]
 
     @property
     def dtype(self) -> DType:
@@ -114,9 +121,8 @@ class _Matcher:
         peak = Rewriter(stand_ins)(peak)
         if any(load.value.node in self.from_scores() for load in loads(score, peak, result, value_read)):
             return None
-        return Attention(
-            self._axes, self._key, features, query_read, key_read, value_read, score, peak, result, weight_type
-        )
+        formulas = query_read, key_read, value_read, score, peak, result
+        return Attention(self._axes, self._key, features, *formulas, weight_type, product.value.node)
 
     def from_scores(self) -> set[Node]:
         """Returns the nodes that have been looked into, and that depend on the products."""

@@ -17,12 +17,14 @@ from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, INT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.quantized import is_low_precision, quantized_form
 from tilewright.passes.quantize.factors import Factor
 from tilewright.passes.quantize.floats import half_precision_matmul, weight_only_matmul
 from tilewright.passes.quantize.integers import integer_matmul
 from tilewright.passes.reindex import contraction_in
 from tilewright.passes.simplify import constant_tensors
+from tilewright.schedule.tensorization import repays_packing
 from tilewright.target import Target
 
 
@@ -80,11 +82,20 @@ def _rewritten(definition: Compute, left: Expr, right: Expr, target: Target, *, 
     element = None
     if x is not None and x.dtype.is_integer and w.dtype.is_integer:
         element = integer_matmul(definition, x, w, target, has_weights=has_weights)
-    elif x is not None and x.dtype is w.dtype and (has_weights or target.gpu):
-        element = half_precision_matmul(definition, x, w, target)
+    elif x is not None and x.dtype is w.dtype:
+        intrinsic = select_intrinsic(target.fast_intrinsics, [x.dtype], [w.dtype])
+        if intrinsic and (has_weights or target.gpu):
+            element = half_precision_matmul(definition, x, w, intrinsic)
+        elif intrinsic and intrinsic.scope == "tile" and _has_many_rows(definition):
+            element = half_precision_matmul(definition, x, w, intrinsic=None)  # which `pad_fed_products` finishes
     if element is None and has_weights:
         element = weight_only_matmul(definition, left, w)
     return element
+
+
+def _has_many_rows(definition: Compute) -> bool:
+    product = contraction_of(definition)
+    return product is not None and repays_packing(product.rows, [*definition.reduce_axes, *product.columns])
 
 
 def _as_factor(load: Expr) -> Factor | None:

@@ -78,7 +78,7 @@ def centered_weights(weights: Factor) -> Factor:
     return weights
 
 
-def k_axis_of(definition: Compute, left: Expr, right: Expr, intrinsic: Intrinsic) -> KAxis | None:
+def k_axis_of(definition: Compute, left: Expr, right: Expr, intrinsic: Intrinsic | None) -> KAxis | None:
     """Picks the last reduction axis that is, or can be padded to, a multiple of the instruction's K.
 
     Padding needs the axis to be a whole dimension of both operands.
@@ -88,7 +88,7 @@ def k_axis_of(definition: Compute, left: Expr, right: Expr, intrinsic: Intrinsic
         if not _is_whole_dimension(axis, right):
             continue
         others = [other for other in axes if other is not axis]
-        multiple = intrinsic.k_multiple(axis.extent)
+        multiple = intrinsic.k_multiple(axis.extent) if intrinsic else 1
         padded_extent = scalar.ceildiv(axis.extent, multiple) * multiple
         if _is_whole_dimension(axis, left):
             padded = reduce_axis(as_size(padded_extent))

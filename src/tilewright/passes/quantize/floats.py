@@ -8,19 +8,15 @@ from tilewright.ir.contraction import is_windowed
 from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, walk
-from tilewright.ir.intrinsics import select_intrinsic
+from tilewright.ir.intrinsics import Intrinsic
 from tilewright.ir.rewrite import Rewriter
 from tilewright.passes.quantize.factors import Factor, KAxis, centered_weights, k_axis_of
-from tilewright.target import Target
 
 MAX_ROWS = 64  # from here on, integer weights are best widened at compile time
 
 
-def half_precision_matmul(definition: Compute, x: Factor, w: Factor, target: Target) -> Expr | None:
-    """Multiplies two operands of one 16-bit type, if the target has an instruction for that."""
-    intrinsic = select_intrinsic(target.fast_intrinsics, [x.dtype], [w.dtype])
-    if intrinsic is None:
-        return None
+def half_precision_matmul(definition: Compute, x: Factor, w: Factor, intrinsic: Intrinsic | None) -> Expr | None:
+    """Multiplies two operands of one 16-bit type. The sum is padded to suit an instruction, if one is given."""
     k = k_axis_of(definition, x.load, w.load, intrinsic)
     if k is None:
         return None

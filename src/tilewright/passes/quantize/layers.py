@@ -20,6 +20,7 @@ from tilewright.passes.simplify import constant_tensors
 from tilewright.target import Target
 
 MIN_CHANNELS = 16  # a layer with fewer input channels, such as an image's three, gains little speed and loses accuracy
+MAX_MOVES = 6  # that a rounding is taken back through; later passes look through only so many nodes
 
 
 @dataclass(frozen=True)
@@ -131,16 +132,31 @@ def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor)
     intrinsic = select_intrinsic(target.fast_intrinsics, [dtype], [dtype])
     if layer.has_taps and not (intrinsic and intrinsic.scope in ("tile", "warp")):
         return None
-    data = _rounded_to(dtype, x) if intrinsic else x
-    return RoundedOperands(data, _rounded_to(dtype, w))
+    data = rounded_to(dtype, x) if intrinsic else x
+    return RoundedOperands(data, rounded_to(dtype, w))
 
 
-def _rounded_to(dtype: DType, x: Tensor) -> Tensor:
-    """Rounds before any zero padding, so that the kernel that produces the values can store them in 16 bits."""
-    producer = x.node.definition
-    if isinstance(producer, Compute) and producer.is_padding and scalar.const(0, FLOAT32) in producer.body.args:
-        return emit(producer, [_rounded_to(dtype, x.node.inputs[0])]).output
-    return cast(cast(x, dtype), FLOAT32)
+def rounded_to(dtype: DType, x: Tensor) -> Tensor:
+    """Rounds before any views and zero padding, so that the kernel that produces the values can store 16 bits."""
+    moves = []
+    while len(moves) < MAX_MOVES and _keeps_every_element(x.node):
+        moves.append(x.node.definition)
+        (x,) = x.node.inputs
+    x = cast(cast(x, dtype), FLOAT32)
+    for move in reversed(moves):
+        x = emit(move, [x]).output
+    return x
+
+
+def _keeps_every_element(node: Node) -> bool:
+    """Whether a node only rearranges its input, or pads it with zeros."""
+    move = node.definition
+    if not isinstance(move, Compute) or move.reducer or len(node.inputs) != 1:
+        return False
+    if move.is_padding:
+        return scalar.const(0, FLOAT32) in move.body.args
+    is_view = move.body.op == "load" and not any(i.sources for i in move.body.args)
+    return is_view and node.inputs[0].size == node.output.size
 
 
 def _on_rounded_operands(layer: Layer, inputs: Sequence[Tensor], rounded: RoundedOperands) -> Tensor:

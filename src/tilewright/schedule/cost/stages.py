@@ -27,7 +27,7 @@ from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.schedule.cost.core_counts import core_counts
 from tilewright.schedule.cost.iteration_spaces import iteration_space
 from tilewright.schedule.cost.loop_nests import CORE_PRICES, priced
-from tilewright.schedule.cost.matrix_tiles import matrix_cycles
+from tilewright.schedule.cost.matrix_tiles import SIDE, matrix_cycles
 from tilewright.schedule.cost.register_tiles import Counts, equivalent_float_matmul, matmul_cycles
 from tilewright.schedule.cost.tilings import best_register_tiles, best_vector_axis
 from tilewright.schedule.tensorization import intrinsic_for
@@ -53,6 +53,7 @@ class StageModel:
         self.lanes = target.lanes(compute.dtype.lane_bytes)
         self.is_gated = gate_of(compute) is not None
         self.contraction = None if self.is_gated else _as_matmul(compute, target)
+        self.intrinsic = self.contraction and intrinsic_for(compute, self.contraction, target.fast_intrinsics)
         self.vector_axis = len(compute.shape) - 1  # among the spatial axes and then the reduction axes
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
@@ -85,9 +86,11 @@ class StageModel:
         size_of = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(size_of[contraction.rows[-1]] if contraction.rows else 1, 1)
         columns = np.maximum(size_of[contraction.columns[-1]], 1)
-        intrinsic = intrinsic_for(self.compute, contraction, self._target.fast_intrinsics)
+        intrinsic = self.intrinsic
         if intrinsic and intrinsic.scope == "tile":
             steps = k // intrinsic.k_multiple(self.compute.reduce_shape[-1])
+            if len(contraction.rows) > 1:  # short rows are stacked
+                rows = np.where(rows <= intrinsic.m, rows * np.clip(size_of[contraction.rows[-2]], 1, SIDE), rows)
             cycles = matrix_cycles(rows, columns, steps, intrinsic)
         else:
             steps, target = equivalent_float_matmul(k, intrinsic, self._target)

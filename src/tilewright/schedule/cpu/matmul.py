@@ -115,12 +115,15 @@ def _split_rows(group: StageGroup, plan: MatmulPlan) -> tuple[list[Axis], list[A
         return [], [], {}
     *outer_axes, tiled_axis = plan.row_axes
     blocks = [group.loops[n] for n in outer_axes]
-    tiles, tile_rows = group.consumer.split(group.loops[tiled_axis], plan.tile.rows)
+    tile: TileLoops = {}
+    if plan.stacked_rows > 1:
+        blocks[-1], tile[outer_axes[-1]] = group.consumer.split(blocks[-1], plan.stacked_rows)
+    tiles, tile[tiled_axis] = group.consumer.split(group.loops[tiled_axis], plan.tile.rows)
     tiles_per_block = plan.choose_tiles_per_block()
     if tiles_per_block is not None:
         block, tiles = group.consumer.split(tiles, tiles_per_block)
         blocks.append(block)
-    return blocks, [tiles], {tiled_axis: tile_rows}
+    return blocks, [tiles], tile
 
 
 def _schedule_k_loop(group: StageGroup, plan: MatmulPlan) -> None:

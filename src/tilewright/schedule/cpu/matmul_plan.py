@@ -12,7 +12,7 @@ from tilewright.ir.expr import TYPICAL_SIZE, ZERO, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.ragged import contraction_within_bounds, ragged_axes
-from tilewright.schedule.cost.matrix_tiles import matrix_tiles
+from tilewright.schedule.cost.matrix_tiles import SIDE, matrix_tiles
 from tilewright.schedule.cost.register_tiles import (
     MAX_ROWS,
     RegisterTile,
@@ -75,6 +75,7 @@ class MatmulPlan:
         self.k_step = self.intrinsic.k_multiple(compute.reduce_shape[-1]) if self.intrinsic else self.k_group
         self.uses_tile_registers = self.intrinsic is not None and self.intrinsic.scope == "tile"
         self.tile = self._choose_register_tile()
+        self.stacked_rows = self._choose_stacked_rows()
         self.is_packed_once = contraction.has_weights or self._choose_to_pack_once()
         self.order = self._choose_order()
 
@@ -172,6 +173,16 @@ class MatmulPlan:
         if self.intrinsic and self.intrinsic.scope == "square":
             return [tile for tile in tiles if suits_squares(tile, self.height, lanes, target.isa)]
         return tiles
+
+    def _choose_stacked_rows(self) -> int:
+        """Returns how many steps of the row axis before the last, such as an image's height, go in a register tile.
+
+        It is two where a tile's rows fill only one tile register, as each load of the weights then serves twice as many.
+        """
+        if not self.intrinsic or not self.uses_tile_registers or self.tile.rows > self.intrinsic.m:
+            return 1
+        has_more_rows = len(self.row_axes) > 1 and self._group.sizes[self.row_axes[-2]] > 1
+        return self._group.choice("stacked rows", SIDE, 1) if has_more_rows else 1
 
     def _max_tile_rows(self) -> int:
         """Limits a tile whose rows are a multiple of 2 KB apart, as they crowd a set of L1, or a dynamic distance

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 
 from tilewright.ir.contraction import Contraction, stride
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import ONE
 from tilewright.ir.indexing import typical
 from tilewright.schedule.cpu.elementwise import schedule_elementwise
@@ -67,7 +68,13 @@ def pack_panels(
         else:
             outer, inner = [*rows[:batch_rank], *fusion_tiles, panels], rows[batch_rank:]
         packed.reorder(*outer, *inner, *k_steps, columns)
-        if k_steps or is_by_rows:
+        if k_steps:  # side by side in each vector of columns, so that they are stored as whole words
+            vectors, lanes = packed.split(columns, target.lanes(INT32.bytes))
+            packed.reorder(vectors, *k_steps, lanes)
+            for loop in (vectors, *k_steps):
+                packed.unroll(loop)
+            packed.vectorize(lanes)
+        elif is_by_rows:
             packed.vectorize(columns)
         else:
             _schedule_one_panel(packed, [*rows, columns], width, target)
