@@ -14,14 +14,16 @@ import numpy as np
 from zoo import ZOO
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 BUILDER_PRECISIONS = {"f32": "fp32", "q4": "int4"}
 MOST_TOKENS = 2048
 
 
 def checkpoint():
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    (folder,) = {Path(hf_hub_download(REPOSITORY, name)).parent for name in FILES}
+    return folder
 
 
 def onnx_folder(kind):

@@ -11,6 +11,7 @@ from stand_ins import stand_in
 
 import tilewright as tw
 from tilewright import te
+from tilewright.runtime.targets import parse_target
 
 pytestmark = pytest.mark.long
 
@@ -60,6 +61,12 @@ def test_bf16_with_its_instruction_rounds_the_data_too(monkeypatch):
     stand_in(monkeypatch, "znver4")
     model = tw.compile(products(), precision="bf16", target="znver4", outputs=["h"])
     assert distance(model(TOKENS), rounded(TOKENS) @ rounded(FIRST)) < 1e-6
+
+
+@pytest.mark.parametrize(("processor", "slow"), [("cooperlake", "vdpbf16ps"), ("apple-m2", "bfmmla")])
+def test_bf16_does_without_an_instruction_that_is_no_faster_than_float32(processor, slow):
+    assert slow in map(str, parse_target(processor).intrinsics)
+    assert slow not in tw.compile(products(), precision="bf16", target=processor).source("asm")
 
 
 def test_int8_products_scale_each_row_as_it_comes():
@@ -138,7 +145,7 @@ def test_a_lower_precision_tunes_and_saves(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "one of f32, bf16, f16, int8, not 'int4'"),
+        ({"precision": "int2"}, "one of f32, bf16, f16, int8, int4, not 'int2'"),
         ({"calibration": IMAGES}, "calibration is for the precision int8"),
         ({"precision": "int8", "calibration": []}, "one or more feeds"),
         ({"precision": "int8", "calibration": [IMAGES[0]["x"]]}, "each a dict"),

@@ -10,6 +10,8 @@ from tilewright.ir.definitions import Routine, Scan, Scatter
 from tilewright.ir.expr import ZERO, Expr
 from tilewright.ir.graph import Definition, Graph, Node
 from tilewright.ir.kernel import Kernel, SizeParameters, ordered_kernel
+from tilewright.ir.panels import few_rows_condition, with_one_formula
+from tilewright.ir.rewrite import substitute
 from tilewright.schedule.cpu.few_rows import MAX_FEW_ROWS, few_rows_version
 from tilewright.target import Target
 
@@ -55,10 +57,16 @@ class Library:
             parameters = SizeParameters()
             plain = ordered_kernel(definition) if isinstance(definition, Scan | Scatter) else definition
             general = parameters.kernel(plain) if isinstance(plain, Kernel) else parameters.routine(plain)
-            entry = self._entry_for(general)
-            few_rows = self._few_rows(general, parameters.arguments) if isinstance(general, Kernel) else None
-            use = self.uses[definition] = KernelUse(entry, parameters.arguments, few_rows)
+            use = self.uses[definition] = self._with_versions(general, parameters.arguments)
         return use
+
+    def _with_versions(self, definition: Kernel | Routine, arguments: Mapping[Expr, Expr]) -> KernelUse:
+        if not isinstance(definition, Kernel):
+            return KernelUse(self._entry_for(definition), arguments)
+        if (condition := few_rows_condition(definition)) is None:
+            return KernelUse(self._entry_for(definition), arguments, self._few_rows(definition, arguments))
+        many, few = (self._entry_for(with_one_formula(definition, for_few_rows=flag)) for flag in (False, True))
+        return KernelUse(many, arguments, (substitute(condition, arguments), KernelUse(few, arguments)))
 
     def _entry_for(self, definition: Kernel | Routine) -> LibraryEntry:
         return self._entries.setdefault(definition, LibraryEntry(f"kernel{len(self._entries)}", definition))

@@ -10,12 +10,14 @@ from typing import Any, NoReturn
 from tilewright.driver.runnable import obstacle_to, threads_here
 from tilewright.driver.variants import Run
 from tilewright.errors import InputError, ResourceError, UnsupportedError
+from tilewright.ir.intrinsics import INTRINSICS
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.host import host_processor
 from tilewright.runtime.randomness import RandomSource
 from tilewright.runtime.runner import Runner
 from tilewright.runtime.runners import runner_for
+from tilewright.runtime.targets import parse_target
 from tilewright.runtime.threads import Threads
 from tilewright.target import INSTRUCTION_SETS
 
@@ -80,7 +82,11 @@ class Loaded:
 
 
 def _preference(executable: Executable) -> tuple[int, ...]:
-    """Sorts the newest CUDA first, then OpenCL, then the best instructions, and then code for this processor."""
+    """Sorts the newest CUDA first, then OpenCL, then the fastest instructions here, then code for this processor."""
     gpu = executable.device.capability if executable.device else -1
     isa = [isa.name for isa in INSTRUCTION_SETS].index(executable.instruction_set)
-    return -gpu, -len(executable.extensions), isa, executable.processor != host_processor()
+    here = dataclasses.replace(parse_target(), extensions=executable.extensions)
+    fast = [row for row in here.fast_intrinsics if row.feature]
+    has_slow = any(row.feature and row not in fast for row in here.intrinsics)
+    fastest = min(map(INTRINSICS.index, fast), default=len(INTRINSICS))
+    return -gpu, has_slow, fastest, -len(fast), isa, executable.processor != host_processor()

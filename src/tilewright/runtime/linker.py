@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import ResourceError
 from tilewright.runtime import forking
+from tilewright.runtime.host import host_extensions
 
 forking.wait_for(llvm.ffi.lib._lock._lock)  # llvmlite holds it during every call into LLVM
 
@@ -21,6 +22,7 @@ class Linked:
 
     def __init__(self, objects: Sequence[bytes], entry: str) -> None:
         _require_executable_memory()
+        host_extensions()  # which asks the system for AMX, as each process must, wherever the code was compiled
         library = llvm.JITLibraryBuilder().add_current_process().export_symbol(entry)
         for image in objects:
             library.add_object_img(image)

@@ -45,6 +45,14 @@ def copy_of_load(compute: Compute, load: Expr) -> tuple[Compute, list[Expr]]:
     return _compute(shape, renaming(indices, axes_of(shape))(load)), indices
 
 
+def copy_of_factor(compute: Compute, factor: Expr) -> tuple[Compute, list[Expr]]:
+    """Does what `copy_of_load` does for a factor of a sum. One that serves every column has the sum's axes last."""
+    order = (*compute.axes[:-1], *compute.reduce_axes, *compute.axes[-1:])
+    indices = [axis for axis in order if axis in factor.variables]
+    shape = tuple(axis.extent for axis in indices)
+    return _compute(shape, renaming(indices, axes_of(shape))(factor)), indices
+
+
 def can_copy(compute: Compute, load: Expr) -> bool:
     """Returns whether `copy_of_load` is safe: the load has no condition, or only the bounds of a ragged reduction."""
     if not is_conditional(compute.body, load):

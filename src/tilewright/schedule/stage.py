@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tilewright.errors import ScheduleError
 from tilewright.ir import scalar
 from tilewright.ir.definitions import Compute, axes_of
-from tilewright.ir.expr import as_size
+from tilewright.ir.expr import Expr, as_size
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.loops import Buffer, LoopKind
 from tilewright.ir.ordered import is_ordered, recurrence_of, update_of
@@ -493,6 +493,29 @@ class Stage:
         self._record("cache_read", buffer.name, results=(copy,))
         return copy
 
+    def cache_factor(self, position: int) -> Stage:
+        """Adds a stage that computes one factor of a sum of products, short of any widening, and has this one read it.
+
+        Args:
+            position: 0 for the first factor, or 1 for the second.
+
+        Returns:
+            The new stage. Its axes are those that the factor uses. The sum's come last, but for the result's last axis.
+
+        Example:
+            unpacked = s[c].cache_factor(1)
+            unpacked.compute_at(s[c], panels)
+        """
+        self._refuse_inlined()
+        body = self.compute.body
+        if self.compute.reducer is not SUM or body.op != "mul" or position not in (0, 1):
+            raise ScheduleError(f"{self} must be a sum of products, and the position 0 or 1, not {position!r}")
+        factor = body.args[position]
+        factor = factor.args[0] if factor.op == "cast" else factor
+        copy = self._read_instead(factor, *derived.copy_of_factor(self.compute, factor))
+        self._record("cache_factor", position, results=(copy,))
+        return copy
+
     def cache_write(self) -> Stage:
         """Adds a stage that does this one's work. This one keeps its spatial loops, and only copies the result.
 
@@ -548,9 +571,12 @@ class Stage:
         load = derived.with_padding(compute, compute.loads[number]) if 0 <= number < len(compute.loads) else None
         if load is None or not derived.can_copy(compute, load):
             raise ScheduleError(f"{self} has no unconditional load number {number} among {compute.loads}")
-        copied, indices = derived.copy_of_load(compute, load)
+        return self._read_instead(load, *derived.copy_of_load(compute, load))
+
+    def _read_instead(self, part: Expr, copied: Compute, indices: Sequence[Expr]) -> Stage:
+        """Adds a stage that computes a part of the body, which then reads that at `indices`."""
         copy = self._add_producer("in", copied)
-        self.compute = derived.with_body(compute, Rewriter({load: copy.buffer.at(*indices)})(compute.body))
+        self.compute = derived.with_body(self.compute, Rewriter({part: copy.buffer.at(*indices)})(self.compute.body))
         return copy
 
     def _add_producer(self, role: str, compute: Compute) -> Stage:

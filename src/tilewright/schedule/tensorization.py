@@ -23,7 +23,7 @@ def bfloat16_tiles(target: Target) -> Intrinsic | None:
 
 
 def repays_packing(rows: Sequence[Expr], right_axes: Sequence[Expr]) -> bool:
-    """Whether a product has many rows, or else as many as its right operand is long, so that both are small together."""
+    """Whether a product has many rows, or as many as its right operand is long, so that both are small together."""
     lengths = {axis.extent for axis in right_axes if not axis.is_const}
     return any(row.extent >= MIN_FED_ROWS if isinstance(row.extent, int) else row.extent in lengths for row in rows)
 

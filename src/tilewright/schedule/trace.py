@@ -34,6 +34,7 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "store_as": (Stage.store_as, ("axes",)),
     "compute_inline": (Stage.compute_inline, ()),
     "cache_read": (Stage.cache_read, ("source",)),
+    "cache_factor": (Stage.cache_factor, ("number",)),
     "cache_write": (Stage.cache_write, ()),
     "rfactor": (Stage.rfactor, ("axis",)),
     "prefetch": (Stage.prefetch, ("stage", "stage", "axis")),

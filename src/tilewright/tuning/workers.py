@@ -1,6 +1,6 @@
 """Calls functions in other processes, so that a crash or a hang costs one call.
 
-A worker is this module run as a program. Unlike those of `multiprocessing`, it never imports the user's script.
+A worker is a new interpreter that serves calls. Unlike those of `multiprocessing`, it never imports the user's script.
 Calls go to its standard input and replies come from its standard output. Threads read both, as only some systems can
 wait on several pipes.
 """
@@ -126,7 +126,7 @@ class _Process:
         self.is_busy = self._has_started = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the process)
         self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, module],
+            [sys.executable, "-P", "-c", f"import sys, {__name__} as workers; workers._serve(sys.argv[1])", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -260,7 +260,3 @@ def _serve(module: str) -> None:
         except Exception as error:
             reply = pickle.dumps((str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", None))
         _write(replies, reply)
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])

@@ -4,6 +4,9 @@ With four-bit weights, the data is either multiplied as it is, by weights that a
 rounded to bytes, with a scale for each block of 32. A block's products are then a few integer dot instructions:
 
     y[i, j] = sum over blocks b of (sum of bytes[i, k] * (codes[j, k] - zero[j, b])) * data_scale[i, b] * scale[j, b]
+
+A matrix unit would have to stop for each block's scales. So with many rows, it multiplies the data and the unpacked
+weights as bfloat16 instead.
 """
 
 from __future__ import annotations
@@ -15,8 +18,8 @@ import numpy as np
 
 from tilewright.ir import builder, scalar
 from tilewright.ir.builder import reduce, reduce_axis, total
-from tilewright.ir.dtypes import FLOAT32, INT8, INT32, UINT4, UINT8
-from tilewright.ir.expr import Expr
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INDEX, INT8, INT32, UINT4, UINT8
+from tilewright.ir.expr import FALSE, TRUE, Expr, as_size, index
 from tilewright.ir.intrinsics import Intrinsic, select_intrinsic
 from tilewright.ir.reducer import MAXIMUM
 from tilewright.ir.rewrite import renaming
@@ -27,6 +30,7 @@ DATA_WORDS = BLOCK // INT32.bytes  # in a block
 LOW_NIBBLES = 0x0F0F0F0F
 BYTE_MASK = 255
 ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a number's nearest integer in the low bits
+MIN_MATRIX_ROWS = 32  # fewer do not repay unpacking the weights to bfloat16
 LEAST_PEAK = 1e-30  # so that the reciprocal of a block's scale is finite
 
 AtWeight = Callable[[Expr, Expr], Expr]  # gives something for a column and a step of K
@@ -59,16 +63,36 @@ def plain_product(operands: Operands, weight: AtWeight) -> Expr:
 
 def unpacking_product(operands: Operands, codes: Codes) -> Expr:
     block, word, nibble = map(reduce_axis, (operands.k_extent // BLOCK, WORDS_PER_BLOCK, NIBBLES_PER_WORD))
-    k = NibblePanels.step(block, word, nibble)
-    centered = codes.panels.nibble(operands.column, block, word, nibble) - codes.zero(operands.column, k)
-    return total(
-        operands.data(k) * (scalar.cast(centered, FLOAT32) * codes.scale(operands.column, k)), [block, word, nibble]
-    )
+    weight = _unpacked(codes, operands.column, block, word, nibble)
+    return total(operands.data(NibblePanels.step(block, word, nibble)) * weight, [block, word, nibble])
 
 
-def integer_product(operands: Operands, codes: Codes, intrinsic: Intrinsic) -> Expr:
+def rounded_product(operands: Operands, codes: Codes, intrinsic: Intrinsic, *, has_matrix_unit: bool) -> Expr:
     """The zero point and the scale must not change within a block."""
     block = reduce_axis(operands.k_extent // BLOCK)
+    rows = index(scalar.product(axis.extent for axis in operands.rows))
+    is_few = rows < MIN_MATRIX_ROWS if has_matrix_unit else TRUE
+    if is_few is TRUE:
+        return total(_integer_term(operands, codes, intrinsic, block), [block])
+    step = reduce_axis(as_size(BLOCK - (BLOCK - 1) * scalar.cast(is_few, INDEX)))  # an integer term is a whole block
+    weight = _unpacked(codes, operands.column, block, *NibblePanels.place(step))
+    term = _as_bfloat16(operands.data(block * BLOCK + step)) * _as_bfloat16(weight)
+    if is_few is not FALSE:
+        term = scalar.where(is_few, _integer_term(operands, codes, intrinsic, block), term)
+    return total(term, [block, step])
+
+
+def _unpacked(codes: Codes, column: Expr, block: Expr, word: Expr, nibble: Expr) -> Expr:
+    k = NibblePanels.step(block, word, nibble)
+    centered = codes.panels.nibble(column, block, word, nibble) - codes.zero(column, k)
+    return scalar.cast(centered, FLOAT32) * codes.scale(column, k)
+
+
+def _as_bfloat16(x: Expr) -> Expr:
+    return scalar.cast(scalar.cast(x, BFLOAT16), FLOAT32)
+
+
+def _integer_term(operands: Operands, codes: Codes, intrinsic: Intrinsic, block: Expr) -> Expr:
     zero = codes.zero(operands.column, block * BLOCK)
     data = _rounded(operands, block, times=-zero.value if zero.is_const else 1)
     sums = data.total if zero.is_const else -zero * data.total
@@ -77,7 +101,7 @@ def integer_product(operands: Operands, codes: Codes, intrinsic: Intrinsic) -> E
         for half in range(2):
             pair = ((packed >> 4 * half) & LOW_NIBBLES, data.words[2 * word + half])
             sums = scalar.dot(intrinsic, sums, *(reversed(pair) if intrinsic.left.is_signed else pair))
-    return total(scalar.cast(sums, FLOAT32) * (data.scale * codes.scale(operands.column, block * BLOCK)), [block])
+    return scalar.cast(sums, FLOAT32) * (data.scale * codes.scale(operands.column, block * BLOCK))
 
 
 class _RoundedBlock(NamedTuple):

@@ -21,6 +21,7 @@ from tilewright.passes.panels.products import AtWeight, Codes, Operands
 from tilewright.passes.panels.storage import BLOCK, NibblePanels, as_exact_bfloat16
 from tilewright.passes.panels.tables import NIBBLES, Tables, key_of, source_of
 from tilewright.passes.simplify import constant_tensors, shared
+from tilewright.schedule.tensorization import bfloat16_tiles
 from tilewright.target import Target
 
 MIN_FLOAT_WEIGHTS = 1 << 16  # fewer stay in cache, however they are stored
@@ -162,7 +163,8 @@ class _PanelRewriter:
         codes = Codes(panels, lambda column, k: zero_at(column, k) + panels.offset, scale_at)
         if intrinsic is None:
             return partial(products.unpacking_product, codes=codes)
-        return partial(products.integer_product, codes=codes, intrinsic=intrinsic)
+        has_matrix_unit = bfloat16_tiles(self._target) is not None and not product.is_chosen
+        return partial(products.rounded_product, codes=codes, intrinsic=intrinsic, has_matrix_unit=has_matrix_unit)
 
     def _by_blocks(self, e: Expr, product: _Product, width: int) -> AtWeight:
         """Puts scales or zero points in panels too, if each block of each column has its own."""

@@ -65,6 +65,11 @@ class NibblePanels:
     def step(block: Expr, word: Expr, nibble: Expr) -> Expr:
         return block * BLOCK + nibble // 2 * 8 + word * 2 + nibble % 2
 
+    @staticmethod
+    def place(step: Expr) -> tuple[Expr, Expr]:
+        """Returns the word and the nibble that hold a step of a block."""
+        return step % 8 // 2, step // 8 * 2 + step % 2
+
     def word(self, column: Expr, block: Size, word: Size) -> Expr:
         return self._tensor[column // self.width, block, word, column % self.width]
 
@@ -72,7 +77,7 @@ class NibblePanels:
         return (self.word(column, block, word) >> scalar.cast(4 * nibble, INT32)) & NIBBLE_MASK
 
     def at(self, column: Expr, k: Expr) -> Expr:
-        nibble = self.nibble(column, k // BLOCK, k % 8 // 2, k % BLOCK // 8 * 2 + k % 2)
+        nibble = self.nibble(column, k // BLOCK, *self.place(k % BLOCK))
         return scalar.cast(nibble - self.offset, self._dtype)
 
 

@@ -12,7 +12,7 @@ from tilewright.ir.contraction import contraction_of
 from tilewright.ir.definitions import Compute, axes_of
 from tilewright.ir.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import ZERO, Expr
-from tilewright.ir.graph import Graph, Node, Tensor, transform
+from tilewright.ir.graph import Definition, Graph, Node, Tensor, transform
 from tilewright.ir.intrinsics import select_intrinsic
 from tilewright.ir.quantized import quantized_form
 from tilewright.operators.elementwise import cast
@@ -138,7 +138,7 @@ def to_16_bits(dtype: DType, target: Target, layer: Layer, x: Tensor, w: Tensor)
 
 def rounded_to(dtype: DType, x: Tensor) -> Tensor:
     """Rounds before any views and zero padding, so that the kernel that produces the values can store 16 bits."""
-    moves = []
+    moves: list[Definition] = []
     while len(moves) < MAX_MOVES and _keeps_every_element(x.node):
         moves.append(x.node.definition)
         (x,) = x.node.inputs

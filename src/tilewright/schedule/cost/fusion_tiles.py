@@ -21,6 +21,7 @@ from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
+from tilewright.ir.panels import with_one_formula
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.cost.memory_counts import L3_RESIDENT_BYTES
 from tilewright.schedule.cost.register_tiles import L2_BYTES_PER_CYCLE, Counts
@@ -73,6 +74,7 @@ def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
         tile = best_fusion_tile(first_step(kernel, streamed), target)
         steps = typical(dict(kernel.stages)[streamed].reduce_shape[0])
         return tile._replace(cycles=(tile.cycles - LAUNCH_CYCLES) * steps + LAUNCH_CYCLES)
+    kernel = with_one_formula(kernel, for_few_rows=True)  # as the other is never fused
     (result,) = kernel.results
     stages = stage_models(kernel, target)
     alignments = tile_alignments(stages)

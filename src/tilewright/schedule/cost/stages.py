@@ -53,7 +53,6 @@ class StageModel:
         self.lanes = target.lanes(compute.dtype.lane_bytes)
         self.is_gated = gate_of(compute) is not None
         self.contraction = None if self.is_gated else _as_matmul(compute, target)
-        self.intrinsic = self.contraction and intrinsic_for(compute, self.contraction, target.fast_intrinsics)
         self.vector_axis = len(compute.shape) - 1  # among the spatial axes and then the reduction axes
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
@@ -86,7 +85,7 @@ class StageModel:
         size_of = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(size_of[contraction.rows[-1]] if contraction.rows else 1, 1)
         columns = np.maximum(size_of[contraction.columns[-1]], 1)
-        intrinsic = self.intrinsic
+        intrinsic = intrinsic_for(self.compute, contraction, self._target.fast_intrinsics)
         if intrinsic and intrinsic.scope == "tile":
             steps = k // intrinsic.k_multiple(self.compute.reduce_shape[-1])
             if len(contraction.rows) > 1:  # short rows are stacked

@@ -15,6 +15,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.indexing import typical
 from tilewright.ir.kernel import Kernel
 from tilewright.ir.ordered import is_ordered
+from tilewright.ir.panels import multiplies_bfloat16
 from tilewright.ir.ragged import contraction_within_bounds
 from tilewright.ir.reductions import epilogues
 from tilewright.schedule.cost.stages import stage_cycles, stage_model
@@ -45,7 +46,7 @@ def cpu_schedule(kernel: Kernel, target: Target, knobs: Knobs) -> Schedule:
 
 def _apply_rules(kernel: Kernel, target: Target, knobs: Knobs, *, may_fuse: bool) -> Schedule:
     schedule = Schedule(kernel)
-    may_fuse = may_fuse and not any(is_ordered(compute) for _, compute in kernel.stages)
+    may_fuse = may_fuse and not any(is_ordered(compute) or multiplies_bfloat16(compute) for _, compute in kernel.stages)
     if _inline_one_stage(schedule, knobs):
         kernel = _current_kernel(schedule)
     threads = _choose_threads(kernel, target, knobs)

@@ -5,7 +5,7 @@ copy is most of the time, and dot products over the keys as they stand are three
 compiled twice, and the host program chooses.
 
 Products with weights need no second kernel. They read the same panels for any number of rows, and their register tile
-has a version for each height.
+has a version for each height. `ir/panels.py` describes the one exception.
 """
 
 from __future__ import annotations

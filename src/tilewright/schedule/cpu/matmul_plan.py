@@ -177,7 +177,7 @@ class MatmulPlan:
     def _choose_stacked_rows(self) -> int:
         """Returns how many steps of the row axis before the last, such as an image's height, go in a register tile.
 
-        It is two where a tile's rows fill only one tile register, as each load of the weights then serves twice as many.
+        It is two where a tile's rows fill only one tile register, as each load of weights then serves twice as many.
         """
         if not self.intrinsic or not self.uses_tile_registers or self.tile.rows > self.intrinsic.m:
             return 1

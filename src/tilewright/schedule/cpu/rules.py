@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.ir.ordered import recurrence_of, update_of
-from tilewright.ir.panels import panel_width
+from tilewright.ir.panels import multiplies_bfloat16, panel_width
 from tilewright.schedule.cost.loop_nests import Counts
 from tilewright.schedule.cpu.elementwise import schedule_elementwise
 from tilewright.schedule.cpu.gated import is_gated, schedule_gated
@@ -17,6 +17,7 @@ from tilewright.schedule.cpu.matmul import (
     is_plain_matmul,
     schedule_matmul,
 )
+from tilewright.schedule.cpu.matrix_panels import schedule_matrix_panels
 from tilewright.schedule.cpu.panels import schedule_panels
 from tilewright.schedule.cpu.scalar_runs import gathers_along_runs, schedule_scalar_runs
 from tilewright.schedule.cpu.scans import schedule_scan
@@ -28,6 +29,7 @@ from tilewright.schedule.cpu.transposed_matmul import (
     is_transposed_a_matmul,
     schedule_transposed_a,
 )
+from tilewright.schedule.tensorization import bfloat16_tiles
 from tilewright.target import Target
 
 
@@ -52,6 +54,8 @@ def apply_best_rule(group: StageGroup, target: Target) -> None:
         schedule_scatter(group, update, target)
     elif not is_reduction(group):
         schedule_elementwise(group, target)
+    elif multiplies_bfloat16(group.anchor.compute) and (intrinsic := bfloat16_tiles(target)):
+        schedule_matrix_panels(group, intrinsic, target)
     elif width := panel_width(group.anchor.compute):
         schedule_panels(group, width, target)
     elif is_gated(group):  # it seldom runs, so its speed does not count
