@@ -20,13 +20,16 @@ TILE_OVERHEAD = 60  # cycles to fill and drain the unit
 CONFIGURE_CYCLES = 200
 
 
-def matrix_tiles(rows: int, columns: int, steps: int, intrinsic: Intrinsic) -> list[RegisterTile]:
-    """Returns the tiles that suit a matmul that takes `steps` instructions along K, fastest first."""
+def matrix_tiles(
+    rows: int, columns: int, steps: int, intrinsic: Intrinsic, *, whole_panels: bool
+) -> list[RegisterTile]:
+    """Does what `register_tiles` does, for a matmul that takes `steps` instructions along K."""
     assert intrinsic.n is not None
     most, rows = SIDE * intrinsic.m, max(rows, 1)
     even_heights = (ceil_div(rows, count) for count in range(ceil_div(rows, most), ceil_div(rows, most) + 4))
     heights = dict.fromkeys(min(height, rows) for height in (most, *even_heights, intrinsic.m))
-    width = intrinsic.n * (SIDE if columns > intrinsic.n else 1)
+    is_narrow = columns <= intrinsic.n or (whole_panels and ceil_div(columns, intrinsic.n) % SIDE != 0)
+    width = intrinsic.n * (1 if is_narrow else SIDE)
     tiles = [RegisterTile(height, width, float(_cycles(rows, columns, steps, intrinsic, height))) for height in heights]
     return sorted(tiles, key=lambda tile: tile.cycles)
 

@@ -53,6 +53,7 @@ class StageModel:
         self.lanes = target.lanes(compute.dtype.lane_bytes)
         self.is_gated = gate_of(compute) is not None
         self.contraction = None if self.is_gated else _as_matmul(compute, target)
+        self.intrinsic = intrinsic_for(compute, self.contraction, target.fast_intrinsics) if self.contraction else None
         self.vector_axis = len(compute.shape) - 1  # among the spatial axes and then the reduction axes
         self.reduce_sizes = tuple(map(typical, compute.reduce_shape))
         self.selectors = selectors(compute.body)
@@ -85,7 +86,7 @@ class StageModel:
         size_of = dict(zip(self.compute.axes, region, strict=True))
         rows = np.maximum(size_of[contraction.rows[-1]] if contraction.rows else 1, 1)
         columns = np.maximum(size_of[contraction.columns[-1]], 1)
-        intrinsic = intrinsic_for(self.compute, contraction, self._target.fast_intrinsics)
+        intrinsic = self.intrinsic
         if intrinsic and intrinsic.scope == "tile":
             steps = k // intrinsic.k_multiple(self.compute.reduce_shape[-1])
             if len(contraction.rows) > 1:  # short rows are stacked
@@ -231,7 +232,8 @@ def tile_alignments(stages: StageModels) -> list[int]:
         axes = stage.compute.axes
         alignments = dict.fromkeys(axes, 1)
         if stage.has_spatial_vectors and (stage.compute.reducer or buffer == result):
-            alignments[axes[stage.vector_axis]] = stage.lanes
+            uses_tile_registers = stage.intrinsic is not None and stage.intrinsic.scope == "tile"
+            alignments[axes[stage.vector_axis]] = stage.lanes * (SIDE if uses_tile_registers else 1)
         for selector in stage.selectors:  # a tile holds all the alternatives, so that they can be unrolled
             _align(selector, WHOLE_AXIS if selector.op == "var" else 1, alignments)
         for source, indices_by_axis in stage.reads.items():

@@ -162,9 +162,10 @@ class MatmulPlan:
         return by_shape[group.choice("tile", *by_shape)]
 
     def _register_tiles(self) -> list[RegisterTile]:
-        if self.intrinsic and self.uses_tile_registers:
-            return matrix_tiles(self.height, self._n, self._k // self.k_step, self.intrinsic)
         group = self._group
+        if self.intrinsic and self.uses_tile_registers:
+            steps = self._k // self.k_step
+            return matrix_tiles(self.height, self._n, steps, self.intrinsic, whole_panels=group.is_tiled[-1])
         lanes = self._target.lanes(group.anchor.compute.dtype.lane_bytes)
         k, target = equivalent_float_matmul(self._k, self.intrinsic, self._target)
         tiles = register_tiles(
