@@ -285,8 +285,9 @@ class Stage:
         If no instruction fits the loops, types and layouts, compiling fails with the reason.
 
         Args:
-            axis: A loop of a sum. On a CPU it goes just outside the vector loop. On a GPU it goes just outside a
-                thread's two rows and two columns.
+            axis: A loop of a sum. On a CPU it goes just outside the vector loop, and its length picks the instruction.
+                One that takes several rows at once takes them from the unrolled loops. On a GPU it goes just outside
+                a thread's two rows and two columns.
 
         Example:
             steps, step = s[c].split(k, 4)
