@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute
@@ -13,6 +13,8 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.routine import Array, RoutineBuilder
 from tilewright.operators.sizes import require_rank, same_size
+
+SwapNote = Callable[[Expr, Expr], None]  # takes a step of an elimination, and the row that holds its pivot
 
 
 def determinant(x: Tensor) -> Tensor:
@@ -33,21 +35,27 @@ def determinant(x: Tensor) -> Tensor:
     return r.finish(_determinant_gradient)[0]
 
 
-def triangulate(r: RoutineBuilder, a: Array, n: Size, width: Size) -> Expr:
-    """Eliminates what is below the diagonal of `n` rows, in place. Returns the sign of the rows' new order."""
+def triangulate(r: RoutineBuilder, a: Array, n: Size, width: Size, note_swap: SwapNote | None = None) -> Expr:
+    """Eliminates what is below the diagonal of `n` rows, and leaves the multipliers in its place.
+
+    Returns the sign of the rows' new order.
+    """
     sign = r.variable(scalar.const(1, a.buffer.dtype))
-    with r.loop(n) as k:
+    with r.loop(scalar.minimum(n, width)) as k:
         best = r.variable(k)
         with r.loop(n - k) as i, r.when(scalar.absolute(a[k + i, k]) > scalar.absolute(a[best.value, k])):
             best.set(k + i)
         with r.loop(width) as j:
-            _swap(r, a[k, j], a[best.value, j])
+            swap(r, a[k, j], a[best.value, j])
+        if note_swap:
+            note_swap(k, best.value)
         sign.set(scalar.where(scalar.eq(best.value, k), sign.value, -sign.value))
         pivot = r.let(a[k, k])
         with r.when(scalar.ne(pivot, 0)), r.loop(n - k - 1) as i:
             factor = r.let(a[k + 1 + i, k] / pivot)
-            with r.loop(width - k) as j:
-                a[k + 1 + i, k + j] -= factor * a[k, k + j]
+            a[k + 1 + i, k] = factor
+            with r.loop(width - k - 1) as j:
+                a[k + 1 + i, k + 1 + j] -= factor * a[k, k + 1 + j]
     return sign.value
 
 
@@ -112,11 +120,11 @@ def _factorize(r: RoutineBuilder, a: Array, n: Size) -> tuple[Array, Array, Expr
                 column.set(k + j)
                 largest.set(magnitude)
         with r.loop(n) as j:
-            _swap(r, a[k, j], a[row.value, j])
+            swap(r, a[k, j], a[row.value, j])
         with r.loop(n) as i:
-            _swap(r, a[i, k], a[i, column.value])
-        _swap(r, rows[k], rows[row.value])
-        _swap(r, columns[k], columns[column.value])
+            swap(r, a[i, k], a[i, column.value])
+        swap(r, rows[k], rows[row.value])
+        swap(r, columns[k], columns[column.value])
         sign.set(scalar.where(scalar.eq(row.value, k) ^ scalar.eq(column.value, k), -sign.value, sign.value))
         pivot = r.let(a[k, k])
         with r.when(scalar.ne(pivot, 0)):
@@ -130,7 +138,7 @@ def _factorize(r: RoutineBuilder, a: Array, n: Size) -> tuple[Array, Array, Expr
     return rows, columns, sign.value
 
 
-def _swap(r: RoutineBuilder, first: Expr, second: Expr) -> None:
+def swap(r: RoutineBuilder, first: Expr, second: Expr) -> None:
     displaced = r.let(first)
     r.store(first, second)
     r.store(second, displaced)

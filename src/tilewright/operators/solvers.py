@@ -10,14 +10,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, detached
+from tilewright.ir.builder import compute, detached, require
 from tilewright.ir.definitions import Backward
-from tilewright.ir.dtypes import FLOAT64
-from tilewright.ir.expr import ZERO, Expr, Size
+from tilewright.ir.dtypes import FLOAT64, INDEX, INT32, DType
+from tilewright.ir.expr import ZERO, Expr, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.routine import Array, RoutineBuilder
-from tilewright.operators.determinant import triangulate
+from tilewright.operators.determinant import swap, triangulate
 from tilewright.operators.elementwise import elementwise
 from tilewright.operators.linalg import matmul
 from tilewright.operators.rearranging import triangle
@@ -30,7 +30,11 @@ def transposed(x: Tensor) -> Tensor:
 
 
 def identity_like(a: Tensor) -> Tensor:
-    return compute(a.shape, lambda *i: scalar.cast(scalar.eq(i[-2], i[-1]), a.dtype))
+    return compute(a.shape, lambda *i: _identity(i, a))
+
+
+def _identity(at: Sequence[Expr], like: Tensor) -> Expr:
+    return scalar.cast(scalar.eq(at[-2], at[-1]), like.dtype)
 
 
 def inverse(a: Tensor) -> Tensor:
@@ -111,6 +115,47 @@ def pivots(a: Tensor) -> Tensor:
     return r.finish()[0]
 
 
+def lu_factor(a: Tensor) -> tuple[Tensor, ...]:
+    """L and U in one matrix, and the row that each step swaps with its own, counted from one as in LAPACK."""
+    require_rank(a, "the matrices", 2)
+    (height, width), r = a.shape[-2:], RoutineBuilder()
+    factors = r.result(a.shape, a.dtype)
+    swaps = r.result((*a.shape[:-2], as_size(scalar.minimum(height, width))), INT32)
+    with _each_matrix(r, a, width) as (at, rows):
+        triangulate(r, rows, height, width, lambda k, row: r.store(swaps[[*at, k]], row + 1))
+        with r.loop(height) as i, r.loop(width) as j:
+            factors[[*at, i, j]] = scalar.cast(rows[i, j], a.dtype)
+    return r.finish()
+
+
+def lu_triangles(factors: Tensor) -> tuple[Tensor, Tensor]:
+    *batch, height, width = factors.shape
+    steps = as_size(scalar.minimum(height, width))
+    lower = compute((*batch, height, steps), lambda *i: scalar.where(i[-1] < i[-2], factors[i], _identity(i, factors)))
+    return lower, compute((*batch, steps, width), lambda *i: scalar.where(i[-1] < i[-2], 0, factors[i]))
+
+
+def lu_permutation(swaps: Tensor, n: Size, dtype: DType) -> Tensor:
+    """The P for which P L U is the matrix that was factorised."""
+    batch, steps, r = swaps.shape[:-1], swaps.shape[-1], RoutineBuilder()
+    require(scalar.le(steps, n), "{} rows cannot have {} pivots", n, steps)
+    order = r.result((*batch, n), INT32)
+    with r.loop(scalar.product(batch), parallel=True) as matrix:
+        at = unflatten(matrix, batch)
+        with r.loop(n) as i:
+            order[[*at, i]] = i
+        with r.loop(steps) as k:
+            row = r.let(scalar.cast(swaps[[*at, k]], INDEX) - 1)
+            with r.when(scalar.within(row, n)):
+                swap(r, order[[*at, k]], order[[*at, row]])
+            with r.otherwise():
+                r.fail("a pivot must be from 1 to the number of rows")
+    (sources,) = r.finish()
+    return compute(
+        (*batch, n, n), lambda *i: scalar.cast(scalar.eq(sources[[*i[:-2], i[-1]]], scalar.cast(i[-2], INT32)), dtype)
+    )
+
+
 def log_absolute_determinant(a: Tensor) -> Tensor:
     n, r = _side(a), RoutineBuilder([a])
     result = r.result(a.shape[:-2], a.dtype)
@@ -167,9 +212,9 @@ def _side(a: Tensor) -> Size:
 @contextlib.contextmanager
 def _each_matrix(r: RoutineBuilder, a: Tensor, width: Size) -> Iterator[tuple[Sequence[Expr], Array]]:
     """A loop that gives each matrix's index, and a copy of it in the first columns of rows of some width."""
-    batch, n = a.shape[:-2], a.shape[-1]
+    batch, (height, columns) = a.shape[:-2], a.shape[-2:]
     with r.loop(scalar.product(batch), parallel=True) as matrix:
-        at, rows = unflatten(matrix, batch), r.scratch((n, width), FLOAT64)
-        with r.loop(n) as i, r.loop(n) as j:
+        at, rows = unflatten(matrix, batch), r.scratch((height, width), FLOAT64)
+        with r.loop(height) as i, r.loop(columns) as j:
             rows[i, j] = scalar.cast(a[[*at, i, j]], FLOAT64)
         yield at, rows

@@ -91,6 +91,7 @@ def test_order_statistics_with_ties_and_nan():
         found = [x.median(1), x.nanmedian(1, keepdim=True), x.median(), whole.median(0), whole.mode(), x[0].kthvalue(2)]
         found += [x.cummax(1), whole.cummin(0), whole.unique(return_inverse=True, return_counts=True), x.unique()]
         found += [whole.unique_consecutive(dim=0), whole.nonzero_static(size=17), x.put(whole[2, :2], x[1, :2])]
+        found += [whole.index_reduce(1, whole[0], whole, "amax", include_self=False)]
         return tree_leaves(found)
 
     x = torch.tensor([[3, 1, -INF, 3, 2], [0, NAN, 5, NAN, 4]])
@@ -120,9 +121,18 @@ def test_solvers_and_their_gradients():
     assert_same(gradients, torch.autograd.grad(function(*inputs)[0], inputs), 1e-8)
 
 
+def test_lu_factors():
+    def function(a, b):
+        factors, swaps = linalg.lu_factor(a)
+        solved = [linalg.lu_solve(factors, swaps, b), linalg.lu_solve(factors, swaps, b.T, left=False)]
+        return factors, swaps, *solved, *linalg.lu(b), *linalg.lu(b.T)
+
+    assert_like_eager(function, randn(2, 4, 4), randn(4, 3))
+
+
 def test_a_missing_factorisation_is_named():
-    with pytest.raises(tw.UnsupportedError, match="aten::linalg_lu_factor_ex"):
-        compiled(lambda a: linalg.lu_factor(a)[0], randn(3, 3))
+    with pytest.raises(tw.UnsupportedError, match="aten::linalg_qr"):
+        compiled(lambda a: linalg.qr(a)[0], randn(3, 3))
 
 
 def test_random_draws_have_the_right_distributions():

@@ -160,6 +160,14 @@ def scatter_add(call: TorchCall, x: Tensor, dim: int, indices: Tensor, source: T
     return scatter(call, x, dim, indices, source, "sum")
 
 
+@handles("index_reduce")
+def index_reduce(
+    call: TorchCall, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    source, listed = with_axis(source), with_axis(indices)
+    return scatter(call, x, dim, compute(source.shape, lambda *i: listed[i[dim]]), source, reduce, include_self)
+
+
 @handles("masked_scatter")
 def masked_scatter(call: TorchCall, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)

@@ -1,4 +1,4 @@
-"""Inverses, linear systems, Cholesky factors and determinants.
+"""Inverses, linear systems, LU and Cholesky factors, and determinants.
 
 The forms that end in `_ex` also give LAPACK's `info`: zero, or else the place, counted from one, where it failed.
 """
@@ -21,8 +21,10 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.reducer import MINIMUM, PRODUCT
 from tilewright.operators import solvers, views
 from tilewright.operators.arithmetic import sign
+from tilewright.operators.creation import full
 from tilewright.operators.determinant import determinant
 from tilewright.operators.elementwise import elementwise
+from tilewright.operators.linalg import matmul
 from tilewright.operators.reduction import reduce, reduce_over
 from tilewright.operators.solvers import transposed
 
@@ -93,6 +95,49 @@ def solve_triangular(call: TorchCall, a: Tensor, b: Tensor, upper: bool, left: b
     if left:
         return solvers.solve_triangular(matrix, b, upper=upper)
     return transposed(solvers.solve_triangular(transposed(matrix), transposed(b), upper=not upper))
+
+
+@handles("triangular_solve")
+def triangular_solve(
+    call: TorchCall, b: Tensor, a: Tensor, upper: bool, transpose: bool, unitriangular: bool
+) -> list[Tensor]:
+    x = solve_triangular(call, transposed(a) if transpose else a, b, upper != transpose, True, unitriangular)
+    return [x, views.expand(a, (*x.shape[:-2], *a.shape[-2:]))]
+
+
+@handles("linalg_lu_factor_ex")
+def lu_factor(call: TorchCall, a: Tensor, pivot: bool, check_errors: bool) -> list[Tensor]:
+    if not pivot:
+        raise UnsupportedError("without pivoting")
+    factors, swaps = solvers.lu_factor(a)
+    diagonal = compute(swaps.shape, lambda *i: factors[[*i, i[-1]]])
+    return [factors, swaps, _info(diagonal, lambda v: scalar.eq(v, 0), _SINGULAR, is_checked=check_errors)]
+
+
+@handles("lu_unpack")
+def lu_unpack(call: TorchCall, factors: Tensor, swaps: Tensor, with_triangles: bool, with_order: bool) -> list[Tensor]:
+    """What was not asked for is empty."""
+    nothing = full([0], scalar.const(0, factors.dtype))
+    order = solvers.lu_permutation(swaps, factors.shape[-2], factors.dtype) if with_order else nothing
+    return [order, *(solvers.lu_triangles(factors) if with_triangles else (nothing, nothing))]
+
+
+@handles("linalg_lu")
+def lu(call: TorchCall, a: Tensor, pivot: bool) -> list[Tensor]:
+    factors, swaps, _ = lu_factor(call, a, pivot, check_errors=False)
+    return lu_unpack(call, factors, swaps, with_triangles=True, with_order=True)
+
+
+@handles("linalg_lu_solve")
+def lu_solve(call: TorchCall, factors: Tensor, swaps: Tensor, b: Tensor, left: bool, adjoint: bool) -> Tensor:
+    if not left:
+        return transposed(lu_solve(call, factors, swaps, transposed(b), left=True, adjoint=not adjoint))
+    order, lower, upper = lu_unpack(call, factors, swaps, with_triangles=True, with_order=True)
+    if adjoint:
+        y = solvers.solve_triangular(transposed(upper), b, upper=False)
+        return matmul(order, solvers.solve_triangular(transposed(lower), y, upper=True))
+    y = solvers.solve_triangular(lower, matmul(transposed(order), b), upper=False)
+    return solvers.solve_triangular(upper, y, upper=True)
 
 
 @handles("linalg_cholesky_ex")
