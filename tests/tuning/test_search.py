@@ -160,27 +160,34 @@ def test_a_wrong_option_is_named(options, message):
         tw.tune(parse(PRODUCT), **options)
 
 
+LONG_PRODUCT = "(float[40,512] a, float[512,40] b) => (float[40,40] y) { y = MatMul(a, b) }"
+LONG_LAYER = "(float[40,512] a, float[512,40] b) => (float[40,40] y) { p = MatMul(a, b) y = Relu(p) }"
+
+
 @pytest.mark.parametrize(
-    ("text", "knob"),
+    ("text", "rule", "knob"),
     [
-        ("(float[40,512] a, float[512,40] b) => (float[40,40] y) { y = MatMul(a, b) }", "depth"),
-        ("(float[40,512] a, float[512,40] b) => (float[40,40] y) { p = MatMul(a, b) y = Relu(p) }", "depth"),
-        ("(float[600,1000] a) => (float[1,1] y) { y = ReduceMean(a) }", "parts"),
-        ("(float[1,40000] a, float[40000,16] b) => (float[1,16] y) { y = MatMul(a, b) }", "parts"),
-        ("(float[1,400000] a) => (float[1,400000] y) { y = Softmax(a) }", "parts"),
+        (LONG_PRODUCT, "matmul", "depth"),
+        (LONG_LAYER, "matmul", "depth"),
+        (LONG_PRODUCT, "tiling", "k block"),
+        (LONG_LAYER, "tiling", "k block"),
+        ("(float[600,1000] a) => (float[1,1] y) { y = ReduceMean(a) }", None, "parts"),
+        ("(float[1,40000] a, float[40000,16] b) => (float[1,16] y) { y = MatMul(a, b) }", None, "parts"),
+        ("(float[1,400000] a) => (float[1,400000] y) { y = Softmax(a) }", None, "parts"),
     ],
 )
-def test_each_way_to_split_a_reduction_gives_the_same_values(text, knob):
+def test_each_way_to_split_a_reduction_gives_the_same_values(text, rule, knob):
     model = parse(text)
     feeds = {value.name: noise(*value.shape) for value in tw.from_onnx(model).inputs}
     compiler, request = prepare(model, None, "cpu", 2, None, False)
+    fixed = {"t0.rule": rule, "t1.rule": rule} if rule else {}  # the default rule depends on the processor
     offered = {}
     for task in tw.tasks(model, threads=2):
-        task._space(knobs := Knobs())
+        task._space(knobs := Knobs(fixed))
         offered |= {name: asked.options for name, asked in knobs.asked.items() if name.endswith(knob)}
     assert any(len(options) > 1 for options in offered.values())
     for at in (0, 1, -1):
-        chosen = {name: options[at % len(options)] for name, options in offered.items()}
+        chosen = fixed | {name: options[at % len(options)] for name, options in offered.items()}
         build = Build(
             compiler.program(request),
             compiler.target,
