@@ -154,3 +154,15 @@ def test_pytorch_is_optional():
     code = "import sys; sys.modules['torch'] = None; import tilewright; tilewright.from_torch(None)"
     message = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ResourceError" in message and "tilewright[torch]" in message
+
+
+def test_a_check_of_the_data_is_made_on_each_call():
+    def function(x):
+        torch._check_tensor_all(x > 0)
+        return x.log()
+
+    x = randn(2, 3).exp()
+    model = compiled(function, x)
+    assert_same(model(x), x.log())
+    with pytest.raises(tw.InputError, match="assertion failed"):
+        model(x - x.median())

@@ -19,8 +19,8 @@ Dims = int | Sequence[int] | None
 
 _REDUCERS = {
     "sum": SUM, "cumsum": SUM, "prod": PRODUCT, "cumprod": PRODUCT,
-    "amax": MAXIMUM, "max": MAXIMUM, "argmax": MAXIMUM, "any": MAXIMUM,
-    "amin": MINIMUM, "min": MINIMUM, "argmin": MINIMUM, "all": MINIMUM,
+    "amax": MAXIMUM, "max": MAXIMUM, "argmax": MAXIMUM, "any": MAXIMUM, "_is_any_true": MAXIMUM,
+    "amin": MINIMUM, "min": MINIMUM, "argmin": MINIMUM, "all": MINIMUM, "_is_all_true": MINIMUM,
 }  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def reduce(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) ->
     return reduction.reduce(_REDUCERS[call.name], _widened(call, x), axes_in(x, dims), keep)
 
 
-@handles("any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
+@handles("any", "any.dim", "any.dims", "all", "all.dim", "all.dims", "_is_any_true", "_is_all_true")
 def truth(call: TorchCall, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return reduction.reduce(_REDUCERS[call.name], cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keep)
 
