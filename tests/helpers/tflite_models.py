@@ -246,7 +246,9 @@ def difference(got, want, steps=0, tolerance=2e-5):
         return None if got.ravel().tolist() == texts else f"{got} is not {texts}"
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"{got.dtype}{got.shape} is not {want.dtype}{want.shape}"
-    allowed = tolerance * np.abs(want[np.abs(want) < np.float64(1e30)]).max(initial=0) if want.dtype.kind == "f" else steps
+    allowed = (
+        tolerance * np.abs(want[np.abs(want) < np.float64(1e30)]).max(initial=0) if want.dtype.kind == "f" else steps
+    )
     got, want = got.astype(float), want.astype(float)
     wrong = ~np.isclose(got, want, rtol=0, atol=allowed, equal_nan=True)
     return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:4]} for {want[wrong][:4]}" if wrong.any() else None

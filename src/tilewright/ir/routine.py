@@ -86,6 +86,12 @@ class RoutineBuilder:
             raise TypeError(f"cannot store {value.dtype} in an array of {target.dtype}")
         self._blocks[-1].append(Store(self._operands.close(target), self._operands.close(value)))
 
+    def swap(self, first: Expr, second: Expr) -> None:
+        """Exchanges two elements of memory."""
+        displaced = self.let(first)
+        self.store(first, second)
+        self.store(second, displaced)
+
     def fail(self, message: str) -> None:
         """Makes the run an error. The routine itself goes on, so it must still stay in range."""
         self.variable(scalar.fail(message, BOOL))

@@ -33,6 +33,10 @@ def softplus(x: Expr) -> Expr:
     return scalar.where(x > 0, x, 0) + scalar.unary("log1p", scalar.exp(scalar.where(x > 0, -x, x)))
 
 
+def log_sigmoid(x: Expr) -> Expr:
+    return -softplus(-x)
+
+
 def softsign(x: Expr) -> Expr:
     return x / (scalar.absolute(x) + 1)
 
@@ -64,7 +68,7 @@ def selu(x: Expr, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873
     return elu(x, alpha) * gamma
 
 
-def celu(x: Expr, alpha: float = 1.0) -> Expr:
+def celu(x: Expr, alpha: Value = 1.0) -> Expr:
     return scalar.where(x < 0, scalar.unary("expm1", x / alpha) * alpha, x)
 
 

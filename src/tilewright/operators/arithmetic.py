@@ -38,7 +38,9 @@ def modulo(a: Expr, b: Expr) -> Expr:
     left = scalar.rem(a, b)
     result = scalar.where(_signs_differ(left, b), left + b, left)
     if a.dtype.is_float:
-        return scalar.where(scalar.eq(left, 0), scalar.where(b < 0, -0.0, scalar.const(0, a.dtype)), result)
+        # Zeros of both signs add up to a positive one. Unlike a constant, such a sum keeps the derivative.
+        zero = scalar.where(b < 0, -(-left + 0.0), left + 0.0)
+        return scalar.where(scalar.eq(left, 0), zero, result)
     return unless_zero(b, result)
 
 
@@ -93,11 +95,16 @@ def copy_sign(magnitude: Expr, x: Expr) -> Expr:
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
-    rise, run = scalar.absolute(y), scalar.absolute(x)
+    """It reflects the point into the first octant. `absolute` would lose the derivative on the axes."""
+    rise, run = (scalar.where(is_negative(v), -v, v) for v in (y, x))
+    is_steep = rise > run
+    slope = scalar.where(is_steep, run, rise) / scalar.where(is_steep, rise, run)
     is_indeterminate = scalar.eq(rise, run) & (scalar.eq(run, 0) | is_infinite(run))
-    slope = scalar.where(is_indeterminate, scalar.cast(rise > 0, y.dtype), rise / run)
+    slope = scalar.where(is_indeterminate, scalar.cast(rise > 0, y.dtype), slope)
     angle = scalar.unary("atan", slope)
-    return copy_sign(scalar.where(is_negative(x), math.pi - angle, angle), y)
+    angle = scalar.where(is_steep, math.pi / 2 - angle, angle)
+    angle = scalar.where(is_negative(x), math.pi - angle, angle)
+    return scalar.where(is_negative(y), -angle, angle)
 
 
 def shift_left(x: Expr, count: Expr) -> Expr:

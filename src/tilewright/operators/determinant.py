@@ -46,7 +46,7 @@ def triangulate(r: RoutineBuilder, a: Array, n: Size, width: Size, note_swap: Sw
         with r.loop(n - k) as i, r.when(scalar.absolute(a[k + i, k]) > scalar.absolute(a[best.value, k])):
             best.set(k + i)
         with r.loop(width) as j:
-            swap(r, a[k, j], a[best.value, j])
+            r.swap(a[k, j], a[best.value, j])
         if note_swap:
             note_swap(k, best.value)
         sign.set(scalar.where(scalar.eq(best.value, k), sign.value, -sign.value))
@@ -120,11 +120,11 @@ def _factorize(r: RoutineBuilder, a: Array, n: Size) -> tuple[Array, Array, Expr
                 column.set(k + j)
                 largest.set(magnitude)
         with r.loop(n) as j:
-            swap(r, a[k, j], a[row.value, j])
+            r.swap(a[k, j], a[row.value, j])
         with r.loop(n) as i:
-            swap(r, a[i, k], a[i, column.value])
-        swap(r, rows[k], rows[row.value])
-        swap(r, columns[k], columns[column.value])
+            r.swap(a[i, k], a[i, column.value])
+        r.swap(rows[k], rows[row.value])
+        r.swap(columns[k], columns[column.value])
         sign.set(scalar.where(scalar.eq(row.value, k) ^ scalar.eq(column.value, k), -sign.value, sign.value))
         pivot = r.let(a[k, k])
         with r.when(scalar.ne(pivot, 0)):
@@ -136,12 +136,6 @@ def _factorize(r: RoutineBuilder, a: Array, n: Size) -> tuple[Array, Array, Expr
             with r.loop(n - k - 1) as j:
                 a[k, k + 1 + j] /= pivot
     return rows, columns, sign.value
-
-
-def swap(r: RoutineBuilder, first: Expr, second: Expr) -> None:
-    displaced = r.let(first)
-    r.store(first, second)
-    r.store(second, displaced)
 
 
 def _products_of_other_pivots(r: RoutineBuilder, a: Array, n: Size) -> Array:

@@ -12,6 +12,7 @@ from tilewright.ir.builder import compute, require
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INDEX, DType
 from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.operators.arithmetic import is_finite
 from tilewright.operators.elementwise import cast, elementwise
 
 
@@ -22,12 +23,16 @@ class Filter(NamedTuple):
     weight: Callable[[Expr], Expr]
 
     def tap(self, point: Expr, number: Expr) -> tuple[Expr, Expr]:
-        """The position and weight of one of the `2 * radius` elements around a point."""
+        """The position and weight of one of the `2 * radius` elements around a point.
+
+        For a point that lies on an element, every weight has its slope from above, so the slopes still add up to zero.
+        """
         position = scalar.floor(point) + scalar.cast(number + 1 - self.radius, point.dtype)
-        return position, self.weight(scalar.absolute(position - point))
+        is_below = scalar.lt(scalar.cast(number, INDEX), self.radius)
+        return position, self.weight(scalar.where(is_below, point - position, position - point))
 
 
-LINEAR = Filter(1, lambda distance: scalar.maximum(1 - distance, 0))
+LINEAR = Filter(1, lambda distance: scalar.where(distance > 1, 0, 1 - distance))
 
 
 def cubic(a: float = -0.75) -> Filter:
@@ -69,8 +74,11 @@ class Taps:
 
 
 def weighted(value: Expr, weight: Expr) -> Expr:
-    """The product, but a tap of no weight adds nothing, even if it falls on an infinity or a NaN."""
-    return scalar.where(scalar.eq(weight, 0), 0, value * weight)
+    """The product, but a tap of no weight adds nothing, even if it falls on an infinity or a NaN.
+
+    A finite value is multiplied all the same, as it is the derivative by the weight.
+    """
+    return scalar.where(scalar.ne(weight, 0) | is_finite(value), value, 0) * weight
 
 
 def blend(

@@ -61,7 +61,11 @@ def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: Padding
         return compute(shape, nearest)
 
     def tap(axis: int, *i: Expr) -> tuple[Expr, Expr]:
-        position, weight = kernel.tap(coordinate(axis, i[:-1]), i[-1])
+        point = coordinate(axis, i[:-1])
+        if kernel is LINEAR and padding != "zeros":  # folding the point gives the same values, and PyTorch's slopes
+            point = folded(axis, point)
+            return kernel.tap(scalar.where(point <= 0, 0, point), i[-1])
+        position, weight = kernel.tap(point, i[-1])
         return folded(axis, position), scalar.where(counts(axis, position), weight, 0)
 
     data = to_real(x)

@@ -17,7 +17,7 @@ from tilewright.ir.expr import ZERO, Expr, Size, as_size
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.routine import Array, RoutineBuilder
-from tilewright.operators.determinant import swap, triangulate
+from tilewright.operators.determinant import triangulate
 from tilewright.operators.elementwise import elementwise
 from tilewright.operators.linalg import matmul
 from tilewright.operators.rearranging import triangle
@@ -147,7 +147,7 @@ def lu_permutation(swaps: Tensor, n: Size, dtype: DType) -> Tensor:
         with r.loop(steps) as k:
             row = r.let(scalar.cast(swaps[[*at, k]], INDEX) - 1)
             with r.when(scalar.within(row, n)):
-                swap(r, order[[*at, k]], order[[*at, row]])
+                r.swap(order[[*at, k]], order[[*at, row]])
             with r.otherwise():
                 r.fail("a pivot must be from 1 to the number of rows")
     (sources,) = r.finish()

@@ -89,6 +89,12 @@ def _scaled_tail(x: Expr) -> Expr:
     return scalar.where(x > HUGE, 1 / x, x / denominator) / math.sqrt(math.pi)
 
 
+def log_normal_distribution(x: Expr) -> Expr:
+    """The logarithm of the standard normal distribution function."""
+    t = x * math.sqrt(0.5)
+    return scalar.where(x < 0, scalar.log(scaled_erfc(-t) / 2) - t * t, scalar.unary("log1p", -erfc(t) / 2))
+
+
 def inverse_erf(y: Tensor) -> Tensor:
     root = _inverse_log_erfc(elementwise(lambda v: scalar.unary("log1p", scalar.where(v < 0, v, -v)), y))
     return elementwise(lambda v, x: scalar.where(v < 0, -x, x), y, root)

@@ -98,6 +98,49 @@ def test_order_statistics_with_ties_and_nan():
     assert_like_eager(function, x, torch.tensor([[2, 1, 2, 1], [2, 1, 2, 1], [7, 0, 3, 3], [2, 1, 2, 1]]))
 
 
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 37])
+def test_the_kth_value_is_eager_modes_among_equal_ones(length):
+    def function(x):
+        return [tuple(x.kthvalue(k)) for k in sorted({1, (length + 1) // 2, length})]
+
+    x = randn(40, length).round()
+    assert_like_eager(function, x.masked_fill(x < -1, NAN))
+
+
+def assert_gradients_like_eager(function, *inputs):
+    """The function gives a list of tensors, and each has its own gradients, as one NaN would spoil a sum."""
+    count = len(function(*inputs))
+    stacked = [x.expand(count, *x.shape).clone() for x in inputs]
+
+    def each_alone(*rows):
+        return torch.cat([function(*(x[n] for x in rows))[n].flatten() for n in range(count)]).sin()
+
+    graph = tw.from_torch(Function(each_alone), tuple(stacked))
+    assert_same(tw.compile(graph)(*stacked), each_alone(*stacked), 1e-7)
+    found = tw.compile(tw.grad(graph, wrt=[value.name for value in graph.inputs]))(*stacked)
+    stacked = [x.requires_grad_() for x in stacked]
+    assert_same(found, torch.autograd.grad(each_alone(*stacked).sum(), stacked), 1e-7)
+
+
+def test_gradients_where_a_formula_changes_or_overflows():
+    def function(x, y):
+        found = [F.logsigmoid(x), F.softplus(x, 2, 10), F.celu(x, 2), x.sinc(), special.log_ndtr(x), x % y]
+        found += [x.atan2(y), y.atan2(x), x.xlogy(y.abs()), special.xlog1py(x, y.abs())]
+        return [*found, F.binary_cross_entropy_with_logits(x, y, reduction="none")]
+
+    x = torch.tensor([-30, -8.5, -1, 0, 0, 2, 40, 800], dtype=torch.float64)
+    assert_gradients_like_eager(function, x, torch.tensor([0.5, -2, 1, 3, -0.5, -1, 0.3, 2], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_the_gradient_of_a_grid_that_lies_on_the_pixels(mode):
+    def function(x, grid):
+        return [F.grid_sample(x, grid, mode, padding, True) for padding in ("zeros", "border", "reflection")]
+
+    steps = torch.arange(-4, 5, dtype=torch.float64) / 2
+    assert_gradients_like_eager(function, randn(1, 2, 5, 5).double(), torch.cartesian_prod(steps, steps)[None, None])
+
+
 def solutions(a, b):
     positive = a @ a.mT + torch.eye(3)
     yield from (linalg.inv(a), linalg.solve(a, b), linalg.solve(a, b[:, 0]), linalg.cholesky(positive, upper=True))

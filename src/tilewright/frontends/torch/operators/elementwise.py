@@ -55,8 +55,15 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return arithmetic.power(base, exponent)
 
 
-def _x_log_y(x: Expr, y: Expr) -> Expr:
-    return scalar.where(scalar.eq(x, 0) & ~scalar.is_nan(y), 0, x * scalar.log(y))
+def _times_logarithm(name: str, x: Expr, y: Expr) -> Expr:
+    """Zero times any logarithm is zero, unless `y` is NaN."""
+    logarithm = scalar.unary(name, y)
+    is_dropped = scalar.eq(x, 0) & ~arithmetic.is_finite(logarithm) & ~scalar.is_nan(y)
+    return scalar.where(is_dropped, 0, x * logarithm)
+
+
+def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
+    return scalar.where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
 
 
 def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
@@ -109,6 +116,10 @@ _FORMULAS: dict[str, Formula] = {
     "fmin": _ignoring_nan(scalar.minimum),
     "relu": activations.relu,
     "sigmoid": activations.sigmoid,
+    "log_sigmoid": activations.log_sigmoid,
+    "softplus": _softplus,
+    "celu": activations.celu,
+    "sinc": lambda x: scalar.where(scalar.eq(x, 0), 1, scalar.unary("sin", x * math.pi) / (x * math.pi)),
     "silu": activations.swish,
     "mish": activations.mish,
     "hardsigmoid": lambda x: activations.hard_sigmoid(x, 1 / 6),
@@ -129,7 +140,9 @@ _SHIFTS: dict[str, Formula] = {
 # These take a number as a tensor of rank 0, which is converted to the type of the result like any other.
 _ARITHMETIC: dict[str, Formula] = {
     **_overloads({"pow": _power}, "Tensor_Tensor", "Tensor_Scalar", "Scalar"),
-    **_overloads({"xlogy": _x_log_y}, "Tensor", "Scalar_Self", "Scalar_Other"),
+    **_overloads({"xlogy": functools.partial(_times_logarithm, "log")}, "Tensor", "Scalar_Self", "Scalar_Other"),
+    "special_xlog1py": functools.partial(_times_logarithm, "log1p"),
+    **_overloads({"special_xlog1py": functools.partial(_times_logarithm, "log1p")}, "self_scalar", "other_scalar"),
     **_overloads(_SHIFTS, "Tensor", "Tensor_Scalar", "Scalar_Tensor"),
     **_overloads({**_BITWISE, "remainder": arithmetic.modulo}, "Tensor", "Scalar", "Scalar_Tensor"),
     **_overloads(

@@ -26,6 +26,7 @@ _FORMULAS: dict[str, Formula] = {
     "digamma": special.digamma,
     "erfc": special.erfc,
     "special_erfcx": special.scaled_erfc,
+    "special_log_ndtr": special.log_normal_distribution,
     "special_zeta": special.zeta,
     "special_spherical_bessel_j0": special.spherical_bessel_j0,
     "i0": _bessel(0, scaled=False),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from tilewright.operators import selection, views
 from tilewright.operators.creation import full
 from tilewright.operators.cumulative import cumulative
 from tilewright.operators.gathering import gather
+from tilewright.operators.quickselect import position_of_rank
 from tilewright.operators.reduction import arg_extremum, reduce
 from tilewright.operators.sizes import normalize_axis
 from tilewright.operators.sorting import rising_key, top_k
@@ -25,25 +27,29 @@ def _is_nan(v: Expr) -> Expr:
     return scalar.is_nan(v) if v.dtype.is_float else number(False)
 
 
-def _statistic(x: Tensor, dim: int, keep: bool, rank_in: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """One element of each row, and its position. `rank_in` takes the sorted rows, and chooses a place in each."""
+def _statistic(x: Tensor, dim: int, keep: bool, find: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """One element of each row, and its position. `find` takes the rows, and gives a position in each."""
     rows = views.move_axis(with_axis(x), dim, -1)
     require(scalar.lt(0, rows.shape[-1]), "an empty axis has no order statistics")
+    positions = find(rows)
+    return [views.unsqueeze(y, [dim]) if keep and x.rank else y for y in (_picked(rows, positions), positions)]
+
+
+def _by_rank(rank_in: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Finds a position in each row. `rank_in` takes the sorted rows, and chooses a place in each."""
     ordered, positions = top_k(rows, rows.shape[-1], -1, largest=False)
-    ranks = rank_in(ordered)
+    return _picked(positions, rank_in(ordered))
 
-    def picked(source: Tensor) -> Tensor:
-        y = compute(ranks.shape, lambda *i: source[[*i, scalar.cast(ranks[i], INDEX)]])
-        return views.unsqueeze(y, [dim]) if keep and x.rank else y
 
-    return [picked(ordered), picked(positions)]
+def _picked(rows: Tensor, positions: Tensor) -> Tensor:
+    return compute(positions.shape, lambda *i: rows[[*i, scalar.cast(positions[i], INDEX)]])
 
 
 @handles("kthvalue")
 def kth_value(call: TorchCall, x: Tensor, k: Size, dim: int, keep: bool) -> list[Tensor]:
     rank, length = size_of(k) - 1, with_axis(x).shape[dim]
     require(scalar.within(rank, length), "k must be from 1 to {}, but is {}", length, rank + 1)
-    return _statistic(x, dim, keep, lambda ordered: full(ordered.shape[:-1], number(rank, INT64)))
+    return _statistic(x, dim, keep, lambda rows: position_of_rank(rows, rank))
 
 
 @handles("median.dim", "nanmedian.dim")
@@ -60,7 +66,7 @@ def median(call: TorchCall, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
 
         return compute(numbers.shape, rank)
 
-    return _statistic(x, dim, keep, middle)
+    return _statistic(x, dim, keep, functools.partial(_by_rank, middle))
 
 
 @handles("median", "nanmedian")
@@ -82,7 +88,7 @@ def mode(call: TorchCall, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
         starts = cumulative(MAXIMUM, compute(ordered.shape, start_if_new), -1)
         return arg_extremum(MAXIMUM, compute(ordered.shape, lambda *i: scalar.cast(i[-1], INT64) - starts[i]), -1)
 
-    return _statistic(x, dim, keep, end_of_longest_run)
+    return _statistic(x, dim, keep, functools.partial(_by_rank, end_of_longest_run))
 
 
 @handles("cummax", "cummin")
