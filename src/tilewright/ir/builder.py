@@ -181,7 +181,7 @@ def opened(node: Node, at: Sequence[Expr]) -> Expr:
 
 
 def detached(x: Tensor) -> Tensor:
-    """The result of a compute, marked as one that gradients need not go through."""
+    """The result of a compute, marked as one that gradients do not go through."""
     made = x.node.definition
     return emit(replace(made, is_detached=True), x.node.inputs).output if isinstance(made, Compute) else x
 

@@ -35,7 +35,7 @@ class Compute(Definition):
     body: Expr
     reduce_shape: Shape = ()
     reducer: Reducer | None = None
-    is_detached: bool = False  # a hint that the gradient through it cancels, as for the peak that softmax subtracts
+    is_detached: bool = False  # no gradient goes through it: the model says so, or it would cancel
 
     @property
     def dtype(self) -> DType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import builder, scalar
@@ -55,7 +56,25 @@ def sum_of_squares(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor
 
 
 def l2_norm(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
-    return as_real(lambda real: elementwise(scalar.sqrt, sum_of_squares(real, axes, keep)), x)
+    return as_real(lambda real: elementwise(norm_from_sum, sum_of_squares(real, axes, keep)), x)
+
+
+def norm_from_sum(total: Expr, order: float = 2) -> Expr:
+    """The root of a sum of powers. Its derivative at zero is zero, where that of a bare root would make a NaN."""
+    root = scalar.sqrt(total) if order == 2 else scalar.power(total, 1 / order)
+    return scalar.where(scalar.eq(total, 0), 0, root) if order > 0 else root
+
+
+def p_norm(x: Tensor, order: float, axes: Sequence[int], keep: bool = False) -> Tensor:
+    """A norm of any order. That of order zero counts the elements that are not zero."""
+    if math.isinf(order):
+        return reduce(MAXIMUM if order > 0 else MINIMUM, x, axes, keep, scalar.absolute)
+    if order == 0:
+        return reduce(SUM, x, axes, keep, lambda v: scalar.cast(scalar.ne(v, 0), v.dtype))
+    if order in (1, 2):
+        return (l1_norm if order == 1 else l2_norm)(x, axes, keep)
+    sums = reduce(SUM, x, axes, keep, lambda v: scalar.power(scalar.absolute(v), order))
+    return elementwise(lambda total: norm_from_sum(total, order), sums)
 
 
 def log_sum(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.errors import ModelError
 from tilewright.ir import polynomial, scalar
-from tilewright.ir.builder import MAX_ELEMENTS, abbreviated, bind_size, checked_shape, compute, require
+from tilewright.ir.builder import MAX_ELEMENTS, abbreviated, bind_size, checked_shape, compute, detached, require
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ONE, ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
@@ -208,3 +208,7 @@ def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
                 yield slice(a, stop), slice(b, end)
                 a, b = stop, end
     yield slice(a, len(old)), slice(b, len(new))
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return detached(compute(x.shape, lambda *i: x[i])) if x.dtype.is_float else x

@@ -166,3 +166,15 @@ def test_a_check_of_the_data_is_made_on_each_call():
     assert_same(model(x), x.log())
     with pytest.raises(tw.InputError, match="assertion failed"):
         model(x - x.median())
+
+
+def test_a_module_that_runs_only_without_gradients():
+    class Head(nn.Linear):
+        def forward(self, x):
+            boxes, scores = super().forward(x).split(2, 1)
+            return boxes.mul_(2), scores
+
+    module, x = Head(3, 4), randn(2, 3)
+    model = tw.compile(tw.from_torch(module, (x,)))
+    with torch.no_grad():
+        assert_same(model(x), module(x))

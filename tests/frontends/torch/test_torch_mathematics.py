@@ -132,6 +132,27 @@ def test_gradients_where_a_formula_changes_or_overflows():
     assert_gradients_like_eager(function, x, torch.tensor([0.5, -2, 1, 3, -0.5, -1, 0.3, 2], dtype=torch.float64))
 
 
+def test_gradients_of_norms_at_zero_and_of_a_saturated_loss():
+    def function(x):
+        found = [x.norm(dim=1), linalg.vector_norm(x, 3, dim=1), x.std(1), x.renorm(2, 0, 1), torch.cdist(x, x)]
+        found += [F.cosine_similarity(x, x.flip(0)), linalg.vector_norm(torch.complex(x, 2 * x), dim=1)]
+        return [*found, F.binary_cross_entropy(x.sigmoid(), torch.full_like(x, 0.3), reduction="sum")]
+
+    assert_gradients_like_eager(function, torch.tensor([[0, 0, 0], [1, 1, 1], [90, -800, 2]], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("is_retraced", [False, True])
+def test_gradients_stop_where_they_do_in_eager_mode(is_retraced):
+    def function(x):
+        with torch.no_grad():
+            peak, doubled = x.max(), 2 * x
+        if is_retraced:
+            x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return [x / peak + x * doubled, x + (x.round() - x).detach(), x * x.exp().detach_()]
+
+    assert_gradients_like_eager(function, randn(4).double())
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_the_gradient_of_a_grid_that_lies_on_the_pixels(mode):
     def function(x, grid):

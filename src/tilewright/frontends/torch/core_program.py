@@ -23,6 +23,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.torch.call import COMPLEX_HANDLERS, HANDLERS, handled_names, operator_name
 from tilewright.frontends.torch.decompositions import export_decompositions
 from tilewright.frontends.torch.expansions import Expansions, NeedsRetracing, operands_of
+from tilewright.frontends.torch.gradient_stops import with_explicit_detaches
 from tilewright.frontends.torch.translator import examples_around
 from tilewright.frontends.torch.writes import Writes, owner_of
 
@@ -36,10 +37,11 @@ class CoreProgram(NamedTuple):
 def core_program(exported: ExportedProgram) -> CoreProgram:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's use of its own deprecated classes
+        module = with_explicit_detaches(exported.graph_module)
         try:
-            graph = _expanded(exported.graph_module)
+            graph = _expanded(module)
         except NeedsRetracing:
-            exported = _retraced(exported)
+            exported = _retraced(exported._update(module, exported.graph_signature))
             graph = exported.graph
     return CoreProgram(graph, exported.graph_signature, {**exported.constants, **exported.state_dict})
 
@@ -98,8 +100,6 @@ class _Expander:
         match operator_name(node.target), arguments:
             case "operator::getitem", [list() as whole, position]:
                 return whole[position]
-            case "detach_", [x]:
-                return x
             case "higher_order::wrap_with_set_grad_enabled", [_, body, *inputs]:
                 return self._wrapped(node, body, inputs)
             case "higher_order::wrap_with_autocast", [_, _, False, _, body, *inputs]:  # it turns autocast off

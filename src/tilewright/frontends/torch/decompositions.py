@@ -15,8 +15,8 @@ Rules: TypeAlias = dict[Any, Callable[..., Any]]  # by operator
 
 # PyTorch can break these up too, though it does not by default.
 _MORE = """
-    _batch_norm_no_update as_strided_copy bucketize cauchy dist exponential geometric linalg_vector_norm log_normal
-    narrow_copy new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
+    _batch_norm_no_update as_strided_copy bucketize cauchy dist exponential geometric log_normal narrow_copy
+    new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
 """
 
 

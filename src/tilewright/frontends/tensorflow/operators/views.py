@@ -7,7 +7,7 @@ from tilewright.frontends.operands import unit_axes
 from tilewright.frontends.tensorflow.call import TfCall, handles
 from tilewright.frontends.tensorflow.values import TfValue
 from tilewright.ir import scalar
-from tilewright.ir.builder import bind_size, compute, detached
+from tilewright.ir.builder import bind_size, compute
 from tilewright.ir.expr import index
 from tilewright.ir.graph import Tensor
 from tilewright.ir.instantiate import as_shape
@@ -27,7 +27,7 @@ from tilewright.operators.strided_slice import SliceMasks, Subscript, assign_str
 def stop_gradient(call: TfCall) -> TfValue:
     call.ignore("message")
     x = call.value(0)
-    return detached(compute(x.shape, lambda *i: x[i])) if isinstance(x, Tensor) and x.dtype.is_float else x
+    return views.stop_gradient(x) if isinstance(x, Tensor) else x
 
 
 @handles("EnsureShape")

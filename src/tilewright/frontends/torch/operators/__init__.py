@@ -10,6 +10,7 @@ from tilewright.frontends.torch.operators import (  # noqa: F401
     histograms,
     indexing,
     linalg,
+    losses,
     normalization,
     numbers,
     random,

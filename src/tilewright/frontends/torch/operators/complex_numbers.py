@@ -102,6 +102,12 @@ def scale(call: TorchCall, a: Any, b: Any) -> Complex:
     return combine(_promoted(call, a), _promoted(call, b))
 
 
+@handles_complex("linalg_vector_norm")
+def vector_norm(call: TorchCall, z: Complex, *rest: Any) -> Tensor:
+    norms: Tensor = HANDLERS[call.overload](call, complex_numbers.magnitude(z), *rest)
+    return norms
+
+
 @handles_complex("reciprocal")
 def reciprocal(call: TorchCall, z: Complex) -> Complex:
     return complex_numbers.divide(_promoted(call, 1), z)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import TorchCall, handles
 from tilewright.ir import scalar
@@ -11,7 +9,6 @@ from tilewright.ir.builder import compute, reduce_axis, total
 from tilewright.ir.dtypes import INDEX, INT64
 from tilewright.ir.expr import Expr, Value, index
 from tilewright.ir.graph import Tensor
-from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators import experts, linalg, reduction, selection, views
 from tilewright.operators.einsum import einsum
 from tilewright.operators.elementwise import elementwise
@@ -80,10 +77,4 @@ def pdist(call: TorchCall, x: Tensor, p: float) -> Tensor:
 
 
 def _distances(a: Tensor, b: Tensor, p: float) -> Tensor:
-    gaps = elementwise(lambda u, v: scalar.absolute(u - v), a, b)
-    if p == math.inf:
-        return reduction.reduce(MAXIMUM, gaps, [-1])
-    if p == 0:
-        return reduction.reduce(SUM, gaps, [-1], of=lambda v: scalar.cast(scalar.ne(v, 0), v.dtype))
-    sums = reduction.reduce(SUM, gaps, [-1], of=lambda v: scalar.power(v, p))
-    return elementwise(scalar.sqrt if p == 2 else lambda v: scalar.power(v, 1 / p), sums)
+    return reduction.p_norm(elementwise(scalar.sub, a, b), p, [-1])

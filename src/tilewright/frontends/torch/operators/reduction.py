@@ -63,6 +63,22 @@ def var(call: TorchCall, x: Tensor, dims: Dims, correction: Value | None, keepdi
     return var_mean(call, x, dims, correction, keepdim)[0]
 
 
+@handles("std_mean.correction")
+def std_mean(call: TorchCall, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> list[Tensor]:
+    variance, center = var_mean(call, x, dims, correction, keepdim)
+    return [elementwise(reduction.norm_from_sum, variance), center]
+
+
+@handles("std.correction")
+def std(call: TorchCall, x: Tensor, dims: Dims, correction: Value | None, keepdim: bool) -> Tensor:
+    return std_mean(call, x, dims, correction, keepdim)[0]
+
+
+@handles("linalg_vector_norm")
+def vector_norm(call: TorchCall, x: Tensor, order: float, dims: Dims, keep: bool) -> Tensor:
+    return reduction.p_norm(_widened(call, x), order, axes_in(x, dims), keep)
+
+
 @handles("argmax", "argmin")
 def arg_extremum(call: TorchCall, x: Tensor, dim: int | None, keep: bool) -> Tensor:
     if not x.rank:

@@ -22,9 +22,14 @@ from tilewright.operators.sizes import from_end, normalize_axes, normalize_axis,
 from tilewright.operators.views import Span
 
 
-@handles("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")
+@handles("alias", "clone", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")
 def same(call: TorchCall, x: Tensor, *_: Any) -> Tensor:
     return x
+
+
+@handles("detach")
+def detach(call: TorchCall, x: Tensor) -> Tensor:
+    return views.stop_gradient(x)
 
 
 @handles("copy")
