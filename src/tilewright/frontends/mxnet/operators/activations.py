@@ -15,7 +15,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.operators import activations, normalization
 from tilewright.operators.elementwise import cast, elementwise, onto, widened
 from tilewright.operators.sizes import normalize_axis, replaced, require_shape
-from tilewright.operators.views import reshape
+from tilewright.operators.views import reshape, stop_gradient
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": activations.relu,
@@ -94,10 +94,15 @@ def logistic_output(call: MxnetCall) -> Tensor:
 
 
 @handles("LinearRegressionOutput", "MAERegressionOutput", "SVMOutput", "MakeLoss", "make_loss")
-@handles("_copy", "identity", "BlockGrad", "stop_gradient", "IdentityAttachKLSparseReg")
+@handles("_copy", "identity", "IdentityAttachKLSparseReg")
 @handles("_CrossDeviceCopy", "cast_storage", "_identity_with_attr_like_rhs")
 def identity(call: MxnetCall) -> Tensor:
     return call[0]
+
+
+@handles("BlockGrad", "stop_gradient")
+def block_gradient(call: MxnetCall) -> Tensor:
+    return stop_gradient(call[0])
 
 
 @handles("Dropout")
