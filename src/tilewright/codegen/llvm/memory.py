@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, DType
 from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index
 from tilewright.ir.indexing import offset_of
 from tilewright.ir.loops import Buffer, Store
+from tilewright.ir.ragged import conjuncts
 from tilewright.ir.reducer import Reducer
 from tilewright.schedule.cost.accesses import MAX_SHUFFLED_STRIDE
 from tilewright.target import Target
@@ -207,9 +208,13 @@ class MemoryWriter(ExpressionWriter):
             loaded = self._unmasked_load(buffer, address, zero)
             # What lies past a weight is some other number. What lies past the stack's may never have been set.
             return loaded if buffer.scope == "constant" else self.select(mask, loaded, zero)
-        if width == 1 or (mask.width == 1 and not self._target.isa.has_mask_registers):
+        # A load with every lane masked is slow if its page is not mapped: on Zen 5, by hundreds of cycles each time.
+        if width == 1 or mask.width == 1:
             loaded = self._unmasked_load(buffer, self.select(self.any_lane(mask), address, ZEROS), zero)
             return loaded if mask.width == 1 else self.select(mask, loaded, zero._replace(width=mask.width))
+        for_all_lanes = scalar.all_of(part for part in conjuncts(condition) if self._width(part) == 1)
+        if for_all_lanes is not TRUE:
+            address = self.select(self.value(for_all_lanes), address, ZEROS)
         return self._masked("load", zero, address, mask, size)
 
     def _word(self, word: Expr) -> Value:
