@@ -8,13 +8,13 @@ over the faster peer's. llama.cpp takes part if `llama-cpp-python` is installed.
 
 import argparse
 import importlib.util
-import resource
 import statistics
 import time
 from pydoc_data.topics import topics
 
 import decoders
 import numpy as np
+from memory import peak_megabytes
 from scipy.special import log_softmax
 from tokenizers import Tokenizer
 from workers import Worker
@@ -48,10 +48,6 @@ def rates(ids):
     late = rate(ids[LONG_CONTEXT:][:NEW_TOKENS], at_once=1)
     time.sleep(SPINNING_SECONDS)
     return prompt, early, late
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
 def bytes_per_token(context):

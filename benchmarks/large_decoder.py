@@ -7,13 +7,13 @@ It writes a file of 4 GB to a temporary folder, and prints the seconds to compil
 
 import argparse
 import os
-import resource
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
+from memory import peak_megabytes
 from onnx import helper
 
 import tilewright as tw
@@ -111,7 +111,7 @@ def main():
         times.append(time.perf_counter() - start)
         assert np.isfinite(logits).all()
         token = logits.argmax()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    peak = peak_megabytes()
     print(
         f"{megabytes} MB of weights: {seconds:.0f} s, a peak of {peak} MB, {1 / np.median(times):.1f} tokens a second"
     )

@@ -47,7 +47,12 @@ MORE = {
     "whisper-tiny": zoo.entry(SPEECH | decoding(16), seeded_text, "WhisperForConditionalGeneration"),
     "t5-small": zoo.entry(zoo.tokens(64, False) | decoding(16), seeded_text, "T5ForConditionalGeneration"),
 }
-ENTRIES = zoo.MODELS | zoo.ON_REQUEST | MORE
+SMOLLM2 = zoo.tokens(32, False), zoo.published, "LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODERS = {
+    "smollm2": zoo.entry(*SMOLLM2, dtype="float32", use_cache=False),
+    "smollm2-3-layers": zoo.entry(*SMOLLM2, dtype="float32", use_cache=False, num_hidden_layers=3),  # of its 30
+}
+ENTRIES = zoo.MODELS | zoo.ON_REQUEST | MORE | DECODERS
 
 
 def first_output(name, attention):

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import shipped
 import zoo
+from memory import peak_megabytes
 
 ONE_NODE = '<ir_version: 10, opset_import: ["": 20]> one (float[16] x) => (float[16] y) { y = Relu(x) }'
 CALLS = 20_000
@@ -48,8 +49,7 @@ def compile_cost(path, threads, cache, source=None):
     imported = time.perf_counter()
     tw.compile(path, threads=threads)
     seconds = time.perf_counter() - imported
-    status = Path("/proc/self/status").read_text()  # as getrusage would count the parent's memory too
-    return Cost(imported - start, seconds, int(status.partition("VmHWM:")[2].split()[0]) >> 10)
+    return Cost(imported - start, seconds, peak_megabytes())
 
 
 def write_with_other_weights(path, destination):
