@@ -80,3 +80,19 @@ def test_a_transposed_result_with_every_length_of_tail():
     for width in range(35):
         x = noise(2, width, 16)
         np.testing.assert_array_equal(compiled(x), x.transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("element", ["float", "double", "int16"])
+def test_a_transposed_operand_with_every_length_of_tail(element):
+    model = parse(f"({element}[n,20,w] x) => ({element}[n,w,20] y) {{ y = Transpose<perm=[0,2,1]>(x) }}")
+    dynamic = tw.compile(model)
+    for width in range(35):
+        x = (100 * noise(2, 20, width)).astype(dynamic.inputs[0].dtype)
+        for compiled in (dynamic, tw.compile(model, {"x": x.shape})) if width in (9, 30) else (dynamic,):
+            np.testing.assert_array_equal(compiled(x), x.transpose(0, 2, 1))
+
+
+def test_a_partial_square_is_transposed_without_gathers():
+    model = parse("(float[n,32,w] x) => (float[n,w,32] y) { y = Transpose<perm=[0,2,1]>(x) }")
+    for shape in [("n", 32, "w"), (2, 32, 30)]:
+        assert "gather" not in tw.compile(model, {"x": shape}, target="skylake-avx512").source("llvm")

@@ -6,16 +6,15 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilewright.codegen.llvm.code import Code, Value, integer
-from tilewright.codegen.llvm.expressions import lane_count
 from tilewright.codegen.llvm.interleaving import MAX_JOINED, as_words
 from tilewright.codegen.llvm.machine import LlvmModule, module_text
 from tilewright.codegen.llvm.memory import STACK_SLACK, ZEROS, MemoryWriter
 from tilewright.codegen.llvm.tiles import TileWriter
-from tilewright.codegen.llvm.transposes import preload_squares
+from tilewright.codegen.llvm.transposes import preload_squares, vector_step
 from tilewright.codegen.loops.function import Function
 from tilewright.codegen.loops.matrix_tiles import written_by
 from tilewright.ir import loops
-from tilewright.ir.expr import ONE, Expr, index
+from tilewright.ir.expr import ONE, TRUE, Expr, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.loops import Allocate, Block, Buffer, For, If, Instruction, Prefetch, Statement, Store, While
 from tilewright.target import Target
@@ -75,9 +74,8 @@ def _written(block: Block) -> dict[Buffer, None]:
 
 
 def _lanes(statement: Statement) -> tuple[Expr, Expr] | None:
-    if isinstance(statement, For) and statement.kind == "vector":
-        return statement.variable, statement.extent
-    return None
+    step = vector_step(statement)
+    return step and (step.loop.variable, step.loop.extent)
 
 
 class _KernelWriter(MemoryWriter):
@@ -88,14 +86,23 @@ class _KernelWriter(MemoryWriter):
             if lanes is None:
                 self._statements(group)
                 continue
-            vectors = [statement for statement in group if isinstance(statement, For)]
+            steps = [step for step in map(vector_step, group) if step]
             if lanes[1].sources:  # what a ragged extent reads is read once, and under no mask
                 self.value(lanes[1])
             self.lane, self.active_lanes = lanes
-            if len(vectors) >= lane_count(self.lane):
-                preload_squares(self, vectors)
-            self._vectors(vectors)
+            preload_squares(self, steps, self._target.isa.has_mask_registers)
+            for condition, alike in itertools.groupby(steps, lambda step: step.condition):
+                self._vectors_if(condition, [step.loop for step in alike])
             self.lane, self.active_lanes = None, ONE
+
+    def _vectors_if(self, condition: Expr, vectors: Sequence[For]) -> None:
+        if condition is TRUE:
+            self._vectors(vectors)
+            return
+        holds = self.value(condition)
+        with self.code.nested() as lines:
+            self._vectors(vectors)
+        self.code.if_else(holds, lines, [])
 
     def _vectors(self, vectors: Sequence[For]) -> None:
         position = 0

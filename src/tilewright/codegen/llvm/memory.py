@@ -173,13 +173,15 @@ class MemoryWriter(ExpressionWriter):
             address = self.code.pure(f"getelementptr {element}, {address}, {part}", "ptr", width, address, part)
         return address
 
-    def contiguous(self, buffer: Buffer, offset: Expr, zero: Value, condition: Expr) -> Value:
-        """Loads a whole vector if a condition holds, which is the same for all its lanes, and otherwise gives zeros."""
+    def contiguous(self, buffer: Buffer, offset: Expr, zero: Value, condition: Expr, mask: Value | None) -> Value:
+        """Loads a vector if a condition holds, which is the same for all its lanes, and otherwise gives zeros."""
         if condition is FALSE:
             return zero
         address = self.address(buffer, offset)
         if condition is not TRUE:
             address = self.select(self.value(condition), address, ZEROS)
+        if mask is not None:
+            return self._masked("load", zero, address, mask, buffer.dtype.bytes)
         return self._unmasked_load(buffer, address, zero)
 
     def _load(self, load: Expr, condition: Expr) -> Value:

@@ -2,58 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Container, Iterator, Sequence
+from typing import NamedTuple
 
-from tilewright.codegen.llvm.code import Value, element_type
+from tilewright.codegen.llvm.code import Value, element_type, vector_type
 from tilewright.codegen.llvm.expressions import lane_count
 from tilewright.codegen.llvm.memory import MemoryWriter
-from tilewright.ir import loops, polynomial
+from tilewright.ir import loops, polynomial, scalar
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import ONE, ZERO, Expr, walk
+from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index, walk
 from tilewright.ir.indexing import offset_of
-from tilewright.ir.loops import Buffer, For, Store
+from tilewright.ir.loops import Buffer, For, If, Statement, Store
 from tilewright.ir.rewrite import substitute
 
+MIN_SHARE_OF_COLUMNS = 1 / 2  # of a square, for masked loads and a transpose to beat the gathers
+MASKED_WIDTHS = (8, 16)  # whose gathers are slow, and whose squares fit in the registers
 
-def preload_squares(memory: MemoryWriter, vectors: Sequence[For]) -> None:
-    """Given neighbouring vector loops of one extent, remembers the value of each gather that fills a square."""
-    lane, rows = vectors[0].variable, vectors[0].extent
+
+class VectorStep(NamedTuple):
+    """A vector loop, and when it runs. The steps of a dynamic tail each have a condition."""
+
+    loop: For
+    condition: Expr
+
+
+class _Gather(NamedTuple):
+    load: Expr
+    is_needed: Expr
+
+
+def vector_step(statement: Statement) -> VectorStep | None:
+    match statement:
+        case For(kind="vector"):
+            return VectorStep(statement, TRUE)
+        case If(condition, (For(kind="vector") as loop,), ()) if not (condition.sources or loop.extent.sources):
+            return VectorStep(loop, condition)
+    return None
+
+
+def preload_squares(memory: MemoryWriter, steps: Sequence[VectorStep], has_cheap_masks: bool) -> None:
+    """Given neighbouring vector loops of one extent, remembers the value of each gather that belongs to a square.
+
+    With cheap masks, a square may lack some of its columns.
+    """
+    lane, rows = steps[0].loop.variable, steps[0].loop.extent
     width = lane_count(lane)
-    for (buffer, start), columns in _gathers(vectors).items():
-        for first in _runs(columns, width):
+    has_cheap_masks &= width in MASKED_WIDTHS
+    least = int(width * MIN_SHARE_OF_COLUMNS) if has_cheap_masks else width
+    written = {store.buffer for store in _stores(steps)}
+    steps = [step for step in steps if has_cheap_masks or step.condition is TRUE]
+    if len(steps) < least:
+        return
+    for (buffer, start), columns in _gathers(steps, written).items():
+        for run in _runs(columns, least, width):
             like = Value("zeroinitializer", element_type(buffer.dtype), width)
+            mask = _mask_of(memory, [columns[n].is_needed for n in run], width)
             square = [
-                memory.contiguous(buffer, substitute(start, {lane: row}) + first, like, condition=rows > row)
+                memory.contiguous(buffer, substitute(start, {lane: row}) + run.start, like, rows > row, mask)
                 for row in range(width)
             ]
-            for n, column in enumerate(_transposed(memory, square)):
-                memory.remember(columns[first + n], column)
+            for n, column in zip(run, _transposed(memory, square), strict=False):
+                memory.remember(columns[n].load, column)
 
 
-def _gathers(vectors: Sequence[For]) -> dict[tuple[Buffer, Expr], dict[int, Expr]]:
+def _gathers(steps: Sequence[VectorStep], written: Container[Buffer]) -> dict[tuple[Buffer, Expr], dict[int, _Gather]]:
     """Groups the unguarded strided loads whose offsets differ only by a constant, which is the load's column."""
-    lane = vectors[0].variable
-    stores = [store for store in loops.statements(tuple(vectors)) if isinstance(store, Store)]
-    written = {store.buffer for store in stores}
-    found: dict[tuple[Buffer, Expr], dict[int, Expr]] = {}
-    parts = list(walk(*(store.value for store in stores), only_reading=True))
-    guarded = {e.args[1] for e in parts if e.op == "guard"}
-    for load in parts:
-        if load.op == "load" and load not in guarded and load.value not in written and load.dtype is not BOOL:
+    lane = steps[0].loop.variable
+    found: dict[tuple[Buffer, Expr], dict[int, _Gather]] = {}
+    values = [[store.value for store in _stores([step])] for step in steps]
+    guarded = {e.args[1] for e in walk(*itertools.chain(*values), only_reading=True) if e.op == "guard"}
+    for step, stored in zip(steps, values, strict=True):
+        for load in walk(*stored, only_reading=True):
+            if load.op != "load" or load in guarded or load.value in written or load.dtype is BOOL:
+                continue
             offset = offset_of(load)
             if not offset.sources and polynomial.coefficient_of(offset, lane) not in (ZERO, ONE):
                 column = polynomial.terms(offset).get(ONE, 0)
-                found.setdefault((load.value, offset - column), {})[column] = load
+                columns = found.setdefault((load.value, offset - column), {})
+                earlier = columns[column].is_needed if column in columns else FALSE
+                columns[column] = _Gather(load, earlier | step.condition)
     return found
 
 
-def _runs(columns: dict[int, Expr], width: int) -> Iterator[int]:
-    """Yields the start of each run of `width` consecutive columns. The runs do not overlap."""
+def _stores(steps: Sequence[VectorStep]) -> list[Store]:
+    return [store for store in loops.statements(tuple(step.loop for step in steps)) if isinstance(store, Store)]
+
+
+def _runs(columns: Collection[int], least: int, most: int) -> Iterator[range]:
+    """Yields runs of consecutive columns, which do not overlap."""
     free = min(columns)
     for first in sorted(columns):
-        if first >= free and all(first + n in columns for n in range(width)):
-            yield first
-            free = first + width
+        length = next((n for n in range(most) if first + n not in columns), most)
+        if first >= free and length >= least:
+            yield range(first, first + length)
+            free = first + length
+
+
+def _mask_of(memory: MemoryWriter, conditions: Sequence[Expr], width: int) -> Value | None:
+    """A lane for each condition, and false for any further lanes. It is None if all the lanes are true."""
+    if len(conditions) == width and all(condition is TRUE for condition in conditions):
+        return None
+    bits = sum((scalar.where(condition, index(1 << n), 0) for n, condition in enumerate(conditions)), ZERO)
+    word = memory.convert("trunc", memory.value(bits), f"i{width}")
+    return memory.code.at(word.depth, f"bitcast {word} to {vector_type('i1', width)}", "i1", width)
 
 
 def _transposed(memory: MemoryWriter, rows: list[Value]) -> list[Value]:
