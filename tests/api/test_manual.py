@@ -42,3 +42,11 @@ def test_the_scheduling_lessons_print_what_they_show():
     tool = load_tool("scheduling_page.py")
     page = tool["PAGE"].read_text("utf-8")
     assert page == tool["updated"](page), "run python tools/scheduling_page.py"
+
+
+def test_the_chart_shows_the_current_ratios():
+    tool = load_tool("race_chart.py")
+    page = tool["PAGE"].read_text("utf-8")
+    ratios = [f"{ratio:.2f}" for heading in tool["RACES"] for ratio in tool["ratios"](page, heading).values()]
+    labels = re.findall(r">(\d+\.\d\d)</text>", tool["CHART"].read_text("utf-8"))
+    assert labels == ratios, "run python tools/race_chart.py"
