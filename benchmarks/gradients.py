@@ -15,11 +15,11 @@ import concurrent.futures
 import ctypes
 import functools
 import multiprocessing
-import re
 from pathlib import Path
 
 import numpy as np
 import zoo
+from memory import resident_bytes
 
 import tilewright as tw
 from tilewright import te
@@ -86,16 +86,13 @@ def tilewright(name, threads):
 
 
 def working_memory(load, feeds):
-    def resident(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
     run = load()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
+    before = resident_bytes("VmRSS")
     for _ in range(3):
         run(feeds)
-    return resident("VmHWM") - before
+    return resident_bytes("VmHWM") - before
 
 
 def error_of(found, truth):

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tilewright.ir import scalar
-from tilewright.ir.builder import compute, detached, require
+from tilewright.ir.builder import compute, require
 from tilewright.ir.definitions import Backward
 from tilewright.ir.dtypes import FLOAT64, INDEX, INT32, DType
 from tilewright.ir.expr import ZERO, Expr, Size, as_size
@@ -22,7 +22,7 @@ from tilewright.operators.elementwise import elementwise
 from tilewright.operators.linalg import matmul
 from tilewright.operators.rearranging import triangle
 from tilewright.operators.sizes import broadcast_shapes, require_rank, same_size
-from tilewright.operators.views import expand, flip, swap_axes
+from tilewright.operators.views import expand, flip, stop_gradient, swap_axes
 
 
 def transposed(x: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def pivots(a: Tensor) -> Tensor:
     """
     n, r = _side(a), RoutineBuilder()
     result = r.result(a.shape[:-1], FLOAT64)
-    with _each_matrix(r, detached(elementwise(lambda v: v, a)), n) as (at, rows):
+    with _each_matrix(r, stop_gradient(a), n) as (at, rows):
         sign = triangulate(r, rows, n, n)
         with r.loop(n) as k:
             result[[*at, k]] = rows[k, k] * scalar.where(scalar.eq(k, 0), sign, 1)

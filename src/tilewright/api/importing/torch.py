@@ -47,14 +47,15 @@ def from_torch(
         raise InputError(f"the example arguments must be a tuple, such as (x,), not {type(args).__name__}")
     if args is None and kwargs is None:
         raise InputError("a module needs example arguments to be traced with: from_torch(module, (x,))")
-    trace = functools.partial(torch.export.export, module, tuple(args or ()), dict(kwargs or {}))
+    examples = tuple(args or ()), dict(kwargs or {})
+    trace = functools.partial(torch.export.export, module, *examples, dynamic_shapes=dynamic_shapes)
     try:
         try:
             with torch.enable_grad():  # or the trace would not show the module's own `no_grad` blocks
-                exported = trace(dynamic_shapes=dynamic_shapes)
+                exported = trace()
         except RuntimeError:  # autograd refuses some code that is fine for inference, such as a call with `out=`
             with torch.no_grad():
-                exported = trace(dynamic_shapes=dynamic_shapes)
+                exported = trace()
     except Exception as error:  # from PyTorch, or from the module's own code
         raise ModelError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
     return ModelGraph(import_exported(exported))

@@ -50,11 +50,11 @@ def preload_squares(memory: MemoryWriter, steps: Sequence[VectorStep], has_cheap
     width = lane_count(lane)
     has_cheap_masks &= width in MASKED_WIDTHS
     least = int(width * MIN_SHARE_OF_COLUMNS) if has_cheap_masks else width
-    written = {store.buffer for store in _stores(steps)}
-    steps = [step for step in steps if has_cheap_masks or step.condition is TRUE]
-    if len(steps) < least:
+    usable = [step for step in steps if has_cheap_masks or step.condition is TRUE]
+    if len(usable) < least:
         return
-    for (buffer, start), columns in _gathers(steps, written).items():
+    written = {store.buffer for store in _stores(steps)}
+    for (buffer, start), columns in _gathers(usable, written).items():
         for run in _runs(columns, least, width):
             like = Value("zeroinitializer", element_type(buffer.dtype), width)
             mask = _mask_of(memory, [columns[n].is_needed for n in run], width)

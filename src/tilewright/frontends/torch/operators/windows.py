@@ -8,7 +8,6 @@ from dataclasses import replace
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.call import TorchCall, handles, number, shape_of
 from tilewright.ir import scalar
-from tilewright.ir.builder import detached
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Size, as_size
 from tilewright.ir.graph import Tensor
@@ -118,7 +117,7 @@ def max_unpool(call: TorchCall, x: Tensor, indices: Tensor, lengths: Sequence[Si
     """
     sizes = shape_of(lengths)
     planes, offsets = (views.flatten_at(y, -len(sizes)) for y in (x, indices))
-    values = detached(elementwise(lambda v: v, planes))
+    values = views.stop_gradient(planes)
     zeros = elementwise(lambda v, same: scalar.where(is_finite(v), v - same, 0), planes, values)
     blank = full((planes.shape[0], as_size(scalar.product(sizes))), number(0, x.dtype))
     y = scatter_elements(scatter_elements(blank, offsets, values, 1, None), offsets, zeros, 1, SUM)
