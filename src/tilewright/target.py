@@ -111,11 +111,11 @@ PROCESSORS_WITH = {
 EXTENSIONS = tuple(PROCESSORS_WITH)
 
 # Multiply-adds in each cycle of one core, by family. An instruction that is not listed is always worth using.
-# Those of Zen 5 and Sapphire Rapids are measured. Apple's are from published measurements of the M2.
+# Those of Zen 5 and Sapphire Rapids are measured. Apple's are from the cpufp project's results for the M2 Max.
 _RATES = {
     "intel": {"float32": 32, "vdpbf16ps": 16},
     "zen": {"float32": 32, "vdpbf16ps": 64},
-    "apple": {"float32": 16, "bfmmla": 16, "sdot": 64, "smmla": 64},
+    "apple": {"float32": 16, "bfmmla": 8, "sdot": 64, "smmla": 52},
 }
 _REPLACED = {"vdpbf16ps": "float32", "bfmmla": "float32", "smmla": "sdot"}  # what would be used in its place
 
