@@ -18,6 +18,7 @@ def functions_of_one_value(tf):
         "Reciprocal Inv Neg Abs Sign Floor Ceil Round Rint Sigmoid IsNan IsInf IsFinite"
     )
     yield case(lambda x: [getattr(raw, name)(x=x) for name in names.split()], SPECIAL)
+    yield case(lambda x: tf.math.log(tf.math.erfc(x)), np.float32([1, 3, 5, 8]))
     activations = (raw.Relu, raw.Relu6, raw.Elu, raw.Selu, raw.Softplus, raw.Softsign, raw.LeakyRelu)
     yield case(lambda x: [function(features=x) for function in activations], SPECIAL[:-1])
     yield case(lambda x: [tf.nn.leaky_relu(x, alpha) for alpha in (-0.5, 1.5)], SPECIAL)

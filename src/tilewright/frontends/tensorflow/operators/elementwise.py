@@ -17,7 +17,7 @@ from tilewright.ir.builder import compute, literal, rounding_as_written
 from tilewright.ir.dtypes import BOOL, HALVES, STRING
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Tensor
-from tilewright.operators import activations, arithmetic, text
+from tilewright.operators import activations, arithmetic, special, text
 from tilewright.operators.complex_numbers import Complex
 from tilewright.operators.conversion import reinterpret_parts
 from tilewright.operators.elementwise import cast, elementwise, fold, onto, unless_zero, widened
@@ -62,7 +62,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Reciprocal": lambda x: unless_zero(x, 1 / x),
     "Inv": lambda x: unless_zero(x, 1 / x),
     "Rsqrt": arithmetic.inverse_root,
-    "Erfc": lambda x: 1 - scalar.erf(x),
+    "Erfc": special.erfc,
     "Atan2": arithmetic.atan2,
     "Neg": scalar.neg,
     "Abs": scalar.absolute,
