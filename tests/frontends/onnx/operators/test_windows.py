@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from operator_checks import check, check_refused
+from reference import parse
 from small_models import model, noise
 
+import tilewright as tw
 from tilewright.errors import Error, InputError, ModelError
 
 
@@ -34,6 +36,20 @@ def test_deform_conv_with_groups():
     feeds["m"] = noise(2, 8, 2, 3)
     node = "y = DeformConv<group=2, offset_group=2, strides=[2,1], dilations=[1,2], pads=[1,0,0,0]>(x, w, o, b, m)"
     check(model(node, feeds), feeds, opset=19)
+
+
+def test_deform_conv_learns_offsets_that_start_at_zero():
+    """Each point then lies on a pixel, and takes the slope towards the next one."""
+    x, offsets = noise(1, 1, 4, 5), np.zeros((1, 2, 4, 5), np.float32)
+    feeds = {"x": x, "w": np.ones((1, 1, 1, 1), np.float32), "o": offsets}
+    source = parse(
+        """(float[1,1,4,5] x, float[1,1,1,1] w, float[1,2,4,5] o) => (float y) {
+            d = DeformConv(x, w, o)  y = ReduceSum<keepdims=0>(d) }""",
+        opset=19,
+    )
+    (got,) = tw.compile(tw.grad(tw.from_onnx(source), wrt=["o"])).run(feeds)
+    slopes = [np.diff(x[0, 0], axis=axis, append=0) for axis in (0, 1)]
+    np.testing.assert_allclose(got[0], slopes, atol=1e-6)
 
 
 def test_col2im():
