@@ -131,6 +131,8 @@ def random_schedule(kernel, rng):
         if is_inner and rng.random() < 0.3:
             spatial = [leaf for axis in stage.axes for leaf, _ in axis.leaves()]
             stage.store_as(*rng.sample(spatial, len(spatial)))
+        elif is_inner and len(stage.axes) > 2 and rng.random() < 0.5:
+            stage.store_densely(rng.choice(stage.axes[1:-1]))
         loops = [loop for loop in stage.loops if loop.kind != "vector"]
         if loops and (sources := schedule.producers(stage)) and rng.random() < 0.2:
             stage.prefetch(rng.choice(sources), stage, rng.choice(loops))

@@ -63,6 +63,7 @@ def diamond():
         ("d.parallel(d_i1); b.compute_at(d, d_i1); b.store_at(d, d_i0)", r"legal levels are \[d_i1\]"),
         ("b.store_at(d, d_i0)", r"legal levels are \[\]"),
         ("b.store_as(b_i0)", r"each of \[b_i0, b_i1\]"),
+        ("b.store_densely(b_i1)", r"only one of \[\] can be stored densely"),
         ("d.split(d_i0, 2**40)", "positive whole number"),
         ("for _ in range(49): d.split(d.loops[0], 1)", "split 48 times"),
         ("d.fuse(d_i1, d_i0)", r"neighbours in \[d_i0, d_i1\]"),

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Mapping
 
 from tilewright.ir import scalar
+from tilewright.ir.conditions import tightest
 from tilewright.ir.expr import FAILURE, TRUE, Expr, loads
 from tilewright.ir.indexing import is_in_range
 from tilewright.ir.rewrite import rebuild
@@ -48,7 +49,7 @@ def guarded(root: Expr) -> Expr:
         if (e, live) not in done:
             if e.op == "select":
                 shared = {**dict.fromkeys(always_needed(e), live), **shared}
-                condition, then, otherwise = e.args
+                condition, then, otherwise = _as_one_select(e)
                 condition = visit(condition, live, shared)
                 args = [condition, visit(then, live & condition, shared), visit(otherwise, live & ~condition, shared)]
             else:
@@ -59,3 +60,11 @@ def guarded(root: Expr) -> Expr:
         return done[e, live]
 
     return visit(root, TRUE, {})
+
+
+def _as_one_select(select: Expr) -> tuple[Expr, Expr, Expr]:
+    """Returns a select's operands. It takes in inner selects on indices, as where a padded tensor is padded again."""
+    condition, then, otherwise = select.args
+    while then.op == "select" and then.args[2] is otherwise and not (condition.sources or then.args[0].sources):
+        condition, then = tightest(condition & then.args[0]), then.args[1]
+    return condition, then, otherwise

@@ -11,14 +11,14 @@ condition into the extent of the loop, so that the other steps never run. A mask
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir import polynomial, scalar
+from tilewright.ir.conditions import conjuncts, room_of
 from tilewright.ir.contraction import Contraction, contraction_of
 from tilewright.ir.definitions import Compute
-from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FAILURE, FALSE, TRUE, Expr, index, loads
 from tilewright.ir.guards import guarded
 from tilewright.ir.indexing import Interval, interval_of, is_in_range
@@ -50,32 +50,6 @@ def limit_of(condition: Expr, axis: Expr) -> Limit | None:
     if step.value > 0:
         return Limit(scalar.ceildiv(-rest, step), is_lower=True)
     return Limit(rest // -step, is_lower=False)
-
-
-def room_of(condition: Expr) -> Expr | None:
-    """Returns an index that is at least zero just where a comparison of indices holds."""
-    if condition.op == "optional":
-        return room_of(condition.args[0])
-    comparison = condition.args[0] if condition.op == "not" else condition
-    if comparison.op != "lt" or comparison.args[0].dtype is not INDEX:
-        return None
-    left, right = comparison.args
-    return left - right if condition.op == "not" else right - left - 1
-
-
-def conjuncts(condition: Expr) -> Iterator[Expr]:
-    """Yields conditions that all hold just where this one does, in the order in which they are evaluated."""
-    if condition.op == "and" or (condition.op == "select" and condition.args[2] is FALSE):
-        yield from conjuncts(condition.args[0])
-        yield from conjuncts(condition.args[1])
-    elif condition.op == "select" and condition.args[1] is FALSE:
-        yield from conjuncts(~condition.args[0])
-        yield from conjuncts(condition.args[2])
-    elif condition.op == "not" and condition.args[0].op == "or":
-        for part in condition.args[0].args:
-            yield from conjuncts(~part)
-    elif condition is not TRUE:
-        yield condition
 
 
 def conditions_around(term: Expr, idle: Expr) -> tuple[list[Expr], Expr]:

@@ -23,6 +23,12 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.schedule.axes import Axis
 
 
+def radix(extent: Expr, bound: Size) -> Expr:
+    """Returns an extent in a form that shows its range: from zero up to its bound."""
+    extent = scalar.maximum(extent, 0)
+    return scalar.minimum(extent, bound) if isinstance(bound, int) else extent
+
+
 class Iteration:
     """The loops that were made from some axes. `roots` gives each of those its extent, and a bound on that extent."""
 
@@ -85,9 +91,7 @@ class Iteration:
 
     def _radix(self, member: Axis) -> Expr:
         """Returns how many values a member has in its fused loop."""
-        extent = scalar.maximum(self._extents[member], 0)
-        bound = self.bounds[member]
-        return scalar.minimum(extent, bound) if isinstance(bound, int) else extent
+        return radix(self._extents[member], self.bounds[member])
 
     def _digits(self, fused: Axis, value: Expr) -> list[Expr]:
         """Returns the value of each member, given that of their fused axis."""

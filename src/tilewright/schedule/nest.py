@@ -12,10 +12,11 @@ import bisect
 from collections.abc import Collection
 
 from tilewright.ir import polynomial, scalar
+from tilewright.ir.conditions import conjuncts, room_of
 from tilewright.ir.expr import FALSE, TRUE, ZERO, Expr, Size, as_size, index, walk
 from tilewright.ir.indexing import Interval, interval_of, whole
 from tilewright.ir.ordered import recurrence_of
-from tilewright.ir.ragged import conjuncts, narrowed, ragged_axes, room_of
+from tilewright.ir.ragged import narrowed, ragged_axes
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.upper_bounds import upper_bound
 from tilewright.schedule.iteration import Iteration

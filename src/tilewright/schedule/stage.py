@@ -69,6 +69,7 @@ class Stage:
     compute_level: Level | None = None  # None for the top of the kernel
     store_level: Level | None = None  # None for the same as `compute_level`
     storage: tuple[Axis, ...] | None = None  # the dimensions of its memory, if `store_as` has set them
+    dense_axis: Axis | None = None  # shares a dimension with the axis before it, if `store_densely` has said so
     prefetches: list[tuple[Stage, Level]] = field(default_factory=list)
     lookaheads: dict[Buffer, int] = field(default_factory=dict)  # by operand, how many rows ahead it is prefetched
     multiples: tuple[int, ...] = ()  # for each axis, what `pad` rounds the computed regions up to
@@ -376,10 +377,26 @@ class Stage:
         """
         spatial = [leaf for axis in self.axes for leaf, _ in axis.leaves()]
         self._refuse_result("change its layout")
+        if self.dense_axis is not None:
+            raise ScheduleError(f"{self} is stored densely, which rules out any other layout")
         if len(axes) != len(spatial) or set(axes) != set(spatial):
             raise ScheduleError(f"the layout of {self} must list each of {spatial} once, but is {list(axes)}")
         self.storage = axes
         self._record("store_as", *axes)
+
+    def store_densely(self, axis: Axis) -> None:
+        """Leaves no gap in memory where a tile is cut short along an axis.
+
+        A loop that fuses the axis with the one before it then walks memory in order, and needs no division.
+
+        Args:
+            axis: A spatial axis, other than the first and the last.
+        """
+        self._refuse_result("change its layout")
+        if axis not in self.axes[1:-1] or self.storage is not None:
+            raise ScheduleError(f"only one of {list(self.axes[1:-1])} can be stored densely, and not after store_as")
+        self.dense_axis = axis
+        self._record("store_densely", axis)
 
     def pad(self, *multiples: int) -> None:
         """Rounds a sum of products up to whole tiles, so that no loop is cut short.
@@ -672,7 +689,7 @@ class Stage:
         roots = [*self.axes, *self.reduce_axes]
         if not derived.can_pad(self.compute) or self.multiples:
             raise ScheduleError(f"only a sum of products of two loads can be padded, and only once, not {self}")
-        if set(self.loops) != set(roots) or self.storage:
+        if set(self.loops) != set(roots) or self.storage or self.dense_axis:
             raise ScheduleError(f"{self} is already split, fused or laid out: pad it first")
         self._refuse_handing_over(roots, "pad")
         if len(multiples) != len(roots) or not all(type(n) is int and 1 <= n <= MAX_PADDING for n in multiples):

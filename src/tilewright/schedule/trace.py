@@ -32,6 +32,7 @@ _STEPS: dict[str, tuple[Callable[..., object], tuple[_Parameter, ...]]] = {
     "compute_at": (Stage.compute_at, ("stage", "axis")),
     "store_at": (Stage.store_at, ("stage", "axis")),
     "store_as": (Stage.store_as, ("axes",)),
+    "store_densely": (Stage.store_densely, ("axis",)),
     "compute_inline": (Stage.compute_inline, ()),
     "cache_read": (Stage.cache_read, ("source",)),
     "cache_factor": (Stage.cache_factor, ("number",)),
@@ -103,8 +104,8 @@ def _take_step(schedule: Schedule, step: object) -> None:
 
 
 def _axis_named(stage: Stage, name: object) -> Axis:
-    leaves = [leaf for root in stage.axes for leaf, _ in root.leaves()]  # `store_as` names these, even once fused
-    for axis in (*stage.loops, *leaves):
+    leaves = [leaf for root in stage.axes for leaf, _ in root.leaves()]
+    for axis in (*stage.loops, *leaves, *stage.axes):  # a layout names the last two kinds, even once they are no loops
         if axis.name == name:
             return axis
     raise ScheduleError(f"{reprlib.repr(name)} is not a loop of {stage}, whose loops are {stage.loops}")

@@ -8,9 +8,9 @@ from collections.abc import Hashable
 from tilewright.codegen.llvm.arithmetic import ArithmeticWriter
 from tilewright.codegen.llvm.code import Code, Value, constant, element_type, integer, integers
 from tilewright.ir import polynomial, scalar
+from tilewright.ir.conditions import conjuncts
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import ONE, Expr
-from tilewright.ir.ragged import conjuncts
 
 MAX_LANE_STEP = 1 << 20  # so that all the lanes' steps fit in 32 bits
 
@@ -36,14 +36,14 @@ def _is_padded_load(select: Expr) -> bool:
     return then.op == "guard" and then.args[1].op == "load" and {*conjuncts(condition)} <= {*conjuncts(then.args[0])}
 
 
-def _range_test(e: Expr) -> tuple[Expr, Expr] | None:
-    """Returns the operands of `0 <= i < size`, where `i` comes from data and the size is not negative."""
+def _range_test(e: Expr, lane: Expr | None) -> tuple[Expr, Expr] | None:
+    """Returns the operands of `0 <= i < size`, where the size is not negative, unless `_lane_mask` suits better."""
     from_zero, below_size = e.args
     if from_zero.op != "not" or below_size.op != "lt":
         return None
     i, size = below_size.args
-    is_range_test = i.dtype is INDEX and bool(i.sources) and size.lo >= 0 and from_zero is (i >= 0)
-    return (i, size) if is_range_test else None
+    is_range_test = i.dtype is INDEX and size.lo >= 0 and from_zero is (i >= 0)
+    return (i, size) if is_range_test and (i.sources or lane not in e.variables) else None
 
 
 class ExpressionWriter(ArithmeticWriter):
@@ -99,7 +99,8 @@ class ExpressionWriter(ArithmeticWriter):
                 return self._multiply_add(e, position)
             case "lt" if (mask := self._lane_mask(*e.args)) is not None:
                 return mask
-            case "and" if (operands := _range_test(e)) is not None:  # a negative index is a huge unsigned one
+            case "and" if (operands := _range_test(e, self.lane)) is not None:
+                # A negative index is a huge unsigned one.
                 return self.instruction("icmp ult", self.value(operands[0]), self.value(operands[1]), "i1")
             case "select" if _is_padded_load(e):  # LLVM would branch around the load
                 return self.value(e.args[1])

@@ -10,11 +10,11 @@ from tilewright.codegen.llvm.expressions import ExpressionWriter, lane_count
 from tilewright.codegen.llvm.intrinsics import write_intrinsic, write_square
 from tilewright.errors import literally
 from tilewright.ir import polynomial, scalar
+from tilewright.ir.conditions import conjuncts
 from tilewright.ir.dtypes import BOOL, FLOAT32, DType
 from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index
 from tilewright.ir.indexing import offset_of
 from tilewright.ir.loops import Buffer, Store
-from tilewright.ir.ragged import conjuncts
 from tilewright.ir.reducer import Reducer
 from tilewright.schedule.cost.accesses import MAX_SHUFFLED_STRIDE
 from tilewright.target import Target

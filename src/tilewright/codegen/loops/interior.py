@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.ir import loops, polynomial, scalar
+from tilewright.ir.conditions import conjuncts, room_of
 from tilewright.ir.expr import FALSE, ONE, TRUE, Expr, index, walk
 from tilewright.ir.loops import Block, For, If, Statement
-from tilewright.ir.ragged import conjuncts, room_of
 from tilewright.ir.rewrite import Rewriter, substitute
 
 MIN_GUARDED_LOADS = 4  # fewer do not repay the test and the code

@@ -8,6 +8,7 @@ from tilewright.ir import scalar
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Size, as_size
 from tilewright.ir.loops import Buffer
+from tilewright.schedule.iteration import radix
 from tilewright.schedule.nest import Region, largest
 from tilewright.schedule.schedule import Axis, Stage
 from tilewright.target import Target
@@ -21,6 +22,7 @@ class Storage:
     def __init__(self, stage: Stage, region: Region, local: Callable[[Buffer], Buffer], lanes: int) -> None:
         """`local` gives the memory of a stage that is computed inside another."""
         self._stage = stage
+        self._region = region
         self._sizes = [
             largest(interval.extent, size) if stage.compute_level else size
             for interval, size in zip(region, stage.buffer.shape, strict=True)
@@ -37,6 +39,9 @@ class Storage:
                 for leaf, extent in _extents(axis, size, stage.storage)
             }
             shape = [extents[leaf] for leaf in stage.storage]
+        elif stage.dense_axis is not None:
+            n = stage.axes.index(stage.dense_axis)
+            shape = [*shape[: n - 1], scalar.product(shape[n - 1 : n + 1]), *shape[n + 1 :]]
         self.buffer = stage.buffer._replace(shape=tuple(shape))
         if stage.compute_level is not None:
             self.buffer = local(self.buffer)
@@ -58,6 +63,10 @@ class Storage:
                 for leaf, leaf_index in axis.digits(i, self._stage.storage)
             }
             inside = [indices_by_axis[leaf] for leaf in self._stage.storage]
+        elif self._stage.dense_axis is not None:
+            n = self._stage.axes.index(self._stage.dense_axis)
+            row_length = radix(self._region[n].extent, self._sizes[n])  # as a fused loop has it, so that they cancel
+            inside[n - 1 : n + 1] = [inside[n - 1] * row_length + inside[n]]
         return scalar.load(self.buffer, inside)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from tilewright.ir import scalar
+from tilewright.ir.contraction import Contraction
 from tilewright.ir.definitions import Compute
 from tilewright.ir.expr import Expr, symbols_in
 from tilewright.ir.graph import Graph
@@ -19,6 +21,7 @@ class MergePolicy(NamedTuple):
 
     as_matrices: bool
     image_sizes: frozenset[Expr]  # the symbols in the dynamic sizes that windows slide along
+    max_row_bytes: float  # that one row of an image may take in a product, for a fusion tile to hold whole rows
 
     def keeps_apart(self, inner: Expr) -> bool:
         """Whether an axis stays apart from the one before it, so that fusion tiles can cut both.
@@ -28,6 +31,18 @@ class MergePolicy(NamedTuple):
         """
         is_image_axis = not self.image_sizes.isdisjoint(symbols_in([inner.extent]))
         return is_image_axis and typical(inner.extent) >= MIN_SEPARATE_ROW
+
+    def has_long_rows(self, compute: Compute, contraction: Contraction, inner: Expr) -> bool:
+        """Whether a batch of products with weights, such as Winograd's, overflows the cache with one row of an image.
+
+        Its axes then stay apart too, as a tile of joined axes holds whole rows.
+        """
+        if not contraction.batch or not contraction.has_weights or inner is not contraction.rows[-1]:
+            return False
+        pixels = typical(scalar.product(axis.extent for axis in (*contraction.batch, inner)))
+        inputs = typical(scalar.product(compute.reduce_shape))
+        outputs = typical(scalar.product(axis.extent for axis in contraction.columns))
+        return pixels * (inputs + outputs) * compute.dtype.bytes > self.max_row_bytes
 
 
 def image_sizes_of(graph: Graph) -> frozenset[Expr]:

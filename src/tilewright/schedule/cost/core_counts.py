@@ -11,6 +11,8 @@ from tilewright.schedule.cost.accesses import CACHE_LINE_BYTES, MAX_SHUFFLED_STR
 from tilewright.schedule.cost.iteration_spaces import IterationSpace, Tiling
 from tilewright.schedule.cost.register_tiles import FMAS_PER_CYCLE, LOADS_PER_CYCLE
 
+PRICED_LANES = 8  # in the vectors that the prices were fitted on
+
 
 class CoreCounts(NamedTuple):
     busiest_unit: float = 0  # the cycles of the arithmetic units, the load ports or the accumulators' latency
@@ -65,6 +67,7 @@ def core_counts(space: IterationSpace, tiling: Tiling) -> CoreCounts:
     has_partial_vector = not is_dot_product and space.sizes[vector_axis] % space.lanes != 0
     # A dot product's last vector must leave the partial sums in its other lanes alone.
     blends = math.prod(totals) / totals[vector_axis] if is_dot_product and space.sizes[vector_axis] % space.lanes else 0
+    halvings = math.log(space.lanes, PRICED_LANES)  # that merge a vector's lanes, against those that were priced
     cold = [read for read in space.reads if read.is_packed and not read.is_in_l2]
     return CoreCounts(
         busiest_unit=busiest_unit + blends,
@@ -84,7 +87,7 @@ def core_counts(space: IterationSpace, tiling: Tiling) -> CoreCounts:
         stores=stores,
         masked_stores=stores / totals[vector_axis] if has_partial_vector and not is_scattered else 0,
         scattered_lanes=passes * math.prod(space.sizes[: space.rank]) if is_scattered else 0,
-        horizontal_reductions=stores * (1 + (copies[vector_axis] - 1) / space.lanes) if is_dot_product else 0,
+        horizontal_reductions=stores * (halvings + (copies[vector_axis] - 1) / space.lanes) if is_dot_product else 0,
         cold_lines=sum(read.lines_touched(space.sizes).elements for read in cold) / CACHE_LINE_BYTES,
     )
 

@@ -23,6 +23,7 @@ from tilewright.ir.kernel import Kernel
 from tilewright.ir.loops import Buffer
 from tilewright.ir.panels import with_one_formula
 from tilewright.ir.reductions import epilogues
+from tilewright.schedule.cost.joined_rows import has_rows_to_join
 from tilewright.schedule.cost.memory_counts import L3_RESIDENT_BYTES
 from tilewright.schedule.cost.register_tiles import L2_BYTES_PER_CYCLE, Counts
 from tilewright.schedule.cost.repetition import tiling_repeats_work
@@ -48,6 +49,7 @@ MEMORY_BYTES_PER_CYCLE = 5
 SPILLED_BYTES_PER_CYCLE = 3  # for a tensor too large for L3: it is written to memory too, and nothing prefetches it
 RUN_START_BYTES = 128  # what each run of a partial row wastes, before the processor sees where it is going
 
+L3_BYTES_PER_CORE = 4 << 20  # about what one core's intermediates can keep of the shared cache
 CACHE_SHARE = 0.6  # of a cache, which can be filled before misses begin
 EXPOSED_INTERMEDIATE_SHARE = 0.3  # of the time to move an intermediate through L2, which arithmetic does not hide
 EXPOSED_PREFETCH_SHARE = 0.4  # of the shorter of arithmetic and loading weights, which the longer does not hide
@@ -56,6 +58,7 @@ EXPOSED_PREFETCH_SHARE = 0.4  # of the shorter of arithmetic and loading weights
 WHOLE_ROW_HIT_RATE = 0.6
 PARTIAL_ROW_HIT_RATE = 0.3
 
+MAX_TALL_SLOWDOWN = 1.15  # at the typical size, of a taller tile that suits a narrow image too
 MAX_CANDIDATES = 4000
 MAX_EXHAUSTIVE_TILE_COUNT = 16  # along one axis; above this, the counts that are tried grow by a quarter each
 
@@ -81,15 +84,23 @@ def best_fusion_tile(kernel: Kernel, target: Target) -> FusionTile:
     for n in _axes_to_keep_whole(kernel, alignments):
         alignments[n] = WHOLE_AXIS
     options = _candidate_sizes(result.shape, alignments)
-    cycles = _kernel_cycles(kernel, stages, regions_of(stages, np.ix_(*options)), target)
-    cycles = np.broadcast_to(cycles, [len(sizes) for sizes in options])
-    best = np.unravel_index(cycles.argmin(), cycles.shape)
+    regions = regions_of(stages, np.ix_(*options))
+    cycles = np.broadcast_to(_kernel_cycles(kernel, stages, regions, target), [len(sizes) for sizes in options])
+    best = _best_position(cycles, has_rows_to_join(kernel, regions, target))
     return FusionTile(
         sizes=tuple(sizes[at] for sizes, at in zip(options, best, strict=True)),
         options=tuple(tuple(sizes) for sizes in options),
         alignments=tuple(alignments),
-        cycles=float(cycles[best]),
+        cycles=float(cycles.min()),
     )
+
+
+def _best_position(cycles: np.ndarray, is_preferred: Counts) -> tuple[int, ...]:
+    """Returns the fastest tile, or a preferred one that holds it and is nearly as fast. Larger tiles come first."""
+    fastest = np.unravel_index(cycles.argmin(), cycles.shape)
+    holders = np.where(is_preferred, cycles, np.inf)[tuple(slice(at + 1) for at in fastest)]
+    is_close = holders.min() <= MAX_TALL_SLOWDOWN * cycles[fastest]
+    return tuple(map(int, np.unravel_index(holders.argmin(), holders.shape) if is_close else fastest))
 
 
 def _axes_to_keep_whole(kernel: Kernel, alignments: list[int]) -> list[int]:
@@ -140,6 +151,7 @@ def _kernel_cycles(kernel: Kernel, stages: StageModels, regions: Mapping[Buffer,
     footprints = {buffer: region_bytes(buffer, region) for buffer, region in regions.items() if buffer not in uncached}
     intermediates = [buffer for buffer in footprints if buffer in stages and buffer != result]
     miss_rate = _l2_miss_rate(stages, footprints, intermediates, target)
+    spill_rate = _overflow(sum(footprints[buffer] for buffer in intermediates), L3_BYTES_PER_CORE)
     all_fit = sum(footprints.values()) <= CACHE_SHARE * target.l2_bytes
 
     weights: Counts = 0.0
@@ -154,6 +166,7 @@ def _kernel_cycles(kernel: Kernel, stages: StageModels, regions: Mapping[Buffer,
             weights = weights + fresh / MEMORY_BYTES_PER_CYCLE + (size - fresh) * reload_rate / L3_BYTES_PER_CYCLE
         elif buffer in intermediates:
             per_byte = EXPOSED_INTERMEDIATE_SHARE / L2_BYTES_PER_CYCLE + miss_rate / L3_BYTES_PER_CYCLE
+            per_byte = per_byte + spill_rate / SPILLED_BYTES_PER_CYCLE
             traffic = traffic + 2 * size * per_byte  # written, and then read
         else:
             traffic = traffic + size * _external_cycles_per_byte(buffer, regions[buffer], target)
@@ -177,8 +190,12 @@ def _l2_miss_rate(
     ]
     busiest = functools.reduce(np.maximum, working_sets)
     working_set = (busiest + sum(footprints[buffer] for buffer in intermediates)) / 2
-    # Misses begin when half of the usable cache is full.
-    return np.clip(working_set / (CACHE_SHARE * target.l2_bytes) - 0.5, 0, 1)
+    return _overflow(working_set, CACHE_SHARE * target.l2_bytes)
+
+
+def _overflow(working_set: Counts, usable_bytes: float) -> Counts:
+    """Returns the share of a working set that misses a cache. Misses begin when half of the usable cache is full."""
+    return np.clip(working_set / usable_bytes - 0.5, 0, 1)
 
 
 def _external_cycles_per_byte(buffer: Buffer, region: Region, target: Target) -> Counts:

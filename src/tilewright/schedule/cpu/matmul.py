@@ -118,7 +118,12 @@ def _split_rows(group: StageGroup, plan: MatmulPlan) -> tuple[list[Axis], list[A
     tile: TileLoops = {}
     if plan.stacked_rows > 1:
         blocks[-1], tile[outer_axes[-1]] = group.consumer.split(blocks[-1], plan.stacked_rows)
-    tiles, tile[tiled_axis] = group.consumer.split(group.loops[tiled_axis], plan.tile.rows)
+    rows = group.loops[tiled_axis]
+    if plan.joins_rows:
+        rows = group.anchor.fuse(blocks.pop(), rows)
+        for stage in (plan.left_stage, group.anchor):
+            stage.store_densely(stage.axes[-2])
+    tiles, tile[tiled_axis] = group.consumer.split(rows, plan.tile.rows)
     tiles_per_block = plan.choose_tiles_per_block()
     if tiles_per_block is not None:
         block, tiles = group.consumer.split(tiles, tiles_per_block)

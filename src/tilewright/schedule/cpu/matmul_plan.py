@@ -12,6 +12,7 @@ from tilewright.ir.expr import TYPICAL_SIZE, ZERO, index
 from tilewright.ir.indexing import typical
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.ragged import contraction_within_bounds, ragged_axes
+from tilewright.schedule.cost.joined_rows import may_join_rows
 from tilewright.schedule.cost.matrix_tiles import SIDE, matrix_tiles
 from tilewright.schedule.cost.register_tiles import (
     MAX_ROWS,
@@ -22,6 +23,7 @@ from tilewright.schedule.cost.register_tiles import (
 )
 from tilewright.schedule.cost.stages import MIN_PACKED_ROWS
 from tilewright.schedule.cpu.stage_groups import StageGroup, has_many_registers
+from tilewright.schedule.schedule import Stage
 from tilewright.schedule.tensorization import intrinsic_for
 from tilewright.target import Target
 
@@ -65,6 +67,9 @@ class MatmulPlan:
             most = index(compute.shape[self.row_axes[-1]]).hi
             self.height = int(min(max(self.height, TYPICAL_SIZE), most))
         self._m = self.height * math.prod(group.sizes[n] for n in self.row_axes[:-1])
+        self.joins_rows = self._choose_to_join_rows()
+        if self.joins_rows:
+            self.height *= group.sizes[self.row_axes[-2]]
         self._n = group.sizes[-1]
         self._k = math.prod(map(typical, compute.reduce_shape))
         self._row_bytes = self._k * contraction.left.dtype.bytes
@@ -104,7 +109,7 @@ class MatmulPlan:
         K is cut by default where a panel is too large to stay in L2 beside the next panel and the rows.
         """
         extent = self._group.anchor.compute.reduce_shape[0]
-        if self.order == "tiles" or self.height <= self.tile.rows or self.k_group > 1:
+        if self.order == "tiles" or self.height <= self.tile.rows or self.k_group > 1 or self.joins_rows:
             return None
         if not isinstance(extent, int) or ragged_axes(self._group.anchor.compute):
             return None
@@ -133,6 +138,11 @@ class MatmulPlan:
         if has_many_registers(self._target) or self.intrinsic or self.rows_overlap:
             return 1
         return 2 if self.has_dynamic_rows else 4
+
+    @property
+    def left_stage(self) -> Stage:
+        """The stage that computes the left operand, which must not be an input of the kernel."""
+        return self._group.anchor.schedule[self.contraction.left.value.name]
 
     @property
     def rows_overlap(self) -> bool:
@@ -174,6 +184,18 @@ class MatmulPlan:
         if self.intrinsic and self.intrinsic.scope == "square":
             return [tile for tile in tiles if suits_squares(tile, self.height, lanes, target.isa)]
         return tiles
+
+    def _choose_to_join_rows(self) -> bool:
+        """Returns whether to fuse the last two row axes, which `cost/joined_rows.py` explains."""
+        group, anchor = self._group, self._group.anchor
+        if anchor.compute_level is None or anchor.store_level is not None:
+            return False
+        computes = {stage.buffer: stage.compute for stage in anchor.schedule.stages}
+        if not may_join_rows(anchor.buffer, computes, self._target) or group.sizes[self.row_axes[-2]] == 1:
+            return False
+        left = self.left_stage
+        is_in_same_tile = left.compute_level == anchor.compute_level and left.store_level is None
+        return is_in_same_tile and left.storage is None and group.switch("join rows", default=True)
 
     def _choose_stacked_rows(self) -> int:
         """Returns how many steps of the row axis before the last, such as an image's height, go in a register tile.
