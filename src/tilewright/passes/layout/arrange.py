@@ -158,10 +158,7 @@ def _with_alike_axes_merged(
     chosen = start.permuted(order)
     for at in reversed(range(len(order) - 1)):  # From the last, so that a merge moves no axis that is still to come.
         pair = set(order[at : at + 2])
-        are_rows = pair <= set(contraction.rows)
-        if are_rows and not policy.as_matrices and policy.has_long_rows(start.compute, contraction, order[at + 1]):
-            continue
-        is_alike = are_rows or pair <= set(contraction.columns)
+        is_alike = pair <= set(contraction.rows) or pair <= set(contraction.columns)
         if is_alike and (policy.as_matrices or _can_merge(chosen.compute, at, policy)):
             chosen = chosen.merged(at)
     return chosen

@@ -7,10 +7,9 @@ import functools
 from tilewright.ir.definitions import Compute
 from tilewright.ir.graph import Graph, Node, Tensor, copy, is_effect
 from tilewright.passes.layout import arrange, copies
-from tilewright.passes.layout.merge_policy import MergePolicy, image_sizes_of
+from tilewright.passes.layout.merge_policy import MergePolicy, merge_policy
 from tilewright.passes.layout.result_order import wanted_as_declared
 from tilewright.passes.layout.stored import as_declared, restoring_steps
-from tilewright.schedule.cost.fusion_tiles import CACHE_SHARE
 from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
@@ -21,8 +20,7 @@ def choose_layouts(graph: Graph, target: Target, knobs: Knobs, *, as_matrices: b
     `as_matrices` joins a contraction's rows, and the axes of its sum, even where that takes divisions. A convolution is
     then a matmul. This suits a GPU, which works the divisions out once, on the way into shared memory.
     """
-    image_sizes = frozenset() if as_matrices else image_sizes_of(graph)
-    policy = MergePolicy(as_matrices, image_sizes, max_row_bytes=CACHE_SHARE * target.l2_bytes)
+    policy = MergePolicy(as_matrices=True) if as_matrices else merge_policy(graph, target)
     wanted = set() if as_matrices else wanted_as_declared(graph)
     summed = copies.summed_axes(graph)
     # Equal layers get equal answers, so each is worked out once.
