@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import ModelError
 from tilewright.ir import scalar
 from tilewright.ir.builder import compute, detached, reduce_axis, require, total
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, Size
 from tilewright.ir.graph import Tensor
+from tilewright.ir.indexing import typical
 from tilewright.ir.reducer import MAXIMUM, SUM
 from tilewright.operators.arithmetic import is_finite
 from tilewright.operators.elementwise import cast, elementwise, onto, widened
-from tilewright.operators.reduction import l1_norm, l2_norm, mean, reduce
+from tilewright.operators.reduction import l1_norm, l2_norm, mean, reduce, reduce_over
 from tilewright.operators.sizes import require_rank, same_size
-from tilewright.operators.views import reshape
+from tilewright.operators.views import reshape, reshape_source
 from tilewright.operators.windows import Window, padded
 
 
@@ -65,21 +66,66 @@ def rms_norm(x: Tensor, scale: Tensor, axes: Sequence[int], epsilon: float) -> T
 
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     require_rank(x, "the data", 2)
+    if scale.rank == bias.rank == 1 and (image := _ungrouped(x)) is not None:
+        return reshape(group_norm(image, scale, bias, typical(x.shape[1]), epsilon, per_group=True), x.shape)
     return cast(channel_affine(standardize(x, range(2, x.rank), epsilon)[0], scale, bias), x.dtype)
+
+
+def _ungrouped(x: Tensor) -> Tensor | None:
+    """The tensor whose channels were reshaped into groups to give `x`, which is how exporters spell a group norm."""
+    source = reshape_source(x)
+    if source is None or source.rank < 2 or source.shape[0] != x.shape[0]:
+        return None
+    channels, groups = source.shape[1], x.shape[1]
+    if not isinstance(channels, int) or not isinstance(groups, int):
+        return None
+    return source if 0 < groups <= channels and channels % groups == 0 else None
 
 
 def group_norm(x: Tensor, scale: Tensor, bias: Tensor, groups: int, epsilon: float, per_group: bool = False) -> Tensor:
     """The scale and bias have a value for each channel, or else for each group."""
+    y, center, _ = standardize_groups(x, groups, epsilon)
+    if per_group:
+        require_channels(scale, center, "the scale")
+        require_channels(bias, center, "the bias")
+        scale, bias = (_for_each_channel(values, x.shape[1]) for values in (scale, bias))
+    return cast(channel_affine(y, scale, bias), x.dtype)
+
+
+def standardize_groups(x: Tensor, groups: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Does what `standardize` does, for each group of channels in each example. The statistics are [batch, groups].
+
+    Each channel is summed first, so that the long sums are contiguous whether the channels are stored first or last.
+    """
     require_rank(x, "the data", 2)
     if groups < 1:
         raise ModelError(f"the number of groups must be positive, but is {groups}")
-    batch, channels, *rest = x.shape
+    batch, channels, *area = x.shape
     require(scalar.eq(channels % groups, 0), "{} channels do not divide into {} groups", channels, groups)
-    grouped = reshape(x, (batch, groups, channels // groups, *rest))
-    if per_group:
-        return reshape(instance_norm(grouped, scale, bias, epsilon), x.shape)
-    y = standardize(grouped, range(2, grouped.rank), epsilon)[0]
-    return cast(channel_affine(reshape(y, x.shape), scale, bias), x.dtype)
+    wide = cast(x, x.dtype.working)
+    count = scalar.cast(scalar.product([channels // groups, *area]), wide.dtype)
+
+    def group_mean(term: Callable[[list[Expr]], Expr]) -> Tensor:
+        by_channel = reduce_over(SUM, x.shape, range(2, x.rank), False, term)
+        by_group = reduce(SUM, reshape(by_channel, (batch, groups, channels // groups)), [2])
+        return elementwise(lambda v: v / count, by_group)
+
+    center = group_mean(lambda at: wide[at])
+    centers = _for_each_channel(center, channels)
+
+    def deviation(at: Sequence[Expr]) -> Expr:
+        return wide[at] - centers[at[:2]]
+
+    variance = group_mean(lambda at: deviation(at) * deviation(at))
+    factor = elementwise(lambda v: 1 / scalar.sqrt(v + epsilon), variance)
+    factors = _for_each_channel(factor, channels)
+    return compute(x.shape, lambda *at: deviation(at) * factors[at[:2]]), center, factor
+
+
+def _for_each_channel(by_group: Tensor, channels: Size) -> Tensor:
+    """Repeats each group's value along the last axis."""
+    *outer, groups = by_group.shape
+    return compute((*outer, channels), lambda *i: by_group[[*i[:-1], i[-1] // (channels // groups)]])
 
 
 def mean_variance_norm(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:

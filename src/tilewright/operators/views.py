@@ -8,10 +8,11 @@ from typing import NamedTuple
 from tilewright.errors import ModelError
 from tilewright.ir import polynomial, scalar
 from tilewright.ir.builder import MAX_ELEMENTS, abbreviated, bind_size, checked_shape, compute, detached, require
+from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ONE, ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
-from tilewright.ir.indexing import flatten, unflatten
+from tilewright.ir.indexing import flatten, offset_of, unflatten
 from tilewright.operators.sizes import (
     broadcast_read,
     broadcast_shapes,
@@ -30,12 +31,28 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         return x
     count = scalar.product(shape)
     require(scalar.eq(x.size, count), "cannot reshape {} elements to a shape that holds {}", x.size, count)
+    source = reshape_source(x)
+    if source is not None and source.shape == shape:  # with dynamic sizes, the simplifier may not see that they cancel
+        return source
     runs = list(_matching_runs(x.shape, shape))
 
     def element(*i: Expr) -> Expr:
         return x[[j for old, new in runs for j in unflatten(flatten(i[new], shape[new]), x.shape[old])]]
 
     return compute(shape, element)
+
+
+def reshape_source(x: Tensor) -> Tensor | None:
+    """The tensor of another shape whose elements `x` holds in the same order, if `x` was made from one."""
+    definition = x.node.definition
+    if not isinstance(definition, Compute) or definition.reducer or definition.is_detached:
+        return None
+    if definition.body.op != "load" or len(x.node.inputs) != 1:
+        return None
+    (source,) = x.node.inputs
+    if source.shape == x.shape or source.size != x.size:
+        return None
+    return source if offset_of(definition.body) is flatten(definition.axes, x.shape) else None
 
 
 def missing_size(shape: Sequence[Size], given: Sequence[Size]) -> Size:

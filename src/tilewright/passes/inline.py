@@ -36,6 +36,9 @@ MAX_ORIGINS = 64
 
 MAX_READS_PER_ELEMENT = 1.05  # above this, inlining counts as repeating the producer's work
 MAX_GENERATOR_COST = 4  # instructions; a compute that reads nothing and is this cheap is always inlined
+# A small view that would be gathered is stored as a table, if each of its elements is read this often.
+MAX_TABLE_SIZE = 1 << 14
+MIN_TABLE_READS = 8
 
 
 @dataclass(eq=False)
@@ -169,11 +172,12 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, *, is_shar
         return False
     if contraction_in(reader):
         return _is_view(producer) and _stays_affine(reader, position, producer)
+    size = typical(scalar.product(producer.shape))
     if _is_view(producer):
-        return True
+        is_table = _repeats_along_rows(producer) and size <= MAX_TABLE_SIZE
+        return not is_table or work_of(reader) < MIN_TABLE_READS * size
     reads = [load for load in reader.loads if load.value == reader.operands[position]]
     cost = arithmetic(producer.body)
-    size = typical(scalar.product(producer.shape))
     repeats_work = len(reads) * work_of(reader) > MAX_READS_PER_ELEMENT * size
     if FAILURE in producer.body.sources:  # Every element must be checked, even one that is not read.
         return not is_shared and not repeats_work and work_of(reader) == size and not _is_conditional(reader, reads)
@@ -193,6 +197,14 @@ def _is_worthwhile(reader: Compute, position: int, producer: Compute, *, is_shar
 def _is_view(compute: Compute) -> bool:
     body = compute.body
     return body.is_const or (body.op == "load" and not any(i.sources for i in body.args))
+
+
+def _repeats_along_rows(view: Compute) -> bool:
+    """Whether a view repeats each element several times along its last axis, so that a vector of it is a gather."""
+    if not view.body.args or not view.shape:
+        return False
+    last = view.body.args[-1]
+    return last.op == "floordiv" and last.args[0] is view.axes[-1]
 
 
 def _does_arithmetic(compute: Compute) -> bool:

@@ -1,8 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 from numpy import float32, int64
 from operator_checks import check, check_refused
+from reference import parse
 
+import tilewright as tw
 from tilewright.errors import Error, InputError
 
 
@@ -42,6 +46,33 @@ def test_group_norm_scales_groups_then_channels(opset, count):
     standard = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
     want = (standard.reshape(x.shape) + 1) * np.repeat(p, 4 // count)[:, None]
     check(text, {"x": x, "p": p}, [want], opset=opset)
+
+
+def exported_group_norm(shape, grouped):
+    return f"""(float{list(shape)} x, float[{grouped[1]}] p) => (float{list(shape)} y) {{
+        grouped = Constant<value_ints={grouped}>()  a = Reshape(x, grouped)  b = InstanceNormalization(a, p, p)
+        shape = Shape(x)  y = Reshape(b, shape) }}""".replace("'", "")
+
+
+@pytest.mark.parametrize(
+    ("shape", "grouped"),
+    [
+        ((2, 6, 3, 5), [0, 3, -1]),
+        ((2, 6, 3, 5), [0, 6, -1]),
+        ((2, 6, 3, 5), [0, 1, 9, -1]),
+        ((3, 8), [0, 2, -1]),
+        ((2, 6, 4), [0, 4, -1]),  # these last three cut across the channels or the examples
+        ((2, 6, 4), [0, 12, -1]),
+        ((2, 6, 4), [1, 3, -1]),
+    ],
+)
+def test_an_instance_norm_between_reshapes(shape, grouped):
+    check(exported_group_norm(shape, grouped), {"x": sample(*shape), "p": sample(grouped[1])})
+
+
+def test_an_exported_group_norm_divides_by_no_dynamic_size():
+    graph = tw.compile(parse(exported_group_norm(("n", 64, "h", "w"), [0, 8, -1]))).source("graph")
+    assert not re.search(r"(//|%) \(?[hw]", graph)
 
 
 def test_an_even_response_window_leans_forward():

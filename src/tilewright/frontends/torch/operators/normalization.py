@@ -10,7 +10,7 @@ from tilewright.frontends.torch.call import TorchCall, axes_in, handles, number
 from tilewright.ir import scalar
 from tilewright.ir.expr import Size
 from tilewright.ir.graph import Tensor
-from tilewright.operators import normalization, views
+from tilewright.operators import normalization
 from tilewright.operators.creation import full
 from tilewright.operators.elementwise import cast, elementwise
 
@@ -50,10 +50,8 @@ def group_norm(
     groups: int,
     epsilon: float,
 ) -> list[Tensor]:
-    grouped = views.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y, *statistics = normalization.standardize(grouped, range(2, grouped.rank), epsilon)
-    y = normalization.channel_affine(views.reshape(y, x.shape), *_channel_factors(x, scale, bias))
-    return [y, *(views.reshape(statistic, grouped.shape[:2]) for statistic in statistics)]
+    y, *statistics = normalization.standardize_groups(x, groups, epsilon)
+    return [normalization.channel_affine(y, *_channel_factors(x, scale, bias)), *statistics]
 
 
 @handles("_native_batch_norm_legit_functional")
