@@ -38,6 +38,7 @@ PANEL_SHARE = 1 / 3  # of L2, for the part of the right operand that is to stay 
 TALL_RATIO = 4  # rows for each column, above which the left operand is the one to read only once
 MAX_K_BLOCKS = 32
 MIN_K_BLOCK = 64
+MAX_SHORT_STEP = 16  # multiply-adds of a register tile
 L1_WAYS = 8
 L1_WAY_BYTES = 4096
 
@@ -133,10 +134,13 @@ class MatmulPlan:
     def k_unrolling(self) -> int:
         """The steps of K that are best unrolled.
 
-        With few registers a step is short, and the loop's own instructions and its prefetch take a fair share of it.
+        Where a step is short, as it always is with few registers, the loop's own instructions take a fair share of it.
         """
-        if has_many_registers(self._target) or self.intrinsic or self.rows_overlap:
+        if self.intrinsic or self.rows_overlap:
             return 1
+        if has_many_registers(self._target):
+            vectors = ceil_div(self.tile.columns, self._group.vector_lanes(self._target))
+            return 2 if self.tile.rows * vectors <= MAX_SHORT_STEP else 1
         return 2 if self.has_dynamic_rows else 4
 
     @property
