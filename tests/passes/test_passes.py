@@ -227,3 +227,16 @@ def test_points_that_data_picks_are_read_with_their_channels_innermost():
     assert (10, 13, 12) in [compute.shape for compute in stages(model)]
     feeds = {"x": noise(1, 12, 9, 11), "g": noise(1, 10, 13, 2)}
     assert_same(tw.compile(model).run(feeds), Interpreted(model).run(feeds), 1e-4, 1e-5)
+
+
+def test_a_time_major_product_joins_its_steps_and_its_batch():
+    """Otherwise a batch of one would leave each register tile a single row. This is how stacked LSTMs read."""
+    weights = noise(256, 24)
+    text = """(float[t,2,n,128] x) => (float[] y) <int64[3] flat = {0, 0, 256}> {
+        pairs = Transpose<perm=[0,2,1,3]>(x)  rows = Reshape(pairs, flat)  y = MatMul(rows, w) }"""
+    compiled = tw.compile(with_weights(text, w=weights), typical={"n": 1, "t": 50})
+    assert "// n" in compiled.source("graph")
+    for steps, batch in [(21, 1), (7, 3), (1, 19), (4, 0)]:
+        x = noise(steps, 2, batch, 128)
+        want = x.transpose(0, 2, 1, 3).reshape(steps, batch, 256) @ weights
+        np.testing.assert_allclose(compiled(x), want, atol=1e-3)

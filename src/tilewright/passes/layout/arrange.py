@@ -9,6 +9,7 @@ from tilewright.ir import polynomial, scalar
 from tilewright.ir.contraction import MIN_COLUMNS, Contraction, best_way_round, contraction_of, is_weight, stride
 from tilewright.ir.cost import gate_of
 from tilewright.ir.definitions import Compute, axes_of
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, index
 from tilewright.ir.indexing import flatten, offset_of, typical, unflatten
 from tilewright.ir.loops import Buffer
@@ -22,6 +23,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.target import Target
 
 SHORT_AXIS = 64  # an innermost axis below this is joined with the next, to fill vectors
+MIN_SUM_TO_DIVIDE = 128  # steps of a contraction's sum, for a division in the address of each row to cost little
 
 
 def plan(compute: Compute, layouts: tuple[Layout, ...], policy: MergePolicy) -> tuple[Compute | None, Layout]:
@@ -159,9 +161,26 @@ def _with_alike_axes_merged(
     for at in reversed(range(len(order) - 1)):  # From the last, so that a merge moves no axis that is still to come.
         pair = set(order[at : at + 2])
         is_alike = pair <= set(contraction.rows) or pair <= set(contraction.columns)
-        if is_alike and (policy.as_matrices or _can_merge(chosen.compute, at, policy)):
+        if not is_alike:
+            continue
+        is_starved = order[at + 1] in contraction.rows and _starves_register_tile(chosen.compute, at + 1, policy)
+        if policy.as_matrices or is_starved or _can_merge(chosen.compute, at, policy):
             chosen = chosen.merged(at)
     return chosen
+
+
+def _starves_register_tile(compute: Compute, row_axis: int, policy: MergePolicy) -> bool:
+    """Whether a register tile's rows would be a dynamic batch that is typically one, as in a time-major RNN.
+
+    Joining them to the axis before takes a division for each row, which a long sum repays. A matrix instruction needs
+    its rows evenly spaced, so this is only for float32.
+    """
+    size = compute.shape[row_axis]
+    if isinstance(size, int) or typical(size) > 1 or not policy.image_sizes.isdisjoint(size.variables):
+        return False
+    is_long_sum = typical(scalar.product(compute.reduce_shape)) >= MIN_SUM_TO_DIVIDE
+    is_float32 = all(load.dtype is FLOAT32 for load in compute.loads)
+    return row_axis == len(compute.shape) - 2 and is_long_sum and is_float32 and any(map(is_weight, compute.loads))
 
 
 def _follow_input(start: Reindexed, policy: MergePolicy) -> Reindexed:
