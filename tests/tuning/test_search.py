@@ -70,10 +70,10 @@ def matmul_rule(task):
     return space
 
 
-def searched(strategy, count):
+def searched(strategy, count, seed):
     """Searches a product's space, whose time is made up from each tile's shape. Returns each trial's."""
     (task,) = tw.tasks(parse(PRODUCT), target="skylake-avx512", threads=2)
-    search, model, trials = Search(matmul_rule(task), task._target, strategy, random.Random(1)), CostModel(0), []
+    search, model, trials = Search(matmul_rule(task), task._target, strategy, random.Random(seed)), CostModel(0), []
     while len(trials) < count and (batch := search.propose(8, trials, model)):
         for candidate in batch:
             rows, columns = candidate.values["t0.tile"]
@@ -88,7 +88,8 @@ def searched(strategy, count):
 
 def test_evolution_dwells_on_better_schedules_than_chance_does():
     pytest.importorskip("xgboost")
-    assert np.mean(searched("evolution", 64)[32:]) < 0.6 * np.mean(searched("random", 64))
+    evolved = [searched("evolution", 64, seed)[32:] for seed in range(6)]
+    assert np.mean(evolved) < 0.6 * np.mean([searched("random", 64, seed) for seed in range(6)])
 
 
 def doubling():
