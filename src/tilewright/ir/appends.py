@@ -16,7 +16,6 @@ from tilewright.ir import scalar
 from tilewright.ir.definitions import Append, Branch, Compute, Loop, Scatter, axes_of
 from tilewright.ir.expr import FALSE, Expr, Size, as_size, index
 from tilewright.ir.graph import Graph, Node, Tensor, transform
-from tilewright.ir.indexing import flatten, offset_of
 from tilewright.ir.rewrite import renaming
 
 
@@ -54,7 +53,7 @@ def with_appends(graph: Graph, old: Collection[Tensor], new: Iterable[Tensor]) -
             then = arm(definition.then, node.inputs[1:split], node.outputs)
             otherwise = arm(definition.otherwise, node.inputs[split:], node.outputs)
             return Node(definition.with_regions([then, otherwise]), inputs, node.origins).outputs
-        if isinstance(definition, Compute) and not _is_reshape(definition) and (prefix := _prefix(definition)):
+        if isinstance(definition, Compute) and not definition.is_reshape and (prefix := _prefix(definition)):
             tail, read = _tail(definition, prefix)
             rows = Node(tail, [inputs[position] for position in read], node.origins).output
             append = Append(node.output.type, prefix.axis, prefix.rows)
@@ -71,18 +70,11 @@ def bases_of(node: Node) -> Sequence[Tensor]:
             return node.inputs
         case Append() | Scatter():
             return node.inputs[:1]
-        case Compute() if _is_reshape(definition):
+        case Compute() if definition.is_reshape:
             return node.inputs
         case Compute() if prefix := _prefix(definition):
             return [node.inputs[prefix.operand]]
     return ()
-
-
-def _is_reshape(compute: Compute) -> bool:
-    body = compute.body
-    if compute.reducer or body.op != "load" or body.value.size != scalar.product(compute.shape):
-        return False
-    return offset_of(body) is flatten(compute.axes, compute.shape)
 
 
 def _prefix(compute: Compute) -> _Prefix | None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ir import loops
+from tilewright.ir import loops, scalar
 from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.expr import FAILURE, ZERO, Expr, Shape, Size, loads, variable
 from tilewright.ir.graph import Definition, Graph, Tensor, Type
+from tilewright.ir.indexing import flatten, offset_of
 from tilewright.ir.loops import Block, Buffer
 from tilewright.ir.reducer import Reducer
 
@@ -69,6 +70,14 @@ class Compute(Definition):
         if self.reducer or not is_choice:
             return False
         return not body.args[0].sources and len(self.loads) == 1 and FAILURE not in body.sources
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it only holds all the elements of an operand, in the same order."""
+        body = self.body
+        if self.reducer or body.op != "load" or body.value.size != scalar.product(self.shape):
+            return False
+        return offset_of(body) is flatten(self.axes, self.shape)
 
 
 @dataclass(frozen=True)

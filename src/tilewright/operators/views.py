@@ -12,7 +12,7 @@ from tilewright.ir.definitions import Compute
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import ONE, ZERO, Expr, Shape, Size, as_size, index
 from tilewright.ir.graph import Tensor
-from tilewright.ir.indexing import flatten, offset_of, unflatten
+from tilewright.ir.indexing import flatten, unflatten
 from tilewright.operators.sizes import (
     broadcast_read,
     broadcast_shapes,
@@ -45,14 +45,10 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
 def reshape_source(x: Tensor) -> Tensor | None:
     """The tensor of another shape whose elements `x` holds in the same order, if `x` was made from one."""
     definition = x.node.definition
-    if not isinstance(definition, Compute) or definition.reducer or definition.is_detached:
-        return None
-    if definition.body.op != "load" or len(x.node.inputs) != 1:
+    if not isinstance(definition, Compute) or definition.is_detached or len(x.node.inputs) != 1:
         return None
     (source,) = x.node.inputs
-    if source.shape == x.shape or source.size != x.size:
-        return None
-    return source if offset_of(definition.body) is flatten(definition.axes, x.shape) else None
+    return source if source.shape != x.shape and definition.is_reshape else None
 
 
 def missing_size(shape: Sequence[Size], given: Sequence[Size]) -> Size:
